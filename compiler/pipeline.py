@@ -1,0 +1,159 @@
+"""The order of the passes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+from tqdm import tqdm
+
+from compiler.result import Result
+from passes.attention.fuse import AttentionFusion
+from passes.builder import MIN_OPSET, tidy
+from passes.check import Checker
+from passes.interface import describe
+from passes.log import Record, record
+from passes.metadata import FUSED_OPS, annotate
+from passes.normalise import normalise
+from passes.norms import fuse_norms
+from passes.padding import honours_padding
+from passes.probing import Prober
+from runtime.errors import FeedError, ModelError
+from runtime.graph.inference import Analysis
+from runtime.graph.interface import Interface
+from runtime.graph.loading import ModelSource, load, model_path, weights
+from runtime.ops.gqa import routes as gqa_routes
+
+DEFAULT_MAX_BATCH, DEFAULT_MAX_CONTEXT = 1, 4096
+
+
+def optimize(
+    model: ModelSource,
+    *,
+    skip: Collection[str] = (),
+    assume_unpadded: bool = False,
+    routes: Mapping[str, str] | None = None,
+    roles: Mapping[str, str] | None = None,
+    max_batch: int = DEFAULT_MAX_BATCH,
+    max_context: int = DEFAULT_MAX_CONTEXT,
+    progress: bool = False,
+) -> Result:
+    """Fuse what can be fused without changing the results. The model that is passed in stays as it is.
+
+    Args:
+        model: A path, the file's bytes, an `onnx.ModelProto` or an `onnx_ir.Model`.
+        skip: Fusions to leave out, from `gqa`, `dsa` and `gdn`.
+        assume_unpadded: Ignore the padding mask. Padded inputs then give wrong results.
+        routes: Routes to pin, such as `{"gqa": "generic"}`.
+        roles: The purpose of inputs, where the derived one is wrong, such as `{"ids": "tokens"}`.
+        max_batch: The batch for which recipes state their bound.
+        max_context: The context for which recipes state their bound.
+        progress: Show a progress bar on a terminal when the work is long.
+    """
+    skipped = {_fused_op(name) for name in (skip.split(",") if isinstance(skip, str) else skip)}
+    pins = _pins(routes or {})
+    if max_batch < 1 or max_context < 1:
+        raise FeedError("max_batch and max_context must be at least 1")
+    loaded, path = load(model), model_path(model)
+    if (opset := loaded.opset_imports.get("", MIN_OPSET)) < MIN_OPSET:
+        raise ModelError(f"the model has opset {opset}; export or convert it to opset {MIN_OPSET} or later")
+    loaded.opset_imports.setdefault("", 18)
+    tensors = (value.const_value for value in weights(loaded))
+    data_files = {Path(tensor.path) for tensor in tensors if isinstance(tensor, ir.ExternalTensor)}
+    before = _op_counts(loaded)
+    earlier = None
+    with suppress(ModelError):
+        earlier = Interface.read(loaded)
+
+    build = normalise(loaded)
+    interface = describe(build.analysis, _known_roles(earlier) | dict(roles or {}))
+    prober = Prober(build.analysis, interface)
+    checker = Checker(prober)
+    log = list(fuse_norms(build, checker))
+    if FUSED_OPS["gqa"] not in skipped:
+
+        def bar(anchors: list[ir.Node]) -> Iterable[ir.Node]:
+            return tqdm(anchors, "fusing attention", unit="layer", delay=1, leave=False, disable=None if progress else True)
+
+        log += AttentionFusion(build, prober, checker, assume_unpadded=assume_unpadded).run(bar)
+    tidy(loaded.graph)
+
+    build = normalise(loaded)
+    limits = [known.max_context for known in (interface, earlier) if known and known.max_context]
+    replace(
+        interface,
+        max_context=min(limits, default=None),
+        honours_padding=honours_padding(build, Prober(build.analysis, interface)),
+        assumes_unpadded=assume_unpadded or bool(earlier and earlier.assumes_unpadded),
+    ).store(loaded)
+    tidy(loaded.graph)
+    log += annotate(build.analysis, pins=pins, max_batch=max_batch, max_context=max_context)
+    _declare_shapes(build.analysis)
+    _keep_only_removed(log, loaded)
+    log += _notes(build.analysis, interface, skipped, assume_unpadded)
+    after = _op_counts(loaded)
+    reason = f"{sum(before.values())} nodes became {sum(after.values())}"
+    log.append(record("summary", "note", reason, before=before, after=after))
+    return Result(loaded, log, _inputs=(*([path] if path else []), *data_files), _external=bool(data_files))
+
+
+def _fused_op(name: str) -> str:
+    for short, op_type in FUSED_OPS.items():
+        if name.strip().lower() in (short, op_type.lower()):
+            return op_type
+    raise FeedError(f"{name!r} is not a fused op; choose from {', '.join(FUSED_OPS)}")
+
+
+def _pins(routes: Mapping[str, str]) -> dict[str, str]:
+    pins = {_fused_op(name): route for name, route in routes.items()}
+    for op_type, route in pins.items():
+        names = gqa_routes.NAMES if op_type == FUSED_OPS["gqa"] else ()
+        if route not in names:
+            raise FeedError(f"{op_type} has no route {route!r}; it has {', '.join(names) or 'none'}")
+    return pins
+
+
+def _known_roles(interface: Interface | None) -> dict[str, str]:
+    ports = interface.inputs if interface else {}
+    return {name: f"state:{port.output}" if port.output else port.role for name, port in ports.items()}
+
+
+def _op_counts(model: ir.Model) -> dict[str, int]:
+    return dict(sorted(Counter(node.op_type for node in model.graph.all_nodes()).items()))
+
+
+def _declare_shapes(analysis: Analysis) -> None:
+    """Replace the exporter's shapes of inner values, which rewrites may have outdated, by the inferred ones."""
+    for value in (value for node in analysis.model.graph for value in node.outputs if not value.is_graph_output()):
+        fact = analysis.facts[value]
+        if fact.dtype is not None and fact.shape is not None and isinstance(value.type, ir.TensorType | None):
+            value.type = ir.TensorType(fact.dtype)
+            names = [dim if isinstance(dim, int) else str(dim) for dim in fact.shape]
+            value.shape = ir.Shape([None if "?" in str(name) else name for name in names])
+
+
+def _keep_only_removed(log: list[Record], model: ir.Model) -> None:
+    """List each replaced node once, and only if it is gone: layers share their mask."""
+    spoken_for = {node.name for node in model.graph}
+    for entry in log:
+        if "replaced" in entry:
+            entry["replaced"] = [n for n in entry["replaced"] if n not in spoken_for and not n.startswith("fusewright.")]
+            spoken_for.update(entry["replaced"])
+
+
+def _notes(analysis: Analysis, interface: Interface, skipped: set[str], assume_unpadded: bool) -> list[Record]:
+    notes = [record("options", "note", "skipped on request", op=op_type) for op_type in sorted(skipped)]
+    if assume_unpadded:
+        notes.append(record("options", "note", "the padding mask is ignored on request; do not pad the inputs"))
+    if unresolved := analysis.unresolved():
+        first = unresolved[0].producer()
+        assert first is not None
+        reason = f"the shapes of {len(unresolved)} values are not resolved, first at a {first.op_type} node"
+        notes.append(record("shapes", "note", reason, anchor=first.name, unresolved=len(unresolved)))
+    if obstacle := interface.obstacle():
+        notes.append(record("interface", "note", f"inputs cannot be built for generation: {obstacle}"))
+    return notes

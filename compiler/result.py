@@ -1,0 +1,75 @@
+"""An optimized model with its log, and saving both without ever leaving half a file."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+import onnx_ir as ir
+
+from passes.log import Record
+from runtime.files import refuse_overwrite, replacing
+from runtime.graph.loading import weights
+
+_EMBEDDED_BYTES = 256 << 20  # of weights in all; more go to a file of their own
+_SMALL_BYTES = 1024  # a tensor that always stays in the model
+_ALIGNMENT = 4096
+
+
+def log_path(model: Path) -> Path:
+    return model.with_name(f"{model.name.removesuffix('.onnx')}.rewrites.jsonl")
+
+
+@dataclass
+class Result:
+    """`model` is an `onnx_ir.Model`, and `log` a list of dicts as the log file holds them."""
+
+    model: ir.Model
+    log: list[Record]
+    _inputs: tuple[Path, ...] = field(default=(), repr=False)
+    _external: bool = field(default=False, repr=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model, its log, and `PATH.data` if the weights were external or are large."""
+        path = Path(path)
+        size = sum(value.const_value.nbytes for value in weights(self.model) if value.const_value is not None)
+        data = [path.with_name(f"{path.name}.data")] if self._external or size > _EMBEDDED_BYTES else []
+        targets = [*data, log_path(path), path]
+        refuse_overwrite(targets, self._inputs)
+        originals = {value: value.const_value for value in weights(self.model)}
+        try:
+            with replacing(*targets) as scratch:
+                if data:
+                    with scratch[0].open("wb") as file:
+                        _move_weights(self.model, file, data[0].name)
+                scratch[-2].write_text("".join(f"{json.dumps(entry)}\n" for entry in self.log), encoding="utf-8")
+                scratch[-1].write_bytes(ir.serde.serialize_model(self.model).SerializeToString(deterministic=True))
+        finally:
+            for value, tensor in originals.items():
+                value.const_value = tensor
+
+
+def _move_weights(model: ir.Model, file: BinaryIO, location: str) -> None:
+    """Stream each weight into `file`, and point the model at it there."""
+    for value in weights(model):
+        tensor = value.const_value
+        if tensor is None or tensor.dtype.is_string():
+            continue
+        if tensor.nbytes <= _SMALL_BYTES:
+            if isinstance(tensor, ir.ExternalTensor):
+                value.const_value = ir.tensor(tensor.numpy().copy(), tensor.dtype, name=value.name)
+            continue
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        offset = file.tell()
+        if isinstance(tensor, ir.ExternalTensor):
+            with open(tensor.path, "rb") as source:
+                source.seek(tensor.offset or 0)
+                for start in range(0, tensor.nbytes, 1 << 22):
+                    file.write(source.read(min(1 << 22, tensor.nbytes - start)))
+        else:
+            file.write(tensor.tobytes())
+        shape = ir.Shape(tensor.shape)
+        value.const_value = ir.ExternalTensor(location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=value.name or "")

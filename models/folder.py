@@ -1,0 +1,40 @@
+"""Write a model folder whole or not at all."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx_ir as ir
+
+from models.errors import ExportError
+
+MODEL_FILE = "model.onnx"
+_EMBEDDED_BYTES = 16 << 20
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """Yield a scratch folder whose files move into `folder` on success. Existing files are never replaced."""
+    _refuse_existing(folder, [MODEL_FILE])
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
+        yield Path(scratch)
+        # The model goes last: once it is there, so is everything that it needs.
+        files = sorted(Path(scratch).iterdir(), key=lambda file: file.name == MODEL_FILE)
+        _refuse_existing(folder, [file.name for file in files])
+        for file in files:
+            file.rename(folder / file.name)
+
+
+def _refuse_existing(folder: Path, names: list[str]) -> None:
+    for name in names:
+        if (folder / name).exists():
+            raise ExportError(f"{folder / name} already exists; remove it or choose another folder with -o")
+
+
+def save_model(model: ir.Model, folder: Path) -> None:
+    size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None)
+    ir.save(model, folder / MODEL_FILE, external_data=f"{MODEL_FILE}.data" if size > _EMBEDDED_BYTES else None)

@@ -1,0 +1,1 @@
+"""Analyses of a graph and rewrites on it. Internal: use `compiler.optimize`."""

@@ -1,0 +1,142 @@
+"""Where keys and values come from: how many heads share them, and how the cache grows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from passes.attention.core import Axes, Core
+from passes.axes import MOVES, SCALED, Place, earliest_whole, extent, follow, gather_axes, input_of
+from passes.builder import INT64, Builder
+from passes.log import Miss
+from runtime.graph import expr
+from runtime.graph.expr import Dim
+from runtime.graph.views import with_axis
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Keys or values. `new` is indexed by `(b, kv, s, d)`; `past` is `[batch, kv_heads, length, size]`.
+
+    `present`, indexed by `(b, kv, t, d)`, is the tensor of the graph that the fused node's output stands in for.
+    """
+
+    new: Place
+    past: ir.Value | None = None
+    present: Place | None = None
+    past_source: ir.Value | None = None
+    slots: ir.Value | None = None  # of a static cache: where the new tokens go, `[batch or 1, sequence or 1]`
+
+
+@dataclass(frozen=True)
+class Cache:
+    kind: str  # growing, static, none, or outside (the graph keeps the cache, and the node is handed slices of it)
+    kv: Dim  # the index variable of key heads
+    key: Stream
+    value: Stream
+    key_factor: float
+
+    @property
+    def kv_heads(self) -> Dim:
+        return extent(self.kv)
+
+
+def _group_size(axes: Axes, *places: Place) -> int:
+    """The longest run of consecutive heads that read the same elements."""
+    for group in (size for size in range(axes.heads, 1, -1) if axes.heads % size == 0):
+        member = expr.index("g", group)
+        head = expr.index("kv", axes.heads // group) * group + member
+        if not any(expr.mentions(place.where(axes.h, head).at, member) for place in places):
+            return group
+    return 1
+
+
+def find_cache(build: Builder, core: Core) -> Cache:
+    analysis, axes = build.analysis, core.axes
+    chains = [follow(analysis, core.key, MOVES if core.past else SCALED), follow(analysis, core.value)]
+    if any(expr.mentions(chain[0].at, axes.s) for chain in chains) and not core.past:
+        raise Miss("each query has keys of its own", "none needed: the attention stays as it is")
+    group = _group_size(axes, *(chain[0 if core.past else -1] for chain in chains))
+    kv = expr.index("kv", axes.heads // group)
+    chains = [[place.where(axes.h, kv * group) for place in chain] for chain in chains]
+    whole = (axes.b, kv, axes.t, axes.d)
+    if past := core.past:
+        pairs = ((past.key, past.present_key), (past.value, past.present_value))
+        key, value = (
+            Stream(chain[0], old, new and Place(new, whole), old) for chain, (old, new) in zip(chains, pairs, strict=True)
+        )
+        return Cache("growing", kv, key, value, 1.0)
+    stored = [earliest_whole(analysis, chain, whole) for chain in chains]
+    if stored[0] is None or stored[1] is None:
+        raise Miss("keys or values are shared across the batch, or not laid out by head", "export with a plain cache")
+    factor, places = stored[0].factor, [replace(stored[0], factor=1.0), stored[1]]
+    if axes.lengths.keys == axes.lengths.sequence:
+        key, value = (Stream(place.where(axes.t, axes.s)) for place in places)
+        return Cache("none", kv, key, value, factor)
+    for kind, read in (("growing", _appended), ("static", _scattered)):
+        first, second = (read(build, place, axes, kv) for place in places)
+        if first and second and first.slots is second.slots:
+            return Cache(kind, kv, first, second, factor)
+    return Cache("outside", kv, *(_sliced(build, place, axes, kv) for place in places), factor)  # type: ignore[call-arg]
+
+
+def keep_outside(build: Builder, cache: Cache, axes: Axes) -> Cache:
+    """The same attention with the graph's own cache update left in place."""
+    key, value = (_sliced(build, stream.present or stream.new, axes, cache.kv) for stream in (cache.key, cache.value))
+    return replace(cache, kind="outside", key=key, value=value)
+
+
+def _stream(build: Builder, place: Place, axes: Axes, kv: Dim, length: Dim, new: Place) -> Stream | None:
+    """The node at `place` updates its first input, which holds `length` tokens, with `new`."""
+    old = expr.index("p", length)
+    layout = (axes.b, kv, old, axes.d)
+    chain = follow(build.analysis, replace(place.where(axes.t, old), value=input_of(place.node, 0)))
+    source = earliest_whole(build.analysis, [p for p in chain if _dtype(build, p) == _dtype(build, place)], layout)
+    past = source and gather_axes(build, source, [[axis] for axis in layout])
+    return Stream(new, past, place, source.value) if source and past else None
+
+
+def _dtype(build: Builder, place: Place) -> ir.DataType | None:
+    return build.facts[place.value].dtype
+
+
+def _appended(build: Builder, place: Place, axes: Axes, kv: Dim) -> Stream | None:
+    if place.op != "Concat" or len(place.node.inputs) != 2:
+        return None
+    op = build.analysis.op(place.node)
+    axis = op.axis(op.attr("axis"))
+    if place.at[axis] != axes.t or op.shape(1)[axis] != axes.lengths.sequence:
+        return None
+    return _stream(build, place, axes, kv, op.shape(0)[axis], Place(input_of(place.node, 1), with_axis(place.at, axis, axes.s)))
+
+
+def _scattered(build: Builder, place: Place, axes: Axes, kv: Dim) -> Stream | None:
+    if place.op not in ("ScatterND", "ScatterElements", "TensorScatter"):
+        return None
+    op, node = build.analysis.op(place.node), place.node
+    axis = op.axis(op.attr("axis", -2 if place.op == "TensorScatter" else 0))
+    at = with_axis(place.at, axis, axes.s)
+    updates = 1 if place.op == "TensorScatter" else 2
+    if place.at[axis] != axes.t or op.shape(updates) != with_axis(op.shape(), axis, axes.lengths.sequence):
+        return None
+    if op.attr("reduction", "none") != "none" or op.attr("mode", "linear") != "linear":
+        return None
+    if place.op == "TensorScatter":
+        slots = Place(input_of(node, 2), (axes.b,)) if op.has(2) else Place(build.constant([0]), (0,))
+    else:
+        slots = Place(input_of(node, 1), (axes.s, 0) if place.op == "ScatterND" else at)
+    found = (gather_axes(build, p, [[axes.b], [axes.s]]) for p in reversed(follow(build.analysis, slots)))
+    written = next((value for value in found if value is not None), None)
+    stream = _stream(build, place, axes, kv, axes.lengths.keys, Place(input_of(node, updates), at))
+    return replace(stream, slots=build.cast(written, INT64)) if stream and written else None
+
+
+def _sliced(build: Builder, place: Place, axes: Axes, kv: Dim) -> Stream:
+    past = axes.lengths.keys - axes.lengths.sequence
+    whole = gather_axes(build, place, [[axes.b], [kv], [axes.t], [axes.d]])
+    if whole is None or not expr.nonnegative(past):
+        reason = "the keys are not the queries' own tokens after a past, as in cross-attention"
+        raise Miss(reason, "none needed: GroupQueryAttention on onnxruntime is self-attention only")
+    new = Place(build.slice(whole, 2, past, axes.lengths.keys), (axes.b, kv, axes.s, axes.d))
+    return Stream(new, build.slice(whole, 2, 0, past), past_source=place.value)

@@ -1,0 +1,105 @@
+"""Write a recognised attention as one GroupQueryAttention node."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import onnx_ir as ir
+
+from passes.attention.cache import Cache
+from passes.attention.core import Axes
+from passes.attention.mask import Mask
+from passes.axes import Place, extent, gather_axes
+from passes.builder import Builder
+from runtime.graph.facts import MICROSOFT
+from runtime.ops.gqa import OP_TYPE, Geometry, Slot
+
+_INT32 = ir.DataType.INT32
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Everything that the node needs. The tables are `[batch or 1, sequence, pairs]`."""
+
+    axes: Axes
+    geometry: Geometry
+    query: Place
+    cache: Cache
+    mask: Mask
+    output: Place
+    tables: tuple[ir.Value, ir.Value] | None
+    sink: ir.Value | None
+
+
+def emit(build: Builder, attention: Attention) -> ir.Node:
+    axes, geometry, cache = attention.axes, attention.geometry, attention.cache
+    batch, sequence, keys = axes.lengths.batch, axes.lengths.sequence, axes.lengths.keys
+    inputs: dict[Slot, ir.Value | None] = {Slot.SINK: attention.sink and build.cast(attention.sink, geometry.dtype)}
+    for slot, place, head in (
+        (Slot.QUERY, attention.query, axes.h),
+        (Slot.KEY, cache.key.new, cache.kv),
+        (Slot.VALUE, cache.value.new, cache.kv),
+    ):
+        value = gather_axes(build, place, [[axes.b], [axes.s], [head, axes.d]])
+        assert value is not None
+        inputs[slot] = build.cast(value, geometry.dtype)
+
+    last = build.vector([keys - 1])
+    if cache.key.slots is not None:
+        first = build.slice(cache.key.slots, 1, 0, 1)
+        last = build.op("Add", build.reshape(first, build.analysis.shape(first)[:1]), build.vector([sequence - 1]))
+    inputs[Slot.SEQLENS_K] = build.expand(build.cast(last, _INT32), [batch])
+    inputs[Slot.TOTAL] = build.cast(build.scalar(keys), _INT32)
+    if geometry.causal:
+        # query_seqlens makes onnxruntime take batched chunks and read every position id. It needs a past, if empty.
+        inputs[Slot.QUERY_SEQLENS] = build.expand(build.cast(build.vector([sequence]), _INT32), [batch])
+        for slot, stream in ((Slot.PAST_KEY, cache.key), (Slot.PAST_VALUE, cache.value)):
+            empty = (batch, geometry.kv_heads, 0, geometry.head_size)
+            inputs[slot] = stream.past or build.expand(build.constant(0, geometry.dtype), empty)
+    if attention.tables is not None:
+        inputs |= _rotary_inputs(build, attention, attention.tables)
+    inputs[Slot.BIAS] = _bias(build, attention)
+
+    attributes: dict[str, float] = {"num_heads": geometry.heads, "kv_num_heads": geometry.kv_heads, "scale": geometry.scale}
+    optional = {
+        "local_window_size": geometry.window,
+        "softcap": geometry.softcap,
+        "do_rotary": int(bool(geometry.rotary)),
+        "rotary_interleaved": int(geometry.interleaved),
+    }
+    attributes |= {name: value for name, value in optional.items() if value}
+    if not geometry.causal:
+        attributes["causal"] = 0
+    count = max(slot for slot, value in inputs.items() if value is not None) + 1
+    listed = [inputs.get(Slot(slot)) for slot in range(count)]
+    return build.node(OP_TYPE, listed, domain=MICROSOFT, outputs=3, **attributes)
+
+
+def _rotary_inputs(build: Builder, attention: Attention, tables: tuple[ir.Value, ir.Value]) -> dict[Slot, ir.Value]:
+    """Row `b * sequence + s` serves token `(b, s)`. onnxruntime wants at least as many rows as keys, hence the Pad."""
+    lengths, inputs = attention.axes.lengths, {}
+    requests, sequence, pairs = build.analysis.dims.broadcast(*map(build.analysis.shape, tables))
+    spare = lengths.keys if attention.cache.kind == "static" else lengths.keys - sequence
+    for slot, table in zip((Slot.COS, Slot.SIN), tables, strict=True):
+        rows = build.reshape(build.expand(table, (requests, sequence, pairs)), (requests * sequence, pairs))
+        rows = build.cast(rows, attention.geometry.dtype)
+        inputs[slot] = rows if spare == 0 else build.op("Pad", rows, build.vector([0, 0, spare, 0]))
+    counting = build.op("Range", build.constant(0), build.scalar(requests * sequence), build.constant(1))
+    inputs[Slot.POSITIONS] = build.expand(build.reshape(counting, (requests, sequence)), (lengths.batch, sequence))
+    return inputs
+
+
+def _bias(build: Builder, attention: Attention) -> ir.Value | None:
+    mask, axes, dtype = attention.mask, attention.axes, attention.geometry.dtype
+    sequence, keys = extent(axes.s), extent(axes.t)
+    if mask.padding is not None:
+        shown = build.cast(build.slice(mask.padding, 1, 0, keys), ir.DataType.BOOL)
+        fills = (build.constant(fill, dtype) for fill in (0, ml_dtypes.finfo(dtype.numpy()).min))
+        requests, length = build.analysis.shape(shown)
+        bias = build.reshape(build.op("Where", shown, *fills), (requests, 1, 1, length))
+    elif mask.bias is not None:
+        bias = build.cast(mask.bias, dtype)
+    else:
+        return None
+    return build.expand(bias, (*build.analysis.shape(bias)[:2], sequence, keys))

@@ -1,0 +1,102 @@
+"""Read an attention's arithmetic from the standard `Attention` op or from `com.microsoft.MultiHeadAttention`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from passes.attention.core import MASKED, Axes, Core, Past, Term
+from passes.axes import Place, extent, input_of
+from passes.builder import Builder
+from passes.log import Miss
+from runtime.graph.expr import Dim
+from runtime.graph.facts import MICROSOFT, Op
+from runtime.graph.rules import split_heads
+from runtime.graph.views import broadcast_index
+
+OPERATORS = ("Attention", f"{MICROSOFT}.MultiHeadAttention")
+_KEEP = "none needed: the node stays as it is"
+_STANDARD_ATTRIBUTES = {"q_num_heads", "kv_num_heads", "scale", "is_causal", "softcap", "softmax_precision", "qk_matmul_output_mode"}
+
+
+def _used(node: ir.Node, slot: int) -> ir.Value | None:
+    value = node.outputs[slot] if slot < len(node.outputs) else None
+    return value if value is not None and (value.uses() or value.is_graph_output()) else None
+
+
+def read_operator(build: Builder, node: ir.Node) -> Core:
+    op, standard = build.analysis.op(node), not node.domain
+    past_slot = 4 if standard else 6
+    if _used(node, 3):
+        raise Miss("the attention scores are also used elsewhere", "export without output_attentions")
+    if any(op.has(slot) for slot in range(past_slot + 2, len(op.inputs))):
+        raise Miss(f"{node.op_type} is given its own cache lengths", _KEEP)
+    if standard and (extra := [n for n in node.attributes if n not in _STANDARD_ATTRIBUTES and op.attr(n) != -1]):
+        raise Miss(f"attribute {extra[0]} of Attention is not understood", _KEEP)
+    if not op.has(1) or not op.has(2):
+        raise Miss("queries, keys and values arrive packed per head", _KEEP)
+    query_heads = op.attr("q_num_heads" if standard else "num_heads")
+    batch, heads, sequence, size = split_heads(op.shape(0), query_heads)
+    (_, kv_heads, new, _), (*_, value_size) = (split_heads(op.shape(s), op.attr("kv_num_heads", query_heads)) for s in (1, 2))
+    if not isinstance(heads, int) or not isinstance(size, int) or value_size != size:
+        raise Miss(f"value heads ({value_size}) and key heads ({size}) must have one fixed size", _KEEP)
+    has_past = op.has(past_slot)
+    if has_past and new != sequence:
+        raise Miss("the new keys are not as many as the queries", _KEEP)
+    axes = Axes.of(batch, heads, sequence, new + (op.shape(past_slot)[2] if has_past else 0), size)
+    causal = bool(op.attr("is_causal" if standard else "unidirectional", 0))
+    if causal and new != sequence:
+        raise Miss("is_causal aligns the queries with the first keys, although there are more keys", _KEEP)
+
+    def place(value: ir.Value, head: Dim, token: Dim) -> Place:
+        packed = len(build.analysis.shape(value)) == 3
+        return Place(value, (axes.b, token, head * size + axes.d) if packed else (axes.b, head, token, axes.d))
+
+    query, key, value = [input_of(node, slot) for slot in range(3)] if standard else _with_bias(build, op)
+    kv_head, token = axes.h // (heads // kv_heads), axes.s if has_past else axes.t
+    core = Core(
+        axes,
+        place(query, axes.h, axes.s),
+        place(key, kv_head, token),
+        place(value, kv_head, token),
+        place(node.outputs[0], axes.h, axes.s),
+        scale=op.attr("scale", 0.0) or size**-0.5,
+        terms=_terms(build, op, axes),
+        softcap=op.attr("softcap", 0.0),
+        causal=causal,
+    )
+    if has_past:
+        return replace(core, past=Past(input_of(node, past_slot), input_of(node, past_slot + 1), _used(node, 1), _used(node, 2)))
+    if _used(node, 1) or _used(node, 2):
+        empty = build.expand(build.constant(0, op.dtype()), (batch, kv_heads, 0, size))
+        key_at, value_at = (found.where(axes.t, axes.s) for found in (core.key, core.value))
+        return replace(core, key=key_at, value=value_at, past=Past(empty, empty, _used(node, 1), _used(node, 2)))
+    return core
+
+
+def _with_bias(build: Builder, op: Op) -> list[ir.Value]:
+    values, start = [input_of(op.node, slot) for slot in range(3)], 0
+    if not op.has(3):
+        return values
+    if any(len(op.shape(slot)) != 3 for slot in range(3)):
+        raise Miss("a projection bias is given for keys that are already split into heads", _KEEP)
+    for slot, value in enumerate(values):
+        end = start + op.shape(slot)[2]
+        values[slot], start = build.op("Add", value, build.slice(input_of(op.node, 3), 0, start, end)), end  # type: ignore[assignment]
+    return values
+
+
+def _terms(build: Builder, op: Op, axes: Axes) -> tuple[Term, ...]:
+    at = (axes.b, axes.h, axes.s, axes.t)
+    terms, slot = [], 5 if op.node.domain else 3
+    if op.has(slot):
+        place = Place(input_of(op.node, slot), broadcast_index(at, tuple(map(extent, at)), op.shape(slot)))
+        terms.append(Term(place, keep=True if op.dtype(slot) == ir.DataType.BOOL else None))
+    if op.node.domain and op.has(4):
+        if len(op.shape(4)) < 2 or op.attr("mask_filter_value", MASKED) > MASKED:
+            raise Miss("key_padding_mask holds lengths, or does not hide keys", _KEEP)
+        picked = (axes.b, axes.t) if len(op.shape(4)) == 2 else (axes.b, axes.s, axes.t)
+        shown = build.op("Greater", input_of(op.node, 4), build.constant(0, op.dtype(4)))
+        terms.append(Term(Place(shown, picked), keep=True))
+    return tuple(terms)

@@ -1,0 +1,295 @@
+"""Recognise an attention's arithmetic around a Softmax node."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from passes.attention.core import MASKED, Axes, Core, Guard, Term
+from passes.axes import SCALED, Place, earliest_whole, extent, follow, input_of, operand, scalar_of, step_back
+from passes.log import Miss
+from runtime.graph import expr
+from runtime.graph.expr import Dim, Shape
+from runtime.graph.facts import Index, op_name
+from runtime.graph.inference import Analysis
+from runtime.graph.views import RESHAPES, reshaped
+from runtime.graph.walk import ancestors, operands
+
+_CONTRACTIONS = ("MatMul", "Einsum")
+_REEXPORT = "export this attention as plain eager or SDPA attention, if the model allows it"
+_GUARD_STEPS = ("Cast", "Not", "ReduceMin", "ReduceMax", "ReduceSum", "Greater", "Equal", "Expand", *RESHAPES)
+_NEAR = 96  # values searched on either side of a Softmax for a product
+
+
+def _is_contraction(node: ir.Node | None) -> bool:
+    return node is not None and op_name(node) in _CONTRACTIONS and not any(v.is_initializer() for v in operands(node))
+
+
+def looks_like_attention(analysis: Analysis, softmax: ir.Node) -> bool:
+    """Whether products of two activations stand on both sides. A router's or a classifier's Softmax has none."""
+
+    def earlier(value: ir.Value) -> list[ir.Value]:
+        node = value.producer()
+        if node is None or op_name(node) in (*_CONTRACTIONS, "Gemm"):
+            return []
+        rank = len(analysis.facts[value].shape or ())
+        return [v for v in operands(node) if not v.is_initializer() and len(analysis.facts[v].shape or ()) >= min(rank, 3)]
+
+    def later(value: ir.Value) -> list[ir.Value]:
+        node = value.producer()
+        done = node is not None and op_name(node) in (*_CONTRACTIONS, "Gemm")
+        return [] if done else [user.outputs[0] for user in value.consumers()]
+
+    sides = (ancestors(input_of(softmax, 0), earlier), ancestors(softmax.outputs[0], later))
+    return all(any(_is_contraction(v.producer()) for v, _ in zip(side, range(_NEAR), strict=False)) for side in sides)
+
+
+def readings(analysis: Analysis, softmax: ir.Node) -> Iterator[Core | Miss]:
+    """The attention under each way to read the score rows as batch, heads and queries, the likeliest first."""
+    op = analysis.op(softmax)
+    if op.axis(op.attr("axis", -1 if op.opset >= 13 else 1)) != len(op.shape()) - 1 or len(op.shape()) < 2:
+        raise Miss("the Softmax is not over the last axis", _REEXPORT)
+    scores, sink = _split_sink(analysis, input_of(softmax, 0))
+    shape = analysis.shape(scores)
+    forward = _forward(analysis, softmax, shape[-1], has_sink=sink is not None)
+    for batch, heads, sequence, heads_first in _row_layouts(shape[:-1]):
+        try:
+            yield _read(analysis, Axes.of(batch, heads, sequence, shape[-1], 1), heads_first, scores, sink, forward)
+        except Miss as miss:
+            yield miss
+
+
+def _symbolic_part(dim: Dim) -> Dim:
+    return dim if isinstance(dim, int) else dim // math.gcd(*dim.terms.values())
+
+
+def _row_layouts(rows: Shape) -> Iterator[tuple[Dim, int, Dim, bool]]:
+    batch = _symbolic_part(rows[0]) if len(rows) > 2 or (len(rows) == 2 and not isinstance(rows[0], int)) else 1
+    for sequence, heads_first in ((rows[-1], True), (rows[min(1, len(rows) - 1)], False)):
+        heads = expr.product(rows) // (batch * _symbolic_part(sequence))
+        if isinstance(heads, int) and heads > 0:
+            yield batch, heads, _symbolic_part(sequence), heads_first
+
+
+def _without_shift(analysis: Analysis, value: ir.Value) -> ir.Value | None:
+    """`x` for `x - max(x)` over the last axis, which a Softmax does not notice."""
+    node = value.producer()
+    peak = input_of(node, 1).producer() if node is not None and op_name(node) == "Sub" else None
+    if node is None or peak is None or op_name(peak) != "ReduceMax" or peak.inputs[0] is not node.inputs[0]:
+        return None
+    op = analysis.op(peak)
+    return node.inputs[0] if op.reduced_axes() == [len(op.shape()) - 1] and op.attr("keepdims", 1) else None
+
+
+def _split_sink(analysis: Analysis, logits: ir.Value) -> tuple[ir.Value, ir.Value | None]:
+    value = logits
+    while (node := value.producer()) is not None:
+        if op_name(node) == "Concat" and len(node.inputs) == 2:
+            op = analysis.op(node)
+            if op.axis(op.attr("axis")) == len(op.shape()) - 1 and op.shape(1)[-1] == 1:
+                return input_of(node, 0), node.inputs[1]
+        earlier = node.inputs[0] if op_name(node) == "Cast" else _without_shift(analysis, value)
+        if earlier is None:
+            break
+        value = earlier
+    return logits, None
+
+
+@dataclass(frozen=True)
+class _Forward:
+    product: ir.Node
+    probabilities: ir.Value
+    guards: tuple[ir.Node, ...]
+
+
+def _tests_for_empty_rows(analysis: Analysis, condition: ir.Value, softmax: ir.Node) -> bool:
+    """Whether a condition asks "is this probability NaN" or "is this whole row of scores -inf"."""
+    reduced = False
+    while (node := condition.producer()) is not None:
+        subject = input_of(node, 0)
+        if op_name(node) == "IsNaN":
+            return any(v is softmax.outputs[0] for v in ancestors(subject, _through_casts))
+        infinite = op_name(node) == "IsInf" or (op_name(node) == "Equal" and scalar_of(analysis, node.inputs[1]) == -math.inf)
+        if infinite:
+            return reduced and subject is softmax.inputs[0]
+        if op_name(node) not in _GUARD_STEPS:
+            return False
+        reduced, condition = reduced or node.op_type == "ReduceMin", subject
+    return False
+
+
+def _through_casts(value: ir.Value) -> list[ir.Value]:
+    node = value.producer()
+    return [input_of(node, 0)] if node is not None and op_name(node) in ("Cast", *RESHAPES) else []
+
+
+def _zeroing(analysis: Analysis, node: ir.Node, value: ir.Value) -> bool:
+    """Whether `node` is `Where(condition, 0, value)`, in either order."""
+    if op_name(node) != "Where" or value not in node.inputs[1:] or analysis.shape(node.outputs[0]) != analysis.shape(value):
+        return False
+    return scalar_of(analysis, node.inputs[1 if node.inputs[2] is value else 2]) == 0
+
+
+def _forward(analysis: Analysis, softmax: ir.Node, keys: Dim, *, has_sink: bool) -> _Forward:
+    value, guards = softmax.outputs[0], []
+    while True:
+        users = [user for user in value.consumers() if op_name(user) != "IsNaN" and user.graph is not None]
+        if value.is_graph_output() or len(users) != 1:
+            hint = "export without output_attentions, or remove that use from the graph"
+            raise Miss("the attention probabilities are also used elsewhere, and the fused op does not give them", hint)
+        (node,) = users
+        if _is_contraction(node) and not has_sink and analysis.shape(value)[-1] == keys:
+            return _Forward(node, value, tuple(guards))
+        result = node.outputs[0]
+        if _zeroing(analysis, node, value):
+            if not _tests_for_empty_rows(analysis, input_of(node, 0), softmax):
+                guards.append(node)
+        elif has_sink and _drops_last_column(analysis, value, result):
+            has_sink = False
+        elif op_name(node) not in ("Cast", *RESHAPES) or analysis.shape(result)[-1] != analysis.shape(value)[-1]:
+            raise Miss(f"{node.op_type} node {node.name!r} changes the probabilities before they weigh the values", _REEXPORT)
+        value = result
+
+
+def _drops_last_column(analysis: Analysis, value: ir.Value, result: ir.Value) -> bool:
+    *rows, columns = analysis.shape(value)
+    fact = analysis.facts[result]
+    if fact.view is None or fact.shape != (*rows, columns - 1):
+        return False
+    at = tuple(expr.index(f"i{axis}", size) for axis, size in enumerate(fact.shape))
+    return fact.view(at) == at
+
+
+def _subscripts(analysis: Analysis, node: ir.Node) -> list[str]:
+    """A letter for each axis of a contraction's two operands and its result."""
+    ranks = [len(analysis.shape(value)) for value in (*operands(node), node.outputs[0])]
+    if node.op_type == "MatMul":
+        parts = ["...ik", "...kj", "...ij"]
+    else:
+        parts = analysis.op(node).attr("equation").replace(" ", "").replace("->", ",").split(",")
+    if len(parts) != 3 or len(ranks) != 3 or min(ranks) < 2:
+        raise Miss(f"{node.op_type} node {node.name!r} is not a product of two matrices", _REEXPORT)
+    digits = "0123456789"
+    return [part.replace("...", digits[len(digits) - (rank - len(part) + 3) :]) for part, rank in zip(parts, ranks, strict=True)]
+
+
+def _at(analysis: Analysis, value: ir.Value, letters: str, known: dict[str, Dim]) -> Place:
+    sizes = analysis.shape(value)
+    return Place(value, tuple(0 if size == 1 else known[letter] for letter, size in zip(letters, sizes, strict=True)))
+
+
+def _only_new_letter(node: ir.Node, letters: str, known: dict[str, Dim]) -> str:
+    new = [letter for letter in letters if letter not in known]
+    if len(new) != 1:
+        raise Miss(f"{node.op_type} node {node.name!r} does not contract over one axis", _REEXPORT)
+    return new[0]
+
+
+def _read(
+    analysis: Analysis, axes: Axes, heads_first: bool, scores: ir.Value, sink: ir.Value | None, forward: _Forward
+) -> Core:
+    order = (axes.b, axes.h, axes.s, axes.t) if heads_first else (axes.b, axes.s, axes.h, axes.t)
+
+    def located(value: ir.Value) -> Index:
+        return reshaped(order, tuple(map(extent, order)), analysis.shape(value))
+
+    found = _backward(analysis, Place(scores, located(scores)))
+    *letters, result = _subscripts(analysis, found.product.node)
+    known = dict(zip(result, found.product.at, strict=True))
+    channel = _only_new_letter(found.product.node, letters[0], known)
+    size = analysis.shape(input_of(found.product.node, 0))[letters[0].index(channel)]
+    axes = replace(axes, d=expr.index("d", size))
+    known[channel] = axes.d
+    query, key = (_at(analysis, input_of(found.product.node, slot), letters[slot], known) for slot in (0, 1))
+    if expr.mentions(query.at, axes.t):
+        query, key = key, query
+
+    slot = forward.product.inputs.index(forward.probabilities)
+    *letters, result = _subscripts(analysis, forward.product)
+    known = dict(zip(letters[slot], located(forward.probabilities), strict=True))
+    channel = _only_new_letter(forward.product, letters[1 - slot], known)
+    values = input_of(forward.product, 1 - slot)
+    if (width := analysis.shape(values)[letters[1 - slot].index(channel)]) != size:
+        raise Miss(f"value heads ({width}) and key heads ({size}) differ in size, and the op has one head size", _REEXPORT)
+    known[channel] = axes.d
+    output = _at(analysis, forward.product.outputs[0], result, known)
+    if earliest_whole(analysis, [output], (axes.b, axes.h, axes.s, axes.d)) is None:
+        raise Miss("the probabilities are not summed over the keys", _REEXPORT)
+
+    guards = [_guard(analysis, Place(node.outputs[0], located(node.outputs[0]))) for node in forward.guards]
+    users = output.value.consumers()
+    if len(users) == 1 and not output.value.is_graph_output() and _zeroing(analysis, users[0], output.value):
+        after = Place(users[0].outputs[0], output.at)
+        guards.append(replace(_guard(analysis, after), result=after))
+    sink_place = None if sink is None else Place(sink, (*located(scores)[:-1], 0))
+    value = _at(analysis, values, letters[1 - slot], known)
+    return Core(axes, query, key, value, output, found.scale, found.terms, tuple(guards), found.softcap, sink_place)
+
+
+def _guard(analysis: Analysis, place: Place) -> Guard:
+    return Guard(operand(analysis, place, 0), zero_when=scalar_of(analysis, place.node.inputs[1]) == 0)
+
+
+@dataclass(frozen=True)
+class _Scores:
+    product: Place
+    scale: float
+    terms: tuple[Term, ...] = ()
+    softcap: float = 0.0
+
+
+def _is_floor(analysis: Analysis, value: ir.Value | None) -> bool:
+    """Whether every element of `value` is one number that hides a key."""
+    if value is None:
+        return False
+    shape = analysis.shape(value)
+    origin = follow(analysis, Place(value, (0,) * len(shape)), {"Expand"})[-1].value
+    number = scalar_of(analysis, origin)
+    return number is not None and number <= MASKED
+
+
+def _backward(analysis: Analysis, place: Place) -> _Scores:
+    """Walk from the Softmax's input to the product of queries and keys, collecting what is applied on the way."""
+    while True:
+        dtype = analysis.facts[place.value].dtype
+        if (earlier := step_back(analysis, place, SCALED - {"Concat"}, rounding=dtype)) is not None:
+            place = earlier
+        elif (unshifted := _without_shift(analysis, place.value)) is not None:
+            place = replace(place, value=unshifted)
+        else:
+            break
+    if _is_contraction(place.value.producer()):
+        return _Scores(place, place.factor)
+    if not place.op:
+        raise Miss("the scores do not come from a product of queries and keys", _REEXPORT)
+    node = place.node
+    if place.op == "Tanh" and place.factor > 0:
+        inner = _backward(analysis, replace(operand(analysis, place, 0), factor=1.0))
+        if not inner.terms and not inner.softcap:
+            return replace(inner, scale=inner.scale * place.factor, softcap=place.factor)
+    if place.op in ("Max", "Where") and place.factor > 0:
+        first = int(place.op == "Where")
+        for slot in (first, first + 1):
+            if len(node.inputs) == first + 2 and _is_floor(analysis, node.inputs[2 * first + 1 - slot]):
+                inner = _backward(analysis, operand(analysis, place, slot))
+                floor = scalar_of(analysis, node.inputs[2 * first + 1 - slot]) or -math.inf
+                if floor * place.factor > MASKED / 2:
+                    break
+                hidden = [Term(operand(analysis, place, 0), keep=slot == 1)] if first else []
+                return replace(inner, terms=(*inner.terms, *hidden))
+    if place.op in ("Add", "Sub"):
+        misses = []
+        for slot in (0, 1) if place.op == "Add" else (0,):
+            term = operand(analysis, place, 1 - slot)
+            try:
+                inner = _backward(analysis, operand(analysis, place, slot))
+            except Miss as miss:
+                misses.append(miss)
+                continue
+            signed = replace(term, factor=-term.factor) if place.op == "Sub" else term
+            return replace(inner, terms=(*inner.terms, Term(signed)))
+        raise misses[0]
+    raise Miss(f"{node.op_type} node {node.name!r} changes the scores in a way that the op cannot express", _REEXPORT)

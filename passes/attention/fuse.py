@@ -1,0 +1,222 @@
+"""Fuse every attention of a graph: recognise, emit, check, and only then replace.
+
+A piece that does not fit the op (a rotary embedding, a cache update, a guard on the output) stays outside it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from passes.attention.cache import Cache, find_cache, keep_outside
+from passes.attention.core import Core
+from passes.attention.emit import Attention, emit
+from passes.attention.from_operator import OPERATORS, read_operator
+from passes.attention.from_softmax import looks_like_attention, readings
+from passes.attention.mask import Mask, MaskReader
+from passes.attention.rotary import RotaryFinder
+from passes.axes import MOVES, SCALED, Place, earliest_whole, extent, follow, gather_axes, scatter_axes
+from passes.builder import Builder
+from passes.check import Checker, Verdict
+from passes.log import Miss, Record, record
+from passes.probing import SCENARIOS, Probe, Prober, Scenario
+from runtime.graph.expr import Dim
+from runtime.graph.facts import Unknown, op_name
+from runtime.graph.walk import ancestors, cone, operands
+from runtime.ops.gqa import OP_TYPE, Geometry
+
+_PASS = "attention"
+_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_STAYS = "none needed: the attention stays as it is"
+_UNKNOWN = Miss("a shape around this attention is not known", "export with shapes, and without custom ops before it")
+
+
+class AttentionFusion:
+    def __init__(self, build: Builder, prober: Prober, checker: Checker, *, assume_unpadded: bool) -> None:
+        self._build, self._analysis, self._checker = build, build.analysis, checker
+        self._masks, self._rotary = MaskReader(build, prober), RotaryFinder(build, prober)
+        self._assume_unpadded = assume_unpadded
+        self._order = {node: position for position, node in enumerate(build.graph)}
+
+    def run(self, progress: Callable[[list[ir.Node]], Iterable[ir.Node]]) -> Iterator[Record]:
+        graph = self._build.graph
+        anchors = [
+            node
+            for node in graph
+            if op_name(node) in OPERATORS or (op_name(node) == "Softmax" and looks_like_attention(self._analysis, node))
+        ]
+        for anchor in progress(anchors):
+            yield self._fuse(anchor)
+        for node in graph.all_nodes():
+            if node.graph is not graph and op_name(node) in ("Softmax", *OPERATORS):
+                miss = Miss("it is inside the body of an If, Loop or Scan", "export the decoder with a past, unmerged")
+                yield _missed(node, miss)
+
+    def _fuse(self, anchor: ir.Node) -> Record:
+        misses = []
+        try:
+            cores = readings(self._analysis, anchor) if anchor.op_type == "Softmax" else [read_operator(self._build, anchor)]
+            for core in cores:
+                try:
+                    if isinstance(core, Miss):
+                        raise core
+                    return self._replace(anchor, self._complete(core))
+                except Miss as miss:
+                    misses.append(miss)
+        except Miss as miss:
+            misses.append(miss)
+        except Unknown:
+            misses.append(_UNKNOWN)
+        return _missed(anchor, (misses or [Miss("the number of heads is not a constant", "export with fixed heads")])[0])
+
+    def _complete(self, core: Core) -> Attention:
+        build, axes, size = self._build, core.axes, extent(core.axes.d)
+        lengths = axes.lengths
+        if not build.can_compute(lengths.batch, lengths.sequence, lengths.keys):
+            raise _UNKNOWN
+        if not isinstance(size, int) or size % 8:
+            raise Miss(f"head size {size} is not a multiple of 8, which onnxruntime's kernel needs", _STAYS)
+        cache = find_cache(build, core)
+        mask = self._masks.read(axes, core.terms, core.guards, cache.key.slots, core.causal)
+        if not mask.causal and cache.kind != "none":
+            reason = "the mask lets queries see later keys, which onnxruntime's kernel refuses for a batch with a cache"
+            raise Miss(reason, "export without a cache to fuse a mask that is not causal")
+        if self._assume_unpadded:
+            mask = replace(mask, padding=None)
+        if not core.past and cache.kind in ("growing", "static") and self._feeds_itself(core, cache):
+            cache = keep_outside(build, cache, axes)
+        dtype = build.facts[cache.key.new.value].dtype
+        if dtype not in _TYPES or (cache.kind != "none" and build.facts[cache.value.new.value].dtype != dtype):
+            raise Miss("keys and values are not both float32, float16 or bfloat16", "export in one of these types")
+        geometry = Geometry(dtype, axes.heads, cache.kv_heads, size, 1.0, mask.causal, mask.window, core.softcap)  # type: ignore[arg-type]
+        attention = Attention(axes, geometry, core.query, cache, mask, _output(core, mask), None, self._sink(core))
+        return self._with_sources(attention, core.scale * cache.key_factor)
+
+    def _earliest(self, attention: Attention, place: Place, head: Dim, through: frozenset[str]) -> Place:
+        axes = attention.axes
+        chain = follow(self._analysis, place, through, attention.geometry.dtype)
+        found = earliest_whole(self._analysis, chain, (axes.b, head, axes.s, axes.d))
+        if found is None:
+            raise Miss("queries, keys or values are not laid out by head", _STAYS)
+        return found
+
+    def _with_sources(self, attention: Attention, scale: float) -> Attention:
+        """Trace queries, keys and values back as far as they go, through the rotary embedding if it fits."""
+        axes, cache, geometry = attention.axes, attention.cache, attention.geometry
+        query, key = self._earliest(attention, attention.query, axes.h, SCALED), cache.key.new
+        turns = [self._rotary.find(replace(p, factor=1.0), axes, h, geometry.dtype) for p, h in ((query, axes.h), (key, cache.kv))]
+        tables = None
+        if turns[0] and turns[1] and self._rotary.agree(turns[0], turns[1], axes):
+            cos, sin = (self._rotary.table(uses[0], axes, turns[0].pair) for uses in (turns[0].cosines, turns[0].sines))
+            # Without query_seqlens, which needs causal=1, onnxruntime gives the whole batch the first row's positions.
+            if cos and sin and (geometry.causal or self._analysis.shape(cos)[0] == self._analysis.shape(sin)[0] == 1):
+                tables = cos, sin
+                query = self._earliest(attention, replace(turns[0].source, factor=query.factor), axes.h, SCALED)
+                key = turns[1].source
+                geometry = replace(geometry, rotary=2 * extent(turns[0].pair), interleaved=turns[0].interleaved)  # type: ignore[arg-type]
+        keys, values = (
+            replace(stream, new=self._earliest(attention, place, cache.kv, MOVES))
+            for stream, place in ((cache.key, key), (cache.value, cache.value.new))
+        )
+        geometry = replace(geometry, scale=scale * query.factor)
+        return replace(attention, geometry=geometry, query=query, cache=replace(cache, key=keys, value=values), tables=tables)
+
+    def _sink(self, core: Core) -> ir.Value | None:
+        if core.sink is None:
+            return None
+        for place in reversed(follow(self._analysis, core.sink)):
+            if (sink := gather_axes(self._build, place, [[core.axes.h]])) is not None:
+                return self._build.expand(sink, [core.axes.heads])
+        raise Miss("the extra column of scores is not one sink for each head", _STAYS)
+
+    def _feeds_itself(self, core: Core, cache: Cache) -> bool:
+        """Whether an input of the node is computed from the cache that the node would put out."""
+        presents = {stream.present.value for stream in (cache.key, cache.value) if stream.present}
+        first = min(self._order.get(value.producer(), 0) for value in presents)  # type: ignore[arg-type]
+
+        def earlier(value: ir.Value) -> list[ir.Value]:
+            node = value.producer()
+            return [] if node is None or self._order.get(node, first) < first else operands(node)
+
+        inputs = (core.query.value, cache.key.new.value, cache.value.new.value)
+        return any(not presents.isdisjoint(ancestors(value, earlier)) for value in inputs)
+
+    def _replace(self, anchor: ir.Node, attention: Attention) -> Record:
+        build, axes, cache = self._build, attention.axes, attention.cache
+        node = emit(build, attention)
+        swaps = [(attention.output, node.outputs[0], (axes.b, axes.s, axes.h, axes.d))]
+        for stream, present in zip((cache.key, cache.value), node.outputs[1:], strict=True):
+            if stream.present is not None:
+                swaps.append((stream.present, present, (axes.b, cache.kv, axes.t, axes.d)))
+        fresh = [scatter_axes(build, value, layout, place) for place, value, layout in swaps]
+        old, new = [], []
+        for (place, _, layout), value in zip(swaps, fresh, strict=True):
+            old.append(gather_axes(build, place, [[axis] for axis in layout]) or place.value)
+            new.append(gather_axes(build, replace(place, value=value), [[axis] for axis in layout]) or value)
+        boundary = [attention.query.value]
+        for stream in (cache.key, cache.value):
+            boundary += [stream.past_source] if stream.past_source else []
+            boundary += [] if cache.kind == "outside" else [stream.new.value]
+        boundary = [value for value in boundary if not value.is_initializer()]
+        verdict = self._check(attention, old, new, boundary)
+        about = {"op": OP_TYPE, "anchor": anchor.name, "error": verdict.error, "skipped_probes": verdict.skipped}
+        if verdict.failure:
+            return record(_PASS, "rejected", verdict.failure, **about, hint=_STAYS, facts=_facts(attention))
+        replaced = [each.name for each in cone([place.value for place, _, _ in swaps], boundary)[0] if each in self._order]
+        for (place, _, _), value in zip(swaps, fresh, strict=True):
+            build.replace(place.value, value)
+        facts = _facts(attention)
+        reason = f"{facts['mask']} attention with {'no' if cache.kind == 'none' else 'its'} cache"
+        return record(_PASS, "fused", reason, **about, node=node.name, replaced=replaced, facts=facts)
+
+    def _check(self, attention: Attention, old: list[ir.Value], new: list[ir.Value], boundary: list[ir.Value]) -> Verdict:
+        scenarios = [scenario for scenario in SCENARIOS if not (scenario.padded and self._assume_unpadded)]
+        if window := attention.geometry.window:
+            cached = attention.cache.kind != "none"
+            scenarios.append(Scenario("past the window", 1, 2 if cached else window + 3, window + 1))
+
+        def specified(probe: Probe, slot: int, result: np.ndarray) -> np.ndarray:
+            if slot:  # rows of a static cache past the new tokens are unspecified
+                return result[:, :, : probe.past + probe.sequence]
+            return result[probe.real_queries] if attention.mask.causal else result
+
+        return self._checker.compare(old, new, boundary, attention.axes.lengths, scenarios, specified)
+
+
+def _output(core: Core, mask: Mask) -> Place:
+    """The value to replace: after any guard that only zeroes padding."""
+    output = core.output
+    for index, guard in enumerate(core.guards):
+        if index in mask.idle_guards:
+            output = guard.result or output
+        elif guard.result is None:
+            raise Miss("some probabilities of visible keys are set to zero after the Softmax", _STAYS)
+    return output
+
+
+def _missed(anchor: ir.Node, miss: Miss) -> Record:
+    return record(_PASS, "missed", miss.reason, op=OP_TYPE, anchor=anchor.name, hint=miss.hint)
+
+
+def _facts(attention: Attention) -> dict[str, Any]:
+    geometry, mask = attention.geometry, attention.mask
+    rotary = "interleaved" if geometry.interleaved else "half"
+    return {
+        "dtype": geometry.dtype.numpy().name,
+        "heads": geometry.heads,
+        "kv_heads": geometry.kv_heads,
+        "head_size": geometry.head_size,
+        "scale": geometry.scale,
+        "mask": "causal" if mask.causal else "bidirectional",
+        "window": mask.window,
+        "bias": "key padding" if mask.padding else "general" if mask.bias else None,
+        "cache": attention.cache.kind,
+        "rotary": rotary if geometry.rotary else None,
+        "rotary_size": geometry.rotary,
+        "softcap": geometry.softcap,
+        "sinks": attention.sink is not None,
+    }

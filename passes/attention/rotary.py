@@ -1,0 +1,189 @@
+"""Recognise a rotary embedding by its algebra: each pair of channels is turned by one angle.
+
+The graph's own cosines and sines are kept and handed to the fused node as tables with one row for each new token. So
+scaled frequencies, frequencies that switch at long lengths and any source of positions stay exactly what they were.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx_ir as ir
+
+from passes.attention.core import Axes
+from passes.axes import SIGNED, Place, earliest_whole, extent, follow, gather_axes, input_of, operand
+from passes.builder import Builder
+from passes.probing import Probe, Prober
+from runtime.graph import expr
+from runtime.graph.expr import Dim
+from runtime.graph.facts import MICROSOFT
+from runtime.graph.views import with_axis
+
+_OPERATORS = ("RotaryEmbedding", f"{MICROSOFT}.RotaryEmbedding")
+_PAIRS_MULTIPLE = 8  # what onnxruntime's kernels ask of the tables' width
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """`source` before rotation, and every use of the cosine and of the sine, indexed by `(b, s, pair)`."""
+
+    source: Place
+    pair: Dim
+    interleaved: bool
+    cosines: tuple[Place, ...]
+    sines: tuple[Place, ...]
+
+
+class RotaryFinder:
+    def __init__(self, build: Builder, prober: Prober) -> None:
+        self._build, self._analysis, self._prober = build, build.analysis, prober
+        self._equal: dict[tuple[Place, ...], bool] = {}
+
+    def find(self, place: Place, axes: Axes, head: Dim, dtype: ir.DataType) -> Rotation | None:
+        """The rotation that makes `place`, which is indexed by `(b, head, s, d)`."""
+        size = extent(axes.d)
+        end = follow(self._analysis, place, rounding=dtype)[-1]
+        if not isinstance(size, int) or size % (2 * _PAIRS_MULTIPLE):
+            return None
+        for pairs in range(size // 2, 0, -_PAIRS_MULTIPLE):
+            for interleaved in (False, True):
+                if rotation := self._try(end, axes, head, dtype, pairs, interleaved):
+                    return rotation
+        return None
+
+    def _try(self, place: Place, axes: Axes, head: Dim, dtype: ir.DataType, pairs: int, interleaved: bool) -> Rotation | None:
+        pair, size = expr.index("pair", pairs), extent(axes.d)
+        channels = [2 * pair, 2 * pair + 1] if interleaved else [pair, pair + pairs]
+        if size != 2 * pairs:
+            channels.append(2 * pairs + expr.index("rest", size - 2 * pairs))
+        chains = [follow(self._analysis, place.where(axes.d, channel), rounding=dtype) for channel in channels]
+        if chains[0][-1].op in _OPERATORS:
+            found = self._from_operator(chains, axes, head, pair, interleaved)
+        else:
+            found = self._from_sums(chains[0][-1], chains[1][-1], head)
+        if found is None:
+            return None
+        inputs, cosines, sines = found
+        reads = [*inputs, *((chain, 2) for chain in chains[2:])]
+        for start in reversed(inputs[0][0]):
+            source = _over_channels(start, pair, channels[0], axes.d)
+            if source is None or earliest_whole(self._analysis, [source], (axes.b, head, axes.s, axes.d)) is None:
+                continue
+            wanted = [source.where(axes.d, channel) for channel in channels]
+            signs = [next((p.factor for p in chain if (p.value, p.at) == (source.value, wanted[part].at)), 0) for chain, part in reads]
+            if all(signs) and all(sign == 1 for sign in signs[4:]):
+                tables = [replace(table, factor=table.factor * sign) for table, sign in zip((*cosines, *sines), signs, strict=False)]
+                return Rotation(source, pair, interleaved, tuple(tables[:2]), tuple(tables[2:]))
+        return None
+
+    def _from_sums(
+        self, first: Place, second: Place, head: Dim
+    ) -> tuple[list[tuple[list[Place], int]], list[Place], list[Place]] | None:
+        """`first = x cos - y sin` and `second = y cos + x sin`: the chains to x, y, y, x, and their coefficients."""
+        sums = [self._products(place, head) for place in (first, second)]
+        if sums[0] is None or sums[1] is None:
+            return None
+        for (x, cos_a), (y, sin_a) in (sums[0], sums[0][::-1]):
+            for (y_again, cos_b), (x_again, sin_b) in (sums[1], sums[1][::-1]):
+                same = all((a[-1].value, a[-1].at) == (b[-1].value, b[-1].at) for a, b in ((x, x_again), (y, y_again)))
+                gap = self._offset(y[-1]) - self._offset(x[-1])
+                if same and x[-1].value is y[-1].value and gap != 0 and expr.nonnegative(gap):
+                    minus_sin = replace(sin_a, factor=-sin_a.factor)
+                    return [(x, 0), (y_again, 1), (x_again, 0), (y, 1)], [cos_a, cos_b], [sin_b, minus_sin]
+        return None
+
+    def _offset(self, place: Place) -> Dim:
+        return expr.ravel(place.at, self._analysis.shape(place.value))
+
+    def _products(self, place: Place, head: Dim) -> list[tuple[list[Place], Place]] | None:
+        """For a sum of two products: the chain to each one's activation, and its coefficient."""
+        if place.op not in ("Add", "Sub"):
+            return None
+        terms = [follow(self._analysis, operand(self._analysis, place, slot), SIGNED)[-1] for slot in (0, 1)]
+        if any(term.op != "Mul" for term in terms):
+            return None
+        factors = [
+            [follow(self._analysis, replace(operand(self._analysis, term, slot), factor=1.0), SIGNED) for slot in (0, 1)]
+            for term in terms
+        ]
+        signs = (terms[0].factor, -terms[1].factor if place.op == "Sub" else terms[1].factor)
+        for slots in ((0, 0), (0, 1), (1, 0), (1, 1)):
+            tables = [pair[1 - slot][-1] for pair, slot in zip(factors, slots, strict=True)]
+            chains = [pair[slot] for pair, slot in zip(factors, slots, strict=True)]
+            if chains[0][-1].value is chains[1][-1].value and not any(expr.mentions(t.at, head) for t in tables):
+                return [(c, replace(t, factor=t.factor * sign)) for c, t, sign in zip(chains, tables, signs, strict=True)]
+        return None
+
+    def _from_operator(
+        self, chains: Sequence[list[Place]], axes: Axes, head: Dim, pair: Dim, interleaved: bool
+    ) -> tuple[list[tuple[list[Place], int]], list[Place], list[Place]] | None:
+        build, first, second = self._build, chains[0][-1], chains[1][-1]
+        op, node = self._analysis.op(first.node), first.node
+        cos, sin, positions = (2, 3, 1) if node.domain else (1, 2, 3)
+        width = op.shape()[-1] if len(op.shape()) == 4 else op.shape()[-1] // extent(head)
+        channel = 2 * pair if interleaved else pair
+        at = (axes.b, head, axes.s, channel) if len(op.shape()) == 4 else (axes.b, axes.s, head * width + channel)
+        fits = first.at == at and second.value is first.value and bool(op.attr("interleaved", 0)) == interleaved
+        fits &= op.attr("num_heads", 0) in (0, extent(head)) and op.attr("scale", 1.0) == 1.0
+        if not fits or op.shape(cos)[-1] != extent(pair) or (op.has(positions) and len(op.shape(positions)) != 2):
+            return None
+        tables = []
+        for slot in (cos, sin):
+            table = input_of(node, slot)
+            table = build.op("Gather", table, input_of(node, positions)) if op.has(positions) else table
+            tables.append(Place(table, (0 if self._analysis.shape(table)[0] == 1 else axes.b, axes.s, pair)))
+        for chain in chains:
+            if chain[-1].value is first.value:  # the op passes the remaining channels through
+                chain += follow(self._analysis, replace(chain[-1], value=input_of(node, 0)))
+        x, y = (follow(self._analysis, replace(place, value=input_of(node, 0))) for place in (first, second))
+        return [(x, 0), (y, 1), (x, 0), (y, 1)], [tables[0]] * 2, [tables[1]] * 2
+
+    def agree(self, query: Rotation, key: Rotation, axes: Axes) -> bool:
+        """Whether queries and keys are turned alike, each pair by one cosine and one sine."""
+        if (query.pair, query.interleaved) != (key.pair, key.interleaved):
+            return False
+        groups = [tuple(dict.fromkeys(places)) for places in (query.cosines + key.cosines, query.sines + key.sines)]
+        if any(self._prober.is_activation(place.value) for group in groups for place in group):
+            return False
+        for group in groups:
+            if group not in self._equal:
+                self._equal[group] = len(group) == 1 or self._equal_in_probes(group, axes, query.pair)
+        return all(self._equal[group] for group in groups)
+
+    def _equal_in_probes(self, places: Sequence[Place], axes: Axes, pair: Dim) -> bool:
+        region = self._prober.region([place.value for place in places])
+        probes, _ = self._prober.thorough(region, axes.lengths)
+
+        def equal(probe: Probe) -> bool:
+            grid = np.indices([expr.evaluate(extent(axis), probe.sizes) for axis in (axes.b, axes.s, pair)])
+            known = {**probe.sizes, **dict(zip(("b", "s", "pair"), grid, strict=True))}
+            picked = [
+                place.factor * result[tuple(expr.evaluate(dim, known) + 0 * grid[0] for dim in place.at)]
+                for place, result in zip(places, probe.results, strict=True)
+            ]
+            return all(np.array_equal(picked[0], other) for other in picked[1:])
+
+        return bool(probes) and all(map(equal, probes))
+
+    def table(self, place: Place, axes: Axes, pair: Dim) -> ir.Value | None:
+        """A coefficient as `[batch or 1, sequence, pairs]`."""
+        build, value, at = self._build, place.value, place.at
+        for axis, position in enumerate(place.at):
+            step, start = expr.divide(position, pair)
+            if step != 0 and isinstance(step, int) and isinstance(start, int) and step > 0:
+                end = min(start + step * extent(pair), self._analysis.shape(value)[axis])  # type: ignore[type-var]
+                value, at = build.slice(value, axis, start, end, step), with_axis(at, axis, pair)
+        found = gather_axes(build, Place(value, at), [[axes.b], [axes.s], [pair]])
+        if found is None or self._analysis.shape(found)[1:] != (axes.lengths.sequence, extent(pair)):
+            return None
+        return found if place.factor == 1 else build.op("Neg", found)
+
+
+def _over_channels(place: Place, pair: Dim, channel: Dim, d: Dim) -> Place | None:
+    """A place known at one channel of each pair, for every channel `d`."""
+    moving = [axis for axis, position in enumerate(place.at) if expr.mentions([position], pair)]
+    if len(moving) != 1 or expr.mentions([base := place.at[moving[0]] - channel], pair):
+        return None
+    return Place(place.value, with_axis(place.at, moving[0], base + d))

@@ -1,0 +1,108 @@
+"""The numeric check of a rewrite: run the old region and the new one on seeded inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from passes.builder import attribute_key
+from passes.probing import Lengths, Probe, Prober, Scenario, TooLarge
+from runtime.graph.facts import Unknown
+from runtime.graph.host import HostError
+from runtime.graph.walk import cone
+
+# Both sides run in float32. The wider limit covers constants that a 16-bit model holds rounded.
+TOLERANCE, TOLERANCE_16_BIT = 2e-5, 2e-3
+
+Selector = Callable[[Probe, int, np.ndarray], np.ndarray]
+
+
+def relative_error(actual: np.ndarray, wanted: np.ndarray) -> float:
+    """The norm of the difference over the norm of `wanted`. Equal infinities and shared NaNs are no error."""
+    if actual.shape != wanted.shape:
+        return float("inf")
+    actual, wanted = actual.astype(np.float64), wanted.astype(np.float64)
+    differs = (actual != wanted) & ~(np.isnan(actual) & np.isnan(wanted))
+    error = np.linalg.norm(actual[differs] - wanted[differs]) / max(np.linalg.norm(wanted[np.isfinite(wanted)]), 1e-30)
+    return float("inf") if np.isnan(error) else float(error)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    error: float | None = None
+    failure: str | None = None
+    skipped: dict[str, str] = field(default_factory=dict)  # scenarios that the original itself rejects
+
+
+class Checker:
+    """Checks each distinct structure once, so that thirty equal layers cost what one does."""
+
+    def __init__(self, prober: Prober) -> None:
+        self._prober = prober
+        self._verdicts: dict[Hashable, Verdict] = {}
+
+    def compare(
+        self,
+        old: Sequence[ir.Value],
+        new: Sequence[ir.Value],
+        boundary: Collection[ir.Value],
+        lengths: Lengths,
+        scenarios: Sequence[Scenario],
+        select: Selector = lambda _probe, _slot, result: result,
+    ) -> Verdict:
+        """`boundary` is fed random numbers. `select` picks the part of a result that is specified."""
+        key = self._structure([*old, *new], boundary)
+        if key not in self._verdicts:
+            try:
+                self._verdicts[key] = self._run(old, new, boundary, lengths, scenarios, select)
+            except HostError as error:
+                self._verdicts[key] = Verdict(failure=f"onnxruntime cannot run the comparison: {error}")
+            except Unknown:
+                self._verdicts[key] = Verdict(failure="an input's shape is not known, so nothing can be compared")
+        return self._verdicts[key]
+
+    def _structure(self, outputs: Sequence[ir.Value], boundary: Collection[ir.Value]) -> Hashable:
+        facts = self._prober.analysis.facts
+        nodes, sources = cone(outputs, boundary)
+        numbers = {value: number for number, value in enumerate([*sources, *(v for n in nodes for v in n.outputs)])}
+
+        def source_key(value: ir.Value) -> Hashable:
+            fact = facts[value]
+            weight = value.is_initializer() and fact.dtype is not None and fact.dtype.is_floating_point()
+            anonymous = value in boundary or (weight and (fact.constant is None or fact.constant.size > 1))
+            return fact.dtype, fact.shape, anonymous or value.name
+
+        steps = ((n.op_type, attribute_key(n), tuple(v and numbers[v] for v in n.inputs)) for n in nodes)
+        return tuple(map(source_key, sources)), tuple(steps)
+
+    def _run(
+        self,
+        old: Sequence[ir.Value],
+        new: Sequence[ir.Value],
+        boundary: Collection[ir.Value],
+        lengths: Lengths,
+        scenarios: Sequence[Scenario],
+        select: Selector,
+    ) -> Verdict:
+        prober = self._prober
+        before, both = prober.region(old, boundary), prober.region([*old, *new], boundary)
+        narrow = any((dtype := prober.analysis.facts[v].dtype) and dtype.bitwidth == 16 for v in (*boundary, *old))
+        tolerance, errors, skipped = TOLERANCE_16_BIT if narrow else TOLERANCE, [], {}
+        for scenario in scenarios:
+            try:
+                prober.run(before, lengths, scenario)
+            except (HostError, TooLarge) as error:
+                skipped[scenario.name] = str(error) or "too large"
+                continue
+            probe = prober.run(both, lengths, scenario)
+            for slot, pair in enumerate(zip(probe.results[len(old) :], probe.results, strict=False)):
+                errors.append(relative_error(*(select(probe, slot, result) for result in pair)))
+                if errors[-1] > tolerance:
+                    failure = f"results differ by {errors[-1]:.1e} in the {scenario.name} probe (limit {tolerance:.0e})"
+                    return Verdict(min(errors[-1], 1e30), failure, skipped)
+        if not errors:
+            return Verdict(failure="the original rejects every probe, so nothing can be compared", skipped=skipped)
+        return Verdict(max(errors), None, skipped)

@@ -1,0 +1,13 @@
+"""What the project raises on bad input. Each is a `ValueError` whose message names the cause."""
+
+
+class ModelError(ValueError):
+    """A model cannot be read, or is not valid."""
+
+
+class FeedError(ValueError):
+    """An input or an argument does not fit the model."""
+
+
+class BackendError(ValueError):
+    """A backend is absent, or cannot do what was asked of it."""

@@ -1,0 +1,115 @@
+"""What is known about a value before the model runs, and a node seen together with those facts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from runtime.graph.dims import Dims, Mismatch
+from runtime.graph.expr import Dim, Expr, Shape
+
+MICROSOFT = "com.microsoft"
+FOLD_LIMIT = 1 << 14  # elements: anything larger is a weight, and stays on disk
+
+Index = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Fact:
+    """`contents` is an object array if an element is symbolic. `view` maps an index to one in the node's first input."""
+
+    dtype: ir.DataType | None
+    shape: Shape | None
+    contents: np.ndarray | None = None
+    view: Callable[[Index], Index] | None = None
+
+    @property
+    def constant(self) -> np.ndarray | None:
+        return None if self.contents is None or self.contents.dtype == object else self.contents
+
+
+Facts = dict[ir.Value, Fact]
+
+
+class Unknown(Exception):
+    """A rule needs something that is known only when the model runs."""
+
+
+def tidy(contents: Any, dtype: ir.DataType) -> np.ndarray:
+    """An array of `dtype`, or of Python objects if any element is symbolic."""
+    array = np.asarray(contents)
+    if array.dtype == object and any(isinstance(item, Expr) for item in array.flat):
+        return array
+    with np.errstate(all="ignore"):
+        return array.astype(dtype.numpy(), copy=False)
+
+
+def op_name(node: ir.Node) -> str:
+    """The op type, with the domain in front unless it is the standard one."""
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
+class Op:
+    """A node with the facts of its inputs."""
+
+    def __init__(self, node: ir.Node, facts: Mapping[ir.Value, Fact], dims: Dims, opset: int) -> None:
+        self.node, self.dims, self.opset = node, dims, opset
+        self.inputs = [None if value is None or not value.name else facts[value] for value in node.inputs]
+
+    def has(self, slot: int) -> bool:
+        return slot < len(self.inputs) and self.inputs[slot] is not None
+
+    def fact(self, slot: int) -> Fact:
+        fact = self.inputs[slot] if slot < len(self.inputs) else None
+        if fact is None:
+            raise Mismatch(f"input {slot} is missing")
+        return fact
+
+    def shape(self, slot: int = 0) -> Shape:
+        shape = self.fact(slot).shape
+        if shape is None:
+            raise Unknown
+        return shape
+
+    def dtype(self, slot: int = 0) -> ir.DataType:
+        dtype = self.fact(slot).dtype
+        if dtype is None:
+            raise Unknown
+        return dtype
+
+    def attr(self, name: str, default: Any = None) -> Any:
+        found = self.node.attributes.get(name)
+        return default if found is None else found.value
+
+    def required(self, name: str) -> Any:
+        if name not in self.node.attributes:
+            raise Mismatch(f"attribute {name} is missing")
+        return self.attr(name)
+
+    def values(self, slot: int) -> list[Any]:
+        contents = self.fact(slot).contents
+        if contents is None:
+            raise Unknown
+        return list(contents.reshape(-1).tolist())
+
+    def ints(self, slot: int, attribute: str = "") -> list[Any] | None:
+        """A list that older opsets give as an attribute and newer ones as an input."""
+        if self.has(slot):
+            return self.values(slot)
+        return None if self.attr(attribute) is None else list(self.attr(attribute))
+
+    def axis(self, axis: Dim, rank: int | None = None) -> int:
+        rank = len(self.shape()) if rank is None else rank
+        if not isinstance(axis, int) or not -rank <= axis < max(rank, 1):
+            raise Mismatch(f"axis {axis} does not exist at rank {rank}")
+        return axis + rank if axis < 0 else axis
+
+    def reduced_axes(self) -> list[int]:
+        axes = self.ints(1, "axes")
+        if not axes:
+            return [] if self.attr("noop_with_empty_axes", 0) else list(range(len(self.shape())))
+        return sorted({self.axis(axis) for axis in axes})

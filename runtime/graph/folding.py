@@ -1,0 +1,82 @@
+"""The contents of elementwise results: constants by NumPy, shape values by algebra."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from runtime.graph import expr
+from runtime.graph.dims import Dims
+from runtime.graph.expr import Dim
+from runtime.graph.facts import Unknown
+from runtime.ops.table import ELEMENTWISE
+
+
+def widened(array: np.ndarray) -> np.ndarray:
+    """16-bit floats as float32, which is how kernels compute."""
+    return array.astype(np.float32) if array.dtype.name in ("float16", "bfloat16") else array
+
+
+def fold(row: str, operands: Sequence[np.ndarray], dims: Dims) -> np.ndarray | None:
+    """Apply a row of the op table. None if the result is not known before the model runs."""
+    if all(operand.dtype != object for operand in operands):
+        function, arrays = ELEMENTWISE[row].numpy, [widened(operand) for operand in operands]
+        with np.errstate(all="ignore"):
+            return np.asarray(reduce(function, arrays) if row in ("Add", "Min", "Max") else function(*arrays))
+    if any(operand.dtype.kind not in "Oib" for operand in operands):
+        return None
+    each = np.frompyfunc(lambda *items: symbolic(row, items, dims), len(operands), 1)
+    try:
+        return np.asarray(each(*(operand.astype(object) for operand in operands)))
+    except Unknown:
+        return None
+
+
+def _decide(dim: Dim, dims: Dims) -> bool:
+    answer = dims.holds(dim)
+    if answer is None:
+        raise Unknown
+    return answer
+
+
+def symbolic(row: str, items: Sequence[Any], dims: Dims) -> Dim:
+    """One element of an integer op. Raises `Unknown` where algebra cannot say."""
+    a, b = items[0], items[-1]
+    match row:
+        case "Add":
+            return sum(items)
+        case "Sub":
+            return a - b
+        case "Mul":
+            return a * b
+        case "Neg":
+            return -a
+        case "Abs":
+            return expr.maximum(a, -a)
+        case "Min":
+            return reduce(expr.minimum, items)
+        case "Max":
+            return reduce(expr.maximum, items)
+        case "Div" | "Mod" | "Fmod" if b != 0 and _decide(b, dims):
+            if row == "Mod":
+                return a % b
+            quotient = a // b if _decide(a, dims) else -(-a // b)
+            return quotient if row == "Div" else a - quotient * b
+        case "Where":
+            return items[1] if a else b
+        case "Equal":
+            answers = (dims.holds(a - b), dims.holds(b - a))
+            if False in answers or None not in answers:
+                return all(answers)
+        case "Less":
+            return _decide(b - a - 1, dims)
+        case "LessOrEqual":
+            return _decide(b - a, dims)
+        case "Greater":
+            return _decide(a - b - 1, dims)
+        case "GreaterOrEqual":
+            return _decide(a - b, dims)
+    raise Unknown

@@ -1,0 +1,115 @@
+"""`fusewright.io`: what a model's inputs and outputs are for, and how to feed it step by step."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from runtime.errors import ModelError
+from runtime.graph.inference import declared_dims
+
+KEY = "fusewright.io"
+VERSION = 1
+ROLES = ("tokens", "mask", "positions", "past_length", "segments", "unknown")
+BATCH, SEQUENCE, PAST, TOTAL = "batch", "sequence", "past", "total"
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input. `shape` holds sizes, the four lengths above, and None where neither is known.
+
+    An input with the role `state` is fed from `output` at the next step, and starts as zeros with a past of 0.
+    """
+
+    role: str
+    shape: tuple[int | str | None, ...]
+    output: str | None = None
+
+
+@dataclass(frozen=True)
+class Interface:
+    inputs: dict[str, Port]
+    logits: str | None = None
+    vocabulary: int | None = None
+    max_context: int | None = None  # the model's own limit: a table of positions, or a static cache
+    honours_padding: bool = False
+    assumes_unpadded: bool = False
+    symbols: dict[str, str] = field(default_factory=dict)  # the file's dimension names, as the four lengths
+
+    def named(self, role: str) -> list[str]:
+        return [name for name, port in self.inputs.items() if port.role == role]
+
+    @property
+    def state(self) -> dict[str, str]:
+        return {name: port.output for name, port in self.inputs.items() if port.output is not None}
+
+    def obstacle(self) -> str | None:
+        """Why inputs cannot be built for this model, if they cannot."""
+        for name, port in self.inputs.items():
+            if port.role == "unknown":
+                return f"the purpose of input {name!r} is not known; name it with `optimize --role {name}=ROLE`"
+            if None in port.shape:
+                return f"a dimension of input {name!r} is not the batch, a length or a constant"
+        return None if self.named("tokens") else "no input holds token ids; name one with `optimize --role NAME=tokens`"
+
+    def store(self, model: ir.Model) -> None:
+        model.metadata_props[KEY] = json.dumps({"version": VERSION, **asdict(self)})
+
+    @classmethod
+    def read(cls, model: ir.Model) -> Interface:
+        remedy = "run `python -m compiler optimize` on it"
+        if KEY not in model.metadata_props:
+            raise ModelError(f"the model has no description of its inputs and outputs ({KEY}); {remedy}")
+        try:
+            fields = json.loads(model.metadata_props[KEY])
+            if (version := fields.pop("version")) != VERSION:
+                raise ModelError(f"the model's {KEY} has version {version}, and this release reads {VERSION}; {remedy}")
+            ports = {n: Port(p["role"], tuple(p["shape"]), p["output"]) for n, p in fields.pop("inputs").items()}
+            found = cls(ports, **fields)
+        except (json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
+            raise ModelError(f"the model's {KEY} is damaged; {remedy}") from error
+        ranks = {value.name: len(declared_dims(value)) for value in model.graph.inputs}
+        outputs = {None, *(value.name for value in model.graph.outputs)}
+        if ranks != {n: len(p.shape) for n, p in ports.items()} or not outputs >= {found.logits, *found.state.values()}:
+            raise ModelError(f"the model's {KEY} does not match its inputs and outputs; {remedy}")
+        return found
+
+
+def lengths(batch: Any, sequence: Any, past: Any) -> dict[str, Any]:
+    return {BATCH: batch, SEQUENCE: sequence, PAST: past, TOTAL: past + sequence}
+
+
+def port_shape(port: Port, sizes: Mapping[str, Any]) -> tuple[Any, ...]:
+    return tuple(sizes[dim] if isinstance(dim, str) else dim for dim in port.shape)
+
+
+def step_feeds(
+    model: ir.Model, interface: Interface, tokens: np.ndarray, mask: np.ndarray, state: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    """Inputs for `tokens` of shape `[batch, sequence]`, where `mask` covers the past too. Absent state is empty."""
+    batch, sequence = tokens.shape
+    past = mask.shape[1] - sequence
+    feeds = {}
+    for value in model.graph.inputs:
+        assert value.name is not None and value.dtype is not None
+        port = interface.inputs[value.name]
+        if value.name in state:
+            feeds[value.name] = state[value.name]
+            continue
+        array = np.zeros(port_shape(port, lengths(batch, sequence, past)), value.dtype.numpy())
+        if port.role == "tokens":
+            array[...] = tokens
+        elif port.role == "mask":  # that of a static cache is longer than the tokens so far
+            array[:, : mask.shape[1]] = mask[:, -array.shape[1] :]
+        elif port.role == "positions":
+            positions = np.maximum(mask.cumsum(1) - 1, 0)[:, past:]
+            array[...] = positions if batch in array.shape[:-1] else positions[0]
+        elif port.role == "past_length":
+            array[...] = past
+        feeds[value.name] = array
+    return feeds

@@ -1,0 +1,1 @@
+"""Op contracts: what each op means, stated once and without a device."""
