@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import onnx_ir as ir
 from tqdm import tqdm
@@ -25,7 +23,7 @@ from passes.probing import Prober
 from runtime.errors import FeedError, ModelError
 from runtime.graph.inference import Analysis
 from runtime.graph.interface import Interface
-from runtime.graph.loading import ModelSource, load, model_path, weights
+from runtime.graph.loading import ORIGINAL_OPS, ModelSource, load, model_path, op_counts, weight_files
 from runtime.ops.gqa import routes as gqa_routes
 
 DEFAULT_MAX_BATCH, DEFAULT_MAX_CONTEXT = 1, 4096
@@ -62,9 +60,7 @@ def optimize(
     if (opset := loaded.opset_imports.get("", MIN_OPSET)) < MIN_OPSET:
         raise ModelError(f"the model has opset {opset}; export or convert it to opset {MIN_OPSET} or later")
     loaded.opset_imports.setdefault("", 18)
-    tensors = (value.const_value for value in weights(loaded))
-    data_files = {Path(tensor.path) for tensor in tensors if isinstance(tensor, ir.ExternalTensor)}
-    before = _op_counts(loaded)
+    data_files, before = weight_files(loaded), loaded.meta[ORIGINAL_OPS]
     earlier = None
     with suppress(ModelError):
         earlier = Interface.read(loaded)
@@ -95,7 +91,7 @@ def optimize(
     _declare_shapes(build.analysis)
     _keep_only_removed(log, loaded)
     log += _notes(build.analysis, interface, skipped, assume_unpadded)
-    after = _op_counts(loaded)
+    after = op_counts(loaded)
     reason = f"{sum(before.values())} nodes became {sum(after.values())}"
     log.append(record("summary", "note", reason, before=before, after=after))
     return Result(loaded, log, _inputs=(*([path] if path else []), *data_files), _external=bool(data_files))
@@ -120,10 +116,6 @@ def _pins(routes: Mapping[str, str]) -> dict[str, str]:
 def _known_roles(interface: Interface | None) -> dict[str, str]:
     ports = interface.inputs if interface else {}
     return {name: f"state:{port.output}" if port.output else port.role for name, port in ports.items()}
-
-
-def _op_counts(model: ir.Model) -> dict[str, int]:
-    return dict(sorted(Counter(node.op_type for node in model.graph.all_nodes()).items()))
 
 
 def _declare_shapes(analysis: Analysis) -> None:

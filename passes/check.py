@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from passes.builder import attribute_key
 from passes.probing import Lengths, Probe, Prober, Scenario, TooLarge
+from runtime.accuracy import relative_error
 from runtime.graph.facts import Unknown
 from runtime.graph.host import HostError
 from runtime.graph.walk import cone
@@ -18,16 +19,6 @@ from runtime.graph.walk import cone
 TOLERANCE, TOLERANCE_16_BIT = 2e-5, 2e-3
 
 Selector = Callable[[Probe, int, np.ndarray], np.ndarray]
-
-
-def relative_error(actual: np.ndarray, wanted: np.ndarray) -> float:
-    """The norm of the difference over the norm of `wanted`. Equal infinities and shared NaNs are no error."""
-    if actual.shape != wanted.shape:
-        return float("inf")
-    actual, wanted = actual.astype(np.float64), wanted.astype(np.float64)
-    differs = (actual != wanted) & ~(np.isnan(actual) & np.isnan(wanted))
-    error = np.linalg.norm(actual[differs] - wanted[differs]) / max(np.linalg.norm(wanted[np.isfinite(wanted)]), 1e-30)
-    return float("inf") if np.isnan(error) else float(error)
 
 
 @dataclass(frozen=True)

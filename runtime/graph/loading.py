@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from runtime.errors import ModelError
 from runtime.graph.facts import MICROSOFT
 from runtime.graph.rules import RULES
 
+ORIGINAL_OPS = "original_ops"  # in `model.meta`: the op counts of the file, before anything was inlined or lifted
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model
 
 
@@ -54,8 +56,9 @@ def load(source: ModelSource) -> ir.Model:
             model = ir.serde.deserialize_model(proto)
         except ir.serde.SerdeError as error:
             raise ModelError(f"{label} is not a valid ONNX model: {_root_cause(error)}") from error
-    if not model.graph.outputs:
+    if not len(model.graph.outputs):
         raise ModelError(f"{label} is not an ONNX model, or is cut short: it has no outputs")
+    model.meta[ORIGINAL_OPS] = op_counts(model)
     try:
         _prepare(model)
     except ir.passes.PassError as error:
@@ -63,6 +66,10 @@ def load(source: ModelSource) -> ir.Model:
     _attach_weights(model, path)
     _check_defined(model, label)
     return model
+
+
+def op_counts(model: ir.Model) -> dict[str, int]:
+    return dict(sorted(Counter(node.op_type for node in model.graph.all_nodes()).items()))
 
 
 def _root_cause(error: BaseException) -> BaseException:
@@ -115,6 +122,11 @@ def _lift_constants(graph: ir.Graph) -> None:
 def weights(model: ir.Model) -> Iterator[ir.Value]:
     for graph in model.graphs():
         yield from graph.initializers.values()
+
+
+def weight_files(model: ir.Model) -> set[Path]:
+    tensors = (value.const_value for value in weights(model))
+    return {Path(tensor.path) for tensor in tensors if isinstance(tensor, ir.ExternalTensor)}
 
 
 def _attach_weights(model: ir.Model, path: Path | None) -> None:

@@ -1,0 +1,63 @@
+"""What `python -m compiler` does."""
+
+from __future__ import annotations
+
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Iterable
+
+from compiler import pipeline, report
+from compiler.result import log_path
+from runtime.files import refuse_overwrite, replacing
+from runtime.terminal import printable
+
+
+def _show(lines: Iterable[str]) -> None:
+    for line in lines:
+        print(printable(line))
+
+
+def optimize(args: Namespace) -> int:
+    name = f"{args.model.name.removesuffix('.onnx')}.opt.onnx"
+    output = args.model.parent / name if args.output is None else args.output / name if args.output.is_dir() else args.output
+    refuse_overwrite([output], [args.model])
+    result = pipeline.optimize(
+        args.model,
+        skip=[part for part in args.skip.split(",") if part.strip()],
+        assume_unpadded=args.assume_unpadded,
+        routes=dict(args.route),
+        roles=dict(args.role),
+        max_batch=args.max_batch,
+        max_context=args.max_context,
+        progress=True,
+    )
+    result.save(output)
+    _show([*report.summary(result.model, result.log), f"wrote {output} and {log_path(output).name}"])
+    if args.require_fused and (complaint := report.unfused_complaint(result.model, result.log)):
+        print(f"--require-fused: {complaint}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def inspect(args: Namespace) -> int:
+    found = report.inspection(args.model)
+    if args.html:
+        from compiler.page import render
+
+        refuse_overwrite([args.html], found.files)
+        with replacing(args.html) as (scratch,):
+            scratch.write_text(render(found), encoding="utf-8")
+    if args.json:
+        print(json.dumps(found.as_json(missed_only=args.missed), indent=2))
+    else:
+        _show([*found.lines(missed_only=args.missed), *([f"wrote {args.html}"] if args.html else [])])
+    return 0
+
+
+def verify(args: Namespace) -> int:
+    from compiler.verify import compare
+
+    outcome = compare(args.original, args.optimized, backend=args.backend, inputs=args.inputs, tolerance=args.rtol)
+    _show(outcome.lines())
+    return 0 if outcome.passed else 1

@@ -1,0 +1,60 @@
+"""Feeds and results as .npz files, and sample feeds for when there is no file."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from runtime.errors import FeedError
+from runtime.files import replacing
+from runtime.graph.inference import declared_dims
+from runtime.graph.interface import KEY, Interface, lengths, port_shape, step_feeds
+
+_SAMPLE_LENGTH = 8
+
+
+def read_npz(path: Path, model: ir.Model) -> dict[str, np.ndarray]:
+    try:
+        if not zipfile.is_zipfile(path):
+            raise ValueError("it does not exist" if not path.exists() else "it is not a zip archive")
+        with np.load(path) as archive:
+            arrays = {name: archive[name] for name in archive.files}
+    except (ValueError, zipfile.BadZipFile, EOFError) as error:
+        raise FeedError(f"cannot read feeds from {path}: {error}; write it with numpy.savez, one array for each input") from error
+    for value in model.graph.inputs:  # NumPy's format has no bfloat16, so it comes as raw bytes or as float32
+        if value.dtype == ir.DataType.BFLOAT16 and (array := arrays.get(value.name or "")) is not None:
+            arrays[value.name or ""] = array.view(value.dtype.numpy()) if array.dtype == "V2" else array.astype(value.dtype.numpy())
+    return arrays
+
+
+def write_npz(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    with replacing(path) as (scratch,), zipfile.ZipFile(scratch, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array.astype(np.float32) if array.dtype.name == "bfloat16" else array)
+
+
+def sample_tokens(interface: Interface, batch: int, length: int, seed: int) -> np.ndarray:
+    """Seeded token ids, of the model's own size where that is fixed."""
+    shape = port_shape(interface.inputs[interface.named("tokens")[0]], lengths(batch, length, 0))
+    return np.random.default_rng(seed).integers(0, interface.vocabulary or 2, shape[-2:])
+
+
+def sample_feeds(model: ir.Model, interface: Interface | None = None) -> dict[str, np.ndarray]:
+    """A short seeded prompt if the inputs' purposes are known, and else seeded numbers of the declared shapes."""
+    interface = interface or (Interface.read(model) if KEY in model.metadata_props else None)
+    if interface is not None and interface.obstacle() is None:
+        tokens = sample_tokens(interface, 1, _SAMPLE_LENGTH, 0)
+        return step_feeds(model, interface, tokens, np.ones(tokens.shape, bool), {})
+    random, feeds = np.random.default_rng(0), {}
+    for value in model.graph.inputs:
+        if value.dtype is None or value.shape is None:
+            raise FeedError(f"input {value.name!r} has no declared shape; pass feeds with --inputs")
+        shape = [dim if isinstance(dim, int) else _SAMPLE_LENGTH if axis else 1 for axis, dim in enumerate(declared_dims(value))]
+        array = random.standard_normal(shape) if value.dtype.is_floating_point() else np.ones(shape)
+        feeds[value.name or ""] = np.asarray(array).astype(value.dtype.numpy())
+    return feeds

@@ -1,0 +1,72 @@
+"""The interface of a backend."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from runtime.ops.routing import Target
+from runtime.plan.codegen import Launch
+from runtime.plan.kernel import Gemm
+from runtime.plan.scalar import Buffer
+
+Fetch = Callable[[], np.ndarray]
+
+
+class Span(NamedTuple):
+    memory: Any
+    offset: int
+    size: int
+
+
+class Runner(ABC):
+    """Launches bound to memory. Calls queue work and return at once."""
+
+    @abstractmethod
+    def run(self, sizes: Mapping[str, int], mailbox: Span | None = None) -> Fetch:
+        """Launch grids that fit `sizes`. The result waits for this run and gives the mailbox's bytes."""
+
+    @abstractmethod
+    def replay(self, mailbox: Span) -> Fetch:
+        """The same with the grids of the plan's limits, as cheaply as the backend can."""
+
+
+class Device(ABC):
+    name: str
+    target: Target
+
+    @abstractmethod
+    def allocate(self, size: int) -> Span:
+        """Zeroed memory."""
+
+    def allocate_arena(self, size: int) -> Span:
+        """Memory whose first contents nothing may rely on."""
+        return self.allocate(size)
+
+    def allocate_mailbox(self, size: int) -> Span:
+        """A little memory that kernels write and the host reads after each step."""
+        return self.allocate(size)
+
+    @abstractmethod
+    def clear(self, span: Span) -> None: ...
+
+    @abstractmethod
+    def write(self, span: Span, array: Any) -> None:
+        """Copy a contiguous array to the start of `span`, after the work queued so far."""
+
+    @abstractmethod
+    def read(self, span: Span, dtype: np.dtype, shape: tuple[int, ...], *, to_host: bool = True) -> Any: ...
+
+    @abstractmethod
+    def upload(self, buffer: Buffer, size: int) -> Span:
+        """Memory that holds a constant buffer."""
+
+    @abstractmethod
+    def load(self, launches: Sequence[Launch | Gemm], spans: Mapping[Buffer, Span], limits: Mapping[str, int]) -> Runner: ...
+
+    def adopt(self, feed: Any) -> Any | None:
+        """A DLPack array that is on this device, without a copy. None for anything else."""
+        return None

@@ -1,0 +1,204 @@
+"""CUDA through cupy and NVRTC. A replay is one graph launch."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from runtime.backends.base import Device, Fetch, Runner, Span
+from runtime.errors import BackendError
+from runtime.graph import expr
+from runtime.ops.routing import Target
+from runtime.plan.codegen import Launch
+from runtime.plan.kernel import Gemm
+from runtime.plan.scalar import Buffer
+
+try:
+    import cupy
+    from cuda.bindings import driver
+
+    from runtime.backends.cublas import WORKSPACE_BYTES, Cublas
+    from runtime.backends.nvrtc import checked, compile_all
+except ImportError as error:
+    raise BackendError("the cuda backend needs cupy; install the extra: pip install '.[cuda13]' or '.[cuda12]'") from error
+
+_DLPACK_CUDA = 2
+_WORDS = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
+
+
+@lru_cache(maxsize=1024)
+def _function(binary: bytes, _device: int, shared_bytes: int) -> Any:
+    module = cupy.cuda.function.Module()
+    module.load(binary)
+    function = module.get_function("kernel")  # which keeps its module loaded
+    attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    if shared_bytes:
+        checked(driver.cuFuncSetAttribute(driver.CUfunction(function.ptr), attribute, shared_bytes))
+    return function
+
+
+def _address(span: Span) -> int:
+    return int(span.memory.ptr) + span.offset
+
+
+class CudaDevice(Device):
+    def __init__(self) -> None:
+        try:
+            self.card = cupy.cuda.Device()
+            properties = cupy.cuda.runtime.getDeviceProperties(self.card.id)
+            self.stream = cupy.cuda.Stream(non_blocking=True)
+        except RuntimeError as error:
+            raise BackendError(f"no CUDA device is usable ({error}); install an NVIDIA driver, or use another backend") from error
+        self.name = properties["name"].decode()
+        architecture = 10 * properties["major"] + properties["minor"]
+        self.target = Target("cuda", architecture, properties["multiProcessorCount"], properties["sharedMemPerBlockOptin"])
+
+    @cached_property
+    def cublas(self) -> Cublas:
+        return Cublas(self.stream.ptr, self.allocate(WORKSPACE_BYTES).memory)
+
+    def allocate(self, size: int) -> Span:
+        self.card.use()
+        try:
+            span = Span(cupy.cuda.Memory(size), 0, size)
+        except cupy.cuda.runtime.CUDARuntimeError as error:
+            raise BackendError(f"{self.name} cannot allocate {size >> 20} MiB ({error}); use a shorter context or a smaller batch") from error
+        self.clear(span)
+        return span
+
+    def allocate_mailbox(self, size: int) -> Span:
+        """Pinned host memory, which kernels write directly."""
+        return Span(cupy.cuda.PinnedMemory(size), 0, size)
+
+    def clear(self, span: Span) -> None:
+        cupy.cuda.runtime.memsetAsync(_address(span), 0, span.size, self.stream.ptr)
+
+    def _view(self, span: Span, dtype: Any, shape: tuple[int, ...]) -> Any:
+        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(span.memory, span.offset))
+
+    def write(self, span: Span, array: Any) -> None:
+        self.card.use()
+        if isinstance(array, cupy.ndarray):
+            with self.stream:
+                self._view(span, array.dtype, array.shape)[...] = array
+        elif array.size:  # from pageable memory, the copy has left the array when the call returns
+            runtime = cupy.cuda.runtime
+            runtime.memcpyAsync(_address(span), array.ctypes.data, array.nbytes, runtime.memcpyHostToDevice, self.stream.ptr)
+
+    def read(self, span: Span, dtype: np.dtype, shape: tuple[int, ...], *, to_host: bool = True) -> Any:
+        runtime = cupy.cuda.runtime
+        with self.stream:
+            array = np.empty(shape, dtype) if to_host else cupy.empty(shape, dtype)
+        if array.size:
+            to = array.ctypes.data if to_host else array.data.ptr  # type: ignore[union-attr]
+            runtime.memcpyAsync(to, _address(span), array.nbytes, runtime.memcpyDefault, self.stream.ptr)
+        self.stream.synchronize()
+        return array
+
+    def upload(self, buffer: Buffer, size: int) -> Span:
+        span, dtype, offset = self.allocate(size), buffer.dtype.numpy(), 0
+        for part in buffer.parts:
+            part, place = part.astype(dtype, copy=False), span._replace(offset=offset)
+            if part.ndim == 2 and part.flags.f_contiguous and not part.flags.c_contiguous:  # transposed far faster there
+                staging, word = self.allocate(part.nbytes), _WORDS[dtype.itemsize]
+                self.write(staging, part.T)
+                self.write(place, self._view(staging, word, part.T.shape).T)
+                self.stream.synchronize()
+            else:
+                self.write(place, np.ascontiguousarray(part))
+            offset += part.nbytes
+        return span
+
+    def adopt(self, feed: Any) -> Any | None:
+        if not hasattr(feed, "__dlpack_device__") or tuple(feed.__dlpack_device__()) != (_DLPACK_CUDA, self.card.id):
+            return None
+        with self.stream:
+            array = cupy.from_dlpack(feed)  # which makes our stream wait for the producer's
+        self.stream.synchronize()
+        return array
+
+    def load(self, launches: Sequence[Launch | Gemm], spans: Mapping[Buffer, Span], limits: Mapping[str, int]) -> Runner:
+        return _Runner(self, launches, spans, limits)
+
+
+class _Kernel:
+    def __init__(self, device: CudaDevice, launch: Launch, binary: bytes, addresses: list[int], overlaps: bool) -> None:
+        self._loaded = _function(binary, device.card.id, launch.shared_bytes)
+        self._function = driver.CUfunction(self._loaded.ptr)
+        self._values = np.array(addresses, np.uint64)
+        self._pointers = np.array([self._values.ctypes.data + 8 * slot for slot in range(len(addresses))], np.uint64)
+        self._arguments = self._pointers.ctypes.data
+        config = self._config = driver.CUlaunchConfig()
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.blockDimX, config.sharedMemBytes = launch.threads, launch.shared_bytes
+        config.hStream = driver.CUstream(device.stream.ptr)
+        if overlaps:
+            attribute = driver.CUlaunchAttribute()
+            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [attribute], 1
+
+    def __call__(self, groups: int) -> None:
+        self._config.gridDimX = max(groups, 1)
+        checked(driver.cuLaunchKernelEx(self._config, self._function, self._arguments, 0))
+
+
+class _Runner(Runner):
+    def __init__(
+        self, device: CudaDevice, launches: Sequence[Launch | Gemm], spans: Mapping[Buffer, Span], limits: Mapping[str, int]
+    ) -> None:
+        self._device, self._limits, self._spans = device, limits, spans
+        self._extents = [launch.groups if isinstance(launch, Launch) else launch.m for launch in launches]
+        self._graph: Any = None
+        architecture = device.target.architecture
+        binaries = compile_all((launch.source for launch in launches if isinstance(launch, Launch)), architecture)
+        self._calls: list[Any] = []
+        for index, launch in enumerate(launches):
+            if isinstance(launch, Launch):
+                # The first kernel waits for all earlier work, so the others may read that work's results early.
+                overlaps = architecture >= 90 and index > 0 and isinstance(launches[index - 1], Launch)
+                addresses = [_address(spans[buffer]) for buffer in launch.buffers]
+                self._calls.append(_Kernel(device, launch, binaries[launch.source], addresses, overlaps))
+            else:
+                self._calls.append(_library_call(device.cublas, launch, spans))
+
+    def _launch(self, extents: Sequence[int]) -> None:
+        for call, extent in zip(self._calls, extents, strict=True):
+            call(extent)
+
+    def run(self, sizes: Mapping[str, int], mailbox: Span | None = None) -> Fetch:
+        self._device.card.use()
+        self._launch([int(expr.evaluate(extent, sizes)) for extent in self._extents])
+        return self._fetch(mailbox)
+
+    def replay(self, mailbox: Span) -> Fetch:
+        stream = self._device.stream
+        self._device.card.use()
+        if self._graph is None:
+            stream.begin_capture()
+            try:
+                self._launch([expr.interval(extent, self._limits)[1] for extent in self._extents])
+            finally:
+                graph = stream.end_capture()
+            self._graph = graph
+        self._graph.launch(stream)
+        return self._fetch(mailbox)
+
+    def _fetch(self, mailbox: Span | None) -> Fetch:
+        done = cupy.cuda.Event(disable_timing=True)
+        done.record(self._device.stream)
+
+        def fetch() -> np.ndarray:
+            done.synchronize()
+            return np.frombuffer(ctypes.string_at(_address(mailbox), mailbox.size) if mailbox else b"", np.uint8)
+
+        return fetch
+
+
+def _library_call(cublas: Cublas, gemm: Gemm, spans: Mapping[Buffer, Span]) -> Any:
+    x, weight, out = (_address(spans[buffer]) for buffer in (gemm.x, gemm.weight, gemm.out))
+    return lambda m: cublas.gemm(gemm.x.dtype, x=x, weight=weight, out=out, m=m, n=gemm.n, k=gemm.k)

@@ -1,0 +1,156 @@
+"""WebGPU through wgpu. Pipelines and bind groups are made once, and a run is one submit."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+import wgpu
+
+from runtime.backends.base import Device, Fetch, Runner, Span
+from runtime.errors import BackendError
+from runtime.graph import expr
+from runtime.ops.routing import Target
+from runtime.plan.codegen import Launch
+from runtime.plan.kernel import Gemm
+from runtime.plan.scalar import Buffer
+
+_GROUPS_PER_AXIS = 65535
+_PREFERENCE = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
+_UPLOAD_BYTES = 64 << 20
+
+
+@cache
+def adapters() -> list[Any]:
+    """The usable adapters, best first."""
+    if os.name == "posix":
+        os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())  # or Mesa complains on standard error
+    try:
+        found = [each for each in wgpu.gpu.enumerate_adapters_sync() if each.info["backend_type"] != "OpenGL"]
+    except RuntimeError:
+        return []
+    return sorted(found, key=lambda each: (*_PREFERENCE, each.info["adapter_type"]).index(each.info["adapter_type"]))
+
+
+@cache
+def _shared_device(adapter: Any) -> Any:
+    features = [name for name in ("shader-f16",) if name in adapter.features]
+    return adapter.request_device_sync(required_features=features, required_limits=adapter.limits)
+
+
+@lru_cache(maxsize=1024)
+def _pipeline(gpu: Any, source: str, writable: tuple[bool, ...]) -> tuple[Any, Any]:
+    entries = [
+        {"binding": slot, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": "storage" if flag else "read-only-storage"}}
+        for slot, flag in enumerate(writable)
+    ]
+    layout = gpu.create_bind_group_layout(entries=entries)
+    stage = {"module": gpu.create_shader_module(code=source), "entry_point": "main"}
+    return gpu.create_compute_pipeline(layout=gpu.create_pipeline_layout(bind_group_layouts=[layout]), compute=stage), layout
+
+
+class WebGpuDevice(Device):
+    def __init__(self, *, hardware_only: bool = False) -> None:
+        usable = [each for each in adapters() if not hardware_only or each.info["adapter_type"] != "CPU"]
+        if not usable:
+            raise BackendError("no WebGPU adapter was found; install a Vulkan, Metal or DirectX 12 driver, or use the cpu backend")
+        self.gpu = _shared_device(usable[0])
+        limits, info = self.gpu.limits, usable[0].info
+        self.name = info["device"]
+        self.target = Target(
+            "webgpu",
+            multiprocessors=4 if info["adapter_type"] == "CPU" else 128,
+            shared_bytes=16 << 10,
+            float16="shader-f16" in self.gpu.features,
+            binding_bytes=min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]) // 256 * 256,
+            bindings=limits["max-storage-buffers-per-shader-stage"],
+        )
+
+    def allocate(self, size: int) -> Span:
+        size, usage = -(-size // 16) * 16, wgpu.BufferUsage
+        try:
+            return Span(self.gpu.create_buffer(size=size, usage=usage.STORAGE | usage.COPY_SRC | usage.COPY_DST), 0, size)
+        except wgpu.GPUError as error:
+            raise BackendError(f"{self.name} cannot allocate {size >> 20} MiB; use a shorter context or a smaller batch") from error
+
+    def clear(self, span: Span) -> None:
+        encoder = self.gpu.create_command_encoder()
+        encoder.clear_buffer(span.memory, span.offset, span.size)
+        self.gpu.queue.submit([encoder.finish()])
+
+    def write(self, span: Span, array: Any) -> None:
+        raw = array.reshape(-1).view(np.uint8)
+        if raw.size:
+            self.gpu.queue.write_buffer(span.memory, span.offset, np.pad(raw, (0, -raw.size % 4)) if raw.size % 4 else raw)
+
+    def read(self, span: Span, dtype: np.dtype, shape: tuple[int, ...], *, to_host: bool = True) -> Any:
+        count = int(np.prod(shape))
+        raw = self.gpu.queue.read_buffer(span.memory, span.offset, -(-count * dtype.itemsize // 4) * 4) if count else b""
+        return np.frombuffer(raw, dtype, count).reshape(shape).copy()
+
+    def upload(self, buffer: Buffer, size: int) -> Span:
+        span, dtype = self.allocate(size), buffer.dtype.numpy()
+        whole = buffer.parts[0] if len(buffer.parts) == 1 else np.concatenate(buffer.parts)
+        raw = np.ascontiguousarray(whole, dtype).reshape(-1).view(np.uint8)
+        for start in range(0, raw.size, _UPLOAD_BYTES):
+            self.write(span._replace(offset=start), raw[start : start + _UPLOAD_BYTES])
+            self.gpu.queue.submit([])  # frees the staging memory
+        return span
+
+    def load(self, launches: Sequence[Launch | Gemm], spans: Mapping[Buffer, Span], limits: Mapping[str, int]) -> Runner:
+        return _Runner(self.gpu, [launch for launch in launches if isinstance(launch, Launch)], spans, limits)
+
+
+def _grid(groups: int) -> tuple[int, int]:
+    rows = max(-(-groups // _GROUPS_PER_AXIS), 1)
+    return -(-groups // rows), rows
+
+
+class _Runner(Runner):
+    def __init__(self, gpu: Any, launches: list[Launch], spans: Mapping[Buffer, Span], limits: Mapping[str, int]) -> None:
+        self._gpu, self._groups = gpu, [launch.groups for launch in launches]
+        self._full = [_grid(expr.interval(groups, limits)[1]) for groups in self._groups]
+        self._dispatches = []
+        for launch in launches:
+            pipeline, layout = _pipeline(gpu, launch.source, launch.writable)
+            entries = [
+                {"binding": slot, "resource": {"buffer": span.memory, "offset": span.offset, "size": span.size}}
+                for slot, span in enumerate(spans[buffer] for buffer in launch.buffers)
+            ]
+            self._dispatches.append((pipeline, gpu.create_bind_group(layout=layout, entries=entries)))
+        self._staging: list[Any] = []
+
+    def run(self, sizes: Mapping[str, int], mailbox: Span | None = None) -> Fetch:
+        return self._submit([_grid(int(expr.evaluate(groups, sizes))) for groups in self._groups], mailbox)
+
+    def replay(self, mailbox: Span) -> Fetch:
+        return self._submit(self._full, mailbox)
+
+    def _submit(self, grids: list[tuple[int, int]], mailbox: Span | None) -> Fetch:
+        encoder = self._gpu.create_command_encoder()
+        compute = encoder.begin_compute_pass()
+        for (pipeline, bindings), grid in zip(self._dispatches, grids, strict=True):
+            compute.set_pipeline(pipeline)
+            compute.set_bind_group(0, bindings)
+            compute.dispatch_workgroups(*grid)
+        compute.end()
+        if mailbox is None:
+            self._gpu.queue.submit([encoder.finish()])
+            return lambda: np.zeros(0, np.uint8)
+        usage = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
+        staging = self._staging.pop() if self._staging else self._gpu.create_buffer(size=mailbox.size, usage=usage)
+        encoder.copy_buffer_to_buffer(mailbox.memory, mailbox.offset, staging, 0, mailbox.size)
+        self._gpu.queue.submit([encoder.finish()])
+
+        def fetch() -> np.ndarray:
+            staging.map_sync(wgpu.MapMode.READ)
+            contents = np.frombuffer(staging.read_mapped(), np.uint8)
+            staging.unmap()
+            self._staging.append(staging)
+            return contents
+
+        return fetch

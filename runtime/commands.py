@@ -1,0 +1,97 @@
+"""What `python -m runtime` does."""
+
+from __future__ import annotations
+
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from runtime.arrays import read_npz, sample_feeds, write_npz
+from runtime.backends import open_device
+from runtime.errors import BackendError
+from runtime.files import refuse_overwrite
+from runtime.generation.generator import DEFAULT_NEW_TOKENS, Generator
+from runtime.generation.text import Text
+from runtime.graph.loading import load, weight_files
+from runtime.session import InferenceSession
+from runtime.terminal import printable
+
+_SHOWN_OUTPUTS = 6
+
+
+def _where(report: dict[str, Any]) -> str:
+    lines = [f"backend {report['backend']} ({report['device']})"]
+    lines += [f"on the host: {each['op']} node {each['node']!r}: {each['reason']}" for each in report["host_nodes"]]
+    lines += [f"state passes through the host: {report['fallback']}"] if report.get("fallback") else []
+    return "\n".join(map(printable, lines))
+
+
+def run(args: Namespace) -> int:
+    model = load(args.model)
+    if args.outputs:
+        refuse_overwrite([args.outputs], [args.model, *weight_files(model), *([args.inputs] if args.inputs else [])])
+    feeds = read_npz(args.inputs, model) if args.inputs else sample_feeds(model)
+    session = InferenceSession(model, args.backend, args.strict)
+    results = dict(zip((output.name for output in session.get_outputs()), session.run(None, feeds), strict=True))
+    report = session.report()
+    print(_where(report))
+    if not args.inputs:
+        print("no --inputs given: using seeded sample inputs")
+    for name, array in list(results.items())[:_SHOWN_OUTPUTS]:
+        print(f"{printable(name)}: {array.dtype} {list(array.shape)}")
+    if len(results) > _SHOWN_OUTPUTS:
+        print(f"and {len(results) - _SHOWN_OUTPUTS} more outputs")
+    if args.profile:
+        started = time.perf_counter()
+        session.run(None, feeds)
+        print(f"a second run took {1e3 * (time.perf_counter() - started):.2f} ms with its copies: ", end="")
+        print(f"{report['launches']} launches, {report['device_bytes'] / 2**20:.1f} MiB on the device")
+        for node, route in report["routes"].items():
+            print(f"  {printable(node)}: {route}")
+    if args.outputs:
+        write_npz(args.outputs, results)
+        print(f"wrote {args.outputs}")
+    return 0
+
+
+def generate(args: Namespace) -> int:
+    if not args.model.is_file():
+        load(args.model)  # which says what is wrong with the path
+    text = Text(Path(args.model).parent)
+    prompt = text.encode(args.prompt, chat=not args.raw)
+    wanted = DEFAULT_NEW_TOKENS if args.max_new_tokens is None else max(args.max_new_tokens, 1)
+    generator = Generator(args.model, args.backend, args.max_context or len(prompt) + wanted, strict=args.strict)
+    tokens = generator.generate(prompt, args.max_new_tokens, args.temperature, top_k=args.top_k, top_p=args.top_p, seed=args.seed)
+    times = [time.perf_counter()]
+
+    def timed() -> Iterator[int]:
+        for token in tokens:
+            times.append(time.perf_counter())
+            yield token
+
+    for piece in text.stream(prompt, timed()):
+        print(printable(piece, keep="\n\t\u00a0\u200d"), end="", flush=True)
+    print()
+    print(_where(generator.report()), file=sys.stderr)
+    summary = f"{len(prompt)} prompt tokens, {len(times) - 1} new"
+    if len(times) > 1:
+        summary += f"; the first after {times[1] - times[0]:.2f} s with start-up"
+    if len(times) > 2:
+        summary += f", then {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens per second"
+    print(summary, file=sys.stderr)
+    return 0
+
+
+def devices(_args: Namespace) -> int:
+    for backend in ("cuda", "webgpu"):
+        try:
+            device = open_device(backend)
+            print(f"{backend:8}{device and device.name}")
+        except BackendError as error:
+            print(f"{backend:8}absent: {error}")
+    chosen = open_device("auto")
+    print(f"{'cpu':8}onnxruntime\nauto chooses {chosen.target.backend if chosen else 'cpu'}")
+    return 0

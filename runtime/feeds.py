@@ -1,0 +1,74 @@
+"""A model's inputs and outputs as callers see them, and the checks on what they feed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from runtime.backends.base import Device
+from runtime.errors import FeedError
+from runtime.graph.inference import declared_dims
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """As in onnxruntime."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+    @classmethod
+    def of(cls, value: ir.Value) -> NodeArg:
+        shape = [dim if isinstance(dim, int) else dim.value for dim in value.shape or ()]
+        return cls(value.name or "", f"tensor({value.dtype.name.lower() if value.dtype else 'undefined'})", shape)
+
+
+def _listed(names: Sequence[str | None]) -> str:
+    return ", ".join(map(str, names[:6])) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
+
+
+def pick_outputs(graph: ir.Graph, names: Sequence[str] | None) -> list[ir.Value]:
+    known = {value.name: value for value in graph.outputs}
+    if isinstance(names, str):
+        raise FeedError(f"output names are a list or None, such as [{names!r}]")
+    for name in names or ():
+        if name not in known:
+            raise FeedError(f"the model has no output {name!r}; it has {_listed(list(known))}")
+    return [known[name] for name in names] if names else list(graph.outputs)
+
+
+def check_feeds(graph: ir.Graph, feeds: Mapping[str, Any], device: Device | None) -> dict[ir.Value, Any]:
+    if not isinstance(feeds, Mapping):
+        raise FeedError(f"feeds are a dict from input names to arrays, not {type(feeds).__name__}")
+    names = [value.name for value in graph.inputs]
+    if unknown := [name for name in feeds if name not in names]:
+        raise FeedError(f"the model has no input {unknown[0]!r}; it has {_listed(names)}")
+    if missing := [name for name in names if name not in feeds]:
+        raise FeedError(f"these inputs are not fed: {_listed(missing)}")
+    return {value: _checked(value, feeds[value.name or ""], device) for value in graph.inputs}
+
+
+def _checked(value: ir.Value, feed: Any, device: Device | None) -> Any:
+    if not isinstance(value.type, ir.TensorType):
+        return feed
+    wanted = value.type.dtype.numpy()
+    array = None if isinstance(feed, np.ndarray) or device is None else device.adopt(feed)
+    if array is None:
+        try:
+            array = np.asarray(feed)
+            if isinstance(feed, list | tuple | int | float) and np.can_cast(array.dtype, wanted, "same_kind"):
+                array = array.astype(wanted)
+        except (TypeError, ValueError) as error:
+            raise FeedError(f"input {value.name!r} is not an array that this backend can read: {error}") from error
+    if array.dtype != wanted and not value.type.dtype.is_string():
+        raise FeedError(f"input {value.name!r} is {array.dtype}, and the model takes {wanted}; convert it with astype")
+    dims = declared_dims(value)
+    fits = len(dims) == array.ndim and all(isinstance(dim, str) or dim == size for dim, size in zip(dims, array.shape, strict=True))
+    if value.shape is not None and not fits:
+        raise FeedError(f"input {value.name!r} has shape {list(array.shape)}, and the model takes {dims}")
+    return array

@@ -1,0 +1,1 @@
+"""Making tokens: the generator, its two engines, sampling, and text."""

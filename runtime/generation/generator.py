@@ -1,0 +1,197 @@
+"""`Generator`: token ids in, token ids out."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+import os
+import secrets
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from runtime.backends import open_device
+from runtime.backends.executable import Constants
+from runtime.errors import BackendError, FeedError, ModelError
+from runtime.generation import settings
+from runtime.generation.request import Request
+from runtime.generation.resident import ResidentEngine
+from runtime.generation.sampling import Sampling
+from runtime.generation.stepping import SteppingEngine
+from runtime.graph.interface import BATCH, SEQUENCE, Interface
+from runtime.graph.loading import load, model_path
+from runtime.plan.graph import Graph
+from runtime.plan.scalar import Unsupported
+from runtime.session import InferenceSession
+
+DEFAULT_NEW_TOKENS = 256
+_CHUNKS = {"cuda": 2048, "webgpu": 512, "cpu": 256}  # prompt tokens that go through the model at once, over the batch
+_KEPT_ENGINES = 2
+
+
+def _whole(name: str, number: Any, least: int) -> int:
+    if not isinstance(number, numbers.Integral) or number < least:
+        raise FeedError(f"{name} must be a whole number from {least} up, not {number!r}")
+    return int(number)
+
+
+class Generator:
+    """Generates from a model that `compiler.optimize` wrote. One generation runs at a time.
+
+    Args:
+        model: The model's path. End tokens are read from the generation files beside it.
+        backend: `cuda`, `webgpu`, `cpu`, or `auto` for the best that is present.
+        max_context: The most tokens, prompt included, for which memory is set aside. The model's own limit also holds.
+        strict: Raise where a GPU backend would compute a node on the host.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str], backend: str = "auto", max_context: int = 4096, *, strict: bool = False
+    ) -> None:
+        self._asked_context, self._device, self._strict = _whole("max_context", max_context, 1), open_device(backend), strict
+        self._graph = Graph(load(model))
+        self._interface = interface = Interface.read(self._graph.model)
+        if obstacle := interface.obstacle() or (None if interface.logits else "no output holds logits"):
+            raise ModelError(f"cannot generate from this model: {obstacle}")
+        self._batch, length = interface.inputs[interface.named("tokens")[0]].shape[-2:]
+        if length not in (SEQUENCE, 1) or (length == 1 and not interface.state):
+            raise ModelError(f"cannot generate from this model: it takes exactly {length} tokens; export it with a dynamic length")
+        self._context = min(self._asked_context, interface.max_context or self._asked_context)
+        self._chunk = 1 if length == 1 else _CHUNKS[self._device.target.backend if self._device else "cpu"]
+        path = model_path(model)
+        self._end_tokens = settings.end_tokens(path.parent) if path else frozenset()
+        self._constants = self._device and Constants(self._device)
+        self._fallback = None if interface.state or not self._device else "the model has no cache"
+        self._engines: list[ResidentEngine] = []
+        self._stepping: SteppingEngine | None = None
+        self._last: ResidentEngine | SteppingEngine | None = None
+        self._turn = object()
+
+    def generate(
+        self,
+        prompt: Iterable[int],
+        max_new_tokens: int | None = None,
+        temperature: float = 0.0,
+        *,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        end_tokens: Collection[int] | None = None,
+    ) -> Iterator[int]:
+        """Stream new tokens, up to and including an end token.
+
+        Args:
+            prompt: Token ids.
+            max_new_tokens: By default 256, or what the context has room for.
+            temperature: 0 is greedy.
+            top_k: Sample among this many of the likeliest tokens; 0 is no limit.
+            top_p: Sample among the fewest likeliest tokens that have this much probability.
+            seed: Makes sampling repeatable.
+            end_tokens: Replaces those of the generation files; `()` never stops early.
+        """
+        prompts, steps = self._checked([prompt], max_new_tokens)
+        request = _request(prompts, _seeds(seed, 1), steps, Sampling(temperature, top_k, top_p))
+        return (tokens[0] for tokens in self._run(request, self._ends(end_tokens)))
+
+    def generate_batch(
+        self,
+        prompts: Iterable[Iterable[int]],
+        max_new_tokens: int | None = None,
+        temperature: float = 0.0,
+        *,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        end_tokens: Collection[int] | None = None,
+    ) -> list[list[int]]:
+        """For each prompt, what `generate` gives for it alone."""
+        checked, steps = self._checked(prompts, max_new_tokens)
+        sampling, seeds, ends = Sampling(temperature, top_k, top_p), _seeds(seed, len(checked)), self._ends(end_tokens)
+        groups = defaultdict(list)
+        for index, prompt in enumerate(checked):  # where padding is not known to be honoured, only equal lengths mix
+            groups[index if self._batch != BATCH else None if self._interface.honours_padding else len(prompt)].append(index)
+        results: list[list[int]] = [[] for _ in checked]
+        for members in groups.values():
+            for tokens in self._run(_request([checked[i] for i in members], seeds[members], steps, sampling), ends):
+                for row, token in tokens.items():
+                    results[members[row]].append(token)
+        return results
+
+    def report(self) -> dict[str, Any]:
+        """As `InferenceSession.report`, on the last step. If a GPU's steps pass through the host, `fallback` says why."""
+        return (self._last or self._engine(1)).report() | {"fallback": self._fallback}
+
+    def _ends(self, end_tokens: Collection[int] | None) -> frozenset[int]:
+        if end_tokens is not None and not isinstance(end_tokens, Collection):
+            raise FeedError(f"end_tokens is a list of token ids, not {end_tokens!r}")
+        return self._end_tokens if end_tokens is None else frozenset(_whole("an end token", t, 0) for t in end_tokens)
+
+    def _checked(self, prompts: Iterable[Iterable[int]], max_new_tokens: int | None) -> tuple[list[list[int]], int]:
+        try:
+            lists = [[operator.index(token) for token in prompt] for prompt in prompts]
+        except TypeError as error:
+            raise FeedError("a prompt is a list of integer token ids; tokenize text first") from error
+        vocabulary = self._interface.vocabulary or 2**31
+        for prompt in lists:
+            if not prompt:
+                raise FeedError("a prompt is empty; give at least one token")
+            if outside := [token for token in prompt if not 0 <= token < vocabulary]:
+                raise FeedError(f"token id {outside[0]} is out of range: the model's are 0 to {vocabulary - 1}; check the tokenizer")
+        longest = max(map(len, lists), default=0)
+        room = max(min(DEFAULT_NEW_TOKENS, self._context - longest), 1)
+        steps = room if max_new_tokens is None else _whole("max_new_tokens", max_new_tokens, 0)
+        if longest + steps > self._context:
+            own = self._context == self._interface.max_context
+            limit = "the model's own context of {}; ask for fewer" if own else "max_context = {}; raise it, or ask for fewer"
+            raise FeedError(f"{longest} prompt tokens and {steps} new ones exceed {limit.format(self._context)}")
+        return lists, steps
+
+    def _engine(self, batch: int) -> ResidentEngine | SteppingEngine:
+        chunk = min(max(self._chunk // batch, min(self._chunk, 16)), self._context)
+        if self._constants is not None and self._fallback is None:
+            engine = next((engine for engine in self._engines if engine.batch == batch), None)
+            self._engines = [other for other in self._engines if other is not engine][1 - _KEPT_ENGINES :]
+            try:
+                engine = engine or ResidentEngine(
+                    self._graph, self._interface, self._constants, batch=batch, context=self._context, chunk=chunk
+                )
+                self._engines.append(engine)
+                return engine
+            except Unsupported as reason:
+                self._fallback, self._constants = str(reason), None
+        if self._stepping is None:
+            session = InferenceSession._of(self._graph, self._device, self._strict)
+            self._stepping = SteppingEngine(self._graph.model, self._interface, session, self._chunk)
+        return self._stepping
+
+    def _run(self, request: Request, ends: frozenset[int]) -> Iterator[dict[int, int]]:
+        """Each step's token for every row that has not ended."""
+        turn = self._turn = object()
+        running = set(range(len(request.tokens)))
+        if not request.steps:
+            return
+        self._last = self._engine(len(request.tokens))
+        try:
+            for tokens in self._last.run(request):
+                if any(tokens[row] < 0 for row in running):
+                    raise ModelError("the model's logits are not finite; if it is in float16, export it in bfloat16 or float32")
+                yield {row: tokens[row] for row in running}
+                running = {row for row in running if tokens[row] not in ends}
+                if not running:
+                    return
+                if self._turn is not turn:
+                    raise FeedError("a later call has taken over this generator; use one Generator for each stream")
+        except Unsupported as reason:
+            raise BackendError(f"this step cannot run on the device: {reason}; use the cpu backend") from None
+
+
+def _seeds(seed: int | None, count: int) -> np.ndarray:
+    return np.array([secrets.randbits(32) if seed is None else _whole("seed", seed, 0) % 2**32 for _ in range(count)], np.int64)
+
+
+def _request(prompts: list[list[int]], seeds: np.ndarray, steps: int, sampling: Sampling) -> Request:
+    pads = np.array([max(map(len, prompts)) - len(prompt) for prompt in prompts])
+    tokens = np.array([[0] * pad + prompt for pad, prompt in zip(pads, prompts, strict=True)])
+    return Request(tokens, pads, seeds, steps, sampling)

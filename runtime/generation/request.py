@@ -1,0 +1,20 @@
+"""What an engine is asked to do."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from runtime.generation.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class Request:
+    """`tokens` is `[batch, length]`, with `pads[row]` slots of padding on the left of each prompt."""
+
+    tokens: np.ndarray
+    pads: np.ndarray
+    seeds: np.ndarray
+    steps: int
+    sampling: Sampling

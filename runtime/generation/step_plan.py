@@ -1,0 +1,177 @@
+"""Plan one step of generation: inputs made on the device, state updated in place, the last logits, and sampling."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from runtime.graph import expr
+from runtime.graph.expr import Dim
+from runtime.graph.facts import Index, op_name
+from runtime.graph.interface import PAST, SEQUENCE, TOTAL, Interface, Port, lengths, port_shape
+from runtime.graph.walk import operands
+from runtime.ops.routing import Target
+from runtime.ops.table import ELEMENTWISE
+from runtime.plan import scalar
+from runtime.plan.codegen import STORABLE
+from runtime.plan.graph import Graph
+from runtime.plan.kernel import Array, Function, Kernel, reader
+from runtime.plan.planner import Plan, Planner
+from runtime.plan.scalar import Buffer, Scalar, Unsupported
+from runtime.plan.tensor import Cache, Tensor, from_buffer
+
+RING_STEPS = 4  # the host reads a token while at most one more step is queued
+_INT32, _FLOAT = ir.DataType.INT32, ir.DataType.FLOAT
+_SIGNIFICANT_BITS = {ir.DataType.FLOAT16: 19, ir.DataType.BFLOAT16: 16}  # of such a number as a float32
+
+
+@dataclass(frozen=True)
+class StepKind:
+    batch: int
+    decode: bool
+    padded: bool
+    filtered: bool
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    plan: Plan
+    logits: Buffer
+
+
+def plan_step(
+    graph: Graph, interface: Interface, target: Target, kind: StepKind, *, context: int, chunk: int, example: Mapping[str, int]
+) -> StepPlan:
+    """Raises `Unsupported` if the step cannot stay on the device."""
+    planner = Planner(graph, target, {PAST: context - 1, SEQUENCE: chunk}, example)
+    return _StepPlanner(planner, interface, kind, context).plan()
+
+
+class _StepPlanner:
+    def __init__(self, planner: Planner, interface: Interface, kind: StepKind, context: int) -> None:
+        self._planner, self._program, self._interface, self._kind = planner, planner.program, interface, kind
+        self._sizes = lengths(kind.batch, 1 if kind.decode else expr.symbol(SEQUENCE, 1), expr.symbol(PAST))
+        self._capacities = lengths(kind.batch, 0, context)
+        self._outputs = {value.name: value for value in planner.graph.model.graph.outputs}
+        self._externals: dict[Hashable, Buffer] = {}
+
+    def _external(self, key: Hashable, dtype: ir.DataType, count: Dim) -> Buffer:
+        return self._externals.setdefault(key, Buffer(self._program.target.storage(dtype), count, "external", key))
+
+    def _pad(self, row: Dim) -> Scalar:
+        return scalar.load(self._external("pads", _INT32, self._kind.batch), row) if self._kind.padded else scalar.dim(0)
+
+    def _input(self, value: ir.Value, port: Port) -> Tensor:
+        dtype, sizes, shape = value.dtype, self._sizes, port_shape(port, self._sizes)
+        if dtype is None or dtype not in STORABLE:
+            raise Unsupported(f"no kernel takes the type of input {value.name!r}")
+        if port.output is not None:
+            capacity = port_shape(port, self._capacities)
+            buffer = self._external(("state", value.name, PAST in port.shape), dtype, expr.product(capacity))
+            tensor = from_buffer(buffer, shape, dtype, capacity)
+            tensor.cache = Cache(buffer, capacity, self._outputs[port.output])
+            return tensor
+        if port.role == "tokens":
+            return from_buffer(self._external("next" if self._kind.decode else "prompt", _INT32, expr.product(shape)), shape, dtype)
+
+        def element(at: Index) -> Scalar:
+            if port.role == "mask":
+                real = scalar.apply("LessOrEqual", self._pad(at[0]), scalar.dim(at[1]))
+                return scalar.apply("And", real, scalar.less(at[1], sizes[TOTAL]))
+            if port.role == "positions":
+                position = scalar.dim(sizes[PAST] + at[-1]) - self._pad(at[-2] if len(at) > 1 else 0)
+                return scalar.apply("Max", position, scalar.dim(0))
+            return scalar.dim(sizes[PAST] if port.role == "past_length" else 0)
+
+        return Tensor(shape, dtype, lambda at: scalar.convert(element(at), scalar.kind_of(dtype)))
+
+    def _head(self, logits: ir.Value) -> ir.Node | None:
+        """The product that makes the logits, if all that follows it treats each position alone."""
+        graph, value = self._planner.graph, logits
+        while (node := value.producer()) is not None and graph.uses[value] == 1:
+            varying = {each for each in operands(node) if not graph.is_constant(each)}
+            if len(varying) != 1:
+                break
+            (value,) = varying
+            if node.op_type in ("MatMul", "MatMulNBits"):
+                return node if value is node.inputs[0] and len(value.consumers()) == 1 else None
+            if op_name(node) not in (*ELEMENTWISE, "Cast", "Identity", "Clip"):
+                break
+        return None
+
+    def _last_position(self, tensor: Tensor) -> Tensor:
+        if len(tensor.shape) != 3 or tensor.shape[1] == 1:
+            return tensor
+        batch, length, width = tensor.shape
+        return Tensor((batch, 1, width), tensor.dtype, lambda at: tensor.at((at[0], length - 1, at[2])), (tensor,))
+
+    def plan(self) -> StepPlan:
+        planner, program = self._planner, self._program
+        states = []
+        for value in planner.graph.model.graph.inputs:
+            port = self._interface.inputs[value.name or ""]
+            planner.bind(value, tensor := self._input(value, port))
+            states += [(tensor.cache, port)] if tensor.cache else []
+        logits = self._outputs[self._interface.logits]
+        head = self._head(logits)
+        for node in planner.graph.nodes:
+            if node is head and (hidden := node.inputs[0]) is not None:
+                planner.bind(hidden, self._last_position(planner.tensor(hidden)))
+            try:
+                planner.lower(node)
+            except Unsupported as reason:
+                raise Unsupported(f"{node.op_type} node {node.name!r}: {reason}") from None
+        last = self._last_position(planner.tensor(logits))
+        buffer = program.dense(last)
+        self._carry(states)
+        self._sample(buffer, last.shape[-1])
+        return StepPlan(planner.finish([], [buffer]), buffer)
+
+    def _carry(self, states: list[tuple[Cache, Port]]) -> None:
+        """Copy back the state that was not updated in place, once nothing reads the old state any more."""
+        following = self._sizes | {PAST: self._sizes[TOTAL]}
+        copies = []
+        for cache, port in states:
+            tensor = self._planner.tensor(cache.successor)
+            if tensor.shape != port_shape(port, following):
+                raise Unsupported(f"output {cache.successor.name!r} does not grow by one slot a token")
+            if tensor.cache is not cache:
+                fresh, buffer = self._program.result(tensor.shape, tensor.dtype)
+                self._program.copy(self._program.inline(tensor), buffer, lambda at: expr.ravel(at, tensor.shape))  # noqa: B023
+                copies.append((fresh, cache))
+        for fresh, cache in copies:
+            self._program.copy(fresh, cache.buffer, lambda at: expr.ravel(at, cache.capacity))  # noqa: B023
+
+    def _sample(self, logits: Buffer, vocabulary: Dim) -> None:
+        program, batch = self._program, self._kind.batch
+        settings = self._external("settings", _FLOAT, 3)
+        read = {name: Function((), result=scalar.load(settings, slot)) for slot, name in enumerate(("temperature", "top_k", "top_p"))}
+        logit = reader({"row": batch, "token": vocabulary}, lambda row, token: scalar.load(logits, row * vocabulary + token))
+        sizes = {"VOCABULARY": vocabulary}
+        shares = min(max(program.bound(vocabulary) // 512, 1), 128)
+        cuts = program.scratch(_INT32, batch)
+        best = {"best_scores": program.scratch(_FLOAT, batch * shares), "best_tokens": program.scratch(_INT32, batch * shares)}
+        if self._kind.filtered:
+            threads, bits = 1024 if program.target.backend == "cuda" else 256, _SIGNIFICANT_BITS.get(logits.dtype, 32)
+            arrays = {"cuts": Array(cuts, True)}
+            program.steps.append(
+                Kernel("portable/sample_cut.wgsl", "top-k and top-p", batch, threads, {"logit": logit, **read}, arrays, sizes, {"bits": bits})
+            )
+        functions = {
+            "logit": logit,
+            "temperature": read["temperature"],
+            "seed": reader({"row": batch}, lambda row: scalar.load(self._external("seeds", _INT32, batch), row)),
+            "position": reader({"row": batch}, lambda row: scalar.dim(self._sizes[TOTAL]) - self._pad(row)),
+        }
+        arrays = {name: Array(buffer, True) for name, buffer in best.items()} | ({"cuts": Array(cuts)} if self._kind.filtered else {})
+        options = {"shares": shares, "filtered": self._kind.filtered, "ring_steps": RING_STEPS}
+        program.steps.append(Kernel("portable/sample_pick.wgsl", "sample", batch * shares, 256, functions, arrays, sizes, options))
+        arrays = {name: Array(buffer) for name, buffer in best.items()} | {
+            "next_tokens": Array(self._external("next", _INT32, batch), True),
+            "ring": Array(self._external("ring", _INT32, RING_STEPS * batch), True),
+            "lengths": Array(self._planner.lengths, True),
+        }
+        sizes = {"ROWS": batch, "TOTAL": self._sizes[TOTAL]}
+        program.steps.append(Kernel("portable/sample_finish.wgsl", "end of step", 1, 128, {}, arrays, sizes, options))

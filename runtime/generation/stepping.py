@@ -1,0 +1,44 @@
+"""Generation through a session, with the state passing through the host. It serves `cpu`, and any model at all."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from runtime.generation.request import Request
+from runtime.generation.sampling import choose
+from runtime.graph.interface import Interface, step_feeds
+from runtime.session import InferenceSession
+
+
+class SteppingEngine:
+    def __init__(self, model: ir.Model, interface: Interface, session: InferenceSession, chunk: int) -> None:
+        self._model, self._interface, self._session, self._chunk = model, interface, session, chunk
+        self._logits = np.zeros(0)
+
+    def run(self, request: Request) -> Iterator[list[int]]:
+        tokens, state, done = request.tokens, {}, 0
+        names = [self._interface.logits or "", *self._interface.state.values()]
+        for _ in range(request.steps):
+            # A model without state sees the whole sequence at every step.
+            chunk = self._chunk if self._interface.state else tokens.shape[1]
+            for start in range(done, tokens.shape[1], chunk):
+                end = min(start + chunk, tokens.shape[1])
+                mask = np.arange(end) >= request.pads[:, None]
+                logits, *presents = self._session.run(names, step_feeds(self._model, self._interface, tokens[:, start:end], mask, state))
+                state = dict(zip(self._interface.state, presents, strict=True))
+            done = tokens.shape[1] if state else 0
+            self._logits = logits[:, -1] if logits.ndim == 3 else logits
+            rows = zip(self._logits, request.seeds, tokens.shape[1] - request.pads, strict=True)
+            chosen = [choose(row, request.sampling, int(seed), int(length)) for row, seed, length in rows]
+            yield chosen
+            tokens = np.column_stack([tokens, chosen])
+
+    def logits(self) -> np.ndarray:
+        return self._logits
+
+    def report(self) -> dict[str, Any]:
+        return self._session.report() | {"replay": False}

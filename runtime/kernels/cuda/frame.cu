@@ -1,0 +1,99 @@
+{# Wraps a kernel body for CUDA. It needs no header, and makes the WGSL of `portable/` valid C++. #}
+#define let const auto
+#define var auto
+#define workgroupBarrier __syncthreads
+#define DEVICE __device__ __forceinline__
+typedef float f32;
+typedef int i32;
+typedef unsigned u32;
+typedef long long whole;
+
+DEVICE f32 from_bits(u32 bits) { return __uint_as_float(bits); }
+DEVICE u32 to_bits(f32 x) { return __float_as_uint(x); }
+
+struct f16 {
+  unsigned short bits;
+  f16() = default;
+  DEVICE explicit f16(f32 x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
+  DEVICE explicit operator f32() const { f32 x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits)); return x; }
+};
+struct bf16 {
+  unsigned short bits;
+  bf16() = default;
+  DEVICE explicit bf16(f32 x) {
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+#else
+    bits = x != x ? 0x7fff : (to_bits(x) + 0x7fffu + ((to_bits(x) >> 16) & 1u)) >> 16;
+#endif
+  }
+  DEVICE explicit operator f32() const { return from_bits(u32(bits) << 16); }
+};
+
+// The numbers in one 16-byte load.
+template <class T> DEVICE void unpack(uint4 raw, f32* numbers) {
+  const u32 words[4] = {raw.x, raw.y, raw.z, raw.w};
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    if constexpr (sizeof(T) == 4) {
+      numbers[i] = from_bits(words[i]);
+    } else {
+      T low, high;
+      low.bits = words[i], high.bits = words[i] >> 16;
+      numbers[2 * i] = f32(low), numbers[2 * i + 1] = f32(high);
+    }
+  }
+}
+
+template <class T> DEVICE T select(T otherwise, T chosen, bool condition) { return condition ? chosen : otherwise; }
+template <class T> DEVICE T floor_div(T a, T b) { T q = a / b; return q - T(q * b != a && (a < 0) != (b < 0)); }
+DEVICE whole floor_mod(whole a, whole b) { return a - b * floor_div(a, b); }
+DEVICE bool is_nan(f32 x) { return isnan(x); }
+DEVICE bool is_infinite(f32 x) { return isinf(x); }
+DEVICE f32 round_even(f32 x) { return rintf(x); }
+DEVICE f32 round_to_f16(f32 x) { return f32(f16(x)); }
+DEVICE f32 round_to_bf16(f32 x) { return f32(bf16(x)); }
+DEVICE whole round_to_i32(whole x) { return i32(x); }
+DEVICE f32 sigmoid(f32 x) { return 1.0f / (1.0f + expf(-x)); }
+DEVICE f32 softplus(f32 x) { return fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x))); }
+DEVICE f32 hyperbolic(f32 x) { return tanhf(x); }
+DEVICE f32 power(f32 x, f32 y) { return powf(x, y); }
+DEVICE f32 sine(f32 x) { return sinf(x); }
+DEVICE f32 cosine(f32 x) { return cosf(x); }
+
+// From compute capability 9.0 a kernel starts while earlier ones run. Until it has waited, it may read only what no
+// kernel of the same step writes, and may write nothing.
+DEVICE void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+extern "C" __global__ void __launch_bounds__({{ threads }}) kernel(
+{%- for name, type, width, writable in bindings %}{{ "" if writable else "const " }}{{ type }}* {{ name }}{{ "" if loop.last else ", " }}{% endfor -%}
+) {
+  let_next_kernel_start();
+  const int group = blockIdx.x, thread = threadIdx.x;
+{% for name, type, count in shared %}
+  __shared__ {{ type }} {{ name }}[{{ count }}];
+{% endfor %}
+{% for slot, value in lengths.items() %}
+  const int length{{ slot }} = {{ value }};
+{% endfor %}
+{% for line in sizes %}
+  {{ line }}
+{% endfor %}
+{% for function in functions %}
+{{ function }}
+{% endfor %}
+{% if not waits_itself %}
+  wait_for_inputs();
+  if (group >= GROUPS) return;
+{% endif %}
+{{ body }}
+}

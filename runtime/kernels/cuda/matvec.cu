@@ -1,0 +1,94 @@
+// A few rows x[M, K] times weight[n, K], summed in float32, with an RMS norm of x when there is a gain.
+// LANES threads own EACH columns of every part. All their weights are requested before the previous kernel has ended.
+  using T = {{ weight_type }};
+  constexpr int LANES = {{ lanes }}, LOADS = {{ loads }}, EACH = {{ each }}, PARTS = {{ parts | length }}, ROWS = {{ most_rows }};
+  constexpr int COLUMNS = {{ columns }}, WIDE = 16 / sizeof(T), CHUNKS = {{ k }} / WIDE;
+  constexpr bool NORM = {{ "false" if epsilon is none else "true" }};
+  constexpr int SHIFTS[PARTS] = { {{ parts | join(", ") }} };
+  const int lane = thread % LANES, first = (group * ({{ threads }} / LANES) + thread / LANES) * EACH;
+
+  uint4 weights[EACH][PARTS][LOADS], gains[LOADS];
+  auto request = [&](int base) {
+#pragma unroll
+    for (int load = 0; load < LOADS; load++) {
+      const int chunk = base + load * LANES + lane;
+      if (CHUNKS % (LOADS * LANES) && chunk >= CHUNKS) continue;
+#pragma unroll
+      for (int each = 0; each < EACH; each++)
+#pragma unroll
+        for (int part = 0; part < PARTS; part++) {
+          const uint4* from = (const uint4*)weight + size_t(min(first + each, COLUMNS - 1) + SHIFTS[part]) * CHUNKS + chunk;
+          uint4& to = weights[each][part][load];
+          asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                       : "=r"(to.x), "=r"(to.y), "=r"(to.z), "=r"(to.w) : "l"(from));
+        }
+{% if epsilon is not none %}
+      gains[load] = ((const uint4*)gain)[chunk];
+{% endif %}
+    }
+  };
+  request(0);
+  wait_for_inputs();
+
+  f32 sums[ROWS][EACH][PARTS] = {}, squares[ROWS] = {};
+  for (int base = 0; base < CHUNKS; base += LOADS * LANES) {
+    if (base) request(base);
+#pragma unroll
+    for (int load = 0; load < LOADS; load++) {
+      const int chunk = base + load * LANES + lane;
+      if (CHUNKS % (LOADS * LANES) && chunk >= CHUNKS) continue;
+#pragma unroll
+      for (int row = 0; row < ROWS; row++) {
+        f32 inputs[WIDE], factors[WIDE];
+        unpack<T>(((const uint4*)x)[min(row, M - 1) * CHUNKS + chunk], inputs);
+        if constexpr (NORM) {
+          unpack<T>(gains[load], factors);
+#pragma unroll
+          for (int i = 0; i < WIDE; i++) squares[row] += inputs[i] * inputs[i], inputs[i] *= factors[i];
+        }
+#pragma unroll
+        for (int each = 0; each < EACH; each++)
+#pragma unroll
+          for (int part = 0; part < PARTS; part++) {
+            unpack<T>(weights[each][part][load], factors);
+#pragma unroll
+            for (int i = 0; i < WIDE; i++) sums[row][each][part] += inputs[i] * factors[i];
+          }
+      }
+    }
+  }
+
+  // Lane `row * EACH + each` of every warp takes that result's sums, and after them the row's squares.
+  auto over_warp = [](f32 value) {
+#pragma unroll
+    for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
+    return value;
+  };
+  f32 own[PARTS + 1] = {};
+#pragma unroll
+  for (int row = 0; row < ROWS; row++) {
+    const f32 square = NORM ? over_warp(squares[row]) : 0.0f;
+#pragma unroll
+    for (int each = 0; each < EACH; each++)
+#pragma unroll
+      for (int part = 0; part < PARTS; part++) {
+        const f32 sum = over_warp(sums[row][each][part]);
+        if (thread % 32 == row * EACH + each) own[part] = sum, own[PARTS] = square;
+      }
+  }
+  if constexpr (LANES > 32) {
+    __shared__ f32 warps[{{ threads // 32 }}][ROWS * EACH][PARTS + 1];
+    if (thread % 32 < ROWS * EACH)
+#pragma unroll
+      for (int slot = 0; slot < PARTS + NORM; slot++) warps[thread / 32][thread % 32][slot] = own[slot];
+    __syncthreads();
+    if (lane < ROWS * EACH)
+#pragma unroll
+      for (int warp = 1; warp < LANES / 32; warp++)
+#pragma unroll
+        for (int slot = 0; slot < PARTS + NORM; slot++) own[slot] += warps[thread / 32 + warp][lane][slot];
+  }
+  if (lane < ROWS * EACH && lane / EACH < M && first + lane % EACH < COLUMNS) {
+    const f32 scale = NORM ? rsqrtf(own[PARTS] / {{ k }} + {{ (epsilon or 0) | f32 }}) : 1.0f;
+    finish(lane / EACH, first + lane % EACH{% for part in parts %}, own[{{ loop.index0 }}] * scale{% endfor %});
+  }

@@ -1,0 +1,186 @@
+// One new token a request: rotates it, appends it, and attends, in one launch and in float32.
+// keys and values are [batch, kv heads, capacity, D], and out is [batch, heads, D]. A block owns every SPLITS-th tile
+// of one key head and reads it once for up to four query heads; LANES threads own a key, eight channels each.
+// partials is [batch, heads, SPLITS, D + 2]. The block that finishes last joins them, always in the same order.
+{% from "portable/macros.wgsl" import score, first_key, HIDDEN, FLOOR %}
+  using T = {{ keys_type }};
+  constexpr int D = {{ g.head_size }}, GROUP = {{ g.group }}, HEAD_TILES = {{ head_tiles }}, HEADS = (GROUP + HEAD_TILES - 1) / HEAD_TILES;
+  constexpr int THREADS = {{ threads }}, LANES = {{ lanes }}, DEPTH = {{ depth }}, SPLITS = {{ splits }};
+  constexpr int PASS = THREADS / LANES, TILE = PASS * DEPTH, WORDS = sizeof(T) / 2, WARPS = THREADS / 32;
+  if (group >= GROUPS) return;
+  const int split = group % SPLITS, team = group / SPLITS, head_tile = team % HEAD_TILES;
+  const int kv = team / HEAD_TILES % {{ g.kv_heads }}, b = team / (HEAD_TILES * {{ g.kv_heads }});
+  const int first_head = kv * GROUP + head_tile * HEADS, heads = min(HEADS, GROUP - head_tile * HEADS);
+  const int channel = thread % LANES * 8, slot = thread / LANES;
+  T* const key_rows = keys + size_t(b * {{ g.kv_heads }} + kv) * KEY_CAPACITY * D;
+  T* const value_rows = values + size_t(b * {{ g.kv_heads }} + kv) * VALUE_CAPACITY * D;
+{% if not early %}
+  wait_for_inputs();
+{% endif %}
+  const int length = total(b), stored = length - fresh(b), low = {{ first_key(g, "length - 1") }};
+  const int used = max(min((length - low + TILE - 1) / TILE, SPLITS), 1);
+  if (split >= used) return;
+
+  uint4 k[DEPTH][WORDS], v[DEPTH][WORDS];
+  auto request = [&](int start) {
+#pragma unroll
+    for (int pass = 0; pass < DEPTH; pass++)
+#pragma unroll
+      for (int word = 0; word < WORDS; word++) {
+        const int t = start + pass * PASS + slot;
+        k[pass][word] = v[pass][word] = make_uint4(0, 0, 0, 0);
+        if (t < stored && channel < D) {
+          k[pass][word] = __ldcg((const uint4*)(key_rows + t * D + channel) + word);
+          v[pass][word] = __ldcg((const uint4*)(value_rows + t * D + channel) + word);
+        }
+      }
+  };
+  request(low + split * TILE);
+{% if early %}
+  wait_for_inputs();
+{% endif %}
+
+  __shared__ __align__(16) f32 queries[HEADS][D];
+  __shared__ __align__(16) T newest[2][D];
+  for (int i = thread; i < (HEADS + 1) * D; i += THREADS) {
+    const int head = i / D, d = i % D;
+    if (head < HEADS) {
+      queries[head][d] = query(b, first_head + min(head, heads - 1), d);
+    } else {
+      const T new_key = T(key(b, kv, d)), new_value = T(value(b, kv, d));
+      newest[0][d] = new_key, newest[1][d] = new_value;
+      if (split == 0 && head_tile == 0 && stored < length) key_rows[stored * D + d] = new_key, value_rows[stored * D + d] = new_value;
+    }
+  }
+  __syncthreads();
+
+  f32 q[HEADS][8], sums[HEADS][8] = {}, peak[HEADS], mass[HEADS] = {};
+#pragma unroll
+  for (int head = 0; head < HEADS; head++) {
+    peak[head] = {{ FLOOR }};
+#pragma unroll
+    for (int i = 0; i < 8; i++) q[head][i] = channel < D ? queries[head][channel + i] : 0.0f;
+  }
+  for (int start = low + split * TILE; start < length;) {
+    f32 scores[DEPTH][HEADS], numbers[8];
+#pragma unroll
+    for (int pass = 0; pass < DEPTH; pass++) {
+      const int t = start + pass * PASS + slot;
+#pragma unroll
+      for (int word = 0; word < WORDS; word++) {
+        if (t == stored && t < length && channel < D) {
+          k[pass][word] = ((const uint4*)(newest[0] + channel))[word];
+          v[pass][word] = ((const uint4*)(newest[1] + channel))[word];
+        }
+        unpack<T>(k[pass][word], numbers + 4 * word);
+      }
+#pragma unroll
+      for (int head = 0; head < HEADS; head++) {
+        f32 dot = 0.0f;
+#pragma unroll
+        for (int i = 0; i < 8; i++) dot += q[head][i] * numbers[i];
+#pragma unroll
+        for (int distance = LANES / 2; distance; distance /= 2) dot += __shfl_xor_sync(~0u, dot, distance);
+        scores[pass][head] = t < length ? {{ score("dot", g, has_bias, "b, first_head + min(head, heads - 1), 0, t") }} : {{ HIDDEN }};
+      }
+    }
+#pragma unroll
+    for (int head = 0; head < HEADS; head++) {
+      f32 higher = peak[head];
+#pragma unroll
+      for (int pass = 0; pass < DEPTH; pass++) higher = max(higher, scores[pass][head]);
+      const f32 factor = __expf(peak[head] - higher);
+      peak[head] = higher, mass[head] *= factor;
+#pragma unroll
+      for (int i = 0; i < 8; i++) sums[head][i] *= factor;
+    }
+#pragma unroll
+    for (int pass = 0; pass < DEPTH; pass++) {
+#pragma unroll
+      for (int word = 0; word < WORDS; word++) unpack<T>(v[pass][word], numbers + 4 * word);
+#pragma unroll
+      for (int head = 0; head < HEADS; head++) {
+        const f32 weight = __expf(scores[pass][head] - peak[head]);
+        mass[head] += weight;
+#pragma unroll
+        for (int i = 0; i < 8; i++) sums[head][i] += weight * numbers[i];
+      }
+    }
+    start += SPLITS * TILE;
+    if (start < length) request(start);
+  }
+
+  __shared__ f32 warps[WARPS][HEADS][D + 2];
+#pragma unroll
+  for (int head = 0; head < HEADS; head++) {
+    f32 higher = peak[head];
+#pragma unroll
+    for (int distance = LANES; distance < 32; distance *= 2) higher = max(higher, __shfl_xor_sync(~0u, higher, distance));
+    const f32 factor = __expf(peak[head] - higher);
+    f32* const row = warps[thread / 32][head];
+#pragma unroll
+    for (int i = 0; i < 9; i++) {
+      f32 sum = factor * (i < 8 ? sums[head][i % 8] : mass[head]);
+#pragma unroll
+      for (int distance = LANES; distance < 32; distance *= 2) sum += __shfl_xor_sync(~0u, sum, distance);
+      if (i < 8 && thread % 32 < LANES && channel < D) row[channel + i] = sum;
+      if (i == 8 && thread % 32 == 0) row[D] = higher, row[D + 1] = sum;
+    }
+  }
+  __syncthreads();
+
+  auto put = [&](int head, int d, f32 sum, f32 greatest, f32 weight) {
+{% if has_sink %}
+    const f32 extra = sink(first_head + head), higher = max(greatest, extra), factor = __expf(greatest - higher);
+    sum *= factor, weight = weight * factor + __expf(extra - higher);
+{% endif %}
+    out[(b * {{ g.heads }} + first_head + head) * D + d] = T(weight > 0.0f ? sum / weight : 0.0f);
+  };
+  f32* const own = partials + (b * {{ g.heads }} + first_head) * SPLITS * (D + 2);
+  for (int i = thread; i < heads * D; i += THREADS) {
+    const int head = i / D, d = i % D;
+    f32 greatest = {{ FLOOR }}, sum = 0.0f, weight = 0.0f;
+#pragma unroll
+    for (int warp = 0; warp < WARPS; warp++) greatest = max(greatest, warps[warp][head][D]);
+#pragma unroll
+    for (int warp = 0; warp < WARPS; warp++) {
+      const f32 factor = __expf(warps[warp][head][D] - greatest);
+      sum += factor * warps[warp][head][d], weight += factor * warps[warp][head][D + 1];
+    }
+    if (used == 1) {
+      put(head, d, sum, greatest, weight);
+    } else {
+      f32* const row = own + (head * SPLITS + split) * (D + 2);
+      row[d] = sum;
+      if (d == 0) row[D] = greatest, row[D + 1] = weight;
+    }
+  }
+  if (used == 1) return;
+
+  __syncthreads();
+  int ticket = 0;
+  if (thread == 0) asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(ticket) : "l"(tickets + team), "r"(used - 1) : "memory");
+  if (!__syncthreads_or(thread == 0 && ticket == used - 1)) return;
+  for (int i = thread; i < heads * D; i += THREADS) {
+    const int head = i / D, d = i % D;
+    constexpr int AT_ONCE = SPLITS < 16 ? SPLITS : 16;
+    f32 greatest = {{ FLOOR }}, sum = 0.0f, weight = 0.0f;
+    for (int base = 0; base < used; base += AT_ONCE) {
+      f32 part[AT_ONCE], higher = greatest;
+      float2 about[AT_ONCE];
+#pragma unroll
+      for (int j = 0; j < AT_ONCE; j++) {
+        const f32* const row = own + (head * SPLITS + min(base + j, used - 1)) * (D + 2);
+        part[j] = __ldcg(row + d), about[j] = __ldcg((const float2*)(row + D));
+      }
+#pragma unroll
+      for (int j = 0; j < AT_ONCE; j++) higher = max(higher, about[j].x);
+      sum *= __expf(greatest - higher), weight *= __expf(greatest - higher), greatest = higher;
+#pragma unroll
+      for (int j = 0; j < AT_ONCE; j++) {
+        const f32 factor = base + j < used ? __expf(about[j].x - greatest) : 0.0f;
+        sum += factor * part[j], weight += factor * about[j].y;
+      }
+    }
+    put(head, d, sum, greatest, weight);
+  }

@@ -1,0 +1,44 @@
+{# The kernels in this folder keep to the part of WGSL that cuda/frame.cu makes valid C++: `let` and `var` without
+   types, conversions written as calls, and float literals that end in f. #}
+
+{# Combine `value` over the workgroup, in a fixed order, and give every invocation the result. #}
+{% macro across(value, combine, scratch, threads) %}
+  {{ scratch }}[thread] = {{ value }};
+  workgroupBarrier();
+  for (var half = {{ threads // 2 }}; half > 0; half = half / 2) {
+    if (thread < half) { {{ scratch }}[thread] = {{ combine.format(scratch ~ "[thread]", scratch ~ "[thread + half]") }}; }
+    workgroupBarrier();
+  }
+  {{ value }} = {{ scratch }}[0];
+  workgroupBarrier();
+{% endmacro %}
+
+{# Leave the greatest `best`, and the least `token` that has it, in scores[0] and tokens[0]. #}
+{% macro arg_max(threads) %}
+  scores[thread] = best;
+  tokens[thread] = token;
+  workgroupBarrier();
+  for (var half = {{ threads // 2 }}; half > 0; half = half / 2) {
+    if (thread < half) {
+      let rival = scores[thread + half];
+      if (rival > scores[thread] || (rival == scores[thread] && tokens[thread + half] < tokens[thread])) {
+        scores[thread] = rival;
+        tokens[thread] = tokens[thread + half];
+      }
+    }
+    workgroupBarrier();
+  }
+{% endmacro %}
+
+{# An attention score from a dot product. Hidden keys score HIDDEN, and a running maximum starts at FLOOR, which is
+   higher, so that they weigh nothing even in a row that has no other. #}
+{% set HIDDEN, FLOOR = "(-3.4e38f)", "(-3.0e38f)" %}
+{% macro score(dot, g, has_bias, at) -%}
+  {% set scaled = "%s * hyperbolic(%s * %s)" % (g.softcap | f32, dot, (g.scale / g.softcap) | f32) if g.softcap else "%s * %s" % (dot, g.scale | f32) %}
+  {{- "max(%s + bias(%s), %s)" % (scaled, at, HIDDEN) if has_bias else scaled -}}
+{% endmacro %}
+
+{# The first key that a query at `position` sees. #}
+{% macro first_key(g, position) -%}
+  {{ "max(%s - %d, 0)" % (position, g.window - 1) if g.window is not none else "0" }}
+{%- endmacro %}

@@ -1,0 +1,83 @@
+{# Wraps a kernel body for WebGPU: bindings, the op table's helpers, the generated functions, and the entry point. #}
+{% if "f16" in bindings | map(attribute=1) %}
+enable f16;
+{% endif %}
+alias whole = i32;
+
+{% for name, type, width, writable in bindings %}
+@group(0) @binding({{ loop.index0 }}) var<storage, {{ "read_write" if writable else "read" }}> {{ name }}: array<{{ type if width == 1 else "vec%d<%s>" % (width, type) }}>;
+{% endfor %}
+{% for name, type, count in shared %}
+var<workgroup> {{ name }}: array<{{ type }}, {{ count }}>;
+{% endfor %}
+{% for slot in lengths %}
+var<private> length{{ slot }}: i32;
+{% endfor %}
+
+fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }
+fn to_bits(x: f32) -> u32 { return bitcast<u32>(x); }
+fn is_nan(x: f32) -> bool { return (to_bits(x) & 0x7fffffffu) > 0x7f800000u; }
+fn is_infinite(x: f32) -> bool { return (to_bits(x) & 0x7fffffffu) == 0x7f800000u; }
+fn floor_div(a: i32, b: i32) -> i32 { let q = a / b; return q - i32(q * b != a && (a < 0) != (b < 0)); }
+fn floor_mod(a: i32, b: i32) -> i32 { return a - b * floor_div(a, b); }
+fn round_even(x: f32) -> f32 { return round(x); }
+fn round_to_i32(x: i32) -> i32 { return x; }
+fn round_mantissa(x: f32, dropped: u32) -> f32 {
+  let bits = to_bits(x);
+  return select(from_bits((bits + (1u << (dropped - 1u)) - 1u + ((bits >> dropped) & 1u)) >> dropped << dropped), x, is_nan(x));
+}
+fn round_to_bf16(x: f32) -> f32 { return round_mantissa(x, 16u); }
+fn round_to_f16(x: f32) -> f32 {
+  let normal = select(round_mantissa(x, 13u), round(x * 16777216.0) / 16777216.0, abs(x) < 6.103515625e-5);
+  return select(normal, from_bits((to_bits(x) & 0x80000000u) | 0x7f800000u), abs(x) >= 65520.0);
+}
+fn sigmoid(x: f32) -> f32 { let e = exp(-abs(x)); return select(e, 1.0, x >= 0.0) / (1.0 + e); }
+fn softplus(x: f32) -> f32 {
+  let e = exp(-abs(x));
+  return max(x, 0.0) + select(log(1.0 + e), e * (1.0 - e * (0.5 - e / 3.0)), e < 0.01);
+}
+// The built-in tanh overflows on some drivers, and loses the small arguments that a softcap gives it.
+fn hyperbolic(x: f32) -> f32 {
+  let e = exp(-2.0 * abs(x));
+  let s = x * x;
+  return select(sign(x) * (1.0 - e) / (1.0 + e), x * (1.0 + s * (-0.33333333 + s * (0.13333333 - s * 0.053968254))), s < 0.03);
+}
+// Abramowitz and Stegun 7.1.26, within 1.5e-7, and the Taylor series near zero.
+fn erf(x: f32) -> f32 {
+  let t = 1.0 / (1.0 + 0.3275911 * abs(x));
+  let tail = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
+  let s = x * x;
+  return select(sign(x) * (1.0 - tail * exp(-s)), 1.1283792 * x * (1.0 + s * (-0.33333333 + s * (0.1 - s / 42.0))), s < 0.04);
+}
+fn power(x: f32, y: f32) -> f32 {
+  let size = select(pow(abs(x), y), 1.0, y == 0.0);
+  return select(size, select(size * (1.0 - 4.0 * fract(y * 0.5)), from_bits(0x7fc00000u), fract(y) != 0.0), x < 0.0);
+}
+// WGSL promises sin and cos only within pi of zero, and rotary angles reach the length of the context. The parts of
+// 2 pi are short enough that their products with the count of turns are exact; min keeps a driver from adding them up.
+fn within_one_turn(x: f32) -> f32 {
+  let turns = round(x * 0.15915494);
+  let coarse = min(x - turns * 6.28125, 1e30);
+  let fine = min(coarse - turns * 0.001953125, 1e30);
+  return fine + turns * 1.7817820414e-5;
+}
+fn sine(x: f32) -> f32 { return sin(within_one_turn(x)); }
+fn cosine(x: f32) -> f32 { return cos(within_one_turn(x)); }
+
+{% for function in functions %}
+{{ function }}
+{% endfor %}
+
+@compute @workgroup_size({{ threads }})
+fn main(@builtin(workgroup_id) place: vec3u, @builtin(num_workgroups) grid: vec3u, @builtin(local_invocation_index) invocation: u32) {
+  let group = i32(place.y * grid.x + place.x);
+  let thread = i32(invocation);
+{% for slot, value in lengths.items() %}
+  length{{ slot }} = {{ value }};
+{% endfor %}
+{% for line in sizes %}
+  {{ line }}
+{% endfor %}
+  if (group >= GROUPS) { return; }
+{{ body }}
+}

@@ -1,0 +1,211 @@
+"""Kernels as CUDA C++ or WGSL. Only numbers and generated names reach the source, never text from a model."""
+
+from __future__ import annotations
+
+import math
+import struct
+from dataclasses import dataclass
+from functools import cache
+
+import jinja2
+import onnx_ir as ir
+
+from runtime.graph import expr
+from runtime.graph.expr import Atom, Call, Dim, Symbol
+from runtime.ops.routing import Target
+from runtime.ops.table import ELEMENTWISE
+from runtime.plan.kernel import Function, Kernel, Store
+from runtime.plan.scalar import Buffer, Scalar, Unsupported, kind_of
+
+_KINDS = {"f": "f32", "i": "whole", "b": "bool"}
+_TYPES = {
+    ir.DataType.FLOAT: "f32",
+    ir.DataType.FLOAT16: "f16",
+    ir.DataType.BFLOAT16: "bf16",
+    ir.DataType.INT32: "i32",
+    ir.DataType.INT64: "whole",
+    ir.DataType.BOOL: "bool",
+}
+STORABLE = frozenset(_TYPES)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel as source. `buffers` are its bindings in order."""
+
+    label: str
+    source: str
+    buffers: tuple[Buffer, ...]
+    writable: tuple[bool, ...]
+    groups: Dim
+    threads: int
+    shared_bytes: int
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    loader = jinja2.PackageLoader("runtime", "kernels")
+    environment = jinja2.Environment(
+        loader=loader, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, auto_reload=False
+    )
+    environment.filters["f32"] = _float
+    return environment
+
+
+def _float(value: float) -> str:
+    if not math.isfinite(value):
+        return f"from_bits({struct.unpack('I', struct.pack('f', value))[0]}u)"
+    return f"({float(value)!r}f)"
+
+
+class _Source:
+    """Collects a kernel's bindings and symbols while its functions are written."""
+
+    def __init__(self, kernel: Kernel, target: Target, symbols: dict[str, int]) -> None:
+        self.cuda, self.symbols = target.backend == "cuda", symbols
+        self.bindings: list[tuple[str, Buffer, int]] = [(name, a.buffer, a.width) for name, a in kernel.arrays.items()]
+        self.used: set[int] = set()
+
+    def binding(self, buffer: Buffer) -> str:
+        for name, bound, width in self.bindings:
+            if bound is buffer and (width == 1 or self.cuda):
+                return name
+        self.bindings.append((f"buffer{len(self.bindings)}", buffer, 1))
+        return self.bindings[-1][0]
+
+    def function(self, name: str, function: Function) -> str:
+        body = _Body(self)
+        for store in function.stores:
+            body.store(store)
+        returns = None
+        if function.result is not None:
+            returns = "f32" if function.result.kind == "f" else "i32"
+            body.lines.append(f"return {returns}({body.scalar(function.result)});")
+        parameters = [(index, "i32") for index in function.indices] + [(a.data, _KINDS[a.kind]) for a in function.arguments]
+        text = "".join(f"    {line}\n" for line in body.lines)
+        if self.cuda:
+            return f"  auto {name} = [&]({', '.join(f'{kind} {each}' for each, kind in parameters)}) {{\n{text}  }};"
+        head = f"fn {name}({', '.join(f'{each}: {kind}' for each, kind in parameters)})"
+        return f"{head}{f' -> {returns}' if returns else ''} {{\n{text}}}"
+
+
+class _Body:
+    """Straight-line code in which each distinct expression is computed once."""
+
+    def __init__(self, source: _Source) -> None:
+        self._source = source
+        self.lines: list[str] = []
+        self._names: dict[Scalar | Atom, str] = {}
+
+    def _let(self, key: Scalar | Atom, text: str) -> str:
+        name = self._names[key] = f"v{len(self.lines)}"
+        self.lines.append(f"let {name} = {text};")
+        return name
+
+    def dim(self, value: Dim) -> str:
+        return expr.render(value, self._atom)
+
+    def _atom(self, atom: Atom) -> str:
+        if atom in self._names:
+            return self._names[atom]
+        if isinstance(atom, Call):
+            a, b = (self.dim(arg) for arg in atom.args)
+            if atom.function != "floordiv":
+                return self._let(atom, f"{atom.function}({a}, {b})")
+            return self._let(atom, f"({a}) / ({b})" if expr.nonnegative(atom.args[0]) else f"floor_div({a}, {b})")
+        assert isinstance(atom, Symbol)
+        if atom.payload is not None:
+            return self._let(atom, f"i32({self.scalar(atom.payload)})")
+        if atom.end is not None:
+            return atom.name
+        self._source.used.add(self._source.symbols[atom.name])
+        return f"length{self._source.symbols[atom.name]}"
+
+    def scalar(self, value: Scalar) -> str:
+        if value.op == "constant":
+            return self._constant(value)
+        if value.op == "argument":
+            return str(value.data)
+        return self._names.get(value) or self._let(value, self._spell(value))
+
+    def _constant(self, value: Scalar) -> str:
+        if value.kind != "i":
+            return _float(value.data) if value.kind == "f" else str(value.data).lower()
+        limit = 1 << (63 if self._source.cuda else 31)
+        if not -limit <= value.data < limit:
+            raise Unsupported(f"the integer {value.data} does not fit in WebGPU's 32 bits")
+        return f"whole({value.data})" if value.data > -limit else f"whole({value.data + 1} - 1)"
+
+    def _spell(self, value: Scalar) -> str:
+        args = [self.scalar(arg) for arg in value.args]
+        match value.op:
+            case "dim":
+                return f"whole({self.dim(value.data)})"
+            case "load":
+                return f"{_KINDS[value.kind]}({self._source.binding(value.data[0])}[{self.dim(value.data[1])}])"
+            case "convert":
+                return f"{_KINDS[value.kind]}({args[0]})"
+            case "round":
+                return f"round_to_{_TYPES[value.data]}({args[0]})"
+            case "bits":
+                return f"whole((u32({args[0]}) >> u32({args[1]})) & {(1 << value.data) - 1}u)"
+        snippet = ELEMENTWISE[value.op].snippet(value.args[-1 if value.op == "Where" else 0].kind)
+        assert snippet is not None
+        return snippet.format(*args)
+
+    def store(self, store: Store) -> None:
+        condition = store.condition
+        if condition is not None and condition.op == "constant":
+            if not condition.data:
+                return
+            condition = None
+        if condition is not None:
+            self.lines.append(f"if ({self.scalar(condition)}) {{")
+        outer = dict(self._names)
+        offset, value = self.dim(store.offset), self.scalar(store.value)
+        if store.value.kind != kind_of(store.buffer.dtype):
+            value = f"{_KINDS[kind_of(store.buffer.dtype)]}({value})"
+        self.lines.append(f"{self._source.binding(store.buffer)}[{offset}] = {_TYPES[store.buffer.dtype]}({value});")
+        if condition is not None:
+            self.lines.append("}")
+            self._names = outer
+
+
+def generate(kernel: Kernel, target: Target, symbols: dict[str, int], block: Buffer) -> Launch:
+    """`block` holds the value of each symbol, at the slot that `symbols` gives."""
+    source = _Source(kernel, target, symbols)
+    functions = [source.function(name, function) for name, function in kernel.functions.items()]
+    sizes = _Body(source)
+    for name, size in {"GROUPS": kernel.groups, **kernel.sizes}.items():
+        sizes.lines.append(f"let {name} = {sizes.dim(size)};")
+    lengths = {slot: f"{source.binding(block)}[{slot}]" for slot in sorted(source.used)}
+    if len(source.bindings) > target.bindings:
+        raise Unsupported(f"its kernel needs {len(source.bindings)} buffers, and the adapter binds {target.bindings}")
+    shared: list[tuple[str, str, int]] = []
+
+    def declare_shared(name: str, kind: str, count: int) -> str:
+        shared.append((name, kind, count))
+        return ""
+
+    types = {f"{name}_type": _TYPES[array.buffer.dtype] for name, array in kernel.arrays.items()}
+    context = {"threads": kernel.threads, "cuda": source.cuda, "shared": declare_shared, **types, **kernel.options}
+    body = _templates().get_template(kernel.template).render(context)
+    written = kernel.writes()
+    # WebGPU cannot bind one buffer both ways in a dispatch, and all scratch is one buffer.
+    writable = tuple(buffer in written or buffer.kind == "scratch" for _, buffer, _ in source.bindings)
+    text = (
+        _templates()
+        .get_template("cuda/frame.cu" if source.cuda else "webgpu/frame.wgsl")
+        .render(
+            bindings=[(n, _TYPES[b.dtype], w, flag) for (n, b, w), flag in zip(source.bindings, writable, strict=True)],
+            lengths=lengths,
+            sizes=sizes.lines,
+            functions=functions,
+            shared=shared,
+            body=body,
+            threads=kernel.threads,
+            waits_itself=kernel.template.startswith("cuda/"),
+        )
+    )
+    buffers = tuple(buffer for _, buffer, _ in source.bindings)
+    return Launch(kernel.label, text, buffers, writable, kernel.groups, kernel.threads, kernel.shared_bytes)

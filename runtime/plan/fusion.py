@@ -1,0 +1,80 @@
+"""Fewer launches: drop unread steps, and move norms and elementwise work into the matrix products beside them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from runtime.graph import expr
+from runtime.graph.expr import Dim
+from runtime.ops.routing import Target
+from runtime.plan import scalar
+from runtime.plan.kernel import Function, Kernel, Store
+from runtime.plan.product import Product
+from runtime.plan.scalar import Buffer, Scalar
+from runtime.plan.tensor import Step
+
+_MAX_PARTS = 2
+
+
+def live_steps(steps: list[Step], outputs: Collection[Buffer]) -> list[Step]:
+    needed, live = set(outputs), []
+    for step in reversed(steps):
+        if any(buffer in needed or buffer.kind == "external" for buffer in step.writes()):
+            needed |= step.reads()
+            live.append(step)
+    return live[::-1]
+
+
+def fuse(steps: list[Step], outputs: Collection[Buffer], target: Target) -> list[Step]:
+    readers: dict[Buffer, list[Step]] = defaultdict(list)
+    writers: dict[Buffer, list[Step]] = defaultdict(list)
+    for step in steps:
+        for table, buffers in ((readers, step.reads()), (writers, step.writes())):
+            for buffer in buffers:
+                table[buffer].append(step)
+
+    def is_private(buffer: Buffer) -> bool:
+        return buffer.kind == "scratch" and buffer not in outputs and len(readers[buffer]) == len(writers[buffer]) == 1
+
+    moved: dict[Step, Step | None] = {}  # what runs in a step's place
+    for product in (step for step in steps if isinstance(step, Product) and not step.uses_library(target)):
+        if is_private(product.x) and product.is_vectorised:
+            (before,) = writers[product.x]
+            if isinstance(before, Kernel) and before.plain_norm and before.plain_norm.width == product.k:
+                product.x, product.norm, moved[before] = before.plain_norm.source, before.plain_norm, None
+        if is_private(product.out) and product.x.kind == "scratch":
+            (after,) = readers[product.out]
+            if after not in moved and isinstance(after, Kernel) and _absorb(product, after, target):
+                moved[product], moved[after] = None, product
+    return [found for step in steps if (found := moved.get(step, step)) is not None]
+
+
+def _absorb(product: Product, kernel: Kernel, target: Target) -> bool:
+    """Make a map part of the product, if each element of it reads the product only at its own row and column."""
+    if kernel.template != "portable/map.wgsl" or len(kernel.reads() | kernel.writes()) + 5 > target.bindings:
+        return False
+    columns, rest = expr.divide(kernel.sizes["COUNT"], product.m)
+    if rest != 0 or not isinstance(columns, int) or not 1 < columns <= product.n:
+        return False
+    row, column = expr.index("row", product.m), expr.index("column", columns)
+    shifts: list[Dim] = []
+
+    def on_load(buffer: Buffer, offset: Dim) -> Scalar | None:
+        if buffer is not product.out:
+            return None
+        if (shift := offset - row * product.stride - column) not in shifts:
+            shifts.append(shift)
+        return scalar.argument(f"a{shifts.index(shift)}")
+
+    rebuilt = scalar.Substitution({expr.as_atom(expr.index("i", kernel.sizes["COUNT"])): row * columns + column}, on_load)
+    stores = tuple(
+        Store(store.buffer, rebuilt.dim(store.offset), rebuilt.scalar(store.value), store.condition and rebuilt.scalar(store.condition))
+        for store in kernel.functions["element"].stores
+    )
+    parts = tuple(shift for shift in shifts if isinstance(shift, int) and 0 <= shift <= product.n - columns)
+    if not parts or len(parts) != len(shifts) or len(parts) > (_MAX_PARTS if product.is_matvec else 1):
+        return False
+    arguments = tuple(scalar.argument(f"a{slot}") for slot in range(len(parts)))
+    product.fused, product.parts, product.columns = Function(("row", "column"), arguments, stores=stores), parts, columns
+    return True

@@ -1,0 +1,117 @@
+"""A kernel before it is source text: a template, and the generated functions through which it reads and writes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from runtime.graph import expr
+from runtime.graph.expr import Dim
+from runtime.plan import scalar
+from runtime.plan.scalar import Buffer, Scalar
+
+MAP_THREADS = 256
+
+
+@dataclass(frozen=True)
+class Store:
+    buffer: Buffer
+    offset: Dim
+    value: Scalar
+    condition: Scalar | None = None
+
+
+@dataclass(frozen=True)
+class Function:
+    """Takes `indices`, which the caller keeps in range, then `arguments`. Returns `result` or performs `stores`."""
+
+    indices: tuple[str, ...]
+    arguments: tuple[Scalar, ...] = ()
+    result: Scalar | None = None
+    stores: tuple[Store, ...] = ()
+
+    def scalars(self) -> list[Scalar]:
+        found = [] if self.result is None else [self.result]
+        for store in self.stores:
+            found += [store.value, scalar.dim(store.offset), *([store.condition] if store.condition else [])]
+        return found
+
+
+def reader(extents: Mapping[str, Dim], element: Callable[..., Scalar]) -> Function:
+    return Function(tuple(extents), result=element(*(expr.index(name, size) for name, size in extents.items())))
+
+
+def writer(extents: Mapping[str, Dim], stores: Callable[..., Iterable[Store]], kinds: str = "f") -> Function:
+    """`stores` is given the indices, then one value for each letter of `kinds`."""
+    arguments = tuple(scalar.argument(f"a{slot}", kind) for slot, kind in enumerate(kinds))
+    indices = (expr.index(name, size) for name, size in extents.items())
+    return Function(tuple(extents), arguments, stores=tuple(stores(*indices, *arguments)))
+
+
+@dataclass(frozen=True)
+class Array:
+    """A buffer that a template addresses itself. In WGSL its elements are vectors of `width`."""
+
+    buffer: Buffer
+    written: bool = False
+    width: int = 1
+
+
+@dataclass(eq=False)
+class Kernel:
+    """`groups` workgroups of `threads`. `sizes` become integers in the source, and `options` go to the template."""
+
+    template: str
+    label: str
+    groups: Dim
+    threads: int
+    functions: dict[str, Function] = field(default_factory=dict)
+    arrays: dict[str, Array] = field(default_factory=dict)
+    sizes: dict[str, Dim] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+    shared_bytes: int = 0
+    plain_norm: PlainNorm | None = None
+
+    def reads(self) -> set[Buffer]:
+        loaded = scalar.buffers_of(*(value for function in self.functions.values() for value in function.scalars()))
+        return loaded | {array.buffer for array in self.arrays.values()}
+
+    def writes(self) -> set[Buffer]:
+        stored = {store.buffer for function in self.functions.values() for store in function.stores}
+        return stored | {array.buffer for array in self.arrays.values() if array.written}
+
+
+@dataclass(frozen=True)
+class PlainNorm:
+    """An RMS norm of whole rows of a buffer, which a matrix-vector kernel can apply as it reads them."""
+
+    source: Buffer
+    gain: Buffer
+    epsilon: float
+    width: int
+
+
+def map_kernel(label: str, count: Dim, stores: Callable[[Dim], Iterable[Store]]) -> Kernel:
+    """One invocation for each of `count` elements."""
+    functions = {"element": writer({"i": count}, stores, kinds="")}
+    return Kernel("portable/map.wgsl", label, expr.ceil_div(count, MAP_THREADS), MAP_THREADS, functions, sizes={"COUNT": count})
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """`out[m, n] = x[m, k] @ weight[n, k].T` by the vendor's library."""
+
+    label: str
+    x: Buffer
+    weight: Buffer
+    out: Buffer
+    m: Dim
+    n: int
+    k: int
+
+    def reads(self) -> set[Buffer]:
+        return {self.x, self.weight}
+
+    def writes(self) -> set[Buffer]:
+        return {self.out}

@@ -1,0 +1,213 @@
+"""Lowerings of ops that place elements by position or by index tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from runtime.graph import expr
+from runtime.graph.expr import Dim
+from runtime.graph.facts import MICROSOFT, Index
+from runtime.graph.rules import pad_amounts
+from runtime.graph.views import with_axis
+from runtime.plan import scalar
+from runtime.plan.kernel import Store, map_kernel
+from runtime.plan.scalar import Scalar, Unsupported, kind_of
+from runtime.plan.site import Lowering, Site
+from runtime.plan.tensor import Tensor, from_buffer, pick
+
+_INLINE_PIECES = 4
+
+
+def _concat(site: Site) -> Tensor:
+    program, axis = site.program, site.op.axis(site.op.attr("axis"), len(site.shape))
+    pieces = [piece for piece in site.inputs() if piece.count != 0] or site.inputs()[:1]
+    cache = pieces[0].cache
+    grows = cache is not None and cache.successor is site.node.outputs[0] and cache.capacity != pieces[0].shape
+    if not grows and len(pieces) <= _INLINE_PIECES:
+
+        def at(index: Index) -> Scalar:
+            def read(piece: Tensor, position: Dim) -> Scalar:
+                return piece.at(with_axis(index, axis, position))
+
+            return pick(index[axis], [(piece.shape[axis], partial(read, piece)) for piece in pieces])
+
+        return site.moved(at, pieces)
+    buffer, layout = (cache.buffer, cache.capacity) if cache and grows else (program.scratch(site.dtype, expr.product(site.shape)), site.shape)
+    start: Dim = 0
+    for piece in pieces:
+        if not (grows and piece is pieces[0]):  # state is appended to in place
+            program.copy(program.inline(piece), buffer, lambda at: expr.ravel(with_axis(at, axis, at[axis] + start), layout))  # noqa: B023
+        start = start + piece.shape[axis]
+    result = from_buffer(buffer, site.shape, site.dtype, layout)
+    result.cache = cache if grows else None
+    return result
+
+
+def _gathering(site: Site, source_index: Callable[[Index], Index]) -> Tensor:
+    return site.moved(lambda index: site.input(0).at(source_index(index)), site.inputs()[:2])
+
+
+def gather_index(site: Site, axis: int, extent: Dim) -> Callable[[Index], Index]:
+    picks = site.input(1)
+    end = axis + len(picks.shape)
+    return lambda at: (*at[:axis], site.program.index(picks.at(at[axis:end]), extent, site.node), *at[end:])
+
+
+def _gather(site: Site) -> Tensor:
+    axis = site.op.axis(site.op.attr("axis", 0))
+    return _gathering(site, gather_index(site, axis, site.op.shape()[axis]))
+
+
+def _element_index(site: Site, at: Index) -> Index:
+    axis = site.op.axis(site.op.attr("axis", 0))
+    return with_axis(at, axis, site.program.index(site.input(1).at(at), site.op.shape()[axis], site.node))
+
+
+def _nd_index(site: Site, at: Index) -> Index:
+    picks, batch = site.input(1), site.op.attr("batch_dims", 0)
+    outer, depth = len(picks.shape) - 1, picks.shape[-1]
+    if not isinstance(depth, int):
+        raise Unsupported("the length of its index tuples varies")
+    extents = site.op.shape()[batch : batch + depth]
+    values = [picks.at((*at[:outer], slot)) for slot in range(depth)]
+    # Columns of one fed tensor have different limits, so only a single column is checked on the host.
+    picked = [site.program.index(v, size, site.node, checked=depth == 1) for v, size in zip(values, extents, strict=True)]
+    return (*at[:batch], *picked, *at[outer:])
+
+
+def _scatter(site: Site, updates: Tensor, destination: Callable[[Index], Index], indices: Tensor | None) -> Tensor:
+    if site.op.attr("reduction", "none") != "none" or site.op.attr("mode", "linear") != "linear":
+        raise Unsupported("no kernel scatters with a reduction or in a circle")
+    program = site.program
+    result, buffer = program.result(site.shape, site.dtype)
+    for tensor in filter(None, (site.input(0), updates, indices)):
+        program.inline(tensor)
+    program.copy(site.input(0), buffer, lambda at: expr.ravel(at, site.shape))
+
+    def stores(i: Dim) -> list[Store]:
+        at = expr.unravel(i, updates.shape)
+        return [Store(buffer, expr.ravel(destination(at), site.shape), updates.at(at))]
+
+    if updates.count != 0:
+        program.steps.append(map_kernel(site.node.op_type, updates.count, stores))
+    return result
+
+
+def _tensor_scatter(site: Site) -> Tensor:
+    axis, starts = site.op.axis(site.op.attr("axis", -2)), site.optional(2)
+
+    def destination(at: Index) -> Index:
+        start = starts.at(at[:1]) if starts else scalar.dim(0)
+        return with_axis(at, axis, scalar.as_index(start + scalar.dim(at[axis]), site.shape[axis]))
+
+    return _scatter(site, site.input(1), destination, starts)
+
+
+def _range(site: Site) -> Tensor:
+    start, step, kind = site.input(0), site.input(2), kind_of(site.dtype)
+
+    def at(index: Index) -> Scalar:
+        return start.reshaped((), ()) + scalar.convert(scalar.dim(index[0]), kind) * step.reshaped((), ())
+
+    return site.computed(at, [])
+
+
+def _constant_of_shape(site: Site) -> Tensor:
+    fill = site.op.attr("value")
+    value = scalar.constant(0 if fill is None else fill.numpy().reshape(()), kind_of(site.dtype))
+    return site.moved(lambda _: value, [])
+
+
+def _pad(site: Site) -> Tensor:
+    source, fill, mode = site.input(0), site.optional(2), site.op.attr("mode", "constant")
+    if mode not in ("constant", "edge"):
+        raise Unsupported(f"no kernel pads in {mode} mode")
+    amounts = pad_amounts(site.op)
+
+    def at(index: Index) -> Scalar:
+        shifted = [position - before for position, (before, _) in zip(index, amounts, strict=True)]
+        inside = scalar.constant(mode == "edge" or source.count != 0, "b")
+        for position, size in zip(shifted, source.shape, strict=True) if mode == "constant" else ():
+            inside = scalar.apply("And", inside, scalar.apply("And", scalar.less(-1, position), scalar.less(position, size)))
+        return scalar.select(
+            inside,
+            lambda: source.at(tuple(map(expr.clamp, shifted, source.shape))),
+            lambda: fill.reshaped((), ()) if fill else scalar.constant(site.op.attr("value", 0), kind_of(site.dtype)),
+        )
+
+    return site.moved(at, [source, fill])
+
+
+def _trilu(site: Site) -> Tensor:
+    source, diagonal = site.input(0), site.optional(1)
+
+    def at(index: Index) -> Scalar:
+        offset = diagonal.reshaped((), ()) if diagonal else scalar.dim(0)
+        row = "GreaterOrEqual" if site.op.attr("upper", 1) else "LessOrEqual"
+        kept = scalar.apply(row, scalar.dim(index[-1] - index[-2]), offset)
+        return scalar.apply("Where", kept, source.at(index), scalar.constant(0, kind_of(site.dtype)))
+
+    return site.moved(at, [source, diagonal])
+
+
+def rotated(
+    read: Callable[[Dim], Scalar], table: Callable[[Dim], tuple[Scalar, Scalar]], d: Dim, width: int, interleaved: bool
+) -> Scalar:
+    """Channel `d` of a head whose first `width` channels are rotated. `table` gives a pair's cosine and sine."""
+
+    def turn() -> Scalar:
+        inner, pairs = expr.minimum(d, width - 1), width // 2
+        pair, second = (inner // 2, inner % 2) if interleaved else (inner % pairs, inner // pairs)
+        cos, sin = table(pair)
+        partner = read(2 * pair + 1 - second if interleaved else pair + (1 - second) * pairs) * sin
+        return read(d) * cos + scalar.apply("Where", scalar.less(second, 1), scalar.apply("Neg", partner), partner)
+
+    return scalar.select(scalar.less(d, width), turn, lambda: read(d)) if width else read(d)
+
+
+def _rotary(site: Site) -> Tensor:
+    op, source = site.op, site.input(0)
+    cos, sin, positions = (site.optional(slot) for slot in ((2, 3, 1) if site.node.domain else (1, 2, 3)))
+    if cos is None or sin is None or op.attr("is_packed_batching", 0) or op.attr("scale", 1.0) != 1.0:
+        raise Unsupported("no kernel takes packed batching or a scale")
+    heads = op.attr("num_heads", 0)
+    size = site.shape[-1] if len(site.shape) == 4 else site.shape[-1] // heads if heads else 2 * cos.shape[-1]
+    width = op.attr("rotary_embedding_dim", 0) or 2 * cos.shape[-1]
+    if not isinstance(width, int):
+        raise Unsupported("the width of its tables varies")
+
+    def at(index: Index) -> Scalar:
+        b, s, d = index[0], index[-2], index[-1] % size
+        if positions is None:
+            row: Index = (0 if cos.shape[0] == 1 else b, s)
+        else:
+            given = len(positions.shape) == 2
+            position = positions.broadcast((b, s), (site.shape[0], site.shape[-2])) if given else positions.reshaped((), ()) + scalar.dim(s)
+            row = (site.program.index(position, cos.shape[0], site.node),)
+        return rotated(
+            lambda channel: source.at((*index[:-1], index[-1] - d + channel)),
+            lambda pair: (cos.at((*row, pair)), sin.at((*row, pair))),
+            d,
+            width,
+            bool(op.attr("interleaved", 0)),
+        )
+
+    return site.computed(at, [site.program.inline(source, cheap=True), cos, sin, positions])
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "Concat": _concat,
+    "ConstantOfShape": _constant_of_shape,
+    "Gather": _gather,
+    "GatherElements": lambda site: _gathering(site, partial(_element_index, site)),
+    "GatherND": lambda site: _gathering(site, partial(_nd_index, site)),
+    "Pad": _pad,
+    "Range": _range,
+    "RotaryEmbedding": _rotary,
+    "ScatterElements": lambda site: _scatter(site, site.input(2), partial(_element_index, site), site.input(1)),
+    "ScatterND": lambda site: _scatter(site, site.input(2), partial(_nd_index, site), site.input(1)),
+    "TensorScatter": _tensor_scatter,
+    "Trilu": _trilu,
+    f"{MICROSOFT}.RotaryEmbedding": _rotary,
+}

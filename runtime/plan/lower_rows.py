@@ -1,0 +1,209 @@
+"""Lowerings of ops that work along rows: reductions, softmax, norms, running sums and top-k."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from runtime.graph import expr
+from runtime.graph.expr import Dim, Shape
+from runtime.graph.facts import MICROSOFT, Index
+from runtime.graph.views import with_axis
+from runtime.ops.table import ELEMENTWISE, REDUCTIONS
+from runtime.plan import scalar
+from runtime.plan.kernel import MAP_THREADS, Function, Kernel, PlainNorm, Store, reader, writer
+from runtime.plan.scalar import Buffer, Scalar, kind_of
+from runtime.plan.site import Lowering, Site
+from runtime.plan.tensor import Program, Tensor
+
+_SERIAL_WIDTH = 32  # one invocation reduces a row up to this long
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A shape seen as a matrix whose columns are `axes`."""
+
+    shape: Shape
+    axes: Sequence[int]
+
+    def _extents(self, along: bool) -> list[Dim]:
+        return [dim for axis, dim in enumerate(self.shape) if (axis in self.axes) == along]
+
+    @property
+    def count(self) -> Dim:
+        return expr.product(self._extents(False))
+
+    @property
+    def width(self) -> Dim:
+        return expr.product(self._extents(True))
+
+    def index(self, row: Dim, column: Dim) -> Index:
+        outer, inner = iter(expr.unravel(row, self._extents(False))), iter(expr.unravel(column, self._extents(True)))
+        return tuple(next(inner if axis in self.axes else outer) for axis in range(len(self.shape)))
+
+    def reader(self, element: Callable[[Index], Scalar]) -> Function:
+        return reader({"row": self.count, "column": self.width}, lambda row, column: element(self.index(row, column)))
+
+    def writer(self, buffer: Buffer, element: Callable[[Index, Scalar], Scalar], kind: str = "f") -> Function:
+        def stores(row: Dim, column: Dim, value: Scalar) -> list[Store]:
+            at = self.index(row, column)
+            return [Store(buffer, expr.ravel(at, self.shape), element(at, value))]
+
+        return writer({"row": self.count, "column": self.width}, stores, kind)
+
+    def kernel(self, program: Program, name: str, label: str, functions: dict[str, Function], **options: object) -> Kernel:
+        """Add a kernel with a workgroup for each row."""
+        threads = min(256, max(32, 1 << math.ceil(math.log2(max(program.bound(self.width) // 4, 1)))))
+        kernel = Kernel(f"portable/{name}.wgsl", label, self.count, threads, functions, options=options)
+        kernel.sizes = {"ROWS": self.count, "WIDTH": self.width}
+        program.steps.append(kernel)
+        return kernel
+
+
+def _per_invocation(kernel: Kernel, count: Dim) -> None:
+    kernel.threads, kernel.groups = MAP_THREADS, expr.ceil_div(count, MAP_THREADS)
+
+
+def _reduce(site: Site) -> Tensor:
+    program, entry = site.program, REDUCTIONS[site.node.op_type]
+    source = program.inline(site.input(0))
+    rows, kind = Rows(source.shape, site.op.reduced_axes()), "f" if kind_of(source.dtype) == "f" else "i"
+
+    def before(at: Index) -> Scalar:
+        value = scalar.convert(source.at(at), kind)
+        return value * value if entry.before == "Square" else scalar.apply(entry.before, value) if entry.before else value
+
+    def after(total: Scalar) -> Scalar:
+        if entry.after == "Mean":
+            return scalar.apply("Div", total, scalar.convert(scalar.dim(rows.width), kind))
+        return scalar.convert(scalar.apply(entry.after, total) if entry.after else total, kind_of(site.dtype))
+
+    if rows.width == 0:
+        return site.computed(lambda _: scalar.constant(entry.start, kind_of(site.dtype)), [])
+    element = rows.reader(before)
+    if element.result is not None and element.result.op == "constant" and (entry.combine, kind) == ("Add", "i"):
+        total = element.result * scalar.dim(rows.width)  # the length of a mask of ones needs no kernel
+        return site.computed(lambda _: after(total), [])
+    result, buffer = program.result(site.shape, site.dtype)
+    functions = {"element": element, "put": writer({"row": rows.count}, lambda row, x: [Store(buffer, row, after(x))], kind)}
+    serial = program.bound(rows.width) <= _SERIAL_WIDTH
+    combine, idempotent = ELEMENTWISE[entry.combine].snippet(kind), entry.combine in ("Min", "Max")
+    options = {"combine": combine, "start": None if idempotent else entry.start, "serial": serial}
+    kernel = rows.kernel(program, "reduce", site.node.op_type, functions, type="f32" if kind == "f" else "whole", **options)
+    if serial:
+        _per_invocation(kernel, rows.count)
+    return result
+
+
+def _softmax(site: Site) -> Tensor:
+    source, old = site.program.inline(site.input(0)), site.op.opset < 13
+    axis = site.op.axis(site.op.attr("axis", 1 if old else -1))
+    rows = Rows(site.shape, range(axis, len(site.shape)) if old else [axis])
+    result, buffer = site.program.result(site.shape, site.dtype)
+    functions = {"element": rows.reader(source.at), "put": rows.writer(buffer, lambda _, value: value)}
+    rows.kernel(site.program, "softmax", site.node.op_type, functions, log=site.node.op_type == "LogSoftmax")
+    return result
+
+
+def _stored_type(site: Site) -> ir.DataType:
+    """The type that the result is cast to at once, or else its own."""
+    users = site.node.outputs[0].consumers()
+    if site.planner.graph.uses[site.node.outputs[0]] == 1 and len(users) == 1 and users[0].op_type == "Cast":
+        wanted = ir.DataType(users[0].attributes["to"].as_int())
+        return wanted if wanted in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) and site.dtype == ir.DataType.FLOAT else site.dtype
+    return site.dtype
+
+
+def _normalise(site: Site, source: Tensor, gain: Tensor, bias: Tensor | None, *, centred: bool, epsilon: float) -> Tensor:
+    program = site.program
+    program.inline(source, cheap=True)
+    rows = Rows(site.shape, range(site.op.axis(site.op.attr("axis", -1)), len(site.shape)))
+    result, buffer = program.result(site.shape, _stored_type(site))
+    result.dtype = site.dtype
+
+    def affine(at: Index, value: Scalar) -> Scalar:
+        value = value * program.inline(gain).broadcast(at, site.shape)
+        return value + program.inline(bias).broadcast(at, site.shape) if bias else value
+
+    functions = {"put": rows.writer(buffer, affine), "element": rows.reader(source.at)}
+    kernel = rows.kernel(program, "norm", site.node.op_type, functions, centred=centred, epsilon=epsilon)
+    held = program.held(source)
+    if not centred and not bias and held and held.dtype == buffer.dtype and gain.array is not None:
+        narrowed = gain.array.astype(buffer.dtype.numpy())
+        if gain.shape == (rows.width,) and np.array_equal(narrowed, gain.array):
+            kernel.plain_norm = PlainNorm(held, program.constant_buffer([gain.array], buffer.dtype), epsilon, len(narrowed))
+    return result
+
+
+def _norm(site: Site) -> Tensor:
+    site.refuse_outputs(1, 2)
+    centred, epsilon = site.node.op_type == "LayerNormalization", site.op.attr("epsilon", 1e-5)
+    return _normalise(site, site.input(0), site.input(1), site.optional(2), centred=centred, epsilon=epsilon)
+
+
+def _skip_norm(site: Site) -> list[Tensor | None]:
+    site.refuse_outputs(1, 2)
+    centred = site.node.op_type == "SkipLayerNormalization"
+    addends = [tensor for tensor in (site.input(0), site.input(1), site.optional(4 if centred else 3)) if tensor]
+    total = site.computed(lambda at: sum((a.broadcast(at, site.shape) for a in addends[1:]), addends[0].at(at)), addends)
+    bias, epsilon = site.optional(3) if centred else None, site.op.attr("epsilon", 1e-12)
+    return [_normalise(site, total, site.input(2), bias, centred=centred, epsilon=epsilon), None, None, total]
+
+
+def _cumulative_sum(site: Site) -> Tensor:
+    source, kind = site.program.inline(site.input(0)), kind_of(site.dtype)
+    axis = site.op.axis(site.op.values(1)[0])
+    rows, reverse, exclusive = Rows(site.shape, [axis]), site.op.attr("reverse", 0), site.op.attr("exclusive", 0)
+    element = rows.reader(source.at)
+    if (fill := element.result) is not None and fill.op == "constant" and kind == "i" and not reverse:
+        return site.computed(lambda at: fill * scalar.dim(at[axis] + 1 - exclusive), [])
+    result, buffer = site.program.result(site.shape, site.dtype)
+    functions = {"element": element, "put": rows.writer(buffer, lambda _, value: value, kind)}
+    options = {"reverse": reverse, "exclusive": exclusive, "type": "f32" if kind == "f" else "whole"}
+    _per_invocation(rows.kernel(site.program, "cumulative_sum", "CumSum", functions, **options), rows.count)
+    return result
+
+
+def _ranked(site: Site, axis: int, count: Dim, *, largest: bool, last: bool = False) -> list[Tensor | None]:
+    program = site.program
+    source = program.inline(site.input(0), cheap=True)
+    rows, kept = Rows(source.shape, [axis]), Rows(with_axis(source.shape, axis, count), [axis])
+    (values, value_buffer), (indices, index_buffer) = (program.result(site.shape, t) for t in (source.dtype, ir.DataType.INT64))
+
+    def stores(row: Dim, rank: Dim, column: Dim) -> list[Store]:
+        offset = expr.ravel(kept.index(row, rank), kept.shape)
+        return [Store(value_buffer, offset, source.at(rows.index(row, column))), Store(index_buffer, offset, scalar.dim(column))]
+
+    functions = {"element": rows.reader(source.at), "put": writer({"row": rows.count, "rank": count, "column": rows.width}, stores, "")}
+    kernel = rows.kernel(program, "top_k", site.node.op_type, functions, largest=largest, last=last)
+    kernel.sizes["KEPT"] = count
+    _per_invocation(kernel, source.count)
+    return [values, indices]
+
+
+def _top_k(site: Site) -> list[Tensor | None]:
+    axis = site.op.axis(site.op.attr("axis", -1))
+    return _ranked(site, axis, site.shape[axis], largest=bool(site.op.attr("largest", 1)))
+
+
+def _arg_extreme(site: Site) -> list[Tensor | None]:
+    axis, last = site.op.axis(site.op.attr("axis", 0)), bool(site.op.attr("select_last_index", 0))
+    return _ranked(site, axis, 1, largest=site.node.op_type == "ArgMax", last=last)[1:]
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "ArgMax": _arg_extreme,
+    "ArgMin": _arg_extreme,
+    "CumSum": _cumulative_sum,
+    "LogSoftmax": _softmax,
+    "Softmax": _softmax,
+    "TopK": _top_k,
+    f"{MICROSOFT}.SkipLayerNormalization": _skip_norm,
+    f"{MICROSOFT}.SkipSimplifiedLayerNormalization": _skip_norm,
+    **dict.fromkeys(("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"), _norm),
+    **dict.fromkeys(REDUCTIONS, _reduce),
+}

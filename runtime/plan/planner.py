@@ -1,0 +1,144 @@
+"""Lower nodes one after another, then fuse, generate source and assign memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from runtime.errors import BackendError, FeedError
+from runtime.graph import expr
+from runtime.graph.dims import GuardedDims
+from runtime.graph.facts import Fact, Facts, Index, Op, Unknown, op_name
+from runtime.graph.inference import blaming
+from runtime.graph.rules import apply_rule
+from runtime.graph.views import VIEWS
+from runtime.ops.routing import ALIGNMENT, Target
+from runtime.ops.table import elementwise_row
+from runtime.plan import arena, lower_attention, lower_elementwise, lower_indexing, lower_products, lower_rows, scalar
+from runtime.plan.codegen import STORABLE, Launch, generate
+from runtime.plan.fusion import fuse, live_steps
+from runtime.plan.graph import Graph
+from runtime.plan.kernel import Gemm, Kernel
+from runtime.plan.product import Product, choose_kernel
+from runtime.plan.scalar import Buffer, Scalar, Unsupported
+from runtime.plan.site import Site
+from runtime.plan.tensor import Program, RangeCheck, Tensor
+
+LENGTHS = "lengths"  # the key of the buffer that holds the symbols' values
+LOWERINGS = {
+    name: lowering
+    for module in (lower_attention, lower_elementwise, lower_indexing, lower_products, lower_rows)
+    for name, lowering in module.LOWERINGS.items()
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Serves every run whose symbols are within `limits` and pass `dims.allows`."""
+
+    launches: list[Launch | Gemm]
+    limits: Mapping[str, int]
+    dims: GuardedDims
+    sizes: dict[Buffer, int]
+    offsets: dict[Buffer, int]
+    arena_bytes: int
+    checks: list[RangeCheck]
+    routes: dict[str, str]
+
+
+class Planner:
+    """`limits` bounds each symbol, and `example` is one assignment of them that the plan must serve."""
+
+    def __init__(self, graph: Graph, target: Target, limits: Mapping[str, int], example: Mapping[str, int]) -> None:
+        self.graph, self.program = graph, Program(target, GuardedDims(example), limits)
+        self.lengths = Buffer(ir.DataType.INT32, len(limits), "external", LENGTHS)
+        self.facts: Facts = {}
+        self.products: dict[ir.Node, Callable[[Index], Scalar]] = {}  # computed along with a sibling
+        self._tensors: dict[ir.Value, Tensor] = {}
+        self._nodes = set(graph.nodes)
+
+    def bind(self, value: ir.Value, tensor: Tensor, fact: Fact | None = None) -> None:
+        tensor.uses = self.graph.uses[value]
+        self._tensors[value], self.facts[value] = tensor, fact or Fact(tensor.dtype, tensor.shape)
+
+    def fact(self, value: ir.Value) -> Fact:
+        if value not in self.facts:
+            self.facts[value] = self.graph.constant_fact(value)
+        return self.facts[value]
+
+    def tensor(self, value: ir.Value) -> Tensor:
+        if value not in self._tensors:
+            fact = self.fact(value)
+            array = self.graph.array(value) if fact.contents is None else fact.contents
+            if array is None or fact.dtype not in STORABLE:
+                raise Unsupported(f"no kernel takes {fact.dtype.numpy().name if fact.dtype else 'a sequence'}")
+            self._tensors[value] = self.program.constant(array, fact.dtype)
+        return self._tensors[value]
+
+    def pending_readers(self, value: ir.Value) -> list[ir.Node]:
+        return [node for node in value.consumers() if node in self._nodes and node.outputs[0] not in self.facts]
+
+    def lower(self, node: ir.Node) -> None:
+        """Raises `Unsupported` if the node must run on the host."""
+        known = {value: self.fact(value) for value in node.inputs if value is not None and value.name}
+        op = Op(node, known, self.program.dims, self.graph.opset)
+        name = op_name(node)
+        try:
+            with blaming(op, FeedError):
+                site = Site(self, op, apply_rule(op))
+                tensors = [] if all(fact.contents is not None for fact in site.results) else self._lower(site, name)
+        except Unknown:
+            ruled = name in LOWERINGS or name in VIEWS
+            raise Unsupported("its shapes depend on the data" if ruled else "it has no kernel") from None
+        self.facts.update(zip(node.outputs, site.results, strict=False))
+        for value, tensor in zip(node.outputs, tensors, strict=False):
+            if tensor is not None:
+                tensor.label = node.op_type
+                self.bind(value, tensor, self.facts[value])
+
+    def _lower(self, site: Site, name: str) -> list[Tensor | None]:
+        if site.dtype not in STORABLE:
+            raise Unsupported(f"no kernel takes {site.dtype.numpy().name}")
+        if site.results[0].view is not None:
+            return [self._view(site.input(0), fact) for fact in site.results]
+        if 0 in site.shape:
+            zero = scalar.constant(0, scalar.kind_of(site.dtype))
+            return [Tensor(f.shape or (), f.dtype or site.dtype, lambda _: zero) for f in site.results]
+        if name in LOWERINGS:
+            result = LOWERINGS[name](site)
+        elif row := elementwise_row(name, site.op.attr):
+            result = lower_elementwise.lower_row(site, row)
+        else:
+            raise Unsupported("it has no kernel")
+        return result if isinstance(result, list) else [result]
+
+    def _view(self, source: Tensor, fact: Fact) -> Tensor:
+        view = fact.view
+        assert view is not None and fact.shape is not None
+        return self.program.lazy(fact.shape, source.dtype, lambda at: source.at(view(at)), [source], computes=False)
+
+    def finish(self, inputs: Collection[Buffer], outputs: Collection[Buffer]) -> Plan:
+        """`inputs` are filled before a run and `outputs` read after it."""
+        program, target = self.program, self.program.target
+        slots = {name: slot for slot, name in enumerate(program.limits)}
+        launches: list[Launch | Gemm] = []
+        for step in fuse(live_steps(program.steps, outputs), outputs, target):
+            kernel = choose_kernel(step, target) if isinstance(step, Product) else step
+            assert isinstance(kernel, Kernel | Gemm)
+            launches.append(generate(kernel, target, slots, self.lengths) if isinstance(kernel, Kernel) else kernel)
+        touched = [each.buffers if isinstance(each, Launch) else (each.x, each.weight, each.out) for each in launches]
+        used = dict.fromkeys([*(buffer for buffers in touched for buffer in buffers), *outputs])
+        sizes = {buffer: self._size(buffer) for buffer in used}
+        offsets, total = arena.assign(touched, sizes, [buffer for buffer in inputs if buffer in used], outputs)
+        expr.forget()
+        checks = list(dict.fromkeys(program.checks))
+        return Plan(launches, program.limits, program.dims, sizes, offsets, total, checks, program.routes)
+
+    def _size(self, buffer: Buffer) -> int:
+        size, limit = self.program.bound(buffer.size), self.program.target.binding_bytes
+        if size > limit or self.program.bound(buffer.count) >= 2**31:
+            room = f"this device binds {limit >> 20} MiB at most" if size > limit else "kernels index 2**31 elements"
+            raise BackendError(f"a tensor needs {size >> 20} MiB, and {room}; use a smaller batch or a shorter input")
+        return max(-(-size // ALIGNMENT), 1) * ALIGNMENT

@@ -1,0 +1,81 @@
+"""`InferenceSession`, after onnxruntime's."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from runtime.backends import open_device
+from runtime.backends.base import Device
+from runtime.errors import FeedError, ModelError
+from runtime.feeds import NodeArg, check_feeds, pick_outputs
+from runtime.graph.host import HostError, HostRegion
+from runtime.graph.loading import ModelSource, load
+from runtime.ops.gqa import OP_TYPE
+from runtime.plan.graph import Graph
+from runtime.stages import StagedRun, Tally
+
+
+class InferenceSession:
+    """Runs an ONNX model, optimized or not.
+
+    Args:
+        model: A path, or the file's bytes.
+        backend: `cuda`, `webgpu`, `cpu`, or `auto` for the best that is present.
+        strict: Raise where a GPU backend would compute a node on the host.
+    """
+
+    def __init__(self, model: ModelSource, backend: str = "auto", strict: bool = False) -> None:
+        device = open_device(backend)
+        self._open(Graph(load(model)), device, strict)
+
+    @classmethod
+    def _of(cls, graph: Graph, device: Device | None, strict: bool) -> InferenceSession:
+        session = cls.__new__(cls)
+        session._open(graph, device, strict)
+        return session
+
+    def _open(self, graph: Graph, device: Device | None, strict: bool) -> None:
+        self._graph, self._device = graph.model.graph, device
+        self._lock, self._tally = threading.Lock(), Tally()
+        self._engine: StagedRun | HostRegion
+        if device is not None:
+            self._engine = StagedRun(graph, device, strict=strict)
+            return
+        inputs = {value: graph.analysis.facts[value].dtype for value in self._graph.inputs}
+        try:
+            self._engine = HostRegion(graph.model, inputs, self._graph.outputs, tuned=True)
+        except HostError as error:
+            raise ModelError(f"onnxruntime cannot load the model: {error}") from error
+        self._tally.routes = {node.name or "": "onnxruntime" for node in self._graph if node.op_type == OP_TYPE}
+
+    def get_inputs(self) -> list[NodeArg]:
+        return [NodeArg.of(value) for value in self._graph.inputs]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [NodeArg.of(value) for value in self._graph.outputs]
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+        """The named outputs, or all of them. On CUDA, if a feed is a DLPack array on the card, they are cupy arrays."""
+        wanted, feeds = pick_outputs(self._graph, output_names), check_feeds(self._graph, input_feed, self._device)
+        if isinstance(self._engine, HostRegion):
+            try:
+                results = dict(zip(self._graph.outputs, self._engine.run(feeds), strict=True))
+            except HostError as error:
+                raise FeedError(f"the model cannot take these inputs: {error}") from error
+            return [results[value] for value in wanted]
+        with self._lock:
+            self._tally = Tally()
+            return self._engine.run(feeds, wanted, self._tally)
+
+    def report(self) -> dict[str, Any]:
+        """How the last run went. `host_nodes` lists what a GPU backend left to the host, each with the reason."""
+        return {
+            "backend": self._device.target.backend if self._device else "cpu",
+            "device": self._device.name if self._device else "onnxruntime",
+            "launches": self._tally.launches,
+            "host_nodes": list(self._tally.host_nodes),
+            "routes": dict(self._tally.routes),
+            "device_bytes": self._engine.device_bytes if isinstance(self._engine, StagedRun) else 0,
+        }
