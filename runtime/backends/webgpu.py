@@ -68,6 +68,7 @@ class WebGpuDevice(Device):
             float16="shader-f16" in self.gpu.features,
             binding_bytes=min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]) // 256 * 256,
             bindings=limits["max-storage-buffers-per-shader-stage"],
+            loop_turns=65535 if "llvmpipe" in self.name else 1 << 62,  # Mesa then leaves the loop without a word
         )
 
     def allocate(self, size: int) -> Span:

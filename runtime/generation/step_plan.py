@@ -156,9 +156,9 @@ class _StepPlanner:
         if self._kind.filtered:
             threads, bits = 1024 if program.target.backend == "cuda" else 256, _SIGNIFICANT_BITS.get(logits.dtype, 32)
             arrays = {"cuts": Array(cuts, True)}
-            program.steps.append(
-                Kernel("portable/sample_cut.wgsl", "top-k and top-p", batch, threads, {"logit": logit, **read}, arrays, sizes, {"bits": bits})
-            )
+            kernel = Kernel("portable/sample_cut.wgsl", "top-k and top-p", batch, threads, {"logit": logit, **read}, arrays, sizes)
+            kernel.options, kernel.loop_turns = {"bits": bits}, (2 * bits + 2) * (vocabulary // threads + 12)
+            program.steps.append(kernel)
         functions = {
             "logit": logit,
             "temperature": read["temperature"],

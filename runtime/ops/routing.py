@@ -29,6 +29,7 @@ class Target:
     float16: bool = True  # whether buffers can hold it
     binding_bytes: int = 1 << 62
     bindings: int = 64
+    loop_turns: int = 1 << 62  # of all loops of one invocation together
 
     def storage(self, dtype: ir.DataType) -> ir.DataType:
         """The type in which a buffer holds `dtype`."""

@@ -1,20 +1,21 @@
-"""Fewer launches: drop unread steps, and move norms and elementwise work into the matrix products beside them."""
+"""Fewer launches: drop unread steps, join maps, and move norms and elementwise work into the matrix products beside them."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection
+from typing import TypeGuard
 
 from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.ops.routing import Target
 from runtime.plan import scalar
-from runtime.plan.kernel import Function, Kernel, Store
+from runtime.plan.kernel import Function, Kernel, Store, map_kernel
 from runtime.plan.product import Product
 from runtime.plan.scalar import Buffer, Scalar
 from runtime.plan.tensor import Step
 
-_MAX_PARTS = 2
+_MAX_PARTS, _MAX_JOINED_BUFFERS = 2, 8
 
 
 def live_steps(steps: list[Step], outputs: Collection[Buffer]) -> list[Step]:
@@ -24,6 +25,41 @@ def live_steps(steps: list[Step], outputs: Collection[Buffer]) -> list[Step]:
             needed |= step.reads()
             live.append(step)
     return live[::-1]
+
+
+def _is_map(step: Step | None) -> TypeGuard[Kernel]:
+    return isinstance(step, Kernel) and step.template == "portable/map.wgsl"
+
+
+def merge_maps(steps: list[Step], target: Target) -> list[Step]:
+    """Join neighbouring maps of one size, where the second reads the first's results only at its own element."""
+    merged: list[Step] = []
+    for step in steps:
+        first = merged[-1] if merged else None
+        joined = _joined(first, step, target) if _is_map(first) and _is_map(step) else None
+        merged[len(merged) - bool(joined) :] = [joined or step]
+    return merged
+
+
+def _joined(first: Kernel, second: Kernel, target: Target) -> Kernel | None:
+    count, touched = first.sizes["COUNT"], first.reads() | first.writes()
+    if count != second.sizes["COUNT"] or touched & second.writes():
+        return None
+    if len(touched | second.reads() | second.writes()) >= min(target.bindings, _MAX_JOINED_BUFFERS):
+        return None
+    stores = first.functions["element"].stores
+    known = {(s.buffer, s.offset): scalar.cast(s.value, s.buffer.dtype) for s in stores if s.condition is None}
+    later = _rebuilt(second, scalar.Substitution({}, lambda buffer, offset: known.get((buffer, offset))))
+    if scalar.buffers_of(*Function((), stores=later).scalars()) & first.writes():
+        return None
+    return map_kernel(f"{first.label}, {second.label}", count, lambda _: stores + later)
+
+
+def _rebuilt(kernel: Kernel, change: scalar.Substitution) -> tuple[Store, ...]:
+    return tuple(
+        Store(store.buffer, change.dim(store.offset), change.scalar(store.value), store.condition and change.scalar(store.condition))
+        for store in kernel.functions["element"].stores
+    )
 
 
 def fuse(steps: list[Step], outputs: Collection[Buffer], target: Target) -> list[Step]:
@@ -45,14 +81,14 @@ def fuse(steps: list[Step], outputs: Collection[Buffer], target: Target) -> list
                 product.x, product.norm, moved[before] = before.plain_norm.source, before.plain_norm, None
         if is_private(product.out) and product.x.kind == "scratch":
             (after,) = readers[product.out]
-            if after not in moved and isinstance(after, Kernel) and _absorb(product, after, target):
+            if after not in moved and _is_map(after) and _absorb(product, after, target):
                 moved[product], moved[after] = None, product
     return [found for step in steps if (found := moved.get(step, step)) is not None]
 
 
 def _absorb(product: Product, kernel: Kernel, target: Target) -> bool:
     """Make a map part of the product, if each element of it reads the product only at its own row and column."""
-    if kernel.template != "portable/map.wgsl" or len(kernel.reads() | kernel.writes()) + 5 > target.bindings:
+    if len(kernel.reads() | kernel.writes()) + 5 > target.bindings:
         return False
     columns, rest = expr.divide(kernel.sizes["COUNT"], product.m)
     if rest != 0 or not isinstance(columns, int) or not 1 < columns <= product.n:
@@ -68,10 +104,7 @@ def _absorb(product: Product, kernel: Kernel, target: Target) -> bool:
         return scalar.argument(f"a{shifts.index(shift)}")
 
     rebuilt = scalar.Substitution({expr.as_atom(expr.index("i", kernel.sizes["COUNT"])): row * columns + column}, on_load)
-    stores = tuple(
-        Store(store.buffer, rebuilt.dim(store.offset), rebuilt.scalar(store.value), store.condition and rebuilt.scalar(store.condition))
-        for store in kernel.functions["element"].stores
-    )
+    stores = _rebuilt(kernel, rebuilt)
     parts = tuple(shift for shift in shifts if isinstance(shift, int) and 0 <= shift <= product.n - columns)
     if not parts or len(parts) != len(shifts) or len(parts) > (_MAX_PARTS if product.is_matvec else 1):
         return False

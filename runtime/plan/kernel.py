@@ -71,6 +71,7 @@ class Kernel:
     sizes: dict[str, Dim] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
     shared_bytes: int = 0
+    loop_turns: Dim = 0  # an upper bound for one invocation, where it can be large
     plain_norm: PlainNorm | None = None
 
     def reads(self) -> set[Buffer]:

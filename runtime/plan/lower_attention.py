@@ -50,6 +50,7 @@ class _Call:
         self.site, self.program, self.geometry = site, site.program, geometry
         self.batch, self.sequence, _ = site.shape
         self.bound: Dim = site.op.values(Slot.TOTAL)[0]
+        self.reach = min(self.program.bound(self.bound), geometry.window or 1 << 31)  # the most keys that a query sees
         self.present_shape = site.results[1].shape or ()
         caches = (Slot.PAST_KEY, Slot.PAST_VALUE, Slot.TOTAL)
         self.tensors = {slot: self.program.inline(t) for slot in Slot if slot not in caches and (t := site.optional(slot))}
@@ -204,6 +205,7 @@ def _portable_decode(call: _Call, regions: dict[str, Buffer], out: Buffer, split
     kernel = call.kernel("portable/split_decode.wgsl", "split_decode", call.batch * geometry.kv_heads * splits, _PORTABLE_KEYS)
     call.with_readers(kernel, regions["query"])
     kernel.arrays, kernel.options["splits"] = {"partials": Array(partials, True)}, splits
+    kernel.loop_turns = (call.reach // (_PORTABLE_KEYS * splits) + 2) * (geometry.head_size + 56)
     kernel.functions.pop("sink", None)
     groups = expr.ceil_div(call.batch * geometry.heads * geometry.head_size, MAP_THREADS)
     merge = call.kernel("portable/merge_splits.wgsl", "merge", groups, MAP_THREADS)
@@ -218,8 +220,7 @@ def _lower(site: Site) -> list[Tensor | None]:
     call, cuda = _Call(site, geometry), route.backend == "cuda"
     fused = cuda and route.name == "split_decode"
     tile = _decode_depth(geometry) * DECODE_THREADS // _decode_lanes(geometry) if fused else _PORTABLE_KEYS
-    context = min(program.bound(call.bound), geometry.window or math.inf)
-    splits = routes.split_count(geometry, program.target, batch=program.bound(call.batch), context=int(context), tile=tile)
+    splits = routes.split_count(geometry, program.target, batch=program.bound(call.batch), context=call.reach, tile=tile)
     regions = {
         region.name: Buffer(program.target.storage(region.dtype), region.count, "persistent" if region.persistent else "scratch")
         for region in routes.recipe(route, geometry, batch=call.batch, sequence=call.sequence, splits=splits)
@@ -239,6 +240,7 @@ def _lower(site: Site) -> list[Tensor | None]:
         kernel = call.kernel("portable/attention.wgsl", route.name, groups, 64)
         call.with_readers(kernel, regions["query"])
         kernel.functions["put"] = call.output_writer(out)
+        kernel.loop_turns = (call.reach // 32 + 2) * (38 * -(-geometry.head_size // 32) + 2)
     program.routes[site.node.name or ""] = route.name
     return [result, *(present for present, _, _ in call.presents)]
 

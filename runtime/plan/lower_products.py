@@ -75,6 +75,8 @@ def _of_activations(site: Site, transposed: Sequence[bool] = (False, False)) -> 
             return tensor.at((i + j,))
         return tensor.broadcast((*expr.unravel(batch, batches), *((j, i) if flip else (i, j))), (*batches, *tensor.shape[-2:]))
 
+    if k == 1 and min(len(a.shape), len(b.shape)) > 1 and not any(transposed):  # an outer product
+        return site.computed(lambda at: a.broadcast(at, site.shape) * b.broadcast(at, site.shape), [a, b])
     result, buffer = program.result(site.shape, site.dtype)
     count = expr.product(batches)
     kernel = tiled_kernel(

@@ -60,12 +60,15 @@ class Rows:
         threads = min(256, max(32, 1 << math.ceil(math.log2(max(program.bound(self.width) // 4, 1)))))
         kernel = Kernel(f"portable/{name}.wgsl", label, self.count, threads, functions, options=options)
         kernel.sizes = {"ROWS": self.count, "WIDTH": self.width}
+        kernel.loop_turns = self.width * 3 // threads + 32
         program.steps.append(kernel)
         return kernel
 
 
 def _per_invocation(kernel: Kernel, count: Dim) -> None:
+    """Give each of `count` invocations a whole row to walk."""
     kernel.threads, kernel.groups = MAP_THREADS, expr.ceil_div(count, MAP_THREADS)
+    kernel.loop_turns = kernel.sizes["WIDTH"] + 1
 
 
 def _reduce(site: Site) -> Tensor:

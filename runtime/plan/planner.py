@@ -18,7 +18,7 @@ from runtime.ops.routing import ALIGNMENT, Target
 from runtime.ops.table import elementwise_row
 from runtime.plan import arena, lower_attention, lower_elementwise, lower_indexing, lower_products, lower_rows, scalar
 from runtime.plan.codegen import STORABLE, Launch, generate
-from runtime.plan.fusion import fuse, live_steps
+from runtime.plan.fusion import fuse, live_steps, merge_maps
 from runtime.plan.graph import Graph
 from runtime.plan.kernel import Gemm, Kernel
 from runtime.plan.product import Product, choose_kernel
@@ -124,9 +124,11 @@ class Planner:
         program, target = self.program, self.program.target
         slots = {name: slot for slot, name in enumerate(program.limits)}
         launches: list[Launch | Gemm] = []
-        for step in fuse(live_steps(program.steps, outputs), outputs, target):
+        for step in merge_maps(fuse(live_steps(program.steps, outputs), outputs, target), target):
             kernel = choose_kernel(step, target) if isinstance(step, Product) else step
             assert isinstance(kernel, Kernel | Gemm)
+            if isinstance(kernel, Kernel) and program.bound(kernel.loop_turns) > target.loop_turns:
+                raise Unsupported(f"{kernel.label} would loop for longer than this adapter allows")
             launches.append(generate(kernel, target, slots, self.lengths) if isinstance(kernel, Kernel) else kernel)
         touched = [each.buffers if isinstance(each, Launch) else (each.x, each.weight, each.out) for each in launches]
         used = dict.fromkeys([*(buffer for buffers in touched for buffer in buffers), *outputs])

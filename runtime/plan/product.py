@@ -96,7 +96,7 @@ def choose_kernel(product: Product, target: Target) -> Kernel | Gemm:
         kernel.options |= {"loads": loads, "each": each}
     else:
         lanes, each = (64 if product.k >= 2048 else 32 if product.k >= 256 else 8), 1
-    kernel.options["lanes"] = lanes
+    kernel.options["lanes"], kernel.loop_turns = lanes, product.k // lanes + lanes * product.most_rows
     kernel.groups = expr.ceil_div(columns, kernel.threads // lanes * each)
     return kernel
 
@@ -127,4 +127,5 @@ def tiled_kernel(
         "finish": finish,
     }
     groups = batch * expr.ceil_div(m, TILE) * expr.ceil_div(n, TILE)
-    return Kernel("portable/matmul.wgsl", f"{label} (tiled)", groups, 256, functions, sizes={"M": m, "N": n, "K": k})
+    sizes = {"M": m, "N": n, "K": k}
+    return Kernel("portable/matmul.wgsl", f"{label} (tiled)", groups, 256, functions, sizes=sizes, loop_turns=k // 2)

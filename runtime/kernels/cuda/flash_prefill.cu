@@ -31,12 +31,12 @@
   };
 {% for name, suffix in (("fragments", ""), ("transposed", ".trans")) %}
   auto {{ name }} = [](u32* to, u32 tile, int row, int channel) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4{{ suffix }}.shared.b16 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4{{ suffix }}.shared.b16 { %0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(tile + 2 * (row * ROW + channel)) : "memory");
   };
 {% endfor %}
   auto multiply = [](f32* sum, const u32* left, const u32* right) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.{{ keys_type }}.{{ keys_type }}.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.{{ keys_type }}.{{ keys_type }}.f32 { %0, %1, %2, %3}, { %4, %5, %6, %7}, { %8, %9}, { %0, %1, %2, %3};"
         : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
         : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]));
   };

@@ -19,7 +19,7 @@
         for (int part = 0; part < PARTS; part++) {
           const uint4* from = (const uint4*)weight + size_t(min(first + each, COLUMNS - 1) + SHIFTS[part]) * CHUNKS + chunk;
           uint4& to = weights[each][part][load];
-          asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+          asm volatile("ld.global.nc.L1::no_allocate.v4.u32 { %0, %1, %2, %3}, [%4];"
                        : "=r"(to.x), "=r"(to.y), "=r"(to.z), "=r"(to.w) : "l"(from));
         }
 {% if epsilon is not none %}

@@ -1,0 +1,68 @@
+"""Command line: `python -m benchmarks [ROW_PATTERN] [--json FILE]`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import platform
+import sys
+import tempfile
+from dataclasses import asdict
+from fnmatch import fnmatch
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+from runtime.files import replacing
+from runtime.terminal import guarded
+
+# The backend that a row needs, the module that measures it, and the model's shape.
+ROWS = {
+    "cuda-decode-135m": ("cuda", "decode", "smollm2-135m"),
+    "cuda-decode-1b": ("cuda", "decode", "llama-3.2-1b"),
+    "compile-135m": ("cpu", "compile_time", "smollm2-135m"),
+}
+
+
+def _run(pattern: str, json_path: Path | None) -> int:
+    from runtime.backends import open_device
+    from runtime.errors import BackendError
+
+    names = [name for name in ROWS if any(fnmatch(name, f"*{part.strip()}*") for part in pattern.split(","))]
+    if not names:
+        raise ValueError(f"no row matches {pattern!r}; the rows are {', '.join(ROWS)}")
+    if not (find_spec("torch") and find_spec("transformers")):
+        raise ValueError("the benchmarks need torch and transformers; install the extra: pip install '.[export]'")
+    device_name, rows = f"CPU ({platform.machine()})", {}
+    for name in names:
+        backend, module, shape = ROWS[name]
+        try:
+            device = open_device(backend)
+        except BackendError as error:
+            print(f"{name}: skipped: {error}", file=sys.stderr)
+            continue
+        device_name = device.name if device else device_name
+        with tempfile.TemporaryDirectory() as folder:
+            found = import_module(f"benchmarks.{module}").measure(shape, Path(folder))
+        rows[name] = asdict(found)
+        times = f"ours {found.ours_us:12.1f} us  peer {found.peer_us:12.1f} us"
+        print(f"{name:18} {times}  ratio {found.peer_us / found.ours_us:5.2f}  error {found.error:.1e}", flush=True)
+        if json_path:  # after each row, so that an interrupted run keeps what it measured
+            with replacing(json_path) as (scratch,):
+                scratch.write_text(json.dumps({"device": device_name, "rows": rows}, indent=2) + "\n")
+    if not rows:
+        raise ValueError("none of these rows can run on this machine")
+    print(f"on {device_name}")
+    return 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time Fusewright beside its peers.")
+    parser.add_argument("pattern", nargs="?", default="*", metavar="ROW_PATTERN", help=f"from {', '.join(ROWS)}")
+    parser.add_argument("--json", type=Path, metavar="FILE")
+    args = parser.parse_args()
+    return guarded(lambda: _run(args.pattern, args.json))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,80 @@
+"""Backends as fixtures. One that is absent is skipped, unless FUSEWRIGHT_REQUIRE names it, as CI does."""
+
+import os
+from functools import cache
+
+import numpy as np
+import pytest
+
+from runtime.backends import open_device
+from runtime.backends.base import Device
+from runtime.errors import BackendError
+from tests import support
+
+
+@cache
+def _absence(name):
+    try:
+        if name == "nvrtc":
+            from runtime.backends.nvrtc import compile_source
+
+            compile_source("__global__ void kernel() {}", 80)
+        else:
+            open_device(name)
+    except (BackendError, ImportError, RuntimeError) as error:
+        return str(error)
+    return None
+
+
+def need(name):
+    if reason := _absence(name):
+        required = name in os.environ.get("FUSEWRIGHT_REQUIRE", "").split(",")
+        (pytest.fail if required else pytest.skip)(f"{name} is absent: {reason}")
+    return name
+
+
+@pytest.fixture(params=["webgpu", "cuda"])
+def gpu(request):
+    return need(request.param)
+
+
+@pytest.fixture(params=["cpu", "webgpu", "cuda"])
+def backend(request):
+    return need(request.param)
+
+
+@pytest.fixture
+def webgpu():
+    return need("webgpu")
+
+
+@pytest.fixture
+def nvrtc():
+    return need("nvrtc")
+
+
+@pytest.fixture(autouse=True)
+def poisoned_arenas(monkeypatch):
+    """Every output and scratch buffer starts as NaN, so that an element that no kernel wrote shows."""
+
+    def allocate_arena(device, size):
+        span = device.allocate(size)
+        device.write(span, np.full(size, 0xFF, np.uint8))
+        return span
+
+    monkeypatch.setattr(Device, "allocate_arena", allocate_arena)
+
+
+@pytest.fixture(scope="session")
+def exports(tmp_path_factory):
+    """From an export's name to the paths of the original and of the optimized model."""
+    import compiler
+
+    @cache
+    def paths(name):
+        folder = tmp_path_factory.mktemp(name)
+        (folder / "model.onnx").write_bytes(support.export(name).SerializeToString())
+        compiler.optimize(folder / "model.onnx").save(folder / "model.opt.onnx")
+        return folder / "model.onnx", folder / "model.opt.onnx"
+
+    return paths

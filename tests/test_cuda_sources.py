@@ -1,0 +1,105 @@
+"""The CUDA path without a GPU: plan every case for a described card, and compile what comes out."""
+
+from importlib.resources import files
+
+import numpy as np
+import pytest
+
+import runtime
+from runtime.backends.base import Device, Runner, Span
+from runtime.ops.routing import Target
+from runtime.plan.codegen import Launch
+from tests import op_cases
+from tests.kernel_cases import ATTENTION, PRODUCTS
+from tests.support import LLAMA
+
+
+class Idle(Runner):
+    def run(self, sizes, mailbox=None):
+        return lambda: np.zeros(mailbox.size, np.uint8)
+
+    def replay(self, mailbox):
+        return self.run({}, mailbox)
+
+
+class DescribedCard(Device):
+    """Computes nothing, and keeps what it is asked to launch."""
+
+    name = "described"
+
+    def __init__(self, architecture):
+        self.target = Target("cuda", architecture, shared_bytes=(227 if architecture >= 80 else 64) << 10)
+        self.plans = []
+
+    def allocate(self, size):
+        return Span(None, 0, size)
+
+    def clear(self, span):
+        pass
+
+    def write(self, span, array):
+        pass
+
+    def read(self, span, dtype, shape, *, to_host=True):
+        return np.zeros(shape, dtype)
+
+    def upload(self, buffer, size):
+        return self.allocate(size)
+
+    def load(self, launches, spans, limits):
+        self.plans.append(launches)
+        return Idle()
+
+    def compile(self):
+        from runtime.backends.nvrtc import compile_all
+
+        sources = [launch.source for plan in self.plans for launch in plan if isinstance(launch, Launch)]
+        assert all(binary.startswith(b"\x7fELF") for binary in compile_all(sources, self.target.architecture).values())
+        return sources
+
+
+@pytest.fixture
+def described(monkeypatch):
+    def install(architecture):
+        card = DescribedCard(architecture)
+        for module in ("runtime.session", "runtime.generation.generator"):
+            monkeypatch.setattr(f"{module}.open_device", lambda _: card)
+        return card
+
+    return install
+
+
+def run_kernel_cases(cases):
+    for case in cases:
+        model, feeds, _ = case.build()
+        runtime.InferenceSession(model, strict=True).run(None, feeds)
+
+
+def test_every_template_compiles(described, nvrtc, exports):
+    card = described(90)
+    run_kernel_cases([*ATTENTION, *PRODUCTS])
+    for name in op_cases.CASES:
+        runtime.InferenceSession(op_cases.build(name), strict=True).run(None, op_cases.FEEDS)
+    runtime.Generator(exports(LLAMA)[1]).generate_batch([[1, 2, 3], [4]], 2, 1.0, top_k=3)
+    compiled = "\n".join(card.compile())
+    webgpu_only = {"split_decode.wgsl", "merge_splits.wgsl"}
+    for template in (*files("runtime").joinpath("kernels/cuda").iterdir(), *files("runtime").joinpath("kernels/portable").iterdir()):
+        heading = template.read_text().partition("\n")[0]
+        assert heading in compiled or heading.startswith("{#") or template.name in webgpu_only, template.name
+
+
+@pytest.mark.parametrize(("architecture", "prefill"), [(75, "generic"), (80, "flash_prefill")])
+def test_older_cards(architecture, prefill, described, nvrtc):
+    card = described(architecture)
+    run_kernel_cases([ATTENTION[3], ATTENTION[8], PRODUCTS[8]])
+    assert card.compile()
+    assert card.plans[1][-1].label == f"GroupQueryAttention ({prefill})"
+
+
+@pytest.mark.parametrize("name", [LLAMA, "llama-optimum-sdpa", "phi3-hf-sdpa", "qwen2-genai-fp32"])
+def test_a_decode_step_is_five_launches_a_layer(name, described, exports):
+    card = described(90)
+    runtime.Generator(exports(name)[1]).report()
+    labels = [launch.label for launch in card.plans[0]]
+    assert labels.count("GroupQueryAttention (split_decode)") == 2
+    assert len(labels) <= 2 * 5 + 6, labels  # the embedding, the head, and two each for the rotary tables and for sampling
