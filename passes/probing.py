@@ -105,7 +105,9 @@ class Prober:
             found.update(dim for dim in fact.shape or () if isinstance(dim, int))
             if fact.constant is not None and fact.constant.size <= 8:
                 numbers = fact.constant.astype(np.float64).reshape(-1)
-                found.update(np.abs(numbers[numbers > -1e4] if fact.constant.dtype.kind != "i" else numbers))
+                if fact.constant.dtype.kind != "i":  # leave out fills, and what float32 cannot count up to
+                    numbers = numbers[(numbers > -1e4) & (numbers < 2**24)]
+                found.update(np.abs(numbers))
         return sorted({int(number) for number in found if 4 < number < _ENDLESS})
 
     def thorough(self, region: HostRegion, lengths: Lengths) -> tuple[list[Probe], bool]:

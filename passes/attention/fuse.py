@@ -23,6 +23,7 @@ from passes.axes import MOVES, SCALED, Place, earliest_whole, extent, follow, ga
 from passes.builder import Builder
 from passes.check import Checker, Verdict
 from passes.log import Miss, Record, record
+from passes.picture import picture
 from passes.probing import SCENARIOS, Probe, Prober, Scenario
 from runtime.graph.expr import Dim
 from runtime.graph.facts import Unknown, op_name
@@ -31,6 +32,12 @@ from runtime.ops.gqa import OP_TYPE, Geometry
 
 _PASS = "attention"
 _TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_CACHES = {
+    "none": "without a cache",
+    "growing": "with a growing cache",
+    "static": "with a static cache, whose rows past the last token come back as zeros",
+    "outside": "over a cache that the graph keeps updating itself",
+}
 _STAYS = "none needed: the attention stays as it is"
 _UNKNOWN = Miss("a shape around this attention is not known", "export with shapes, and without custom ops before it")
 
@@ -39,7 +46,7 @@ class AttentionFusion:
     def __init__(self, build: Builder, prober: Prober, checker: Checker, *, assume_unpadded: bool) -> None:
         self._build, self._analysis, self._checker = build, build.analysis, checker
         self._masks, self._rotary = MaskReader(build, prober), RotaryFinder(build, prober)
-        self._assume_unpadded = assume_unpadded
+        self._assume_unpadded, self._pictured = assume_unpadded, False
         self._order = {node: position for position, node in enumerate(build.graph)}
 
     def run(self, progress: Callable[[list[ir.Node]], Iterable[ir.Node]]) -> Iterator[Record]:
@@ -157,20 +164,22 @@ class AttentionFusion:
         for (place, _, layout), value in zip(swaps, fresh, strict=True):
             old.append(gather_axes(build, place, [[axis] for axis in layout]) or place.value)
             new.append(gather_axes(build, replace(place, value=value), [[axis] for axis in layout]) or value)
-        boundary = [attention.query.value]
-        for stream in (cache.key, cache.value):
-            boundary += [stream.past_source] if stream.past_source else []
-            boundary += [] if cache.kind == "outside" else [stream.new.value]
-        boundary = [value for value in boundary if not value.is_initializer()]
-        verdict = self._check(attention, old, new, boundary)
-        about = {"op": OP_TYPE, "anchor": anchor.name, "error": verdict.error, "skipped_probes": verdict.skipped}
+        boundary = _boundary(attention)
+        for value in [value for value in boundary if (add := value.producer()) and add.op_type == "Add" and add not in self._order]:
+            boundary[operands(value.producer())[0]] = boundary.pop(value)  # the old op adds this projection bias itself
+        verdict = self._check(attention, old, new, list(boundary))
+        about: dict[str, Any] = {"op": OP_TYPE, "anchor": anchor.name, "error": verdict.error, "skipped_probes": verdict.skipped}
         if verdict.failure:
             return record(_PASS, "rejected", verdict.failure, **about, hint=_STAYS, facts=_facts(attention))
-        replaced = [each.name for each in cone([place.value for place, _, _ in swaps], boundary)[0] if each in self._order]
+        results = [place.value for place, _, _ in swaps]
+        replaced = [each.name for each in cone(results, boundary)[0] if each in self._order]
+        if not self._pictured:
+            self._pictured = True
+            about["picture"] = {"before": picture(results, boundary), "after": picture(node.outputs, boundary)}
         for (place, _, _), value in zip(swaps, fresh, strict=True):
             build.replace(place.value, value)
         facts = _facts(attention)
-        reason = f"{facts['mask']} attention with {'no' if cache.kind == 'none' else 'its'} cache"
+        reason = f"{facts['mask']} attention {_CACHES[cache.kind]}"
         return record(_PASS, "fused", reason, **about, node=node.name, replaced=replaced, facts=facts)
 
     def _check(self, attention: Attention, old: list[ir.Value], new: list[ir.Value], boundary: list[ir.Value]) -> Verdict:
@@ -185,6 +194,17 @@ class AttentionFusion:
             return result[probe.real_queries] if attention.mask.causal else result
 
         return self._checker.compare(old, new, boundary, attention.axes.lengths, scenarios, specified)
+
+
+def _boundary(attention: Attention) -> dict[ir.Value, str]:
+    """The activations from which both the old region and the new one start, each with a label."""
+    found = {attention.query.value: "query"}
+    for label, stream in (("key", attention.cache.key), ("value", attention.cache.value)):
+        if stream.past_source:
+            found[stream.past_source] = f"past {label}"
+        if attention.cache.kind != "outside":
+            found[stream.new.value] = label
+    return {value: label for value, label in found.items() if not value.is_initializer()}
 
 
 def _output(core: Core, mask: Mask) -> Place:
