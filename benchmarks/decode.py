@@ -30,7 +30,9 @@ def unfused_logits(original: Path, optimized: Path, tokens: list[int]) -> np.nda
     """The logits at every position, from the unfused graph in float32."""
     model, ids = load(original), np.array([tokens])
     feeds = step_feeds(model, Interface.read(load(optimized)), ids, np.ones(ids.shape, bool), {})
-    region = HostRegion(model, {value: value.dtype for value in model.graph.inputs}, model.graph.outputs[:1], widen=True)
+    region = HostRegion(
+        model, {value: value.dtype for value in model.graph.inputs}, model.graph.outputs[:1], widen=True
+    )
     return region.run({value: feeds[value.name or ""] for value in model.graph.inputs})[0][0]
 
 

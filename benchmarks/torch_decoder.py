@@ -65,7 +65,12 @@ class CompiledDecoder:
 
     def _step(self) -> None:
         shape, position = self._shape, self._position
-        x, cos, sin, hidden = self._embedding[self._token], self._cos[position], self._sin[position], self._slots > position
+        x, cos, sin, hidden = (
+            self._embedding[self._token],
+            self._cos[position],
+            self._sin[position],
+            self._slots > position,
+        )
         for layer in self._layers:
             heads = functional.linear(_norm(x, layer["attention_gain"]), layer["qkv"]).view(-1, shape.head_size)
             q, k, v = heads.split([shape.heads, shape.kv_heads, shape.kv_heads])

@@ -18,14 +18,18 @@ def _pair(text: str) -> tuple[str, str]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m compiler", description="Fuse the attention in ONNX language models.")
+    parser = argparse.ArgumentParser(
+        prog="python -m compiler", description="Fuse the attention in ONNX language models."
+    )
     commands = parser.add_subparsers(dest="command", required=True)
 
     optimize = commands.add_parser("optimize", help="write MODEL.opt.onnx and its rewrite log")
     optimize.add_argument("model", type=Path)
     optimize.add_argument("-o", "--output", type=Path, metavar="OUT")
     optimize.add_argument("--skip", default="", metavar="gqa,dsa,gdn", help="fusions to leave out")
-    optimize.add_argument("--assume-unpadded", action="store_true", help="drop the padding mask: padded inputs become wrong")
+    optimize.add_argument(
+        "--assume-unpadded", action="store_true", help="drop the padding mask: padded inputs become wrong"
+    )
     optimize.add_argument("--require-fused", action="store_true", help="exit with 1 if any attention stays unfused")
     optimize.add_argument("--route", type=_pair, action="append", default=[], metavar="OP=ROUTE", help="pin a route")
     optimize.add_argument(
@@ -33,7 +37,9 @@ def _parser() -> argparse.ArgumentParser:
         help="say what an input is for: tokens, mask, positions, past_length, segments or state:OUTPUT",
     )  # fmt: skip
     optimize.add_argument("--max-batch", type=int, default=1, metavar="N", help="for the recipes' bounds (default: 1)")
-    optimize.add_argument("--max-context", type=int, default=4096, metavar="N", help="for the recipes' bounds (default: 4096)")
+    optimize.add_argument(
+        "--max-context", type=int, default=4096, metavar="N", help="for the recipes' bounds (default: 4096)"
+    )
 
     inspect = commands.add_parser("inspect", help="show what was fused, what was missed, and why")
     inspect.add_argument("model", type=Path)
@@ -45,8 +51,12 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("original", type=Path)
     verify.add_argument("optimized", type=Path)
     verify.add_argument("--backend", choices=BACKENDS, default="auto", help="where the optimized model runs")
-    verify.add_argument("--inputs", type=Path, metavar="FEEDS.npz", help="default: prefill, chunk, decode and padded steps")
-    verify.add_argument("--rtol", type=float, metavar="X", help="default: 2e-4, or more for 16-bit and quantized models")
+    verify.add_argument(
+        "--inputs", type=Path, metavar="FEEDS.npz", help="default: prefill, chunk, decode and padded steps"
+    )
+    verify.add_argument(
+        "--rtol", type=float, metavar="X", help="default: 2e-4, or more for 16-bit and quantized models"
+    )
     return parser
 
 

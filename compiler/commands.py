@@ -20,7 +20,9 @@ def _show(lines: Iterable[str]) -> None:
 
 def optimize(args: Namespace) -> int:
     name = f"{args.model.name.removesuffix('.onnx')}.opt.onnx"
-    output = args.model.parent / name if args.output is None else args.output / name if args.output.is_dir() else args.output
+    output = (
+        args.model.parent / name if args.output is None else args.output / name if args.output.is_dir() else args.output
+    )
     refuse_overwrite([output], [args.model])
     result = pipeline.optimize(
         args.model,

@@ -38,18 +38,31 @@ def draw(nodes: list[list[Any]]) -> Drawing:
             places[index] = max(wanted[index], edge + widths[index] / 2)
             edge = places[index] + widths[index] / 2 + _GAP_X
         drift = sum(places[index] - wanted[index] for index in row) / len(row)
-        centres |= {index: (places[index] - drift, (len(rows) - 1 - depth) * (_BOX_HEIGHT + _GAP_Y) + 1) for index in row}
+        centres |= {
+            index: (places[index] - drift, (len(rows) - 1 - depth) * (_BOX_HEIGHT + _GAP_Y) + 1) for index in row
+        }
     left = min(x - widths[index] / 2 for index, (x, _) in centres.items()) - 1
     boxes = [
-        {"x": x - left - widths[i] / 2, "y": y, "width": widths[i], "label": nodes[i][0], "name": nodes[i][1], "input": not nodes[i][2]}
+        {
+            "x": x - left - widths[i] / 2,
+            "y": y,
+            "width": widths[i],
+            "label": nodes[i][0],
+            "name": nodes[i][1],
+            "input": not nodes[i][2],
+        }
         for i, (x, y) in centres.items()
     ]
-    edges = [(centres[a][0] - left, centres[a][1] + _BOX_HEIGHT, centres[b][0] - left, centres[b][1]) for b, a in graph.edges]
-    return Drawing(int(max(box["x"] + box["width"] for box in boxes)) + 2, len(rows) * (_BOX_HEIGHT + _GAP_Y), boxes, edges)
+    edges = [
+        (centres[a][0] - left, centres[a][1] + _BOX_HEIGHT, centres[b][0] - left, centres[b][1]) for b, a in graph.edges
+    ]
+    return Drawing(
+        int(max(box["x"] + box["width"] for box in boxes)) + 2, len(rows) * (_BOX_HEIGHT + _GAP_Y), boxes, edges
+    )
 
 
 def render(found: Inspection) -> str:
-    picture = next((entry["picture"] for entry in found.log if "picture" in entry), {})
+    picture: dict[str, Any] = next((entry["picture"] for entry in found.log if "picture" in entry), {})
     before, after = found.counts["before"] or {}, found.counts["after"] or {}
     counts = [(name, before.get(name, 0), after.get(name, 0)) for name in before | after]
     environment = jinja2.Environment(loader=jinja2.PackageLoader("compiler", "."), autoescape=True, trim_blocks=True)

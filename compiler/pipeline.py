@@ -73,7 +73,9 @@ def optimize(
     if FUSED_OPS["gqa"] not in skipped:
 
         def bar(anchors: list[ir.Node]) -> Iterable[ir.Node]:
-            return tqdm(anchors, "fusing attention", unit="layer", delay=1, leave=False, disable=None if progress else True)
+            return tqdm(
+                anchors, "fusing attention", unit="layer", delay=1, leave=False, disable=None if progress else True
+            )
 
         log += AttentionFusion(build, prober, checker, assume_unpadded=assume_unpadded).run(bar)
     tidy(loaded.graph)
@@ -133,7 +135,9 @@ def _keep_only_removed(log: list[Record], model: ir.Model) -> None:
     spoken_for = {node.name for node in model.graph}
     for entry in log:
         if "replaced" in entry:
-            entry["replaced"] = [n for n in entry["replaced"] if n not in spoken_for and not n.startswith("fusewright.")]
+            entry["replaced"] = [
+                n for n in entry["replaced"] if n not in spoken_for and not n.startswith("fusewright.")
+            ]
             spoken_for.update(entry["replaced"])
 
 

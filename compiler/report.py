@@ -107,7 +107,10 @@ def route_lines(route: Any) -> list[str]:
     lines = []
     try:
         for backend, found in route["backends"].items():
-            names = [each["name"] + ("" if each["when"] == "always" else f" if {each['when']}") for each in found["candidates"]]
+            names = [
+                each["name"] + ("" if each["when"] == "always" else f" if {each['when']}")
+                for each in found["candidates"]
+            ]
             others = [f"; not {name}: {reason}" for name, reason in found["ruled_out"].items()]
             lines.append(f"{backend}: {', else '.join(names) or 'on the host'}{''.join(others)}")
         return lines + ([f"pinned to {route['pinned']}"] if route.get("pinned") else [])
@@ -143,6 +146,10 @@ def inspection(path: Path) -> Inspection:
     for node in _fused_nodes(model):
         attributes = {name: a.value for name, a in node.attributes.items() if isinstance(a.value, int | float | str)}
         entry = made.get(node.name) or {"status": "fused", "op": node.op_type, "anchor": None, "facts": attributes}
-        metadata = {name: _parsed(node.metadata_props.get(key)) for name, key in (("route", ROUTE_KEY), ("recipe", RECIPE_KEY))}
-        layers.append({**{key: value for key, value in entry.items() if key != "picture"}, "node": node.name, **metadata})
+        metadata = {
+            name: _parsed(node.metadata_props.get(key)) for name, key in (("route", ROUTE_KEY), ("recipe", RECIPE_KEY))
+        }
+        layers.append(
+            {**{key: value for key, value in entry.items() if key != "picture"}, "node": node.name, **metadata}
+        )
     return Inspection(path, model, log, layers + [entry for entry in log if entry["status"] in _FAILED])

@@ -71,5 +71,7 @@ def _move_weights(model: ir.Model, file: BinaryIO, location: str) -> None:
                     file.write(source.read(min(1 << 22, tensor.nbytes - start)))
         else:
             file.write(tensor.tobytes())
-        shape = ir.Shape(tensor.shape)
-        value.const_value = ir.ExternalTensor(location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=value.name or "")
+        shape = ir.Shape(tensor.shape.numpy())
+        value.const_value = ir.ExternalTensor(
+            location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=value.name or ""
+        )

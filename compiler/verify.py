@@ -52,9 +52,13 @@ class Outcome:
         width = max(map(len, ["relative error", *outputs]))
         yield "relative error".ljust(width) + "".join(f"  {step:>8}" for step in self.errors)
         for name in outputs:
-            cells = [(f"{step[name]:.1e}" if name in step else "-").rjust(max(len(title), 8)) for title, step in self.errors.items()]
+            cells = [
+                (f"{step[name]:.1e}" if name in step else "-").rjust(max(len(title), 8))
+                for title, step in self.errors.items()
+            ]
             yield name.ljust(width) + "".join(f"  {cell}" for cell in cells)
-        yield f"{'ok' if self.passed else 'FAILED'}: the largest error is {self.worst:.1e}, and the limit {self.tolerance:.0e}"
+        verdict = "ok" if self.passed else "FAILED"
+        yield f"{verdict}: the largest error is {self.worst:.1e}, and the limit {self.tolerance:.0e}"
 
 
 class _Pair:
@@ -63,7 +67,9 @@ class _Pair:
         self.session = InferenceSession(optimized, backend)
         self._names = [value.name or "" for value in original.graph.outputs]
         try:
-            self._reference = HostRegion(original, {v: v.dtype for v in original.graph.inputs}, original.graph.outputs, widen=True)
+            self._reference = HostRegion(
+                original, {v: v.dtype for v in original.graph.inputs}, original.graph.outputs, widen=True
+            )
         except HostError as error:
             raise ModelError(f"onnxruntime cannot load the original model: {error}") from error
 
@@ -91,7 +97,9 @@ def compare(original: Path, optimized: Path, *, backend: str, inputs: Path | Non
     if tolerance is not None and not tolerance >= 0:
         raise FeedError(f"--rtol must be 0 or more, not {tolerance}")
     if _signature(before) != _signature(after):
-        raise ModelError(f"{original} and {optimized} have different inputs or outputs, so one is not made from the other")
+        raise ModelError(
+            f"{original} and {optimized} have different inputs or outputs, so one is not made from the other"
+        )
     types = {value.dtype for value in (*weights(before), *before.graph.inputs)}
     default = max(_TOLERANCES.get(dtype, _TOLERANCE_FLOAT32) for dtype in (*types, None))  # type: ignore[arg-type]
     outcome = Outcome(default if tolerance is None else tolerance)
@@ -111,7 +119,9 @@ def compare(original: Path, optimized: Path, *, backend: str, inputs: Path | Non
         raise FeedError(f"the original model rejects every input that was tried ({outcome.notes[0]}); pass --inputs")
     report = pair.session.report()
     outcome.notes.insert(0, f"the optimized model runs on {report['backend']} ({report['device']})")
-    outcome.notes += [f"on the host: {each['op']} node {each['node']!r}: {each['reason']}" for each in report["host_nodes"]]
+    outcome.notes += [
+        f"on the host: {each['op']} node {each['node']!r}: {each['reason']}" for each in report["host_nodes"]
+    ]
     return outcome
 
 
@@ -137,7 +147,9 @@ def _sequences(
         yield (0,), (*[("long", 256)] * (window // 256), ("long", window % 256 + 2), ("long decode", 1))
 
 
-def _play(pair: _Pair, interface: Interface, pads: np.ndarray, steps: tuple[tuple[str, int], ...], outcome: Outcome) -> None:
+def _play(
+    pair: _Pair, interface: Interface, pads: np.ndarray, steps: tuple[tuple[str, int], ...], outcome: Outcome
+) -> None:
     theirs: Arrays = {}
     ours: Arrays = {}
     total = 0

@@ -49,8 +49,8 @@ def build(shape: DecoderShape, folder: Path, *, dtype: str = "float16") -> Path:
             if _is_weight(value, shape):
                 assert value.const_value is not None
                 old = value.const_value
-                make = partial(_seeded, name, old.shape.numpy(), old.dtype, shape.hidden)
-                value.const_value = ir.LazyTensor(make, old.dtype, old.shape, name=name)
+                make = partial(_seeded, name, tuple(old.shape.numpy()), old.dtype, shape.hidden)
+                value.const_value = ir.LazyTensor(make, old.dtype, ir.Shape(old.shape.numpy()), name=name)
         save_model(model, scratch)
     return folder / MODEL_FILE
 
@@ -113,13 +113,20 @@ def _repeat_last_layer(graph: ir.Graph, layers: int) -> None:
             graph.inputs.append(twin[past])
         for node in layer:
             for value in node.inputs:
-                if value is not None and value not in twin and value.const_value is not None and _is_matrix_or_gain(value):
+                if (
+                    value is not None
+                    and value not in twin
+                    and value.const_value is not None
+                    and _is_matrix_or_gain(value)
+                ):
                     twin[value] = ir.Value(name=f"{value.name}.{index}", type=value.type, shape=value.shape)
                     twin[value].const_value = value.const_value
                     graph.register_initializer(twin[value])
             outputs = [ir.Value(name=f"{v.name}.{index}", type=v.type, shape=v.shape) for v in node.outputs]
             inputs = [twin.get(value, value) if value is not None else None for value in node.inputs]
-            copy = ir.Node("", node.op_type, inputs, node.attributes.values(), outputs=outputs, name=f"{node.name}.{index}")
+            copy = ir.Node(
+                "", node.op_type, inputs, node.attributes.values(), outputs=outputs, name=f"{node.name}.{index}"
+            )
             graph.insert_after(last, copy)
             twin.update(zip(node.outputs, outputs, strict=True))
             last = copy

@@ -51,8 +51,12 @@ def _cache_arguments(model: Any, cache: Any) -> dict[str, Any]:
 
 def _example_cache(model: Any) -> list[Any]:
     """Keys and values of a short prompt, layer by layer."""
-    if any(kind not in ("full_attention", "sliding_attention") for kind in getattr(model.config, "layer_types", None) or ()):
-        raise ExportError(f"{model.config.model_type} has layers whose state is not a key-value cache; export it yourself")
+    if any(
+        kind not in ("full_attention", "sliding_attention") for kind in getattr(model.config, "layer_types", None) or ()
+    ):
+        raise ExportError(
+            f"{model.config.model_type} has layers whose state is not a key-value cache; export it yourself"
+        )
     cache = transformers.DynamicCache()
     with torch.no_grad(), _quiet():
         model(input_ids=torch.ones(BATCH, PAST, dtype=torch.long), **_cache_arguments(model, cache))

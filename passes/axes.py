@@ -89,7 +89,12 @@ def step_back(
     if fact.view is not None:
         return Place(input_of(node, 0), fact.view(place.at), place.factor)
     op = analysis.op(node)
-    if place.op == "Cast" and fact.dtype is not None and fact.dtype.is_floating_point() and op.dtype().is_floating_point():
+    if (
+        place.op == "Cast"
+        and fact.dtype is not None
+        and fact.dtype.is_floating_point()
+        and op.dtype().is_floating_point()
+    ):
         exact = fact.dtype.bitwidth > op.dtype().bitwidth or fact.dtype == rounding
         return operand(analysis, place, 0) if exact else None
     if place.op == "Neg":

@@ -77,7 +77,9 @@ class Builder:
         key = _array_key(array)
         if key not in self._constants or self._constants[key].graph is None:
             tensor = ir.tensor(array, name=self._name("constant"))
-            value = ir.Value(name=tensor.name, const_value=tensor, type=ir.TensorType(dtype), shape=ir.Shape(array.shape))
+            value = ir.Value(
+                name=tensor.name, const_value=tensor, type=ir.TensorType(dtype), shape=ir.Shape(array.shape)
+            )
             self.graph.register_initializer(value)
             self.facts[value] = constant_fact(tensor) if array.size > FOLD_LIMIT else Fact(dtype, array.shape, array)
             self._constants[key] = value

@@ -84,11 +84,11 @@ class Checker:
         tolerance, errors, skipped = TOLERANCE_16_BIT if narrow else TOLERANCE, [], {}
         for scenario in scenarios:
             try:
-                prober.run(before, lengths, scenario)
+                accepted, _ = prober.run_accepted(before, lengths, scenario)
             except (HostError, TooLarge) as error:
                 skipped[scenario.name] = str(error) or "too large"
                 continue
-            probe = prober.run(both, lengths, scenario)
+            probe = prober.run(both, lengths, accepted)
             for slot, pair in enumerate(zip(probe.results[len(old) :], probe.results, strict=False)):
                 errors.append(relative_error(*(select(probe, slot, result) for result in pair)))
                 if errors[-1] > tolerance:

@@ -37,11 +37,14 @@ def describe(analysis: Analysis, roles: Mapping[str, str]) -> Interface:
     tables = {value: _table_rows(analysis, value) for value in others}
     found = {v: roles.get(v.name or "") for v in others}
     if "tokens" not in found.values() and (lookups := [v for v in others if tables[v] and not found[v]]):
-        found[max(lookups, key=lambda v: (tables[v] == width, "pos" not in (v.name or "").lower(), tables[v]))] = "tokens"
+        found[max(lookups, key=lambda v: (tables[v] == width, "pos" not in (v.name or "").lower(), tables[v]))] = (
+            "tokens"
+        )
     purposes = {value: found[value] or _role(analysis, value, tables[value]) for value in others}
     purposes |= {value: "state" for value in graph.inputs if value.name in state}
 
-    ports, symbols = {}, {}
+    ports: dict[str, Port] = {}
+    symbols: dict[str, str] = {}
     for value in graph.inputs:
         name = value.name or ""
         ports[name] = Port(purposes[value], _port_shape(analysis, value, purposes[value], state), state.get(name))
@@ -49,7 +52,7 @@ def describe(analysis: Analysis, roles: Mapping[str, str]) -> Interface:
         symbols |= {dim: str(meaning) for dim, meaning in pairs if isinstance(dim, str) and meaning is not None}
     vocabulary = next((tables[value] for value in others if purposes[value] == "tokens"), None)
     limit = _context_limit(analysis, purposes, tables)
-    return Interface(ports, logits and logits.name, vocabulary, limit, symbols=symbols)
+    return Interface(ports, logits.name if logits else None, vocabulary, limit, symbols=symbols)
 
 
 def _check_roles(graph: ir.Graph, roles: Mapping[str, str]) -> None:
@@ -131,7 +134,11 @@ def _table_rows(analysis: Analysis, value: ir.Value) -> int | None:
 
     def later(current: ir.Value) -> list[ir.Value]:
         passing = (*VIEWS, "Cast", "Add", "Where", "Clip")
-        return [use.node.outputs[0] for use in current.uses() if use.node.op_type in passing and (use.idx == 0 or use.node.op_type in ("Add", "Where"))]
+        return [
+            use.node.outputs[0]
+            for use in current.uses()
+            if use.node.op_type in passing and (use.idx == 0 or use.node.op_type in ("Add", "Where"))
+        ]
 
     dtype = analysis.facts[value].dtype
     if dtype is None or not dtype.is_integer():
@@ -158,7 +165,9 @@ def _role(analysis: Analysis, value: ir.Value, rows: int | None) -> str:
         return "segments" if rows <= _SEGMENT_ROWS and "pos" not in name else "positions"
     uses = _readers(value, ("CumSum", "ReduceSum", "Softmax", "Gemm", "Cos", "Sin", *_PAST_SLOTS))
     turns = any(
-        node.op_type in ("Cos", "Sin") or "RotaryEmbedding" in node.op_type or (node.op_type, slot) == (OP_TYPE, Slot.POSITIONS)
+        node.op_type in ("Cos", "Sin")
+        or "RotaryEmbedding" in node.op_type
+        or (node.op_type, slot) == (OP_TYPE, Slot.POSITIONS)
         for node, slot in uses
     )
     if "mask" not in name and (turns or "pos" in name):
@@ -170,7 +179,9 @@ def _role(analysis: Analysis, value: ir.Value, rows: int | None) -> str:
     return "mask" if "mask" in name or (reaches and not rivals) else "unknown"
 
 
-def _port_shape(analysis: Analysis, value: ir.Value, role: str, state: Mapping[str, str]) -> tuple[int | str | None, ...]:
+def _port_shape(
+    analysis: Analysis, value: ir.Value, role: str, state: Mapping[str, str]
+) -> tuple[int | str | None, ...]:
     shape = analysis.facts[value].shape or ()
     meanings: list[str | None] = [BATCH, *[None] * len(shape)][: len(shape)]
     if role in ("tokens", "positions", "segments"):
@@ -186,7 +197,9 @@ def _port_shape(analysis: Analysis, value: ir.Value, role: str, state: Mapping[s
     return tuple(dim if isinstance(dim, int) else meaning for dim, meaning in zip(shape, meanings, strict=True))
 
 
-def _context_limit(analysis: Analysis, roles: Mapping[ir.Value, str], tables: Mapping[ir.Value, int | None]) -> int | None:
+def _context_limit(
+    analysis: Analysis, roles: Mapping[ir.Value, str], tables: Mapping[ir.Value, int | None]
+) -> int | None:
     limits: list[Dim | None] = [tables[value] for value, role in roles.items() if role == "positions"]
     limits += [analysis.shape(value)[-1] for value, role in roles.items() if role == "mask"]
     limits += [arg for atom in analysis.dims.relations if isinstance(atom, Call) for arg in atom.args]

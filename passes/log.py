@@ -9,8 +9,18 @@ Status = Literal["fused", "missed", "rejected", "note"]
 LOG_VERSION = 1
 
 
-def record(stage: str, status: Status, reason: str, *, op: str | None = None, anchor: str | None = None, **more: Any) -> Record:
-    return {"version": LOG_VERSION, "pass": stage, "status": status, "op": op, "anchor": anchor, "reason": reason, **more}
+def record(
+    stage: str, status: Status, reason: str, *, op: str | None = None, anchor: str | None = None, **more: Any
+) -> Record:
+    return {
+        "version": LOG_VERSION,
+        "pass": stage,
+        "status": status,
+        "op": op,
+        "anchor": anchor,
+        "reason": reason,
+        **more,
+    }
 
 
 class Miss(Exception):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from passes.log import Record, record
 from runtime.errors import FeedError
@@ -21,6 +22,7 @@ def annotate(analysis: Analysis, *, pins: Mapping[str, str], max_batch: int, max
     for node in analysis.model.graph.all_nodes():
         if node.domain != MICROSOFT or node.op_type not in FUSED_OPS.values():
             continue
+        route: dict[str, Any]
         try:
             if node.op_type != gqa.OP_TYPE or node.graph is not analysis.model.graph:
                 raise Unknown

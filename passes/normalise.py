@@ -1,7 +1,8 @@
 """Give equal things one spelling, so that recognition sees few.
 
-Folds constants and branches on constants, computes every shape value straight from the inputs' sizes, drops ops that
-do nothing, and merges duplicates. Constants are compared exactly: `x + 1e-9` stays. Weights are never read.
+Folds constants and branches on constants, turns split sequences into slices, computes every shape value straight from
+the inputs' sizes, drops ops that do nothing, and merges duplicates. Constants are compared exactly: `x + 1e-9` stays.
+Weights are never read.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from passes.axes import Place, follow, variables
+from passes.axes import Place, follow, input_of, variables
 from passes.builder import Builder, tidy
 from runtime.graph import expr
 from runtime.graph.dims import is_resolved
@@ -19,14 +20,21 @@ from runtime.graph.inference import Analysis, analyse
 from runtime.graph.views import RESHAPES
 
 # The operand that changes nothing, and the slots in which it may stand.
-_NEUTRAL = {"Add": (0, (0, 1)), "Sub": (0, (1,)), "Mul": (1, (0, 1)), "Div": (1, (1,)), "And": (1, (0, 1)), "Or": (0, (0, 1))}
+_NEUTRAL = {
+    "Add": (0, (0, 1)),
+    "Sub": (0, (1,)),
+    "Mul": (1, (0, 1)),
+    "Div": (1, (1,)),
+    "And": (1, (0, 1)),
+    "Or": (0, (0, 1)),
+}
 _LAYOUT = RESHAPES | {"Transpose"}
 
 
 def normalise(model: ir.Model) -> Builder:
     """Rewrite in place. The result knows the new graph's facts and nodes."""
     analysis = analyse(model)
-    while _inline_branches(analysis):
+    while _inline_branches(analysis) or _slice_sequences(analysis):
         analysis = analyse(model)
     build = Builder(analysis)
     for value in list(model.graph.initializers.values()):
@@ -73,6 +81,35 @@ def _inline_branches(analysis: Analysis) -> bool:
     return changed
 
 
+def _slice_sequences(analysis: Analysis) -> bool:
+    """An element of SplitToSequence at a known place is a Slice."""
+    graph = analysis.model.graph
+    picks = [
+        n for n in graph if op_name(n) == "SequenceAt" and any(p.op_type == "SplitToSequence" for p in n.predecessors())
+    ]
+    build, changed = picks and Builder(analysis), False
+    for node in picks:
+        split, place = analysis.op(node.predecessors()[0]), analysis.op(node).fact(1).constant
+        sizes = split.fact(1).contents if split.has(1) else np.array(1)
+        if not build or sizes is None or place is None or place.item() < 0 or split.fact(0).shape is None:
+            continue
+        index, axis = place.item(), split.axis(split.attr("axis", 0))
+        start, size = (
+            (sum(sizes.tolist()[:index]), sizes.tolist()[index]) if sizes.ndim else (index * sizes.item(), sizes.item())
+        )
+        if build.can_compute(start, size, *split.shape()):
+            piece = build.slice(input_of(split.node, 0), axis, start, start + size)
+            kept = split.has(1) or split.attr("keepdims", 1)
+            build.replace(
+                node.outputs[0],
+                piece if kept else build.reshape(piece, np.delete(np.array(split.shape(), object), axis).tolist()),
+            )
+            changed = True
+    if picks:
+        tidy(graph)
+    return changed
+
+
 def _simplify(build: Builder, node: ir.Node, value: ir.Value) -> ir.Value | None:
     fact = build.facts[value]
     if fact.dtype is None or fact.shape is None or node.domain:
@@ -112,7 +149,9 @@ def _unchanged_operand(build: Builder, node: ir.Node, value: ir.Value) -> ir.Val
     elif node.op_type in _NEUTRAL:
         neutral, slots = _NEUTRAL[node.op_type]
         constants = {slot: op.fact(slot).constant for slot in slots}
-        slot = next((1 - slot for slot, array in constants.items() if array is not None and (array == neutral).all()), None)
+        slot = next(
+            (1 - slot for slot, array in constants.items() if array is not None and (array == neutral).all()), None
+        )
     elif fact.view is not None and fact.shape is not None and op.fact(0).shape == fact.shape:
         at = variables(fact.shape)
         slot = 0 if fact.view(at) == at else None

@@ -42,14 +42,16 @@ def fuse_norms(build: Builder, checker: Checker) -> Iterator[Record]:
             continue
         fused = _emit(build, norm)
         verdict = checker.compare([norm.result], fused.outputs, [norm.source], Lengths(), SCENARIOS[1:2])
-        about = {"op": fused.op_type, "anchor": anchor.name, "error": verdict.error}
+        about: Record = {"op": fused.op_type, "anchor": anchor.name, "error": verdict.error}
         if verdict.failure:
             yield record("norms", "rejected", verdict.failure, **about, hint="none needed: the norm runs as it was")
             continue
         replaced = [node.name for node in cone([norm.result], [norm.source])[0]]
         build.replace(norm.result, fused.outputs[0])
         facts = {"epsilon": norm.epsilon}
-        yield record("norms", "fused", "a norm over the last axis", **about, node=fused.name, replaced=replaced, facts=facts)
+        yield record(
+            "norms", "fused", "a norm over the last axis", **about, node=fused.name, replaced=replaced, facts=facts
+        )
 
 
 def _user(value: ir.Value, *op_types: str) -> ir.Node | None:
@@ -70,7 +72,7 @@ def _mean_of(analysis: Analysis, node: ir.Node | None) -> ir.Value | None:
 
 
 def _base_of_square(analysis: Analysis, value: ir.Value | None) -> ir.Value | None:
-    node = value and value.producer()
+    node = value.producer() if value else None
     if node is None or op_name(node) not in ("Pow", "Mul"):
         return None
     squares = scalar_of(analysis, node.inputs[1]) == 2 if node.op_type == "Pow" else node.inputs[0] is node.inputs[1]
@@ -114,7 +116,9 @@ def _recognise(analysis: Analysis, anchor: ir.Node) -> Norm | None:
     if result is None or analysis.shape(result) != analysis.shape(x):
         return None
     sub = x.producer()
-    centred = sub is not None and op_name(sub) == "Sub" and _mean_of(analysis, input_of(sub, 1).producer()) is sub.inputs[0]
+    centred = (
+        sub is not None and op_name(sub) == "Sub" and _mean_of(analysis, input_of(sub, 1).producer()) is sub.inputs[0]
+    )
     source = input_of(sub, 0) if sub is not None and centred else x
     up, down = source.producer(), _user(result, "Cast")
     if up is not None and down is not None and op_name(up) == "Cast":
@@ -123,7 +127,11 @@ def _recognise(analysis: Analysis, anchor: ir.Node) -> Norm | None:
             source, result = input_of(up, 0), down.outputs[0]
     result, gain = _affine(analysis, result, "Mul")
     result, bias = _affine(analysis, result, "Add") if centred else (result, None)
-    return Norm(source, result, epsilon, centred, gain, bias) if analysis.facts[source].dtype != ir.DataType.DOUBLE else None
+    return (
+        Norm(source, result, epsilon, centred, gain, bias)
+        if analysis.facts[source].dtype != ir.DataType.DOUBLE
+        else None
+    )
 
 
 def _emit(build: Builder, norm: Norm) -> ir.Node:
@@ -132,4 +140,6 @@ def _emit(build: Builder, norm: Norm) -> ir.Node:
     gain = norm.gain or build.constant(np.ones(fact.shape[-1]), fact.dtype)  # type: ignore[arg-type]
     rms = "RMSNormalization" if build.opset >= 23 else "SimplifiedLayerNormalization"
     inputs = [norm.source, gain, *([norm.bias] if norm.bias else [])]
-    return build.node("LayerNormalization" if norm.centred else rms, inputs, axis=-1, epsilon=norm.epsilon, stash_type=1)
+    return build.node(
+        "LayerNormalization" if norm.centred else rms, inputs, axis=-1, epsilon=norm.epsilon, stash_type=1
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -114,7 +114,12 @@ class Prober:
         """Probes around every constant of a region, and whether memory allowed reaching past them all."""
         constants, probes, complete = self.constants(region), [], True
         far = Scenario("far", 1, 2, max(_FAR, min(int(np.prod(constants[-2:], dtype=float)), 1 << 21)))
-        usual = [*SCENARIOS, Scenario("unusual", 4, 5, 6, padded=True, unusual=True), Scenario("longer", 2, 67, 66), far]
+        usual = [
+            *SCENARIOS,
+            Scenario("unusual", 4, 5, 6, padded=True, unusual=True),
+            Scenario("longer", 2, 67, 66),
+            far,
+        ]
         for scenario in usual:
             probes += self._attempt(region, lengths, scenario) or []
         for constant in constants:
@@ -126,11 +131,20 @@ class Prober:
     def _attempt(self, region: HostRegion, lengths: Lengths, scenario: Scenario) -> list[Probe] | None:
         """One probe; none if the graph rejects these inputs; None if they are too large to try."""
         try:
-            return [self.run(region, lengths, scenario)]
+            return [self.run_accepted(region, lengths, scenario)[1]]
         except HostError:
             return []
         except TooLarge:
             return None
+
+    def run_accepted(self, region: HostRegion, lengths: Lengths, scenario: Scenario) -> tuple[Scenario, Probe]:
+        """Run a scenario, or else its single request: some graphs declare a batch and take only one row."""
+        try:
+            return scenario, self.run(region, lengths, scenario)
+        except HostError:
+            if scenario.batch == 1:
+                raise
+        return self.run_accepted(region, lengths, replace(scenario, batch=1))
 
     def run(self, region: HostRegion, lengths: Lengths, scenario: Scenario) -> Probe:
         sizes = self._sizes(lengths, scenario)
@@ -178,19 +192,28 @@ class Prober:
             raise Unknown
         shape = tuple(int(expr.evaluate(dim, probe.sizes)) for dim in fact.shape)
         if not read:
-            return np.zeros(shape, np.float32 if fact.dtype.bitwidth == 16 and fact.dtype.is_floating_point() else fact.dtype.numpy())
+            return np.zeros(
+                shape,
+                np.float32 if fact.dtype.bitwidth == 16 and fact.dtype.is_floating_point() else fact.dtype.numpy(),
+            )
         random = np.random.default_rng([len(value.name or ""), *(value.name or "").encode()[-16:]])
         contents: Any
         if role == "mask":
-            contents = np.pad(probe.present, ((0, 0), (0, max(shape[1] - probe.present.shape[1], 0))), constant_values=1)
+            contents = np.pad(
+                probe.present, ((0, 0), (0, max(shape[1] - probe.present.shape[1], 0))), constant_values=1
+            )
             contents = contents[: shape[0], : shape[1]]
         elif role == "positions":
             contents = np.maximum(probe.present.cumsum(1) - 1, 0)[: shape[-2] if len(shape) > 1 else 1] + ahead
-            contents = contents[:, probe.past : probe.past + shape[-1]] if len(shape) > 1 else probe.past + np.arange(shape[0])
+            contents = (
+                contents[:, probe.past : probe.past + shape[-1]] if len(shape) > 1 else probe.past + np.arange(shape[0])
+            )
         elif role == "past_length":
             contents = probe.past
         elif fact.dtype.is_floating_point():
-            return random.standard_normal(shape, np.float32).astype(np.float64 if fact.dtype.bitwidth > 32 else np.float32)
+            return random.standard_normal(shape, np.float32).astype(
+                np.float64 if fact.dtype.bitwidth > 32 else np.float32
+            )
         else:  # runs of equal values, drawn from the numbers that the region might compare them with
             draws = random.choice([0, 1, *([2, 3, 4, *constants] if role != "segments" else [])], shape)
             contents = np.repeat(draws, 2, -1)[..., : shape[-1]] if shape else draws

@@ -1,4 +1,4 @@
-"""Fusewright's runtime: `InferenceSession` runs an ONNX model and `Generator` makes tokens, on CUDA, WebGPU or the CPU."""
+"""Fusewright's runtime: `InferenceSession` runs a model and `Generator` makes tokens, on CUDA, WebGPU or the CPU."""
 
 from __future__ import annotations
 

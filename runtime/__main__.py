@@ -11,10 +11,14 @@ from runtime.terminal import BACKENDS, guarded
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m runtime", description="Run ONNX models on CUDA, WebGPU or the CPU.")
+    parser = argparse.ArgumentParser(
+        prog="python -m runtime", description="Run ONNX models on CUDA, WebGPU or the CPU."
+    )
     commands = parser.add_subparsers(dest="command", required=True)
     run = commands.add_parser("run", help="run a model once")
-    run.add_argument("--inputs", type=Path, metavar="FEEDS.npz", help="one array for each input (default: seeded samples)")
+    run.add_argument(
+        "--inputs", type=Path, metavar="FEEDS.npz", help="one array for each input (default: seeded samples)"
+    )
     run.add_argument("--outputs", type=Path, metavar="OUT.npz", help="where to save the outputs")
     run.add_argument("--profile", action="store_true", help="time a second run, and show launches, memory and routes")
     generate = commands.add_parser("generate", help="stream text from a prompt")
@@ -24,7 +28,9 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--max-context", type=int, metavar="N", help="default: the prompt and the new tokens")
     generate.add_argument("--temperature", type=float, default=0.0, metavar="X", help="default: 0, which is greedy")
     generate.add_argument("--top-k", type=int, default=0, metavar="N", help="sample among the N likeliest tokens")
-    generate.add_argument("--top-p", type=float, default=1.0, metavar="X", help="sample among the likeliest X of the probability")
+    generate.add_argument(
+        "--top-p", type=float, default=1.0, metavar="X", help="sample among the likeliest X of the probability"
+    )
     generate.add_argument("--seed", type=int, metavar="N", help="make sampling repeatable")
     for command in (run, generate):
         command.add_argument("model", type=Path)

@@ -9,5 +9,7 @@ def relative_error(actual: np.ndarray, wanted: np.ndarray) -> float:
         return float("inf")
     actual, wanted = actual.astype(np.float64), wanted.astype(np.float64)
     differs = (actual != wanted) & ~(np.isnan(actual) & np.isnan(wanted))
-    error = np.linalg.norm(actual[differs] - wanted[differs]) / max(np.linalg.norm(wanted[np.isfinite(wanted)]), 1e-30)
+    error = np.linalg.norm(actual[differs] - wanted[differs]) / max(
+        float(np.linalg.norm(wanted[np.isfinite(wanted)])), 1e-30
+    )
     return float("inf") if np.isnan(error) else float(error)

@@ -24,10 +24,14 @@ def read_npz(path: Path, model: ir.Model) -> dict[str, np.ndarray]:
         with np.load(path) as archive:
             arrays = {name: archive[name] for name in archive.files}
     except (ValueError, zipfile.BadZipFile, EOFError) as error:
-        raise FeedError(f"cannot read feeds from {path}: {error}; write it with numpy.savez, one array for each input") from error
+        raise FeedError(
+            f"cannot read feeds from {path}: {error}; write it with numpy.savez, one array for each input"
+        ) from error
     for value in model.graph.inputs:  # NumPy's format has no bfloat16, so it comes as raw bytes or as float32
         if value.dtype == ir.DataType.BFLOAT16 and (array := arrays.get(value.name or "")) is not None:
-            arrays[value.name or ""] = array.view(value.dtype.numpy()) if array.dtype == "V2" else array.astype(value.dtype.numpy())
+            arrays[value.name or ""] = (
+                array.view(value.dtype.numpy()) if array.dtype == "V2" else array.astype(value.dtype.numpy())
+            )
     return arrays
 
 
@@ -54,7 +58,10 @@ def sample_feeds(model: ir.Model, interface: Interface | None = None) -> dict[st
     for value in model.graph.inputs:
         if value.dtype is None or value.shape is None:
             raise FeedError(f"input {value.name!r} has no declared shape; pass feeds with --inputs")
-        shape = [dim if isinstance(dim, int) else _SAMPLE_LENGTH if axis else 1 for axis, dim in enumerate(declared_dims(value))]
+        shape = [
+            dim if isinstance(dim, int) else _SAMPLE_LENGTH if axis else 1
+            for axis, dim in enumerate(declared_dims(value))
+        ]
         array = random.standard_normal(shape) if value.dtype.is_floating_point() else np.ones(shape)
         feeds[value.name or ""] = np.asarray(array).astype(value.dtype.numpy())
     return feeds

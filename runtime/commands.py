@@ -64,7 +64,9 @@ def generate(args: Namespace) -> int:
     prompt = text.encode(args.prompt, chat=not args.raw)
     wanted = DEFAULT_NEW_TOKENS if args.max_new_tokens is None else max(args.max_new_tokens, 1)
     generator = Generator(args.model, args.backend, args.max_context or len(prompt) + wanted, strict=args.strict)
-    tokens = generator.generate(prompt, args.max_new_tokens, args.temperature, top_k=args.top_k, top_p=args.top_p, seed=args.seed)
+    tokens = generator.generate(
+        prompt, args.max_new_tokens, args.temperature, top_k=args.top_k, top_p=args.top_p, seed=args.seed
+    )
     times = [time.perf_counter()]
 
     def timed() -> Iterator[int]:

@@ -68,7 +68,9 @@ def _checked(value: ir.Value, feed: Any, device: Device | None) -> Any:
     if array.dtype != wanted and not value.type.dtype.is_string():
         raise FeedError(f"input {value.name!r} is {array.dtype}, and the model takes {wanted}; convert it with astype")
     dims = declared_dims(value)
-    fits = len(dims) == array.ndim and all(isinstance(dim, str) or dim == size for dim, size in zip(dims, array.shape, strict=True))
+    fits = len(dims) == array.ndim and all(
+        isinstance(dim, str) or dim == size for dim, size in zip(dims, array.shape, strict=True)
+    )
     if value.shape is not None and not fits:
         raise FeedError(f"input {value.name!r} has shape {list(array.shape)}, and the model takes {dims}")
     return array

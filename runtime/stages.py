@@ -118,7 +118,11 @@ class StagedRun:
         key = (start, tuple((value, fact.dtype, fact.shape, repr(fact.contents)) for value, fact in facts.items()))
         for index, (known, stage) in enumerate(self._stages):
             plan = stage.executable.plan
-            if known == key and all(size <= plan.limits[name] for name, size in sizes.items()) and plan.dims.allows(sizes):
+            if (
+                known == key
+                and all(size <= plan.limits[name] for name, size in sizes.items())
+                and plan.dims.allows(sizes)
+            ):
                 same = (np.array_equal(_on_host(values[value]), array) for value, array in stage.pinned.items())
                 if all(same):
                     self._stages.append(self._stages.pop(index))
@@ -132,7 +136,9 @@ class StagedRun:
         self._stages.append((key, stage))
         return stage, sizes
 
-    def _plan(self, start: int, values: Values, facts: dict[ir.Value, Fact], limits: dict[str, int], sizes: dict[str, int]) -> _Stage:
+    def _plan(
+        self, start: int, values: Values, facts: dict[ir.Value, Fact], limits: dict[str, int], sizes: dict[str, int]
+    ) -> _Stage:
         nodes, end, refusal = self._graph.nodes, len(self._graph.nodes), None
         pinned: Values = {}
         small = {v: _on_host(values[v]) for v in operands(nodes[start]) if v in values and _is_pinnable(values[v])}
@@ -170,7 +176,9 @@ class StagedRun:
                 known = fact.contents is not None or 0 in (fact.shape or ())
                 yield value, (fact, None if known else planner.program.dense(planner.tensor(value)))
 
-    def _execute(self, stage: _Stage, sizes: dict[str, int], values: Values, wanted: list[ir.Value], on_device: bool) -> None:
+    def _execute(
+        self, stage: _Stage, sizes: dict[str, int], values: Values, wanted: list[ir.Value], on_device: bool
+    ) -> None:
         executable, device = stage.executable, self._device
         executable.check_lengths(sizes)
         fed = {buffer: value for value, buffer in stage.inputs.items() if buffer in executable.spans}
@@ -181,8 +189,13 @@ class StagedRun:
         for buffer, value in fed.items():
             array = values[value]
             if array.dtype == np.int64 and buffer.dtype == ir.DataType.INT32:
-                _check_range(value, array, -(2**31), 2**31, "WebGPU's integers have 32 bits; use the cuda or cpu backend")
-            device.write(executable.spans[buffer], np.ascontiguousarray(array, buffer.dtype.numpy()) if isinstance(array, np.ndarray) else array)
+                _check_range(
+                    value, array, -(2**31), 2**31, "WebGPU's integers have 32 bits; use the cuda or cpu backend"
+                )
+            device.write(
+                executable.spans[buffer],
+                np.ascontiguousarray(array, buffer.dtype.numpy()) if isinstance(array, np.ndarray) else array,
+            )
         executable.set_lengths(sizes)
         executable.runner.run(sizes)
         for value, (fact, source) in stage.outputs.items():
@@ -202,12 +215,14 @@ class StagedRun:
         backend, outputs = self._device.target.backend, [value for value in node.outputs if value.name]
         if self._strict:
             raise BackendError(
-                f"{node.op_type} node {node.name!r} cannot run on {backend}: {reason}; without strict it runs on the host"
+                f"{node.op_type} node {node.name!r} cannot run on {backend}: {reason}; strict forbids the host"
             )
         feeds = {value: _on_host(values[value]) for value in operands(node) if value in values}
         try:
             if node not in self._host:
-                types = {v: ir.DataType.from_numpy(a.dtype) if isinstance(a, np.ndarray) else None for v, a in feeds.items()}
+                types = {
+                    v: ir.DataType.from_numpy(a.dtype) if isinstance(a, np.ndarray) else None for v, a in feeds.items()
+                }
                 self._host[node] = HostRegion(self._graph.model, types, outputs)
             values.update(zip(outputs, self._host[node].run(feeds), strict=True))
         except HostError as error:

@@ -32,8 +32,11 @@ class AttentionCase:
     route: str | None = None
 
     def __str__(self):
-        flags = [name for name in ("rotary", "window", "softcap", "sink", "bias", "packed", "route") if getattr(self, name)]
-        return f"{np.dtype(self.dtype).name}-{self.heads}x{self.kv_heads}x{self.size}-{self.tokens}-after-{max(self.pasts)}-{'-'.join(flags)}"
+        flags = [
+            name for name in ("rotary", "window", "softcap", "sink", "bias", "packed", "route") if getattr(self, name)
+        ]
+        sizes = f"{self.heads}x{self.kv_heads}x{self.size}-{self.tokens}-after-{max(self.pasts)}"
+        return "-".join([np.dtype(self.dtype).name, sizes, *flags])
 
     def build(self):
         random, batch, past = np.random.default_rng(self.size + self.tokens), len(self.pasts), max(self.pasts)
@@ -48,7 +51,11 @@ class AttentionCase:
             cache[0][row, :, length:] = cache[1][row, :, length:] = np.nan
         angles = random.uniform(0, 7, (total, self.rotary // 2))
         cos, sin = np.cos(angles).astype(self.dtype), np.sin(angles).astype(self.dtype)
-        bias = normal(batch, self.heads, self.tokens, total) if self.bias == "general" else np.zeros((batch, 1, self.tokens, total), self.dtype)
+        bias = (
+            normal(batch, self.heads, self.tokens, total)
+            if self.bias == "general"
+            else np.zeros((batch, 1, self.tokens, total), self.dtype)
+        )
         if self.bias == "padding":
             bias[-1, ..., : min(self.pasts[-1], 70)] = -6e4
         sink = normal(self.heads) if self.sink else None
@@ -61,14 +68,38 @@ class AttentionCase:
             g.like(name, array, dynamic={"bias": 4, "lengths": 1}.get(name))
         bound = g.Add(g.Shape("q", start=1, end=2), g.Shape("past_k", start=2, end=3) if self.causal else [0])
         inputs = [name if name in feeds else None for name in ("q", "k", "v", "past_k", "past_v", "lengths")]
-        inputs += [g.Cast(bound, to=6), *((cos, sin) if self.rotary else (None, None)), None, self.bias and "bias", sink]
-        attributes = {"local_window_size": self.window or -1, "softcap": self.softcap, "causal": int(self.causal), "scale": 0.2}
+        inputs += [
+            g.Cast(bound, to=6),
+            *((cos, sin) if self.rotary else (None, None)),
+            None,
+            self.bias and "bias",
+            sink,
+        ]
+        attributes = {
+            "local_window_size": self.window or -1,
+            "softcap": self.softcap,
+            "causal": int(self.causal),
+            "scale": 0.2,
+        }
         attributes |= {"do_rotary": int(self.rotary > 0), "rotary_interleaved": int(self.interleaved)}
-        outputs = g.GroupQueryAttention(*inputs, outputs=3, domain="com.microsoft", num_heads=self.heads, kv_num_heads=self.kv_heads, **attributes)
+        outputs = g.GroupQueryAttention(
+            *inputs, outputs=3, domain="com.microsoft", num_heads=self.heads, kv_num_heads=self.kv_heads, **attributes
+        )
         if self.route:
             g.nodes[-1].metadata_props.add(key=ROUTE_KEY, value=f'{{"version": 1, "pinned": "{self.route}"}}')
 
-        geometry = Geometry(ir.DataType.FLOAT, self.heads, self.kv_heads, self.size, 0.2, self.causal, self.window, self.softcap, self.rotary, self.interleaved)
+        geometry = Geometry(
+            ir.DataType.FLOAT,
+            self.heads,
+            self.kv_heads,
+            self.size,
+            0.2,
+            self.causal,
+            self.window,
+            self.softcap,
+            self.rotary,
+            self.interleaved,
+        )
         wanted = [np.zeros(new[0].shape), *np.zeros((2, batch, self.kv_heads, total, self.size))]
         for row, length in enumerate(self.pasts):
             end = length + self.tokens
@@ -153,8 +184,14 @@ class QuantisedCase:
             return (padded << self.bits * np.arange(fields)).sum(-1).astype(np.uint8)
 
         levels = random.integers(0, 1 << self.bits, (self.n, blocks * self.block))
-        zeros = random.integers(0, 1 << self.bits, (self.n, blocks)) if self.zero_points else np.full((self.n, blocks), 1 << self.bits - 1)
-        scales, x = (random.standard_normal(shape).astype(self.dtype) / 16 for shape in ((self.n, blocks), (self.m, self.k)))
+        zeros = (
+            random.integers(0, 1 << self.bits, (self.n, blocks))
+            if self.zero_points
+            else np.full((self.n, blocks), 1 << self.bits - 1)
+        )
+        scales, x = (
+            random.standard_normal(shape).astype(self.dtype) / 16 for shape in ((self.n, blocks), (self.m, self.k))
+        )
         weight = ((levels - zeros.repeat(self.block, 1)) * scales.astype(np.float64).repeat(self.block, 1))[:, : self.k]
         result = g.MatMulNBits(
             g.like("x", x), pack(levels).reshape(self.n, blocks, -1), scales, pack(zeros) if self.zero_points else None,

@@ -18,12 +18,20 @@ TABLE = _random.standard_normal((40, 8), np.float32)
 
 def _row(name):
     entry = ELEMENTWISE[name]
-    op_type, attributes = {"Fmod": ("Mod", {"fmod": 1}), "GeluTanh": ("Gelu", {"approximate": "tanh"})}.get(name, (name, {}))
-    operands = len({slot for text in entry.source.values() for slot in "012" if f"{{{slot}}}" in text}) - len(entry.attributes)
+    op_type, attributes = {"Fmod": ("Mod", {"fmod": 1}), "GeluTanh": ("Gelu", {"approximate": "tanh"})}.get(
+        name, (name, {})
+    )
+    operands = len({slot for text in entry.source.values() for slot in "012" if f"{{{slot}}}" in text}) - len(
+        entry.attributes
+    )
 
     def build(g):
         positive = g.Add(g.Abs("x"), 0.1)
-        kinds = {"f": (positive if name in ("Log", "Sqrt", "Pow") else "x", "y"), "i": ("i", np.array([3, -2, 5, 1, -4, 2, 6])), "b": (g.Less("x", 0.0), g.Less("y", 0.0))}
+        kinds = {
+            "f": (positive if name in ("Log", "Sqrt", "Pow") else "x", "y"),
+            "i": ("i", np.array([3, -2, 5, 1, -4, 2, 6])),
+            "b": (g.Less("x", 0.0), g.Less("y", 0.0)),
+        }
         if name == "Where":
             return [g.Where(g.Less("x", 0.0), "x", "y"), g.Where(g.Less("i", 0), "i", 9)]
         served = [kind for kind in "fib" if entry.snippet(kind) and (name, kind) != ("Relu", "i")]
@@ -59,14 +67,23 @@ CASES = {
     **{name: _reduction(name) for name in REDUCTIONS},
     "special values": _special,
     "large angles": lambda g: [g.Sin(g.Mul("x", 5000.0)), g.Cos(g.Mul("x", 5000.0))],
-    "casts": lambda g: [g.Cast("x", to=7), g.Cast("i", to=9), g.Cast("x", to=10), g.Cast("i", to=6), g.CastLike("i", "x")],
+    "casts": lambda g: [
+        g.Cast("x", to=7),
+        g.Cast("i", to=9),
+        g.Cast("x", to=10),
+        g.Cast("i", to=6),
+        g.CastLike("i", "x"),
+    ],
     "views": lambda g: [
         g.Reshape(g.Transpose("x", perm=[2, 0, 1]), [3, -1, 7]),
         g.Slice("x", [-1, 2], [-9, 100], [1, 2], [-2, 3]),
         g.Tile(g.Expand("y", [2, 7, 3]), [1, 2, 2]),
         *g.Split(g.Flatten("x", axis=2), outputs=4, num_outputs=4, axis=0),
     ],
-    "concat": lambda g: [g.Concat("x", g.Neg("x"), axis=1), g.Concat(*[g.Mul("y", float(n)) for n in range(9)], axis=1)],
+    "concat": lambda g: [
+        g.Concat("x", g.Neg("x"), axis=1),
+        g.Concat(*[g.Mul("y", float(n)) for n in range(9)], axis=1),
+    ],
     "gathers": lambda g: [
         g.Gather("x", "i", axis=2),
         g.GatherElements("x", g.Unsqueeze("i", [2]), axis=2),
@@ -76,7 +93,12 @@ CASES = {
         g.ScatterElements("x", g.Unsqueeze("i", [2]), g.Expand("y", [5, 7, 1]), axis=2),
         g.ScatterND("x", np.array([[4, 1], [0, -1]]), g.Neg(g.Slice(g.Gather("x", 0), [0], [2]))),
     ],
-    "pad and trilu": lambda g: [g.Pad("x", [0, 2, -3, 1, 0, 4], 1.5), g.Pad("x", [1, 2], None, [1], mode="edge"), g.Trilu("x", 2), g.Trilu("x", upper=0)],
+    "pad and trilu": lambda g: [
+        g.Pad("x", [0, 2, -3, 1, 0, 4], 1.5),
+        g.Pad("x", [1, 2], None, [1], mode="edge"),
+        g.Trilu("x", 2),
+        g.Trilu("x", upper=0),
+    ],
     "shapes": lambda g: [
         g.Range(1, g.Size("i"), 3),
         g.ConstantOfShape(g.Shape("i")),
@@ -103,7 +125,12 @@ CASES = {
         g.MatMul(g.Squeeze("y", [1]), "x"),
         g.Gemm(g.Gather("x", 0), g.Gather("x", 1), GAIN, transA=1, alpha=0.5, beta=2.0),
     ],
-    "activations": lambda g: [g.Clip("x", -1.0, 2.0), g.BiasGelu("x", GAIN, **MS), g.FastGelu("x", **MS), g.QuickGelu("x", **MS)],
+    "activations": lambda g: [
+        g.Clip("x", -1.0, 2.0),
+        g.BiasGelu("x", GAIN, **MS),
+        g.FastGelu("x", **MS),
+        g.QuickGelu("x", **MS),
+    ],
     "rotary": _rotary,
 }
 

@@ -97,7 +97,9 @@ class Layer:
         cos, sin = (wave(g.Concat(angles, second, axis=-1)) for wave in (g.Cos, g.Sin))
         if style == "table":
             table = np.tile(np.arange(6000, dtype=np.float32)[:, None] * (100.0 ** -(np.arange(pairs) / pairs)), 2)
-            cos, sin = (g.Unsqueeze(g.Gather(wave(table).astype(np.float32), "where"), [1]) for wave in (np.cos, np.sin))
+            cos, sin = (
+                g.Unsqueeze(g.Gather(wave(table).astype(np.float32), "where"), [1]) for wave in (np.cos, np.sin)
+            )
         inner = g.Slice(x, [0], [2 * pairs], [3])
         a, b = g.Slice(inner, [0], [pairs], [3]), g.Slice(inner, [pairs], [SIZE], [3])
         turned = g.Concat(b if self.twist == "rotary without a sign" else g.Neg(b), a, axis=-1)
@@ -110,7 +112,9 @@ class Layer:
             self.outputs.append(g.Concat(g.input(name, np.float32, ["b", heads, "p", SIZE]), x, axis=2))
             return self.outputs[-1]
         if self.how.cache == "tokens first":
-            self.outputs.append(g.Concat(g.input(name, np.float32, ["b", "p", heads, SIZE]), g.Transpose(x, perm=[0, 2, 1, 3]), axis=1))
+            self.outputs.append(
+                g.Concat(g.input(name, np.float32, ["b", "p", heads, SIZE]), g.Transpose(x, perm=[0, 2, 1, 3]), axis=1)
+            )
             return g.Transpose(self.outputs[-1], perm=[0, 2, 1, 3])
         return x
 
@@ -121,7 +125,13 @@ class Layer:
         if style == "gather":
             return g.Gather(x, np.arange(HEADS) // group, axis=1)
         x = g.Unsqueeze(x, [2])
-        x = g.Tile(x, [1, 1, group, 1, 1]) if style == "tile" else g.Concat(*[x] * group, axis=2) if style == "concat" else g.Expand(x, [1, 1, group, 1, 1])
+        x = (
+            g.Tile(x, [1, 1, group, 1, 1])
+            if style == "tile"
+            else g.Concat(*[x] * group, axis=2)
+            if style == "concat"
+            else g.Expand(x, [1, 1, group, 1, 1])
+        )
         return g.Reshape(x, self.shape(self.batch, HEADS, -1, SIZE))
 
     def attend(self, q, k, v):
@@ -131,7 +141,11 @@ class Layer:
             q, k = (g.Mul(q, scale), k) if how.scale == "query" else (g.Mul(scale**0.5, q), g.Div(k, scale**-0.5))
         rows = [self.batch, HEADS, self.tokens]
         if how.repeat == "broadcast" and self.twist != "heads are tiled":
-            rows, k, v = [self.batch, how.kv_heads, HEADS // how.kv_heads, self.tokens], g.Unsqueeze(k, [2]), g.Unsqueeze(v, [2])
+            rows, k, v = (
+                [self.batch, how.kv_heads, HEADS // how.kv_heads, self.tokens],
+                g.Unsqueeze(k, [2]),
+                g.Unsqueeze(v, [2]),
+            )
         elif how.repeat == "folded" and self.twist != "heads are tiled":
             rows = [self.batch, how.kv_heads, -1]
         else:
@@ -181,7 +195,10 @@ class Layer:
             return g.Where(g.Not(seen), LOWEST, scores)
         if style == "arithmetic":
             return g.Sub(scores, g.Mul(g.Sub(1.0, g.Cast(seen, to=1)), 1e9))
-        return g.Add(g.Where(seen, 0.0, -5.0 if twist == "mask is soft" else -np.inf if self.how.guard == "nan" else LOWEST), scores)
+        return g.Add(
+            g.Where(seen, 0.0, -5.0 if twist == "mask is soft" else -np.inf if self.how.guard == "nan" else LOWEST),
+            scores,
+        )
 
     def softmax(self, scores):
         g = self.g
@@ -200,5 +217,7 @@ class Layer:
         feeds = {"ids": random.integers(30, 50, (len(pads), tokens)), "keep": keep.astype(np.int64)}
         feeds["where"] = np.maximum(keep.cumsum(1) - 1, 0)[:, past:]
         shape = (self.how.kv_heads, past) if self.how.cache == "heads first" else (past, self.how.kv_heads)
-        feeds |= {name: random.standard_normal((len(pads), *shape, SIZE), np.float32) for name in "kv" if self.how.cache}
+        feeds |= {
+            name: random.standard_normal((len(pads), *shape, SIZE), np.float32) for name in "kv" if self.how.cache
+        }
         return feeds, keep[:, past:]

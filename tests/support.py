@@ -40,7 +40,9 @@ class Graph:
     def like(self, name, array, dynamic=None):
         """An input for `array`, whose first `dynamic` axes (by default all but the last) are symbolic."""
         count = array.ndim - 1 if dynamic is None else dynamic
-        return self.input(name, array.dtype, [f"n{size}" if axis < count else size for axis, size in enumerate(array.shape)])
+        return self.input(
+            name, array.dtype, [f"n{size}" if axis < count else size for axis, size in enumerate(array.shape)]
+        )
 
     def _name(self, operand):
         if operand is None or isinstance(operand, str):
@@ -59,7 +61,9 @@ class Graph:
         return add
 
     def model(self, *outputs):
-        graph = helper.make_graph(self.nodes, "test", self.inputs, list(map(helper.make_empty_tensor_value_info, outputs)), self.weights)
+        graph = helper.make_graph(
+            self.nodes, "test", self.inputs, list(map(helper.make_empty_tensor_value_info, outputs)), self.weights
+        )
         opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 

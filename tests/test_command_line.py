@@ -100,7 +100,9 @@ def test_a_hub_cache_with_links(cli, tmp_path):
     assert cli("compiler optimize snapshot/model.onnx")[0] == 0
 
 
-@pytest.mark.parametrize(("damage", "message"), [(os.remove, "is missing"), (lambda path: os.truncate(path, 5000), "too short")])
+@pytest.mark.parametrize(
+    ("damage", "message"), [(os.remove, "is missing"), (lambda path: os.truncate(path, 5000), "too short")]
+)
 def test_damaged_weights(damage, message, cli, tmp_path):
     save_external(tmp_path / "in")
     damage("in/weights.bin")

@@ -83,7 +83,10 @@ def test_every_template_compiles(described, nvrtc, exports):
     runtime.Generator(exports(LLAMA)[1]).generate_batch([[1, 2, 3], [4]], 2, 1.0, top_k=3)
     compiled = "\n".join(card.compile())
     webgpu_only = {"split_decode.wgsl", "merge_splits.wgsl"}
-    for template in (*files("runtime").joinpath("kernels/cuda").iterdir(), *files("runtime").joinpath("kernels/portable").iterdir()):
+    for template in (
+        *files("runtime").joinpath("kernels/cuda").iterdir(),
+        *files("runtime").joinpath("kernels/portable").iterdir(),
+    ):
         heading = template.read_text().partition("\n")[0]
         assert heading in compiled or heading.startswith("{#") or template.name in webgpu_only, template.name
 
@@ -102,4 +105,6 @@ def test_a_decode_step_is_five_launches_a_layer(name, described, exports):
     runtime.Generator(exports(name)[1]).report()
     labels = [launch.label for launch in card.plans[0]]
     assert labels.count("GroupQueryAttention (split_decode)") == 2
-    assert len(labels) <= 2 * 5 + 6, labels  # the embedding, the head, and two each for the rotary tables and for sampling
+    assert len(labels) <= 2 * 5 + 6, (
+        labels
+    )  # the embedding, the head, and two each for the rotary tables and for sampling

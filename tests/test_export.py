@@ -16,7 +16,13 @@ def test_an_export_generates_what_transformers_does(tmp_path):
     from models.export import export
 
     torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 50}
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "vocab_size": 50,
+    }
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, initializer_range=0.3, **sizes))
     model.save_pretrained(tmp_path / "source")
     path = export(str(tmp_path / "source"), tmp_path / "out")

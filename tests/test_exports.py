@@ -42,7 +42,9 @@ IGNORE_PADDING = ("bert", "granite", "llama-genai", "qwen2-genai", "trap")
 @pytest.mark.parametrize("name", EXPORT_NAMES)
 def test_what_is_fused(name, exports):
     optimized = exports(name)[1]
-    fused = [entry for entry in read_log(log_path(optimized)) if (entry["pass"], entry["status"]) == ("attention", "fused")]
+    fused = [
+        entry for entry in read_log(log_path(optimized)) if (entry["pass"], entry["status"]) == ("attention", "fused")
+    ]
     facts = FACTS.get(name, {})
     assert len(fused) == (0 if facts is None else 2)
     if fused:
@@ -52,7 +54,11 @@ def test_what_is_fused(name, exports):
     model = load(optimized)
     nodes = [node for node in model.graph if node.op_type == "GroupQueryAttention"]
     assert len(nodes) == (0 if "prefixlm" in name else 2)
-    assert all(json.loads(node.metadata_props[f"fusewright.{key}"])["version"] == 1 for node in nodes for key in ("route", "recipe"))
+    assert all(
+        json.loads(node.metadata_props[f"fusewright.{key}"])["version"] == 1
+        for node in nodes
+        for key in ("route", "recipe")
+    )
     assert not analyse(model).unresolved()
     interface = Interface.read(model)
     assert interface.obstacle() is None
@@ -83,7 +89,9 @@ def test_bytes_do_not_depend_on_the_hash_seed(exports, tmp_path, monkeypatch):
         assert (tmp_path / "m.rewrites.jsonl").read_bytes() == log_path(optimized).read_bytes()
 
 
-@pytest.mark.parametrize("name", [LLAMA, "gpt2-optimum-eager", "llama-dynamo-sdpa-op18-static", "qwen3-mobius", "bert-dynamo-sdpa-op18"])
+@pytest.mark.parametrize(
+    "name", [LLAMA, "gpt2-optimum-eager", "llama-dynamo-sdpa-op18-static", "qwen3-mobius", "bert-dynamo-sdpa-op18"]
+)
 def test_names_do_not_matter(name, exports):
     model = ir.from_proto(support.export(name))
     renamed = {}
@@ -93,7 +101,9 @@ def test_names_do_not_matter(name, exports):
         node.name = None
     result, wanted = compiler.optimize(model), Interface.read(load(exports(name)[1]))
     found = Interface.read(result.model)
-    assert {renamed[name]: port.role for name, port in wanted.inputs.items()} == {n: p.role for n, p in found.inputs.items()}
+    assert {renamed[name]: port.role for name, port in wanted.inputs.items()} == {
+        n: p.role for n, p in found.inputs.items()
+    }
     assert {renamed[past]: renamed[present] for past, present in wanted.state.items()} == found.state
     assert sum(node.op_type == "GroupQueryAttention" for node in result.model.graph) == 2
 

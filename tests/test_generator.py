@@ -24,7 +24,8 @@ def is_greedy(paths, prompt, tokens):
 
 
 @pytest.mark.parametrize(
-    "name", [LLAMA, "llama-dynamo-sdpa-op18-static", "qwen2-genai-fp32", "gpt2-optimum-eager", "trap-bloom-dynamo-eager-op18"]
+    "name",
+    [LLAMA, "llama-dynamo-sdpa-op18-static", "qwen2-genai-fp32", "gpt2-optimum-eager", "trap-bloom-dynamo-eager-op18"],
 )
 def test_a_ragged_batch_equals_each_prompt_alone(name, backend, exports):
     generator = runtime.Generator(exports(name)[1], backend, max_context=24)

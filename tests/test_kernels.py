@@ -6,7 +6,7 @@ import pytest
 import runtime
 from runtime.accuracy import relative_error
 from tests import op_cases
-from tests.kernel_cases import ATTENTION, PRODUCTS, F32, AttentionCase, ProductCase
+from tests.kernel_cases import ATTENTION, F32, PRODUCTS, AttentionCase, ProductCase
 from tests.support import TOLERANCES, on_onnxruntime
 
 
@@ -21,7 +21,9 @@ def test_matches_float64(case, gpu):
         assert actual.tobytes() == again.tobytes()
 
 
-@pytest.mark.parametrize("case", [c for c in ATTENTION if c.dtype is F32 and c.size % 16 == 0 and c.tokens == 1], ids=str)
+@pytest.mark.parametrize(
+    "case", [c for c in ATTENTION if c.dtype is F32 and c.size % 16 == 0 and c.tokens == 1], ids=str
+)
 def test_reference_agrees_with_onnxruntime(case):
     model, feeds, wanted = case.build()
     assert relative_error(on_onnxruntime(model, feeds)[0], wanted[0]) < TOLERANCES[F32]
@@ -33,7 +35,9 @@ def test_long_context(tokens, past, gpu):
     model, feeds, wanted = AttentionCase(F32, 2, 1, 128, tokens, (past,)).build()
     session = runtime.InferenceSession(model, gpu)
     assert relative_error(session.run(None, feeds)[0], wanted[0]) < 1e-5
-    assert bool(session.report()["host_nodes"]) == ("llvmpipe" in session.report()["device"] and (tokens, past) == (3, 20_000))
+    assert bool(session.report()["host_nodes"]) == (
+        "llvmpipe" in session.report()["device"] and (tokens, past) == (3, 20_000)
+    )
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,9 @@ def optimized_alike(layer, steps):
     result = compiler.optimize(layer.model)
     for step in steps:
         feeds, real = layer.feeds(*step)
-        (logits, *state), (wanted, *wanted_state) = (on_onnxruntime(m, feeds) for m in (ir.to_proto(result.model), layer.model))
+        (logits, *state), (wanted, *wanted_state) = (
+            on_onnxruntime(m, feeds) for m in (ir.to_proto(result.model), layer.model)
+        )
         assert relative_error(logits[real], wanted[real]) < 1e-5
         assert all(relative_error(a, b) < 1e-5 for a, b in zip(state, wanted_state, strict=True))
     (entry,) = (entry for entry in result.log if entry["pass"] == "attention")
@@ -52,7 +54,11 @@ def test_a_respelling_fuses(seed):
     facts = entry["facts"]
     assert facts["scale"] == pytest.approx(SIZE**-0.5)
     assert (facts["kv_heads"], facts["window"], facts["softcap"]) == (how.kv_heads, how.window, 2.0 * how.softcap), how
-    assert (facts["mask"], facts["bias"], facts["cache"]) == ("causal", "key padding", "growing" if how.cache else "none"), how
+    assert (facts["mask"], facts["bias"], facts["cache"]) == (
+        "causal",
+        "key padding",
+        "growing" if how.cache else "none",
+    ), how
     assert facts["rotary_size"] == {None: 0, "partial": SIZE // 2}.get(how.rotary, SIZE), how
 
 

@@ -32,7 +32,9 @@ def test_it_mirrors_onnxruntime(backend, llama):
 
 def test_one_plan_serves_nearby_lengths(gpu):
     g = Graph()
-    session = runtime.InferenceSession(g.model(g.Softmax(g.Slice(g.input("x", np.float32, ["n"]), [-40], [2**62]))), gpu)
+    session = runtime.InferenceSession(
+        g.model(g.Softmax(g.Slice(g.input("x", np.float32, ["n"]), [-40], [2**62]))), gpu
+    )
     for length in (33, 64, 39, 50):
         x = np.sin(np.arange(length, dtype=np.float32))
         assert np.allclose(session.run(None, {"x": x})[0], np.exp(x[-40:]) / np.exp(x[-40:]).sum(), atol=1e-6)
@@ -90,7 +92,10 @@ def test_dlpack_stays_on_the_card(llama):
     [
         (lambda feeds: feeds | {"ids": feeds["input_ids"]}, "no input 'ids'"),
         (lambda feeds: {k: v for k, v in feeds.items() if k != "position_ids"}, "not fed: position_ids"),
-        (lambda feeds: feeds | {"input_ids": feeds["input_ids"].astype(np.float32)}, "float32, and the model takes int64"),
+        (
+            lambda feeds: feeds | {"input_ids": feeds["input_ids"].astype(np.float32)},
+            "float32, and the model takes int64",
+        ),
         (lambda feeds: feeds | {"input_ids": feeds["input_ids"][0]}, r"has shape \[8\]"),
         (lambda feeds: feeds | {"input_ids": feeds["input_ids"] * 0 + 128}, "128"),
         (lambda feeds: feeds | {"attention_mask": feeds["attention_mask"][:, :5]}, "cannot take"),

@@ -64,7 +64,8 @@ def find_cache(build: Builder, core: Core) -> Cache:
     if past := core.past:
         pairs = ((past.key, past.present_key), (past.value, past.present_value))
         key, value = (
-            Stream(chain[0], old, new and Place(new, whole), old) for chain, (old, new) in zip(chains, pairs, strict=True)
+            Stream(chain[0], old, Place(new, whole) if new else None, old)
+            for chain, (old, new) in zip(chains, pairs, strict=True)
         )
         return Cache("growing", kv, key, value, 1.0)
     stored = [earliest_whole(analysis, chain, whole) for chain in chains]
@@ -78,7 +79,8 @@ def find_cache(build: Builder, core: Core) -> Cache:
         first, second = (read(build, place, axes, kv) for place in places)
         if first and second and first.slots is second.slots:
             return Cache(kind, kv, first, second, factor)
-    return Cache("outside", kv, *(_sliced(build, place, axes, kv) for place in places), factor)  # type: ignore[call-arg]
+    key, value = (_sliced(build, place, axes, kv) for place in places)
+    return Cache("outside", kv, key, value, factor)
 
 
 def keep_outside(build: Builder, cache: Cache, axes: Axes) -> Cache:
@@ -108,7 +110,9 @@ def _appended(build: Builder, place: Place, axes: Axes, kv: Dim) -> Stream | Non
     axis = op.axis(op.attr("axis"))
     if place.at[axis] != axes.t or op.shape(1)[axis] != axes.lengths.sequence:
         return None
-    return _stream(build, place, axes, kv, op.shape(0)[axis], Place(input_of(place.node, 1), with_axis(place.at, axis, axes.s)))
+    return _stream(
+        build, place, axes, kv, op.shape(0)[axis], Place(input_of(place.node, 1), with_axis(place.at, axis, axes.s))
+    )
 
 
 def _scattered(build: Builder, place: Place, axes: Axes, kv: Dim) -> Stream | None:

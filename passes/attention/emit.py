@@ -61,7 +61,11 @@ def emit(build: Builder, attention: Attention) -> ir.Node:
         inputs |= _rotary_inputs(build, attention, attention.tables)
     inputs[Slot.BIAS] = _bias(build, attention)
 
-    attributes: dict[str, float] = {"num_heads": geometry.heads, "kv_num_heads": geometry.kv_heads, "scale": geometry.scale}
+    attributes: dict[str, float] = {
+        "num_heads": geometry.heads,
+        "kv_num_heads": geometry.kv_heads,
+        "scale": geometry.scale,
+    }
     optional = {
         "local_window_size": geometry.window,
         "softcap": geometry.softcap,

@@ -17,7 +17,15 @@ from runtime.graph.views import broadcast_index
 
 OPERATORS = ("Attention", f"{MICROSOFT}.MultiHeadAttention")
 _KEEP = "none needed: the node stays as it is"
-_STANDARD_ATTRIBUTES = {"q_num_heads", "kv_num_heads", "scale", "is_causal", "softcap", "softmax_precision", "qk_matmul_output_mode"}
+_STANDARD_ATTRIBUTES = {
+    "q_num_heads",
+    "kv_num_heads",
+    "scale",
+    "is_causal",
+    "softcap",
+    "softmax_precision",
+    "qk_matmul_output_mode",
+}
 
 
 def _used(node: ir.Node, slot: int) -> ir.Value | None:
@@ -38,7 +46,9 @@ def read_operator(build: Builder, node: ir.Node) -> Core:
         raise Miss("queries, keys and values arrive packed per head", _KEEP)
     query_heads = op.attr("q_num_heads" if standard else "num_heads")
     batch, heads, sequence, size = split_heads(op.shape(0), query_heads)
-    (_, kv_heads, new, _), (*_, value_size) = (split_heads(op.shape(s), op.attr("kv_num_heads", query_heads)) for s in (1, 2))
+    (_, kv_heads, new, _), (*_, value_size) = (
+        split_heads(op.shape(s), op.attr("kv_num_heads", query_heads)) for s in (1, 2)
+    )
     if not isinstance(heads, int) or not isinstance(size, int) or value_size != size:
         raise Miss(f"value heads ({value_size}) and key heads ({size}) must have one fixed size", _KEEP)
     has_past = op.has(past_slot)
@@ -67,7 +77,9 @@ def read_operator(build: Builder, node: ir.Node) -> Core:
         causal=causal,
     )
     if has_past:
-        return replace(core, past=Past(input_of(node, past_slot), input_of(node, past_slot + 1), _used(node, 1), _used(node, 2)))
+        return replace(
+            core, past=Past(input_of(node, past_slot), input_of(node, past_slot + 1), _used(node, 1), _used(node, 2))
+        )
     if _used(node, 1) or _used(node, 2):
         empty = build.expand(build.constant(0, op.dtype()), (batch, kv_heads, 0, size))
         key_at, value_at = (found.where(axes.t, axes.s) for found in (core.key, core.value))

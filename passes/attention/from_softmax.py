@@ -36,7 +36,9 @@ def looks_like_attention(analysis: Analysis, softmax: ir.Node) -> bool:
         if node is None or op_name(node) in (*_CONTRACTIONS, "Gemm"):
             return []
         rank = len(analysis.facts[value].shape or ())
-        return [v for v in operands(node) if not v.is_initializer() and len(analysis.facts[v].shape or ()) >= min(rank, 3)]
+        return [
+            v for v in operands(node) if not v.is_initializer() and len(analysis.facts[v].shape or ()) >= min(rank, 3)
+        ]
 
     def later(value: ir.Value) -> list[ir.Value]:
         node = value.producer()
@@ -112,7 +114,9 @@ def _tests_for_empty_rows(analysis: Analysis, condition: ir.Value, softmax: ir.N
         subject = input_of(node, 0)
         if op_name(node) == "IsNaN":
             return any(v is softmax.outputs[0] for v in ancestors(subject, _through_casts))
-        infinite = op_name(node) == "IsInf" or (op_name(node) == "Equal" and scalar_of(analysis, node.inputs[1]) == -math.inf)
+        infinite = op_name(node) == "IsInf" or (
+            op_name(node) == "Equal" and scalar_of(analysis, node.inputs[1]) == -math.inf
+        )
         if infinite:
             return reduced and subject is softmax.inputs[0]
         if op_name(node) not in _GUARD_STEPS:
@@ -128,13 +132,18 @@ def _through_casts(value: ir.Value) -> list[ir.Value]:
 
 def _zeroing(analysis: Analysis, node: ir.Node, value: ir.Value) -> bool:
     """Whether `node` is `Where(condition, 0, value)`, in either order."""
-    if op_name(node) != "Where" or value not in node.inputs[1:] or analysis.shape(node.outputs[0]) != analysis.shape(value):
+    if (
+        op_name(node) != "Where"
+        or value not in node.inputs[1:]
+        or analysis.shape(node.outputs[0]) != analysis.shape(value)
+    ):
         return False
     return scalar_of(analysis, node.inputs[1 if node.inputs[2] is value else 2]) == 0
 
 
 def _forward(analysis: Analysis, softmax: ir.Node, keys: Dim, *, has_sink: bool) -> _Forward:
-    value, guards = softmax.outputs[0], []
+    value = softmax.outputs[0]
+    guards: list[ir.Node] = []
     while True:
         users = [user for user in value.consumers() if op_name(user) != "IsNaN" and user.graph is not None]
         if value.is_graph_output() or len(users) != 1:
@@ -150,7 +159,9 @@ def _forward(analysis: Analysis, softmax: ir.Node, keys: Dim, *, has_sink: bool)
         elif has_sink and _drops_last_column(analysis, value, result):
             has_sink = False
         elif op_name(node) not in ("Cast", *RESHAPES) or analysis.shape(result)[-1] != analysis.shape(value)[-1]:
-            raise Miss(f"{node.op_type} node {node.name!r} changes the probabilities before they weigh the values", _REEXPORT)
+            raise Miss(
+                f"{node.op_type} node {node.name!r} changes the probabilities before they weigh the values", _REEXPORT
+            )
         value = result
 
 
@@ -173,7 +184,10 @@ def _subscripts(analysis: Analysis, node: ir.Node) -> list[str]:
     if len(parts) != 3 or len(ranks) != 3 or min(ranks) < 2:
         raise Miss(f"{node.op_type} node {node.name!r} is not a product of two matrices", _REEXPORT)
     digits = "0123456789"
-    return [part.replace("...", digits[len(digits) - (rank - len(part) + 3) :]) for part, rank in zip(parts, ranks, strict=True)]
+    return [
+        part.replace("...", digits[len(digits) - (rank - len(part) + 3) :])
+        for part, rank in zip(parts, ranks, strict=True)
+    ]
 
 
 def _at(analysis: Analysis, value: ir.Value, letters: str, known: dict[str, Dim]) -> Place:
@@ -213,7 +227,9 @@ def _read(
     channel = _only_new_letter(forward.product, letters[1 - slot], known)
     values = input_of(forward.product, 1 - slot)
     if (width := analysis.shape(values)[letters[1 - slot].index(channel)]) != size:
-        raise Miss(f"value heads ({width}) and key heads ({size}) differ in size, and the op has one head size", _REEXPORT)
+        raise Miss(
+            f"value heads ({width}) and key heads ({size}) differ in size, and the op has one head size", _REEXPORT
+        )
     known[channel] = axes.d
     output = _at(analysis, forward.product.outputs[0], result, known)
     if earliest_whole(analysis, [output], (axes.b, axes.h, axes.s, axes.d)) is None:

@@ -66,7 +66,11 @@ class AttentionFusion:
     def _fuse(self, anchor: ir.Node) -> Record:
         misses = []
         try:
-            cores = readings(self._analysis, anchor) if anchor.op_type == "Softmax" else [read_operator(self._build, anchor)]
+            cores = (
+                readings(self._analysis, anchor)
+                if anchor.op_type == "Softmax"
+                else [read_operator(self._build, anchor)]
+            )
             for core in cores:
                 try:
                     if isinstance(core, Miss):
@@ -78,7 +82,9 @@ class AttentionFusion:
             misses.append(miss)
         except Unknown:
             misses.append(_UNKNOWN)
-        return _missed(anchor, (misses or [Miss("the number of heads is not a constant", "export with fixed heads")])[0])
+        return _missed(
+            anchor, (misses or [Miss("the number of heads is not a constant", "export with fixed heads")])[0]
+        )
 
     def _complete(self, core: Core) -> Attention:
         build, axes, size = self._build, core.axes, extent(core.axes.d)
@@ -115,7 +121,10 @@ class AttentionFusion:
         """Trace queries, keys and values back as far as they go, through the rotary embedding if it fits."""
         axes, cache, geometry = attention.axes, attention.cache, attention.geometry
         query, key = self._earliest(attention, attention.query, axes.h, SCALED), cache.key.new
-        turns = [self._rotary.find(replace(p, factor=1.0), axes, h, geometry.dtype) for p, h in ((query, axes.h), (key, cache.kv))]
+        turns = [
+            self._rotary.find(replace(p, factor=1.0), axes, h, geometry.dtype)
+            for p, h in ((query, axes.h), (key, cache.kv))
+        ]
         tables = None
         if turns[0] and turns[1] and self._rotary.agree(turns[0], turns[1], axes):
             cos, sin = (self._rotary.table(uses[0], axes, turns[0].pair) for uses in (turns[0].cosines, turns[0].sines))
@@ -130,7 +139,9 @@ class AttentionFusion:
             for stream, place in ((cache.key, key), (cache.value, cache.value.new))
         )
         geometry = replace(geometry, scale=scale * query.factor)
-        return replace(attention, geometry=geometry, query=query, cache=replace(cache, key=keys, value=values), tables=tables)
+        return replace(
+            attention, geometry=geometry, query=query, cache=replace(cache, key=keys, value=values), tables=tables
+        )
 
     def _sink(self, core: Core) -> ir.Value | None:
         if core.sink is None:
@@ -165,10 +176,16 @@ class AttentionFusion:
             old.append(gather_axes(build, place, [[axis] for axis in layout]) or place.value)
             new.append(gather_axes(build, replace(place, value=value), [[axis] for axis in layout]) or value)
         boundary = _boundary(attention)
-        for value in [value for value in boundary if (add := value.producer()) and add.op_type == "Add" and add not in self._order]:
-            boundary[operands(value.producer())[0]] = boundary.pop(value)  # the old op adds this projection bias itself
+        for value in list(boundary):
+            if (add := value.producer()) and add.op_type == "Add" and add not in self._order:
+                boundary[operands(add)[0]] = boundary.pop(value)  # the old op adds this projection bias itself
         verdict = self._check(attention, old, new, list(boundary))
-        about: dict[str, Any] = {"op": OP_TYPE, "anchor": anchor.name, "error": verdict.error, "skipped_probes": verdict.skipped}
+        about: dict[str, Any] = {
+            "op": OP_TYPE,
+            "anchor": anchor.name,
+            "error": verdict.error,
+            "skipped_probes": verdict.skipped,
+        }
         if verdict.failure:
             return record(_PASS, "rejected", verdict.failure, **about, hint=_STAYS, facts=_facts(attention))
         results = [place.value for place, _, _ in swaps]
@@ -182,7 +199,9 @@ class AttentionFusion:
         reason = f"{facts['mask']} attention {_CACHES[cache.kind]}"
         return record(_PASS, "fused", reason, **about, node=node.name, replaced=replaced, facts=facts)
 
-    def _check(self, attention: Attention, old: list[ir.Value], new: list[ir.Value], boundary: list[ir.Value]) -> Verdict:
+    def _check(
+        self, attention: Attention, old: list[ir.Value], new: list[ir.Value], boundary: list[ir.Value]
+    ) -> Verdict:
         scenarios = [scenario for scenario in SCENARIOS if not (scenario.padded and self._assume_unpadded)]
         if window := attention.geometry.window:
             cached = attention.cache.kind != "none"

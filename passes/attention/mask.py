@@ -58,7 +58,9 @@ class MaskReader:
             total = value if total is None else build.op("Add", total, value)
         return total or build.constant(np.zeros((1, 1, 1, 1)), _FLOAT)
 
-    def read(self, axes: Axes, terms: Sequence[Term], guards: Sequence[Guard], slots: ir.Value | None, causal: bool) -> Mask:
+    def read(
+        self, axes: Axes, terms: Sequence[Term], guards: Sequence[Guard], slots: ir.Value | None, causal: bool
+    ) -> Mask:
         """`slots` says where a static cache is written. With `causal`, the op itself hides later keys."""
         conditions = [self._on_scores(guard.condition, axes) for guard in guards]
         probed = {index: value for index, value in enumerate(conditions) if value is not None}
@@ -71,7 +73,9 @@ class MaskReader:
             except Miss as miss:
                 self._known[key] = miss
             except (HostError, Unknown) as error:
-                self._known[key] = Miss(f"the mask cannot be evaluated: {error}", "check that onnxruntime runs the model")
+                self._known[key] = Miss(
+                    f"the mask cannot be evaluated: {error}", "check that onnxruntime runs the model"
+                )
         found = self._known[key]
         if isinstance(found, Miss):
             raise found
@@ -124,7 +128,9 @@ class _Grid:
         self.probe = probe
         keys = probe.present.shape[1]
         past = probe.past if static else keys - probe.sequence
-        self.distance = (past + np.arange(probe.sequence, dtype=np.int32)[:, None] - np.arange(keys, dtype=np.int32))[None, None]
+        self.distance = (past + np.arange(probe.sequence, dtype=np.int32)[:, None] - np.arange(keys, dtype=np.int32))[
+            None, None
+        ]
         self.keys = probe.present[:, None, None, :]
         bias = np.broadcast_to(probe.results[0], np.broadcast_shapes(probe.results[0].shape, self.distance.shape))
         self.bias = np.where(self.distance < 0, np.float32(-np.inf), bias) if forced else bias
@@ -132,7 +138,7 @@ class _Grid:
         with np.errstate(invalid="ignore", over="ignore"):
             self.shown = ~(self.bias - peak <= MASKED / 2) & ~(peak <= MASKED)
 
-    def rows(self, causal: bool) -> np.ndarray:
+    def rows(self, causal: bool) -> np.ndarray | np.bool_:
         """The queries whose results are specified. An encoder's padding attends like any other token."""
         real = self.probe.real_queries
         return real[:, None, :, None] if causal and real.shape[1] == self.probe.sequence else np.True_

@@ -53,7 +53,9 @@ class RotaryFinder:
                     return rotation
         return None
 
-    def _try(self, place: Place, axes: Axes, head: Dim, dtype: ir.DataType, pairs: int, interleaved: bool) -> Rotation | None:
+    def _try(
+        self, place: Place, axes: Axes, head: Dim, dtype: ir.DataType, pairs: int, interleaved: bool
+    ) -> Rotation | None:
         pair, size = expr.index("pair", pairs), extent(axes.d)
         channels = [2 * pair, 2 * pair + 1] if interleaved else [pair, pair + pairs]
         if size != 2 * pairs:
@@ -72,9 +74,15 @@ class RotaryFinder:
             if source is None or earliest_whole(self._analysis, [source], (axes.b, head, axes.s, axes.d)) is None:
                 continue
             wanted = [source.where(axes.d, channel) for channel in channels]
-            signs = [next((p.factor for p in chain if (p.value, p.at) == (source.value, wanted[part].at)), 0) for chain, part in reads]
+            signs = [
+                next((p.factor for p in chain if (p.value, p.at) == (source.value, wanted[part].at)), 0)
+                for chain, part in reads
+            ]
             if all(signs) and all(sign == 1 for sign in signs[4:]):
-                tables = [replace(table, factor=table.factor * sign) for table, sign in zip((*cosines, *sines), signs, strict=False)]
+                tables = [
+                    replace(table, factor=table.factor * sign)
+                    for table, sign in zip((*cosines, *sines), signs, strict=False)
+                ]
                 return Rotation(source, pair, interleaved, tuple(tables[:2]), tuple(tables[2:]))
         return None
 
@@ -105,7 +113,10 @@ class RotaryFinder:
         if any(term.op != "Mul" for term in terms):
             return None
         factors = [
-            [follow(self._analysis, replace(operand(self._analysis, term, slot), factor=1.0), SIGNED) for slot in (0, 1)]
+            [
+                follow(self._analysis, replace(operand(self._analysis, term, slot), factor=1.0), SIGNED)
+                for slot in (0, 1)
+            ]
             for term in terms
         ]
         signs = (terms[0].factor, -terms[1].factor if place.op == "Sub" else terms[1].factor)
@@ -113,7 +124,9 @@ class RotaryFinder:
             tables = [pair[1 - slot][-1] for pair, slot in zip(factors, slots, strict=True)]
             chains = [pair[slot] for pair, slot in zip(factors, slots, strict=True)]
             if chains[0][-1].value is chains[1][-1].value and not any(expr.mentions(t.at, head) for t in tables):
-                return [(c, replace(t, factor=t.factor * sign)) for c, t, sign in zip(chains, tables, signs, strict=True)]
+                return [
+                    (c, replace(t, factor=t.factor * sign)) for c, t, sign in zip(chains, tables, signs, strict=True)
+                ]
         return None
 
     def _from_operator(

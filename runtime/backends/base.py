@@ -65,7 +65,9 @@ class Device(ABC):
         """Memory that holds a constant buffer."""
 
     @abstractmethod
-    def load(self, launches: Sequence[Launch | Gemm], spans: Mapping[Buffer, Span], limits: Mapping[str, int]) -> Runner: ...
+    def load(
+        self, launches: Sequence[Launch | Gemm], spans: Mapping[Buffer, Span], limits: Mapping[str, int]
+    ) -> Runner: ...
 
     def adopt(self, feed: Any) -> Any | None:
         """A DLPack array that is on this device, without a copy. None for anything else."""

@@ -23,12 +23,16 @@ class Cublas:
         try:
             self._library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
         except (DynamicLibNotFoundError, OSError) as error:
-            raise BackendError("cuBLAS was not found; install the extra: pip install '.[cuda13]' or '.[cuda12]'") from error
+            raise BackendError(
+                "cuBLAS was not found; install the extra: pip install '.[cuda13]' or '.[cuda12]'"
+            ) from error
         self._handle, self._workspace = ctypes.c_void_p(), workspace
         self._call("cublasCreate_v2", ctypes.byref(self._handle))
         weakref.finalize(self, self._library.cublasDestroy_v2, self._handle).atexit = False
         self._call("cublasSetStream_v2", self._handle, ctypes.c_void_p(stream))
-        self._call("cublasSetWorkspace_v2", self._handle, ctypes.c_void_p(workspace.ptr), ctypes.c_size_t(WORKSPACE_BYTES))
+        self._call(
+            "cublasSetWorkspace_v2", self._handle, ctypes.c_void_p(workspace.ptr), ctypes.c_size_t(WORKSPACE_BYTES)
+        )
         self._call("cublasSetMathMode", self._handle, _NO_REDUCED_PRECISION)
         self._one, self._zero = ctypes.c_float(1), ctypes.c_float(0)
 

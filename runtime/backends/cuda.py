@@ -24,7 +24,9 @@ try:
     from runtime.backends.cublas import WORKSPACE_BYTES, Cublas
     from runtime.backends.nvrtc import checked, compile_all
 except ImportError as error:
-    raise BackendError("the cuda backend needs cupy; install the extra: pip install '.[cuda13]' or '.[cuda12]'") from error
+    raise BackendError(
+        "the cuda backend needs cupy; install the extra: pip install '.[cuda13]' or '.[cuda12]'"
+    ) from error
 
 _DLPACK_CUDA = 2
 _WORDS = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
@@ -52,10 +54,14 @@ class CudaDevice(Device):
             properties = cupy.cuda.runtime.getDeviceProperties(self.card.id)
             self.stream = cupy.cuda.Stream(non_blocking=True)
         except RuntimeError as error:
-            raise BackendError(f"no CUDA device is usable ({error}); install an NVIDIA driver, or use another backend") from error
+            raise BackendError(
+                f"no CUDA device is usable ({error}); install an NVIDIA driver, or use another backend"
+            ) from error
         self.name = properties["name"].decode()
         architecture = 10 * properties["major"] + properties["minor"]
-        self.target = Target("cuda", architecture, properties["multiProcessorCount"], properties["sharedMemPerBlockOptin"])
+        self.target = Target(
+            "cuda", architecture, properties["multiProcessorCount"], properties["sharedMemPerBlockOptin"]
+        )
 
     @cached_property
     def cublas(self) -> Cublas:
@@ -66,7 +72,9 @@ class CudaDevice(Device):
         try:
             span = Span(cupy.cuda.Memory(size), 0, size)
         except cupy.cuda.runtime.CUDARuntimeError as error:
-            raise BackendError(f"{self.name} cannot allocate {size >> 20} MiB ({error}); use a shorter context or a smaller batch") from error
+            raise BackendError(
+                f"{self.name} cannot allocate {size >> 20} MiB ({error}); use a shorter context or a smaller batch"
+            ) from error
         self.clear(span)
         return span
 
@@ -87,7 +95,9 @@ class CudaDevice(Device):
                 self._view(span, array.dtype, array.shape)[...] = array
         elif array.size:  # from pageable memory, the copy has left the array when the call returns
             runtime = cupy.cuda.runtime
-            runtime.memcpyAsync(_address(span), array.ctypes.data, array.nbytes, runtime.memcpyHostToDevice, self.stream.ptr)
+            runtime.memcpyAsync(
+                _address(span), array.ctypes.data, array.nbytes, runtime.memcpyHostToDevice, self.stream.ptr
+            )
 
     def read(self, span: Span, dtype: np.dtype, shape: tuple[int, ...], *, to_host: bool = True) -> Any:
         runtime = cupy.cuda.runtime
@@ -103,7 +113,9 @@ class CudaDevice(Device):
         span, dtype, offset = self.allocate(size), buffer.dtype.numpy(), 0
         for part in buffer.parts:
             part, place = part.astype(dtype, copy=False), span._replace(offset=offset)
-            if part.ndim == 2 and part.flags.f_contiguous and not part.flags.c_contiguous:  # transposed far faster there
+            if (
+                part.ndim == 2 and part.flags.f_contiguous and not part.flags.c_contiguous
+            ):  # transposed far faster there
                 staging, word = self.allocate(part.nbytes), _WORDS[dtype.itemsize]
                 self.write(staging, part.T)
                 self.write(place, self._view(staging, word, part.T.shape).T)
@@ -121,7 +133,9 @@ class CudaDevice(Device):
         self.stream.synchronize()
         return array
 
-    def load(self, launches: Sequence[Launch | Gemm], spans: Mapping[Buffer, Span], limits: Mapping[str, int]) -> Runner:
+    def load(
+        self, launches: Sequence[Launch | Gemm], spans: Mapping[Buffer, Span], limits: Mapping[str, int]
+    ) -> Runner:
         return _Runner(self, launches, spans, limits)
 
 
@@ -149,7 +163,11 @@ class _Kernel:
 
 class _Runner(Runner):
     def __init__(
-        self, device: CudaDevice, launches: Sequence[Launch | Gemm], spans: Mapping[Buffer, Span], limits: Mapping[str, int]
+        self,
+        device: CudaDevice,
+        launches: Sequence[Launch | Gemm],
+        spans: Mapping[Buffer, Span],
+        limits: Mapping[str, int],
     ) -> None:
         self._device, self._limits, self._spans = device, limits, spans
         self._extents = [launch.groups if isinstance(launch, Launch) else launch.m for launch in launches]

@@ -45,12 +45,16 @@ class Executable:
                 self.spans[buffer] = self.device.allocate(size)
                 self.size += size
             else:
-                self.spans[buffer] = constants.span(buffer, size) if buffer.kind == "constant" else externals[buffer.key]
+                self.spans[buffer] = (
+                    constants.span(buffer, size) if buffer.kind == "constant" else externals[buffer.key]
+                )
         self.runner = self.device.load(plan.launches, self.spans, plan.limits)
         self._symbolic = [(c.indices, c.extent, c.node) for c in plan.checks if not isinstance(c.indices, Buffer)]
 
     def set_lengths(self, sizes: Mapping[str, int]) -> None:
-        self.device.write(self._lengths, np.array([*(sizes[name] for name in self.plan.limits), 0], np.int32)[: max(len(sizes), 1)])
+        self.device.write(
+            self._lengths, np.array([*(sizes[name] for name in self.plan.limits), 0], np.int32)[: max(len(sizes), 1)]
+        )
 
     def check_lengths(self, sizes: Mapping[str, int]) -> None:
         for greatest, extent, node in self._symbolic:

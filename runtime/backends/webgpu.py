@@ -45,19 +45,27 @@ def _shared_device(adapter: Any) -> Any:
 @lru_cache(maxsize=1024)
 def _pipeline(gpu: Any, source: str, writable: tuple[bool, ...]) -> tuple[Any, Any]:
     entries = [
-        {"binding": slot, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": "storage" if flag else "read-only-storage"}}
+        {
+            "binding": slot,
+            "visibility": wgpu.ShaderStage.COMPUTE,
+            "buffer": {"type": "storage" if flag else "read-only-storage"},
+        }
         for slot, flag in enumerate(writable)
     ]
     layout = gpu.create_bind_group_layout(entries=entries)
     stage = {"module": gpu.create_shader_module(code=source), "entry_point": "main"}
-    return gpu.create_compute_pipeline(layout=gpu.create_pipeline_layout(bind_group_layouts=[layout]), compute=stage), layout
+    return gpu.create_compute_pipeline(
+        layout=gpu.create_pipeline_layout(bind_group_layouts=[layout]), compute=stage
+    ), layout
 
 
 class WebGpuDevice(Device):
     def __init__(self, *, hardware_only: bool = False) -> None:
         usable = [each for each in adapters() if not hardware_only or each.info["adapter_type"] != "CPU"]
         if not usable:
-            raise BackendError("no WebGPU adapter was found; install a Vulkan, Metal or DirectX 12 driver, or use the cpu backend")
+            raise BackendError(
+                "no WebGPU adapter was found; install a Vulkan, Metal or DirectX 12 driver, or use the cpu backend"
+            )
         self.gpu = _shared_device(usable[0])
         limits, info = self.gpu.limits, usable[0].info
         self.name = info["device"]
@@ -74,9 +82,13 @@ class WebGpuDevice(Device):
     def allocate(self, size: int) -> Span:
         size, usage = -(-size // 16) * 16, wgpu.BufferUsage
         try:
-            return Span(self.gpu.create_buffer(size=size, usage=usage.STORAGE | usage.COPY_SRC | usage.COPY_DST), 0, size)
+            return Span(
+                self.gpu.create_buffer(size=size, usage=usage.STORAGE | usage.COPY_SRC | usage.COPY_DST), 0, size
+            )
         except wgpu.GPUError as error:
-            raise BackendError(f"{self.name} cannot allocate {size >> 20} MiB; use a shorter context or a smaller batch") from error
+            raise BackendError(
+                f"{self.name} cannot allocate {size >> 20} MiB; use a shorter context or a smaller batch"
+            ) from error
 
     def clear(self, span: Span) -> None:
         encoder = self.gpu.create_command_encoder()
@@ -86,11 +98,15 @@ class WebGpuDevice(Device):
     def write(self, span: Span, array: Any) -> None:
         raw = array.reshape(-1).view(np.uint8)
         if raw.size:
-            self.gpu.queue.write_buffer(span.memory, span.offset, np.pad(raw, (0, -raw.size % 4)) if raw.size % 4 else raw)
+            self.gpu.queue.write_buffer(
+                span.memory, span.offset, np.pad(raw, (0, -raw.size % 4)) if raw.size % 4 else raw
+            )
 
     def read(self, span: Span, dtype: np.dtype, shape: tuple[int, ...], *, to_host: bool = True) -> Any:
         count = int(np.prod(shape))
-        raw = self.gpu.queue.read_buffer(span.memory, span.offset, -(-count * dtype.itemsize // 4) * 4) if count else b""
+        raw = (
+            self.gpu.queue.read_buffer(span.memory, span.offset, -(-count * dtype.itemsize // 4) * 4) if count else b""
+        )
         return np.frombuffer(raw, dtype, count).reshape(shape).copy()
 
     def upload(self, buffer: Buffer, size: int) -> Span:
@@ -102,7 +118,9 @@ class WebGpuDevice(Device):
             self.gpu.queue.submit([])  # frees the staging memory
         return span
 
-    def load(self, launches: Sequence[Launch | Gemm], spans: Mapping[Buffer, Span], limits: Mapping[str, int]) -> Runner:
+    def load(
+        self, launches: Sequence[Launch | Gemm], spans: Mapping[Buffer, Span], limits: Mapping[str, int]
+    ) -> Runner:
         return _Runner(self.gpu, [launch for launch in launches if isinstance(launch, Launch)], spans, limits)
 
 
@@ -112,7 +130,9 @@ def _grid(groups: int) -> tuple[int, int]:
 
 
 class _Runner(Runner):
-    def __init__(self, gpu: Any, launches: list[Launch], spans: Mapping[Buffer, Span], limits: Mapping[str, int]) -> None:
+    def __init__(
+        self, gpu: Any, launches: list[Launch], spans: Mapping[Buffer, Span], limits: Mapping[str, int]
+    ) -> None:
         self._gpu, self._groups = gpu, [launch.groups for launch in launches]
         self._full = [_grid(expr.interval(groups, limits)[1]) for groups in self._groups]
         self._dispatches = []

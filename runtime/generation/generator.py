@@ -50,19 +50,25 @@ class Generator:
     def __init__(
         self, model: str | os.PathLike[str], backend: str = "auto", max_context: int = 4096, *, strict: bool = False
     ) -> None:
-        self._asked_context, self._device, self._strict = _whole("max_context", max_context, 1), open_device(backend), strict
+        self._asked_context, self._device, self._strict = (
+            _whole("max_context", max_context, 1),
+            open_device(backend),
+            strict,
+        )
         self._graph = Graph(load(model))
         self._interface = interface = Interface.read(self._graph.model)
         if obstacle := interface.obstacle() or (None if interface.logits else "no output holds logits"):
             raise ModelError(f"cannot generate from this model: {obstacle}")
         self._batch, length = interface.inputs[interface.named("tokens")[0]].shape[-2:]
         if length not in (SEQUENCE, 1) or (length == 1 and not interface.state):
-            raise ModelError(f"cannot generate from this model: it takes exactly {length} tokens; export it with a dynamic length")
+            raise ModelError(
+                f"cannot generate from this model: it takes exactly {length} tokens; export it with a dynamic length"
+            )
         self._context = min(self._asked_context, interface.max_context or self._asked_context)
         self._chunk = 1 if length == 1 else _CHUNKS[self._device.target.backend if self._device else "cpu"]
         path = model_path(model)
         self._end_tokens = settings.end_tokens(path.parent) if path else frozenset()
-        self._constants = self._device and Constants(self._device)
+        self._constants = Constants(self._device) if self._device else None
         self._fallback = None if interface.state or not self._device else "the model has no cache"
         self._engines: list[ResidentEngine] = []
         self._stepping: SteppingEngine | None = None
@@ -111,7 +117,9 @@ class Generator:
         sampling, seeds, ends = Sampling(temperature, top_k, top_p), _seeds(seed, len(checked)), self._ends(end_tokens)
         groups = defaultdict(list)
         for index, prompt in enumerate(checked):  # where padding is not known to be honoured, only equal lengths mix
-            groups[index if self._batch != BATCH else None if self._interface.honours_padding else len(prompt)].append(index)
+            groups[index if self._batch != BATCH else None if self._interface.honours_padding else len(prompt)].append(
+                index
+            )
         results: list[list[int]] = [[] for _ in checked]
         for members in groups.values():
             for tokens in self._run(_request([checked[i] for i in members], seeds[members], steps, sampling), ends):
@@ -138,13 +146,17 @@ class Generator:
             if not prompt:
                 raise FeedError("a prompt is empty; give at least one token")
             if outside := [token for token in prompt if not 0 <= token < vocabulary]:
-                raise FeedError(f"token id {outside[0]} is out of range: the model's are 0 to {vocabulary - 1}; check the tokenizer")
+                raise FeedError(f"token id {outside[0]} is out of range (0 to {vocabulary - 1}); check the tokenizer")
         longest = max(map(len, lists), default=0)
         room = max(min(DEFAULT_NEW_TOKENS, self._context - longest), 1)
         steps = room if max_new_tokens is None else _whole("max_new_tokens", max_new_tokens, 0)
         if longest + steps > self._context:
             own = self._context == self._interface.max_context
-            limit = "the model's own context of {}; ask for fewer" if own else "max_context = {}; raise it, or ask for fewer"
+            limit = (
+                "the model's own context of {}; ask for fewer"
+                if own
+                else "max_context = {}; raise it, or ask for fewer"
+            )
             raise FeedError(f"{longest} prompt tokens and {steps} new ones exceed {limit.format(self._context)}")
         return lists, steps
 
@@ -176,7 +188,9 @@ class Generator:
         try:
             for tokens in self._last.run(request):
                 if any(tokens[row] < 0 for row in running):
-                    raise ModelError("the model's logits are not finite; if it is in float16, export it in bfloat16 or float32")
+                    raise ModelError(
+                        "the model's logits are not finite; if it is in float16, export it in bfloat16 or float32"
+                    )
                 yield {row: tokens[row] for row in running}
                 running = {row for row in running if tokens[row] not in ends}
                 if not running:
@@ -188,7 +202,9 @@ class Generator:
 
 
 def _seeds(seed: int | None, count: int) -> np.ndarray:
-    return np.array([secrets.randbits(32) if seed is None else _whole("seed", seed, 0) % 2**32 for _ in range(count)], np.int64)
+    return np.array(
+        [secrets.randbits(32) if seed is None else _whole("seed", seed, 0) % 2**32 for _ in range(count)], np.int64
+    )
 
 
 def _request(prompts: list[list[int]], seeds: np.ndarray, steps: int, sampling: Sampling) -> Request:

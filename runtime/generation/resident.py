@@ -21,7 +21,9 @@ from runtime.plan.scalar import Buffer
 class ResidentEngine:
     """Serves one batch size. Raises `Unsupported` at once if the model cannot stay on the device."""
 
-    def __init__(self, graph: Graph, interface: Interface, constants: Constants, *, batch: int, context: int, chunk: int) -> None:
+    def __init__(
+        self, graph: Graph, interface: Interface, constants: Constants, *, batch: int, context: int, chunk: int
+    ) -> None:
         self._graph, self._interface, self._constants, self._device = graph, interface, constants, constants.device
         self.batch, self._context, self._chunk = batch, context, chunk
         small = {LENGTHS: 2, "next": batch, "pads": batch, "seeds": batch, "settings": 3, "prompt": batch * chunk}
@@ -35,7 +37,9 @@ class ResidentEngine:
         found = next((step for step in self._steps[kind] if step[0].plan.dims.allows(sizes)), None)
         if found is None:
             target = self._device.target
-            made = plan_step(self._graph, self._interface, target, kind, context=self._context, chunk=self._chunk, example=sizes)
+            made = plan_step(
+                self._graph, self._interface, target, kind, context=self._context, chunk=self._chunk, example=sizes
+            )
             for buffer, size in made.plan.sizes.items():
                 if buffer.kind == "external" and buffer.key not in self._spans:
                     self._spans[buffer.key] = self._device.allocate(size)
@@ -57,7 +61,9 @@ class ResidentEngine:
     def run(self, request: Request, *, ahead: bool = True) -> Iterator[list[int]]:
         """Without `ahead`, no step is queued before its turn, so `logits` belongs to the token just given."""
         self._begin(request)
-        decode, prefill = (StepKind(self.batch, d, bool(request.pads.any()), request.sampling.filters) for d in (True, False))
+        decode, prefill = (
+            StepKind(self.batch, d, bool(request.pads.any()), request.sampling.filters) for d in (True, False)
+        )
         ring, length = self._spans["ring"], request.tokens.shape[1]
         for past in range(0, length, self._chunk):
             tokens = np.ascontiguousarray(request.tokens[:, past : past + self._chunk], np.int32)
@@ -81,7 +87,9 @@ class ResidentEngine:
         """Those of the step that was queued last."""
         executable, buffer = self._last
         assert isinstance(buffer.count, int)
-        return self._device.read(executable.spans[buffer], buffer.dtype.numpy(), (self.batch, buffer.count // self.batch))
+        return self._device.read(
+            executable.spans[buffer], buffer.dtype.numpy(), (self.batch, buffer.count // self.batch)
+        )
 
     def report(self) -> dict[str, Any]:
         plan = self._last[0].plan

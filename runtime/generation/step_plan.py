@@ -42,7 +42,14 @@ class StepPlan:
 
 
 def plan_step(
-    graph: Graph, interface: Interface, target: Target, kind: StepKind, *, context: int, chunk: int, example: Mapping[str, int]
+    graph: Graph,
+    interface: Interface,
+    target: Target,
+    kind: StepKind,
+    *,
+    context: int,
+    chunk: int,
+    example: Mapping[str, int],
 ) -> StepPlan:
     """Raises `Unsupported` if the step cannot stay on the device."""
     planner = Planner(graph, target, {PAST: context - 1, SEQUENCE: chunk}, example)
@@ -61,7 +68,9 @@ class _StepPlanner:
         return self._externals.setdefault(key, Buffer(self._program.target.storage(dtype), count, "external", key))
 
     def _pad(self, row: Dim) -> Scalar:
-        return scalar.load(self._external("pads", _INT32, self._kind.batch), row) if self._kind.padded else scalar.dim(0)
+        return (
+            scalar.load(self._external("pads", _INT32, self._kind.batch), row) if self._kind.padded else scalar.dim(0)
+        )
 
     def _input(self, value: ir.Value, port: Port) -> Tensor:
         dtype, sizes, shape = value.dtype, self._sizes, port_shape(port, self._sizes)
@@ -74,7 +83,9 @@ class _StepPlanner:
             tensor.cache = Cache(buffer, capacity, self._outputs[port.output])
             return tensor
         if port.role == "tokens":
-            return from_buffer(self._external("next" if self._kind.decode else "prompt", _INT32, expr.product(shape)), shape, dtype)
+            return from_buffer(
+                self._external("next" if self._kind.decode else "prompt", _INT32, expr.product(shape)), shape, dtype
+            )
 
         def element(at: Index) -> Scalar:
             if port.role == "mask":
@@ -139,24 +150,34 @@ class _StepPlanner:
                 raise Unsupported(f"output {cache.successor.name!r} does not grow by one slot a token")
             if tensor.cache is not cache:
                 fresh, buffer = self._program.result(tensor.shape, tensor.dtype)
-                self._program.copy(self._program.inline(tensor), buffer, lambda at: expr.ravel(at, tensor.shape))  # noqa: B023
+                self._program.copy(self._program.inline(tensor), buffer)
                 copies.append((fresh, cache))
         for fresh, cache in copies:
-            self._program.copy(fresh, cache.buffer, lambda at: expr.ravel(at, cache.capacity))  # noqa: B023
+            self._program.copy(fresh, cache.buffer, cache.capacity)
 
     def _sample(self, logits: Buffer, vocabulary: Dim) -> None:
         program, batch = self._program, self._kind.batch
         settings = self._external("settings", _FLOAT, 3)
-        read = {name: Function((), result=scalar.load(settings, slot)) for slot, name in enumerate(("temperature", "top_k", "top_p"))}
-        logit = reader({"row": batch, "token": vocabulary}, lambda row, token: scalar.load(logits, row * vocabulary + token))
+        read = {
+            name: Function((), result=scalar.load(settings, slot))
+            for slot, name in enumerate(("temperature", "top_k", "top_p"))
+        }
+        logit = reader(
+            {"row": batch, "token": vocabulary}, lambda row, token: scalar.load(logits, row * vocabulary + token)
+        )
         sizes = {"VOCABULARY": vocabulary}
         shares = min(max(program.bound(vocabulary) // 512, 1), 128)
         cuts = program.scratch(_INT32, batch)
-        best = {"best_scores": program.scratch(_FLOAT, batch * shares), "best_tokens": program.scratch(_INT32, batch * shares)}
+        best = {
+            "best_scores": program.scratch(_FLOAT, batch * shares),
+            "best_tokens": program.scratch(_INT32, batch * shares),
+        }
         if self._kind.filtered:
             threads, bits = 1024 if program.target.backend == "cuda" else 256, _SIGNIFICANT_BITS.get(logits.dtype, 32)
             arrays = {"cuts": Array(cuts, True)}
-            kernel = Kernel("portable/sample_cut.wgsl", "top-k and top-p", batch, threads, {"logit": logit, **read}, arrays, sizes)
+            kernel = Kernel(
+                "portable/sample_cut.wgsl", "top-k and top-p", batch, threads, {"logit": logit, **read}, arrays, sizes
+            )
             kernel.options, kernel.loop_turns = {"bits": bits}, (2 * bits + 2) * (vocabulary // threads + 12)
             program.steps.append(kernel)
         functions = {
@@ -165,9 +186,13 @@ class _StepPlanner:
             "seed": reader({"row": batch}, lambda row: scalar.load(self._external("seeds", _INT32, batch), row)),
             "position": reader({"row": batch}, lambda row: scalar.dim(self._sizes[TOTAL]) - self._pad(row)),
         }
-        arrays = {name: Array(buffer, True) for name, buffer in best.items()} | ({"cuts": Array(cuts)} if self._kind.filtered else {})
+        arrays = {name: Array(buffer, True) for name, buffer in best.items()} | (
+            {"cuts": Array(cuts)} if self._kind.filtered else {}
+        )
         options = {"shares": shares, "filtered": self._kind.filtered, "ring_steps": RING_STEPS}
-        program.steps.append(Kernel("portable/sample_pick.wgsl", "sample", batch * shares, 256, functions, arrays, sizes, options))
+        program.steps.append(
+            Kernel("portable/sample_pick.wgsl", "sample", batch * shares, 256, functions, arrays, sizes, options)
+        )
         arrays = {name: Array(buffer) for name, buffer in best.items()} | {
             "next_tokens": Array(self._external("next", _INT32, batch), True),
             "ring": Array(self._external("ring", _INT32, RING_STEPS * batch), True),

@@ -20,7 +20,8 @@ class SteppingEngine:
         self._logits = np.zeros(0)
 
     def run(self, request: Request) -> Iterator[list[int]]:
-        tokens, state, done = request.tokens, {}, 0
+        tokens, done = request.tokens, 0
+        state: dict[str, np.ndarray] = {}
         names = [self._interface.logits or "", *self._interface.state.values()]
         for _ in range(request.steps):
             # A model without state sees the whole sequence at every step.
@@ -28,7 +29,9 @@ class SteppingEngine:
             for start in range(done, tokens.shape[1], chunk):
                 end = min(start + chunk, tokens.shape[1])
                 mask = np.arange(end) >= request.pads[:, None]
-                logits, *presents = self._session.run(names, step_feeds(self._model, self._interface, tokens[:, start:end], mask, state))
+                logits, *presents = self._session.run(
+                    names, step_feeds(self._model, self._interface, tokens[:, start:end], mask, state)
+                )
                 state = dict(zip(self._interface.state, presents, strict=True))
             done = tokens.shape[1] if state else 0
             self._logits = logits[:, -1] if logits.ndim == 3 else logits

@@ -14,6 +14,10 @@ def is_resolved(shape: Shape | None) -> bool:
     return shape is not None and not any(symbol.name.startswith(UNRESOLVED) for symbol in expr.symbols(*shape))
 
 
+def _is_nonzero(dim: Dim) -> bool:
+    return expr.nonnegative(dim - 1) or expr.nonnegative(-dim - 1)
+
+
 class Mismatch(Exception):
     """Shapes cannot be what an op needs."""
 
@@ -53,13 +57,20 @@ class Dims:
 
     def _relate(self, zero: Dim, *, may_fix: bool = True) -> None:
         # A slice of a table stops at the table's end. If only the unclamped length fits, valid inputs stay inside it.
-        clamps = {
+        clamps: dict[Atom, Dim] = {
             atom: max(atom.args, key=lambda arg: isinstance(arg, Expr))
             for atom in expr.atoms(zero)
             if isinstance(atom, Call) and atom.function == "min" and any(isinstance(arg, int) for arg in atom.args)
         }
         if clamps and expr.substitute(zero, clamps) == 0:
             self.relations.update(clamps)
+            return
+        for call in (atom for atom in expr.atoms(zero) if isinstance(atom, Call) and atom.function != "floordiv"):
+            possible = [arg for arg in call.args if not _is_nonzero(expr.substitute(zero, {call: arg}))]
+            if len(possible) == 1:  # only one side of this minimum or maximum lets the equation hold
+                self.relations[call] = possible[0]
+                return self._relate(self.resolve(zero), may_fix=may_fix)
+        if any(isinstance(atom, Call) for atom in expr.atoms(zero)):
             return
         solutions = {}
         for atom in expr.symbols(zero):

@@ -188,6 +188,11 @@ def product(values: Iterable[Dim]) -> Dim:
     return total
 
 
+def fixed(shape: Iterable[Dim]) -> tuple[int, ...]:
+    """A shape that the caller knows to have no symbols."""
+    return tuple(evaluate(dim, {}) for dim in shape)
+
+
 def ceil_div(value: Dim, divisor: int) -> Dim:
     return (value + (divisor - 1)) // divisor
 

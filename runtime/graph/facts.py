@@ -20,7 +20,7 @@ Index = tuple[Any, ...]
 
 @dataclass(frozen=True)
 class Fact:
-    """`contents` is an object array if an element is symbolic. `view` maps an index to one in the node's first input."""
+    """`contents` is an object array if an element is symbolic. `view` maps an index into the node's first input."""
 
     dtype: ir.DataType | None
     shape: Shape | None

@@ -82,7 +82,9 @@ class HostRegion:
         except Exception as error:  # onnxruntime's exceptions share no narrower base
             raise HostError(error) from error
         bfloat16 = ir.DataType.BFLOAT16.numpy()
-        return [array.astype(bfloat16) if narrow else array for array, narrow in zip(results, self._narrow, strict=True)]
+        return [
+            array.astype(bfloat16) if narrow else array for array, narrow in zip(results, self._narrow, strict=True)
+        ]
 
 
 def _declare(value: ir.Value, dtype: ir.DataType | None) -> onnx.ValueInfoProto:
@@ -123,4 +125,6 @@ def _widen(graph: onnx.GraphProto, types: frozenset[ir.DataType]) -> None:
                 _widen(attribute.g, types)
     for tensor in tensors:
         if tensor.data_type in types:
-            tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor).astype(np.float32), tensor.name))
+            tensor.CopyFrom(
+                onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor).astype(np.float32), tensor.name)
+            )

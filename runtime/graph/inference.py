@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -13,7 +14,7 @@ from runtime.errors import ModelError
 from runtime.graph import expr
 from runtime.graph.dims import UNRESOLVED, Dims, Mismatch, is_resolved
 from runtime.graph.expr import Dim
-from runtime.graph.facts import FOLD_LIMIT, Fact, Facts, Op, Unknown
+from runtime.graph.facts import FOLD_LIMIT, Fact, Facts, Op, Unknown, tidy
 from runtime.graph.rules import apply_rule
 
 _ROUNDS = 6
@@ -21,7 +22,7 @@ _ROUNDS = 6
 
 def constant_fact(tensor: ir.TensorProtocol) -> Fact:
     small = tensor.size <= FOLD_LIMIT and not tensor.dtype.is_string()
-    return Fact(tensor.dtype, tensor.shape.numpy(), tensor.numpy() if small else None)  # type: ignore[attr-defined]
+    return Fact(tensor.dtype, tuple(tensor.shape.numpy()), tensor.numpy() if small else None)
 
 
 def declared_dims(value: ir.Value) -> list[int | str]:
@@ -65,7 +66,13 @@ class Analysis:
                 found = apply_rule(op)
             except Unknown:
                 found = self._guess(op)
-        self.facts.update(zip(node.outputs, found, strict=False))
+        self.facts.update(zip(node.outputs, map(self._resolved, found), strict=False))
+
+    def _resolved(self, fact: Fact) -> Fact:
+        """Exporters write clamps and related symbols into shape arithmetic too."""
+        if not self.dims.relations or fact.dtype is None or fact.contents is None or fact.contents.dtype != object:
+            return fact
+        return replace(fact, contents=tidy(np.frompyfunc(self.dims.resolve, 1, 1)(fact.contents), fact.dtype))
 
     def shape(self, value: ir.Value) -> expr.Shape:
         shape = self.facts[value].shape
@@ -113,7 +120,9 @@ def _infer_with_onnx(
         types[value.name or ""] = onnx.helper.make_tensor_type_proto(fact.dtype, dims)
         if fact.constant is not None:
             contents[value.name or ""] = onnx.numpy_helper.from_array(fact.constant)
-    if any(attribute.type in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS) for attribute in op.node.attributes.values()):
+    if any(
+        attribute.type in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS) for attribute in op.node.attributes.values()
+    ):
         return {}
     try:
         schema = onnx.defs.get_schema(op.node.op_type, model.opset_imports.get(op.node.domain, 1), op.node.domain)

@@ -31,7 +31,9 @@ class DiskTensor(ir.ExternalTensor):
         if self.dtype.bitwidth < 8:
             return super().numpy()
         start = self.offset or 0
-        return np.asarray(self.mapping[start : start + self.nbytes]).view(self.dtype.numpy()).reshape(self.shape.numpy())
+        return (
+            np.asarray(self.mapping[start : start + self.nbytes]).view(self.dtype.numpy()).reshape(self.shape.numpy())
+        )
 
     def __array__(self, dtype: Any = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)
@@ -113,7 +115,9 @@ def _lift_constants(graph: ir.Graph) -> None:
         tensor = ir.convenience.get_const_tensor(old)
         if tensor is None or old.is_graph_output():
             continue
-        new = ir.Value(name=old.name, const_value=tensor, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape))
+        new = ir.Value(
+            name=old.name, const_value=tensor, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy())
+        )
         old.replace_all_uses_with(new)
         graph.remove(node, safe=True)
         graph.register_initializer(new)

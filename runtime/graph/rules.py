@@ -23,7 +23,7 @@ INT64 = ir.DataType.INT64
 
 
 def is_small(shape: Shape) -> bool:
-    return all(isinstance(dim, int) for dim in shape) and math.prod(shape) <= FOLD_LIMIT  # type: ignore[arg-type, operator]
+    return all(isinstance(dim, int) for dim in shape) and math.prod(expr.fixed(shape)) <= FOLD_LIMIT
 
 
 def _known(op: Op, shape: Shape) -> list[np.ndarray] | None:
@@ -33,7 +33,7 @@ def _known(op: Op, shape: Shape) -> list[np.ndarray] | None:
 
 
 def _fact(dtype: ir.DataType, shape: Shape, contents: object = None) -> list[Fact]:
-    return [Fact(dtype, shape, None if contents is None else tidy(contents, dtype).reshape(shape))]  # type: ignore[arg-type]
+    return [Fact(dtype, shape, None if contents is None else tidy(contents, dtype).reshape(expr.fixed(shape)))]
 
 
 def _view_fact(op: Op, view: View) -> Fact:
@@ -42,10 +42,10 @@ def _view_fact(op: Op, view: View) -> Fact:
     if contents is None or not is_small(shape):
         return Fact(op.dtype(), shape, None, source)
     if op.node.op_type not in RESHAPES:
-        at = source(tuple(np.indices(shape, sparse=True)))  # type: ignore[arg-type]
+        at = source(tuple(np.indices(expr.fixed(shape), sparse=True)))
         if any(np.asarray(position).dtype == object for position in at):
             return Fact(op.dtype(), shape, None, source)
-        contents = np.broadcast_to(contents[at], shape) if 0 not in shape else np.empty(shape)  # type: ignore[arg-type]
+        contents = np.broadcast_to(contents[at], expr.fixed(shape)) if 0 not in shape else np.empty(0)
     return replace(_fact(op.dtype(), shape, contents)[0], view=source)
 
 
@@ -61,9 +61,11 @@ def _elementwise(op: Op, row: str) -> list[Fact]:
 def _cast(op: Op) -> list[Fact]:
     dtype = op.dtype(1) if op.has(1) else ir.DataType(op.required("to"))
     contents = op.fact(0).contents
-    if dtype.is_string() or dtype.bitwidth < 16 and dtype != ir.DataType.BOOL:
-        contents = None
-    elif op.fact(0).constant is None and dtype not in (INT64, ir.DataType.INT32):
+    if (
+        dtype.is_string()
+        or (dtype.bitwidth < 16 and dtype != ir.DataType.BOOL)
+        or (op.fact(0).constant is None and dtype not in (INT64, ir.DataType.INT32))
+    ):
         contents = None
     return _fact(dtype, op.shape(), contents)
 
@@ -109,7 +111,7 @@ def _gather_nd(op: Op) -> list[Fact]:
 
 def _constant_of_shape(op: Op) -> list[Fact]:
     shape, fill = tuple(op.values(0)), op.attr("value", ir.tensor(np.zeros(1, np.float32)))
-    return _fact(fill.dtype, shape, np.full(shape, fill.numpy().reshape(())) if is_small(shape) else None)
+    return _fact(fill.dtype, shape, np.full(expr.fixed(shape), fill.numpy().reshape(())) if is_small(shape) else None)
 
 
 def _range(op: Op) -> list[Fact]:
@@ -121,7 +123,7 @@ def _range(op: Op) -> list[Fact]:
     else:
         count = max(math.ceil((stop - start) / step), 0)
     known = is_small((count,)) and (not isinstance(start, expr.Expr) or count == 1)
-    return _fact(op.dtype(), (count,), np.array([start + i * step for i in range(count)], object) if known else None)  # type: ignore[arg-type]
+    return _fact(op.dtype(), (count,), [start + i * step for i in range(*expr.fixed([count]))] if known else None)
 
 
 def _reduce(op: Op, dtype: ir.DataType | None = None) -> list[Fact]:
@@ -256,7 +258,9 @@ RULES: dict[str, Callable[[Op], list[Fact]]] = {
     **dict.fromkeys(("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"), _norm),
     **dict.fromkeys(("CumSum", "LogSoftmax", "LpNormalization", "RotaryEmbedding", "Softmax", "Trilu"), _same),
     **dict.fromkeys(("ScatterElements", "ScatterND", "TensorScatter"), _same),
-    **dict.fromkeys((f"{MICROSOFT}.{name}" for name in ("BiasGelu", "FastGelu", "QuickGelu", "RotaryEmbedding")), _same),
+    **dict.fromkeys(
+        (f"{MICROSOFT}.{name}" for name in ("BiasGelu", "FastGelu", "QuickGelu", "RotaryEmbedding")), _same
+    ),
 }
 
 

@@ -126,7 +126,8 @@ def _slice_bound(op: Op, bound: Dim, extent: Dim, step: int) -> Dim:
 def _slice(op: Op) -> list[View]:
     source, starts, ends = op.shape(), op.ints(1, "starts") or [], op.ints(2, "ends") or []
     axes, steps = op.ints(3, "axes") or range(len(starts)), op.ints(4) or [1] * len(starts)
-    shape, lines = list(source), [(0, 1)] * len(source)
+    shape = list(source)
+    lines: list[tuple[Dim, int]] = [(0, 1)] * len(source)
     for given, start, end, step in zip(axes, starts, ends, steps, strict=True):
         if not isinstance(step, int):
             raise Unknown

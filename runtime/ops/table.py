@@ -16,7 +16,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Elementwise:
-    """`source` is keyed by the kinds of the last operand that it serves. `attributes` are passed as further operands."""
+    """`source` is keyed by the kinds of the last operand that it serves. `attributes` become further operands."""
 
     numpy: Callable[..., Any]
     source: dict[str, str]
@@ -81,7 +81,9 @@ ELEMENTWISE = {
     ),
     "IsNaN": Elementwise(np.isnan, {"f": "is_nan({0})"}, predicate=True),
     "LeakyRelu": Elementwise(
-        lambda x, a: np.where(x < 0, a * x, x), {"f": "select({0}, {1} * {0}, {0} < 0.0f)"}, attributes=(("alpha", 0.01),)
+        lambda x, a: np.where(x < 0, a * x, x),
+        {"f": "select({0}, {1} * {0}, {0} < 0.0f)"},
+        attributes=(("alpha", 0.01),),
     ),
     "Less": Elementwise(np.less, {"fi": "{0} < {1}"}, predicate=True),
     "LessOrEqual": Elementwise(np.less_equal, {"fi": "{0} <= {1}"}, predicate=True),
@@ -103,7 +105,9 @@ ELEMENTWISE = {
     "Softplus": Elementwise(lambda x: np.logaddexp(x, 0), {"f": "softplus({0})"}),
     "Sqrt": Elementwise(np.sqrt, {"f": "sqrt({0})"}),
     "Sub": Elementwise(np.subtract, {"fi": "{0} - {1}"}),
-    "Swish": Elementwise(lambda x, a: x * _sigmoid(a * x), {"f": "{0} * sigmoid({1} * {0})"}, attributes=(("alpha", 1.0),)),
+    "Swish": Elementwise(
+        lambda x, a: x * _sigmoid(a * x), {"f": "{0} * sigmoid({1} * {0})"}, attributes=(("alpha", 1.0),)
+    ),
     "Tanh": Elementwise(np.tanh, {"f": "hyperbolic({0})"}),
     "Where": Elementwise(np.where, {"fib": "select({2}, {1}, {0})"}),
     "Xor": Elementwise(np.logical_xor, {"b": "{0} != {1}"}),

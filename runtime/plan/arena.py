@@ -9,7 +9,10 @@ from runtime.plan.scalar import Buffer
 
 
 def assign(
-    touched: Sequence[Iterable[Buffer]], sizes: Mapping[Buffer, int], inputs: Iterable[Buffer], outputs: Collection[Buffer]
+    touched: Sequence[Iterable[Buffer]],
+    sizes: Mapping[Buffer, int],
+    inputs: Iterable[Buffer],
+    outputs: Collection[Buffer],
 ) -> tuple[dict[Buffer, int], int]:
     """Offsets and the arena's size. `touched` lists each launch's buffers; `sizes` are aligned."""
     timeline = [list(inputs), *map(list, touched), list(outputs)]

@@ -81,7 +81,9 @@ class _Source:
         if function.result is not None:
             returns = "f32" if function.result.kind == "f" else "i32"
             body.lines.append(f"return {returns}({body.scalar(function.result)});")
-        parameters = [(index, "i32") for index in function.indices] + [(a.data, _KINDS[a.kind]) for a in function.arguments]
+        parameters = [(index, "i32") for index in function.indices] + [
+            (a.data, _KINDS[a.kind]) for a in function.arguments
+        ]
         text = "".join(f"    {line}\n" for line in body.lines)
         if self.cuda:
             return f"  auto {name} = [&]({', '.join(f'{kind} {each}' for each, kind in parameters)}) {{\n{text}  }};"

@@ -1,4 +1,4 @@
-"""Fewer launches: drop unread steps, join maps, and move norms and elementwise work into the matrix products beside them."""
+"""Fewer launches: drop unread steps, join maps, and move norms and elementwise work into the products beside them."""
 
 from __future__ import annotations
 
@@ -57,7 +57,12 @@ def _joined(first: Kernel, second: Kernel, target: Target) -> Kernel | None:
 
 def _rebuilt(kernel: Kernel, change: scalar.Substitution) -> tuple[Store, ...]:
     return tuple(
-        Store(store.buffer, change.dim(store.offset), change.scalar(store.value), store.condition and change.scalar(store.condition))
+        Store(
+            store.buffer,
+            change.dim(store.offset),
+            change.scalar(store.value),
+            store.condition and change.scalar(store.condition),
+        )
         for store in kernel.functions["element"].stores
     )
 
@@ -103,11 +108,17 @@ def _absorb(product: Product, kernel: Kernel, target: Target) -> bool:
             shifts.append(shift)
         return scalar.argument(f"a{shifts.index(shift)}")
 
-    rebuilt = scalar.Substitution({expr.as_atom(expr.index("i", kernel.sizes["COUNT"])): row * columns + column}, on_load)
+    rebuilt = scalar.Substitution(
+        {expr.as_atom(expr.index("i", kernel.sizes["COUNT"])): row * columns + column}, on_load
+    )
     stores = _rebuilt(kernel, rebuilt)
     parts = tuple(shift for shift in shifts if isinstance(shift, int) and 0 <= shift <= product.n - columns)
     if not parts or len(parts) != len(shifts) or len(parts) > (_MAX_PARTS if product.is_matvec else 1):
         return False
     arguments = tuple(scalar.argument(f"a{slot}") for slot in range(len(parts)))
-    product.fused, product.parts, product.columns = Function(("row", "column"), arguments, stores=stores), parts, columns
+    product.fused, product.parts, product.columns = (
+        Function(("row", "column"), arguments, stores=stores),
+        parts,
+        columns,
+    )
     return True

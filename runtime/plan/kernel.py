@@ -96,7 +96,9 @@ class PlainNorm:
 def map_kernel(label: str, count: Dim, stores: Callable[[Dim], Iterable[Store]]) -> Kernel:
     """One invocation for each of `count` elements."""
     functions = {"element": writer({"i": count}, stores, kinds="")}
-    return Kernel("portable/map.wgsl", label, expr.ceil_div(count, MAP_THREADS), MAP_THREADS, functions, sizes={"COUNT": count})
+    return Kernel(
+        "portable/map.wgsl", label, expr.ceil_div(count, MAP_THREADS), MAP_THREADS, functions, sizes={"COUNT": count}
+    )
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,9 @@ class _Call:
         self.reach = min(self.program.bound(self.bound), geometry.window or 1 << 31)  # the most keys that a query sees
         self.present_shape = site.results[1].shape or ()
         caches = (Slot.PAST_KEY, Slot.PAST_VALUE, Slot.TOTAL)
-        self.tensors = {slot: self.program.inline(t) for slot in Slot if slot not in caches and (t := site.optional(slot))}
+        self.tensors = {
+            slot: self.program.inline(t) for slot in Slot if slot not in caches and (t := site.optional(slot))
+        }
         if not self.program.dims.holds(self.bound - self.sequence):
             raise Mismatch("total_sequence_length is less than the number of new tokens")
         if geometry.rotary and not self.program.dims.holds(self.tensors[Slot.COS].shape[0] - self.bound):
@@ -62,12 +64,17 @@ class _Call:
 
     def total(self, b: Dim) -> Scalar:
         """The keys of request `b`, new ones included."""
-        last = self.program.index(self.tensors[Slot.SEQLENS_K].reshaped((b,), (self.batch,)), self.bound, self.site.node)
+        last = self.program.index(
+            self.tensors[Slot.SEQLENS_K].reshaped((b,), (self.batch,)), self.bound, self.site.node
+        )
         return scalar.dim(last + 1)
 
     def fresh(self, b: Dim) -> Scalar:
         """The new tokens of request `b` that are not padding on the right."""
-        most, given = scalar.apply("Min", self.total(b), scalar.dim(self.sequence)), self.tensors.get(Slot.QUERY_SEQLENS)
+        most, given = (
+            scalar.apply("Min", self.total(b), scalar.dim(self.sequence)),
+            self.tensors.get(Slot.QUERY_SEQLENS),
+        )
         return scalar.apply("Max", scalar.apply("Min", given.at((b,)), most), scalar.dim(0)) if given else most
 
     def _present(self, slot: Slot, output: int) -> tuple[Tensor, Buffer, Dim]:
@@ -84,13 +91,15 @@ class _Call:
                 return scalar.constant(0)
             length = scalar.apply("Min", self.total(at[0]) - self.fresh(at[0]), scalar.dim(past.shape[2]))
             inside = scalar.apply("Less", scalar.dim(at[2]), length)
-            return scalar.apply("Where", inside, past.at((*at[:2], expr.clamp(at[2], past.shape[2]), at[3])), scalar.constant(0))
+            return scalar.apply(
+                "Where", inside, past.at((*at[:2], expr.clamp(at[2], past.shape[2]), at[3])), scalar.constant(0)
+            )
 
         if past is not None:
             self.program.inline(past)
         if (past is not None and past.count != 0) or self.site.is_used(output):
             copy = Tensor(self.present_shape, self.geometry.dtype, kept, label="copy of the cache")
-            self.program.copy(copy, buffer, lambda at: expr.ravel(at, self.present_shape))
+            self.program.copy(copy, buffer)
         return present, buffer, self.present_shape[2]
 
     def _position(self, b: Dim, s: Dim) -> Dim:
@@ -118,7 +127,9 @@ class _Call:
             return self.tensors[Slot.COS].at(at), self.tensors[Slot.SIN].at(at)
 
         width = 0 if slot == Slot.VALUE else geometry.rotary
-        return rotated(lambda c: source.at((b, s, head * geometry.head_size + c)), table, d, width, geometry.interleaved)
+        return rotated(
+            lambda c: source.at((b, s, head * geometry.head_size + c)), table, d, width, geometry.interleaved
+        )
 
     def cache_offset(self, which: int, b: Dim, head: Dim, t: Dim, d: Dim) -> Dim:
         return ((b * self.geometry.kv_heads + head) * self.presents[which][2] + t) * self.geometry.head_size + d
@@ -132,7 +143,9 @@ class _Call:
             b, s, head, d = expr.unravel(i, shape)
             kv = expr.minimum(head, geometry.kv_heads - 1)
             t = scalar.as_index(self.total(b) - self.fresh(b) + scalar.dim(s), self.bound)
-            real = scalar.apply("And", scalar.less(head, geometry.kv_heads), scalar.apply("Less", scalar.dim(s), self.fresh(b)))
+            real = scalar.apply(
+                "And", scalar.less(head, geometry.kv_heads), scalar.apply("Less", scalar.dim(s), self.fresh(b))
+            )
             return [Store(query, i, self.new(Slot.QUERY, b, s, head, d))] + [
                 Store(self.presents[which][1], self.cache_offset(which, b, kv, t, d), self.new(slot, b, s, kv, d), real)
                 for which, slot in enumerate((Slot.KEY, Slot.VALUE))
@@ -143,7 +156,9 @@ class _Call:
     def kernel(self, template: str, route: str, groups: Dim, threads: int) -> Kernel:
         """A kernel that can read lengths, the bias and the sinks."""
         geometry, bias, sink = self.geometry, self.tensors.get(Slot.BIAS), self.tensors.get(Slot.SINK)
-        functions = {name: reader({"b": self.batch}, read) for name, read in (("total", self.total), ("fresh", self.fresh))}
+        functions = {
+            name: reader({"b": self.batch}, read) for name, read in (("total", self.total), ("fresh", self.fresh))
+        }
         scores = {"b": self.batch, "h": geometry.heads, "s": self.sequence, "t": self.bound}
         if bias is not None:
             functions["bias"] = reader(scores, lambda *at: bias.broadcast(at, tuple(scores.values())))
@@ -169,7 +184,9 @@ class _Call:
             buffer = self.presents[which][1]
             kernel.functions[name] = reader(cache, lambda *at: scalar.load(buffer, self.cache_offset(which, *at)))  # noqa: B023
         tokens = self.token_extents()
-        kernel.functions["query"] = reader(tokens, lambda *at: scalar.load(query, expr.ravel(at, tuple(tokens.values()))))
+        kernel.functions["query"] = reader(
+            tokens, lambda *at: scalar.load(query, expr.ravel(at, tuple(tokens.values())))
+        )
 
     def token_extents(self) -> dict[str, Dim]:
         return {"b": self.batch, "s": self.sequence, "h": self.geometry.heads, "d": self.geometry.head_size}
@@ -181,15 +198,29 @@ class _Call:
 
 def _cuda_decode(call: _Call, regions: dict[str, Buffer], out: Buffer, splits: int) -> None:
     geometry, tiles = call.geometry, routes.decode_head_tiles(call.geometry)
-    kernel = call.kernel("cuda/split_decode.cu", "split_decode", call.batch * geometry.kv_heads * tiles * splits, DECODE_THREADS)
-    call.with_arrays(kernel, appends=True, out=Array(out, True), **{name: Array(b, True) for name, b in regions.items()})
+    kernel = call.kernel(
+        "cuda/split_decode.cu", "split_decode", call.batch * geometry.kv_heads * tiles * splits, DECODE_THREADS
+    )
+    call.with_arrays(
+        kernel, appends=True, out=Array(out, True), **{name: Array(b, True) for name, b in regions.items()}
+    )
     for name, slot in (("query", Slot.QUERY), ("key", Slot.KEY), ("value", Slot.VALUE)):
-        extents = {"b": call.batch, "h": geometry.heads if slot == Slot.QUERY else geometry.kv_heads, "d": geometry.head_size}
+        extents = {
+            "b": call.batch,
+            "h": geometry.heads if slot == Slot.QUERY else geometry.kv_heads,
+            "d": geometry.head_size,
+        }
         kernel.functions[name] = reader(extents, lambda b, h, d: call.new(slot, b, 0, h, d))  # noqa: B023
     lengths = scalar.buffers_of(*kernel.functions["total"].scalars(), *kernel.functions["fresh"].scalars())
     # The cache can be read before the previous kernel ends if no kernel of this step writes it or its lengths.
     early = not lengths and all(present.cache is not None for present, _, _ in call.presents)
-    kernel.options |= {"splits": splits, "head_tiles": tiles, "lanes": _decode_lanes(geometry), "depth": _decode_depth(geometry), "early": early}
+    kernel.options |= {
+        "splits": splits,
+        "head_tiles": tiles,
+        "lanes": _decode_lanes(geometry),
+        "depth": _decode_depth(geometry),
+        "early": early,
+    }
 
 
 def _decode_lanes(geometry: Geometry) -> int:
@@ -202,7 +233,9 @@ def _decode_depth(geometry: Geometry) -> int:
 
 def _portable_decode(call: _Call, regions: dict[str, Buffer], out: Buffer, splits: int) -> None:
     geometry, partials = call.geometry, regions["partials"]
-    kernel = call.kernel("portable/split_decode.wgsl", "split_decode", call.batch * geometry.kv_heads * splits, _PORTABLE_KEYS)
+    kernel = call.kernel(
+        "portable/split_decode.wgsl", "split_decode", call.batch * geometry.kv_heads * splits, _PORTABLE_KEYS
+    )
     call.with_readers(kernel, regions["query"])
     kernel.arrays, kernel.options["splits"] = {"partials": Array(partials, True)}, splits
     kernel.loop_turns = (call.reach // (_PORTABLE_KEYS * splits) + 2) * (geometry.head_size + 56)
@@ -220,9 +253,13 @@ def _lower(site: Site) -> list[Tensor | None]:
     call, cuda = _Call(site, geometry), route.backend == "cuda"
     fused = cuda and route.name == "split_decode"
     tile = _decode_depth(geometry) * DECODE_THREADS // _decode_lanes(geometry) if fused else _PORTABLE_KEYS
-    splits = routes.split_count(geometry, program.target, batch=program.bound(call.batch), context=call.reach, tile=tile)
+    splits = routes.split_count(
+        geometry, program.target, batch=program.bound(call.batch), context=call.reach, tile=tile
+    )
     regions = {
-        region.name: Buffer(program.target.storage(region.dtype), region.count, "persistent" if region.persistent else "scratch")
+        region.name: Buffer(
+            program.target.storage(region.dtype), region.count, "persistent" if region.persistent else "scratch"
+        )
         for region in routes.recipe(route, geometry, batch=call.batch, sequence=call.sequence, splits=splits)
     }
     result, out = program.result(site.shape, site.dtype)

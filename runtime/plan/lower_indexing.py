@@ -33,11 +33,15 @@ def _concat(site: Site) -> Tensor:
             return pick(index[axis], [(piece.shape[axis], partial(read, piece)) for piece in pieces])
 
         return site.moved(at, pieces)
-    buffer, layout = (cache.buffer, cache.capacity) if cache and grows else (program.scratch(site.dtype, expr.product(site.shape)), site.shape)
+    buffer, layout = (
+        (cache.buffer, cache.capacity)
+        if cache and grows
+        else (program.scratch(site.dtype, expr.product(site.shape)), site.shape)
+    )
     start: Dim = 0
     for piece in pieces:
         if not (grows and piece is pieces[0]):  # state is appended to in place
-            program.copy(program.inline(piece), buffer, lambda at: expr.ravel(with_axis(at, axis, at[axis] + start), layout))  # noqa: B023
+            program.copy(program.inline(piece), buffer, layout, with_axis([0] * len(layout), axis, start))
         start = start + piece.shape[axis]
     result = from_buffer(buffer, site.shape, site.dtype, layout)
     result.cache = cache if grows else None
@@ -72,7 +76,9 @@ def _nd_index(site: Site, at: Index) -> Index:
     extents = site.op.shape()[batch : batch + depth]
     values = [picks.at((*at[:outer], slot)) for slot in range(depth)]
     # Columns of one fed tensor have different limits, so only a single column is checked on the host.
-    picked = [site.program.index(v, size, site.node, checked=depth == 1) for v, size in zip(values, extents, strict=True)]
+    picked = [
+        site.program.index(v, size, site.node, checked=depth == 1) for v, size in zip(values, extents, strict=True)
+    ]
     return (*at[:batch], *picked, *at[outer:])
 
 
@@ -83,7 +89,7 @@ def _scatter(site: Site, updates: Tensor, destination: Callable[[Index], Index],
     result, buffer = program.result(site.shape, site.dtype)
     for tensor in filter(None, (site.input(0), updates, indices)):
         program.inline(tensor)
-    program.copy(site.input(0), buffer, lambda at: expr.ravel(at, site.shape))
+    program.copy(site.input(0), buffer)
 
     def stores(i: Dim) -> list[Store]:
         at = expr.unravel(i, updates.shape)
@@ -129,7 +135,9 @@ def _pad(site: Site) -> Tensor:
         shifted = [position - before for position, (before, _) in zip(index, amounts, strict=True)]
         inside = scalar.constant(mode == "edge" or source.count != 0, "b")
         for position, size in zip(shifted, source.shape, strict=True) if mode == "constant" else ():
-            inside = scalar.apply("And", inside, scalar.apply("And", scalar.less(-1, position), scalar.less(position, size)))
+            inside = scalar.apply(
+                "And", inside, scalar.apply("And", scalar.less(-1, position), scalar.less(position, size))
+            )
         return scalar.select(
             inside,
             lambda: source.at(tuple(map(expr.clamp, shifted, source.shape))),
@@ -183,7 +191,11 @@ def _rotary(site: Site) -> Tensor:
             row: Index = (0 if cos.shape[0] == 1 else b, s)
         else:
             given = len(positions.shape) == 2
-            position = positions.broadcast((b, s), (site.shape[0], site.shape[-2])) if given else positions.reshaped((), ()) + scalar.dim(s)
+            position = (
+                positions.broadcast((b, s), (site.shape[0], site.shape[-2]))
+                if given
+                else positions.reshaped((), ()) + scalar.dim(s)
+            )
             row = (site.program.index(position, cos.shape[0], site.node),)
         return rotated(
             lambda channel: source.at((*index[:-1], index[-1] - d + channel)),

@@ -24,7 +24,7 @@ Weight = Buffer | Callable[[Dim, Dim], Scalar]
 def _weight_of(site: Site, node: ir.Node) -> np.ndarray | None:
     """A product's weight as `[n, k]`, if it is a constant matrix."""
     array = site.planner.graph.array(node.inputs[1]) if op_name(node) in ("MatMul", "Gemm") else None
-    if array is None or array.ndim != 2 or array.size == 0 or node.attributes.get_int("transA", 0):
+    if array is None or array.ndim != 2 or array.size == 0 or node.attributes.get_int("transA"):
         return None
     return array if node.attributes.get_int("transB", 0) else array.T
 
@@ -73,7 +73,9 @@ def _of_activations(site: Site, transposed: Sequence[bool] = (False, False)) -> 
     def element(tensor: Tensor, flip: bool, batch: Dim, i: Dim, j: Dim) -> Scalar:
         if len(tensor.shape) == 1:
             return tensor.at((i + j,))
-        return tensor.broadcast((*expr.unravel(batch, batches), *((j, i) if flip else (i, j))), (*batches, *tensor.shape[-2:]))
+        return tensor.broadcast(
+            (*expr.unravel(batch, batches), *((j, i) if flip else (i, j))), (*batches, *tensor.shape[-2:])
+        )
 
     if k == 1 and min(len(a.shape), len(b.shape)) > 1 and not any(transposed):  # an outer product
         return site.computed(lambda at: a.broadcast(at, site.shape) * b.broadcast(at, site.shape), [a, b])
@@ -94,7 +96,9 @@ def _matmul(site: Site) -> Tensor:
     if not site.dtype.is_floating_point():
         raise Unsupported("no kernel multiplies integer matrices")
     weight, attr = _weight_of(site, site.node), site.op.attr
-    product = _of_activations(site, (attr("transA", 0), attr("transB", 0))) if weight is None else _with_weight(site, weight)
+    product = (
+        _of_activations(site, (attr("transA", 0), attr("transB", 0))) if weight is None else _with_weight(site, weight)
+    )
     return _scaled(site, product, site.optional(2), attr("alpha", 1.0), attr("beta", 1.0))
 
 
@@ -133,7 +137,9 @@ def _dequantiser(site: Site, slots: tuple[int, int, int], n: int, k: int, block:
         if packed_zero is not None:
             zero = packed_zero(column * zero_row + at[1])
         else:
-            zero = scalar.constant(1 << (width - 1)) if zeros is None else site.input(slots[2]).reshaped(at, (n, blocks))
+            zero = (
+                scalar.constant(1 << (width - 1)) if zeros is None else site.input(slots[2]).reshaped(at, (n, blocks))
+            )
         return (level(column * row + depth) - zero) * scales.reshaped(at, (n, blocks))
 
     return element
@@ -151,7 +157,9 @@ def _matmul_nbits(site: Site) -> Tensor:
 def _gather_quantized(site: Site) -> Tensor:
     op, picks = site.op, site.input(1)
     rows, width = op.shape()[0], site.shape[-1]
-    plain = len(op.shape()) == 2 and op.axis(op.attr("gather_axis", 0)) == 0 and op.axis(op.attr("quantize_axis", 1)) == 1
+    plain = (
+        len(op.shape()) == 2 and op.axis(op.attr("gather_axis", 0)) == 0 and op.axis(op.attr("quantize_axis", 1)) == 1
+    )
     if not plain or not isinstance(rows, int) or not isinstance(width, int):
         raise Unsupported("no kernel gathers other than whole rows of a matrix")
     element = _dequantiser(site, (0, 2, 3), rows, width, op.attr("block_size", 128))

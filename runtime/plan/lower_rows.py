@@ -55,7 +55,9 @@ class Rows:
 
         return writer({"row": self.count, "column": self.width}, stores, kind)
 
-    def kernel(self, program: Program, name: str, label: str, functions: dict[str, Function], **options: object) -> Kernel:
+    def kernel(
+        self, program: Program, name: str, label: str, functions: dict[str, Function], **options: object
+    ) -> Kernel:
         """Add a kernel with a workgroup for each row."""
         threads = min(256, max(32, 1 << math.ceil(math.log2(max(program.bound(self.width) // 4, 1)))))
         kernel = Kernel(f"portable/{name}.wgsl", label, self.count, threads, functions, options=options)
@@ -78,7 +80,9 @@ def _reduce(site: Site) -> Tensor:
 
     def before(at: Index) -> Scalar:
         value = scalar.convert(source.at(at), kind)
-        return value * value if entry.before == "Square" else scalar.apply(entry.before, value) if entry.before else value
+        return (
+            value * value if entry.before == "Square" else scalar.apply(entry.before, value) if entry.before else value
+        )
 
     def after(total: Scalar) -> Scalar:
         if entry.after == "Mean":
@@ -92,11 +96,16 @@ def _reduce(site: Site) -> Tensor:
         total = element.result * scalar.dim(rows.width)  # the length of a mask of ones needs no kernel
         return site.computed(lambda _: after(total), [])
     result, buffer = program.result(site.shape, site.dtype)
-    functions = {"element": element, "put": writer({"row": rows.count}, lambda row, x: [Store(buffer, row, after(x))], kind)}
+    functions = {
+        "element": element,
+        "put": writer({"row": rows.count}, lambda row, x: [Store(buffer, row, after(x))], kind),
+    }
     serial = program.bound(rows.width) <= _SERIAL_WIDTH
     combine, idempotent = ELEMENTWISE[entry.combine].snippet(kind), entry.combine in ("Min", "Max")
     options = {"combine": combine, "start": None if idempotent else entry.start, "serial": serial}
-    kernel = rows.kernel(program, "reduce", site.node.op_type, functions, type="f32" if kind == "f" else "whole", **options)
+    kernel = rows.kernel(
+        program, "reduce", site.node.op_type, functions, type="f32" if kind == "f" else "whole", **options
+    )
     if serial:
         _per_invocation(kernel, rows.count)
     return result
@@ -117,11 +126,17 @@ def _stored_type(site: Site) -> ir.DataType:
     users = site.node.outputs[0].consumers()
     if site.planner.graph.uses[site.node.outputs[0]] == 1 and len(users) == 1 and users[0].op_type == "Cast":
         wanted = ir.DataType(users[0].attributes["to"].as_int())
-        return wanted if wanted in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) and site.dtype == ir.DataType.FLOAT else site.dtype
+        return (
+            wanted
+            if wanted in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) and site.dtype == ir.DataType.FLOAT
+            else site.dtype
+        )
     return site.dtype
 
 
-def _normalise(site: Site, source: Tensor, gain: Tensor, bias: Tensor | None, *, centred: bool, epsilon: float) -> Tensor:
+def _normalise(
+    site: Site, source: Tensor, gain: Tensor, bias: Tensor | None, *, centred: bool, epsilon: float
+) -> Tensor:
     program = site.program
     program.inline(source, cheap=True)
     rows = Rows(site.shape, range(site.op.axis(site.op.attr("axis", -1)), len(site.shape)))
@@ -138,7 +153,9 @@ def _normalise(site: Site, source: Tensor, gain: Tensor, bias: Tensor | None, *,
     if not centred and not bias and held and held.dtype == buffer.dtype and gain.array is not None:
         narrowed = gain.array.astype(buffer.dtype.numpy())
         if gain.shape == (rows.width,) and np.array_equal(narrowed, gain.array):
-            kernel.plain_norm = PlainNorm(held, program.constant_buffer([gain.array], buffer.dtype), epsilon, len(narrowed))
+            kernel.plain_norm = PlainNorm(
+                held, program.constant_buffer([gain.array], buffer.dtype), epsilon, len(narrowed)
+            )
     return result
 
 
@@ -152,7 +169,9 @@ def _skip_norm(site: Site) -> list[Tensor | None]:
     site.refuse_outputs(1, 2)
     centred = site.node.op_type == "SkipLayerNormalization"
     addends = [tensor for tensor in (site.input(0), site.input(1), site.optional(4 if centred else 3)) if tensor]
-    total = site.computed(lambda at: sum((a.broadcast(at, site.shape) for a in addends[1:]), addends[0].at(at)), addends)
+    total = site.computed(
+        lambda at: sum((a.broadcast(at, site.shape) for a in addends[1:]), addends[0].at(at)), addends
+    )
     bias, epsilon = site.optional(3) if centred else None, site.op.attr("epsilon", 1e-12)
     return [_normalise(site, total, site.input(2), bias, centred=centred, epsilon=epsilon), None, None, total]
 
@@ -175,13 +194,21 @@ def _ranked(site: Site, axis: int, count: Dim, *, largest: bool, last: bool = Fa
     program = site.program
     source = program.inline(site.input(0), cheap=True)
     rows, kept = Rows(source.shape, [axis]), Rows(with_axis(source.shape, axis, count), [axis])
-    (values, value_buffer), (indices, index_buffer) = (program.result(site.shape, t) for t in (source.dtype, ir.DataType.INT64))
+    (values, value_buffer), (indices, index_buffer) = (
+        program.result(site.shape, t) for t in (source.dtype, ir.DataType.INT64)
+    )
 
     def stores(row: Dim, rank: Dim, column: Dim) -> list[Store]:
         offset = expr.ravel(kept.index(row, rank), kept.shape)
-        return [Store(value_buffer, offset, source.at(rows.index(row, column))), Store(index_buffer, offset, scalar.dim(column))]
+        return [
+            Store(value_buffer, offset, source.at(rows.index(row, column))),
+            Store(index_buffer, offset, scalar.dim(column)),
+        ]
 
-    functions = {"element": rows.reader(source.at), "put": writer({"row": rows.count, "rank": count, "column": rows.width}, stores, "")}
+    functions = {
+        "element": rows.reader(source.at),
+        "put": writer({"row": rows.count, "rank": count, "column": rows.width}, stores, ""),
+    }
     kernel = rows.kernel(program, "top_k", site.node.op_type, functions, largest=largest, last=last)
     kernel.sizes["KEPT"] = count
     _per_invocation(kernel, source.count)

@@ -57,7 +57,9 @@ class Product:
 
     def finish(self) -> Function:
         plain = {"row": self.m, "column": self.n}
-        return self.fused or writer(plain, lambda row, column, a: [Store(self.out, row * self.stride + self.first + column, a)])
+        return self.fused or writer(
+            plain, lambda row, column, a: [Store(self.out, row * self.stride + self.first + column, a)]
+        )
 
     def reads(self) -> set[Buffer]:
         return {self.x} | scalar.buffers_of(*self.finish().scalars())
@@ -69,7 +71,9 @@ class Product:
 def choose_kernel(product: Product, target: Target) -> Kernel | Gemm:
     if product.uses_library(target):
         assert isinstance(product.weight, Buffer)
-        return Gemm(f"{product.label} (cublas)", product.x, product.weight, product.out, product.m, product.n, product.k)
+        return Gemm(
+            f"{product.label} (cublas)", product.x, product.weight, product.out, product.m, product.n, product.k
+        )
     columns = product.columns or product.n
     if not product.is_matvec:
         return tiled_kernel(
@@ -88,7 +92,9 @@ def choose_kernel(product: Product, target: Target) -> Kernel | Gemm:
         buffers = {"x": product.x, "weight": product.weight, **({"gain": product.norm.gain} if product.norm else {})}
         kernel.arrays = {name: Array(buffer, width=4) for name, buffer in buffers.items()}
     else:
-        kernel.functions["x"] = reader({"row": product.m, "k": product.k}, lambda row, k: scalar.load(product.x, row * product.k + k))
+        kernel.functions["x"] = reader(
+            {"row": product.m, "k": product.k}, lambda row, k: scalar.load(product.x, row * product.k + k)
+        )
         kernel.functions["weight"] = reader({"column": product.n, "k": product.k}, product.weight_at)
     if product.is_vectorised and target.backend == "cuda":
         kernel.template = "cuda/matvec.cu"

@@ -227,6 +227,8 @@ class Substitution:
                 found = self._on_load(buffer, offset) or load(buffer, offset)
             else:
                 args = tuple(map(self.scalar, value.args))
-                found = apply(value.op, *args) if value.op in ELEMENTWISE else _make(value.op, value.kind, args, value.data)
+                found = (
+                    apply(value.op, *args) if value.op in ELEMENTWISE else _make(value.op, value.kind, args, value.data)
+                )
             self._done[value] = found
         return self._done[value]

@@ -29,7 +29,7 @@ _MAX_COST, _MAX_LEAVES = 96, 6
 
 @dataclass(eq=False)
 class Tensor:
-    """`sources` are the tensors that `at` reads, `uses` counts readers in the graph, and `array` is a constant's data."""
+    """`sources` are the tensors that `at` reads, `uses` counts its readers, and `array` is a constant's data."""
 
     shape: Shape
     dtype: ir.DataType
@@ -111,7 +111,9 @@ class Program:
         if dtype == ir.DataType.INT64 != stored and any(np.abs(part).max(initial=0) >= 2**31 for part in parts):
             raise scalar.Unsupported("a constant does not fit in WebGPU's 32-bit integers")
         places = tuple(
-            (part.dtype.name, part.tobytes()) if part.size <= FOLD_LIMIT else (part.ctypes.data, part.shape, part.strides)
+            (part.dtype.name, part.tobytes())
+            if part.size <= FOLD_LIMIT
+            else (part.ctypes.data, part.shape, part.strides)
             for part in parts
         )
         buffer = Buffer(stored, sum(part.size for part in parts), "constant", (stored, places), tuple(parts))
@@ -141,12 +143,20 @@ class Program:
         return Tensor(array.shape, dtype, at, array=None if array.dtype == object else array)
 
     def lazy(
-        self, shape: Shape, dtype: ir.DataType, at: Callable[[Index], Scalar], sources: Iterable[Tensor], *, computes: bool
+        self,
+        shape: Shape,
+        dtype: ir.DataType,
+        at: Callable[[Index], Scalar],
+        sources: Iterable[Tensor],
+        *,
+        computes: bool,
     ) -> Tensor:
         """A tensor defined by `at`. Its sources go to memory first if the expression would grow too large."""
         tensor = Tensor(shape, dtype, at, tuple(sources), computes)
         for source in sorted(tensor.sources, key=_cost, reverse=True):
-            leaves = {each for each in _cone(tensor) if not each.sources and (each.array is None or each.array.size > 1)}
+            leaves = {
+                each for each in _cone(tensor) if not each.sources and (each.array is None or each.array.size > 1)
+            }
             if _cost(tensor) <= _MAX_COST and len(leaves) <= _MAX_LEAVES:
                 break
             if source.sources:
@@ -187,14 +197,18 @@ class Program:
 
     def _store(self, tensor: Tensor) -> Buffer:
         stored, buffer = self.result(tensor.shape, tensor.dtype)
-        self.copy(tensor, buffer, lambda at: expr.ravel(at, tensor.shape))
+        self.copy(tensor, buffer)
         tensor.at, tensor.sources, tensor.computes, tensor.cache = stored.at, (), False, None
         return buffer
 
-    def copy(self, tensor: Tensor, buffer: Buffer, offset: Callable[[Index], Dim]) -> None:
+    def copy(self, tensor: Tensor, buffer: Buffer, layout: Shape | None = None, corner: Index = ()) -> None:
+        """Write `tensor` into a buffer of shape `layout`, by default its own, starting at `corner`."""
+
+        start = expr.ravel(corner, layout or tensor.shape) if corner else 0
+
         def stores(i: Dim) -> list[Store]:
             at = expr.unravel(i, tensor.shape)
-            return [Store(buffer, offset(at), tensor.at(at))]
+            return [Store(buffer, expr.ravel(at, layout or tensor.shape) + start, tensor.at(at))]
 
         if tensor.count != 0:
             self.steps.append(map_kernel(tensor.label or "copy", tensor.count, stores))

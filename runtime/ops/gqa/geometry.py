@@ -97,7 +97,11 @@ def output_facts(op: Op) -> list[Fact]:
     known = op.fact(Slot.TOTAL).contents is not None
     total = op.values(Slot.TOTAL)[0] if known else past + sequence
     if geometry.unsupported:
-        like = op.fact(Slot.PAST_KEY) if has_past else Fact(geometry.dtype, (batch, geometry.kv_heads, 0, geometry.head_size))
+        like = (
+            op.fact(Slot.PAST_KEY)
+            if has_past
+            else Fact(geometry.dtype, (batch, geometry.kv_heads, 0, geometry.head_size))
+        )
         shape = like.shape or ()
         length = past if op.attr("sliding_window_cache", 0) else expr.maximum(past, total)
         present = Fact(like.dtype, (*shape[:2], length, *shape[3:]))

@@ -98,7 +98,9 @@ def describe(
         target = Target(backend, float16=backend == "cuda")  # an adapter without float16 needs the most room
         candidates, ruled_out = sort_routes(geometry, target)
         routes[backend] = {
-            "candidates": [{"name": r.name, "when": "sequence == 1" if r.decode_only else "always"} for r in candidates],
+            "candidates": [
+                {"name": r.name, "when": "sequence == 1" if r.decode_only else "always"} for r in candidates
+            ],
             "ruled_out": ruled_out,
         }
         recipes[backend] = {}
@@ -107,7 +109,11 @@ def describe(
             regions = recipe(route, geometry, **sizes | ({"sequence": 1} if route.decode_only else {}))
             recipes[backend][route.name] = {
                 "regions": [
-                    {"name": r.name, "bytes": str(r.size(target)), "lifetime": "persistent" if r.persistent else "transient"}
+                    {
+                        "name": r.name,
+                        "bytes": str(r.size(target)),
+                        "lifetime": "persistent" if r.persistent else "transient",
+                    }
                     for r in regions
                 ],
                 "bound": sum(aligned(expr.interval(region.size(target), limits)[1]) for region in regions),
