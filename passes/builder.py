@@ -7,7 +7,7 @@ spelled so that it is valid from opset 11.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,11 +24,11 @@ INT64 = ir.DataType.INT64
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
-def attribute_key(node: ir.Node) -> Hashable:
+def attribute_key(attributes: Iterable[ir.Attr]) -> Hashable:
     def key(value: Any) -> Hashable:
         return (value.dtype, tuple(value.shape), value.tobytes()) if hasattr(value, "tobytes") else repr(value)
 
-    return tuple(sorted((name, key(attribute.value)) for name, attribute in node.attributes.items()))
+    return tuple(sorted((attribute.name, key(attribute.value)) for attribute in attributes))
 
 
 def _array_key(array: np.ndarray) -> Hashable:
@@ -67,7 +67,7 @@ class Builder:
         if node.op_type.startswith(_RANDOM) or subgraphs(node):
             return node
         named = tuple(bool(value.name) for value in node.outputs)
-        key = (node.domain, node.op_type, tuple(node.inputs), attribute_key(node), named)
+        key = (node.domain, node.op_type, tuple(node.inputs), attribute_key(node.attributes.values()), named)
         if self._nodes.setdefault(key, node).graph is None:
             self._nodes[key] = node
         return self._nodes[key]
@@ -88,13 +88,15 @@ class Builder:
     def node(
         self, op_type: str, inputs: Sequence[ir.Value | None], *, domain: str = "", outputs: int = 1, **attributes: Any
     ) -> ir.Node:
+        converted = ir.convenience.convert_attributes(attributes)
+        key = (domain, op_type, tuple(inputs), attribute_key(converted), (True,) * outputs)
+        if (twin := self._nodes.get(key)) is not None and twin.graph is not None and tuple(twin.inputs) == key[2]:
+            return twin
         name = self._name(op_type)
         values = [ir.Value(name=f"{name}.out{slot}") for slot in range(outputs)]
-        node = ir.node(op_type, inputs, attributes, domain=domain, outputs=values, name=name)
-        self.graph.append(node)
-        if (twin := self.twin(node)) is not node:
-            self.graph.remove(node, safe=True)
-            return twin
+        node = self._nodes[key] = ir.Node(
+            domain, op_type, inputs, converted, outputs=values, name=name, graph=self.graph
+        )
         if domain:
             self.graph.opset_imports.setdefault(domain, 1)
         self.analysis.add(node)
@@ -176,9 +178,9 @@ class Builder:
             return
         if old.is_graph_output():
             if new.producer() is None or new.is_graph_output():
-                renamed = self.node("Identity", [new])
-                self._nodes = {key: node for key, node in self._nodes.items() if node is not renamed}
-                new = renamed.outputs[0]
+                copy = ir.Node("", "Identity", [new], name=self._name("Identity"), graph=self.graph)
+                self.analysis.add(copy)
+                new = copy.outputs[0]
             name, old.name = old.name, self._name("replaced")
             new.name, new.type, new.shape = name, old.type, old.shape
         old.replace_all_uses_with(new, replace_graph_outputs=True)

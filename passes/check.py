@@ -66,7 +66,9 @@ class Checker:
             anonymous = value in boundary or (weight and (fact.constant is None or fact.constant.size > 1))
             return fact.dtype, fact.shape, anonymous or value.name
 
-        steps = ((n.op_type, attribute_key(n), tuple(v and numbers[v] for v in n.inputs)) for n in nodes)
+        steps = (
+            (n.op_type, attribute_key(n.attributes.values()), tuple(v and numbers[v] for v in n.inputs)) for n in nodes
+        )
         return tuple(map(source_key, sources)), tuple(steps)
 
     def _run(

@@ -116,7 +116,8 @@ class Generator:
         checked, steps = self._checked(prompts, max_new_tokens)
         sampling, seeds, ends = Sampling(temperature, top_k, top_p), _seeds(seed, len(checked)), self._ends(end_tokens)
         groups = defaultdict(list)
-        for index, prompt in enumerate(checked):  # where padding is not known to be honoured, only equal lengths mix
+        # Where padding is not known to be honoured, only prompts of equal length share a batch.
+        for index, prompt in enumerate(checked):
             groups[index if self._batch != BATCH else None if self._interface.honours_padding else len(prompt)].append(
                 index
             )

@@ -66,7 +66,10 @@ class Dims:
             self.relations.update(clamps)
             return
         for call in (atom for atom in expr.atoms(zero) if isinstance(atom, Call) and atom.function != "floordiv"):
-            possible = [arg for arg in call.args if not _is_nonzero(expr.substitute(zero, {call: arg}))]
+            sides = {arg: expr.substitute(zero, {call: arg}) for arg in call.args}
+            possible = [arg for arg in sides if sides[arg] == 0] or [
+                arg for arg in sides if not _is_nonzero(sides[arg])
+            ]
             if len(possible) == 1:  # only one side of this minimum or maximum lets the equation hold
                 self.relations[call] = possible[0]
                 return self._relate(self.resolve(zero), may_fix=may_fix)
