@@ -129,7 +129,7 @@ class Generator:
         return results
 
     def report(self) -> dict[str, Any]:
-        """As `InferenceSession.report`, on the last step. If a GPU's steps pass through the host, `fallback` says why."""
+        """As `InferenceSession.report`, on the last step. `fallback` says why state passes through the host."""
         return (self._last or self._engine(1)).report() | {"fallback": self._fallback}
 
     def _ends(self, end_tokens: Collection[int] | None) -> frozenset[int]:

@@ -110,9 +110,11 @@ def choose_kernel(product: Product, target: Target) -> Kernel | Gemm:
 def cuda_matvec_shape(product: Product, target: Target) -> tuple[int, int, int, int]:
     """Threads of a block, threads of a column, 16-byte loads that each has in flight per column, and its columns."""
     chunks = product.k * product.x.dtype.bitwidth // 128
-    lanes = next((lanes for lanes in (32, 64, 128) if lanes * 4 >= chunks), 256)
-    loads, threads = min(-(-chunks // lanes), 4), max(lanes, 128)
-    each = max(min(8 // (loads * len(product.parts)), 32 // product.most_rows, 4), 1)
+    # One row is fastest spread as thinly as it goes. Several rows pay for their reductions, so a thread takes more.
+    wanted, in_flight = (1, 2) if product.most_rows == 1 else (4, 8)
+    lanes = next((lanes for lanes in (32, 64, 128) if lanes * wanted >= chunks), 256)
+    loads, threads = min(-(-chunks // lanes), 8 // len(product.parts)), 256
+    each = max(min(in_flight // (loads * len(product.parts)), 32 // product.most_rows, 4), 1)
     while each > 1 and (product.columns or product.n) * lanes < each * threads * 2 * target.multiprocessors:
         each //= 2
     return threads, lanes, loads, each
