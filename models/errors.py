@@ -3,3 +3,7 @@
 
 class ExportError(ValueError):
     """A model cannot be exported as asked."""
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]

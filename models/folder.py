@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import onnx_ir as ir
@@ -19,14 +19,29 @@ _EMBEDDED_BYTES = 16 << 20
 def staged(folder: Path) -> Iterator[Path]:
     """Yield a scratch folder whose files move into `folder` on success. Existing files are never replaced."""
     _refuse_existing(folder, [MODEL_FILE])
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
+    with _created(folder), tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
         yield Path(scratch)
         # The model goes last: once it is there, so is everything that it needs.
         files = sorted(Path(scratch).iterdir(), key=lambda file: file.name == MODEL_FILE)
         _refuse_existing(folder, [file.name for file in files])
         for file in files:
             file.rename(folder / file.name)
+
+
+@contextmanager
+def _created(folder: Path) -> Iterator[None]:
+    """Make `folder` and its parents, and on failure remove those that were made."""
+    if folder.exists() and not folder.is_dir():
+        raise ExportError(f"{folder} is a file; name a folder with -o")
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    except BaseException:
+        with suppress(OSError):
+            for path in new:
+                path.rmdir()
+        raise
 
 
 def _refuse_existing(folder: Path, names: list[str]) -> None:

@@ -11,9 +11,9 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-import transformers
 
-from models.errors import ExportError
+from models import cache, hybrid
+from models.errors import ExportError, first_line
 
 OPSET = 18
 # Distinct and above 1, so that the exporter specialises none of them.
@@ -31,36 +31,13 @@ class _Flat(torch.nn.Module):
         inputs, past = dict(zip(self.names, tensors, strict=False)), tensors[len(self.names) :]
         if not past:
             return (self.model(**inputs)[0],)
-        cache = transformers.DynamicCache()  # without a config, windowed layers keep their whole history
-        for index, (key, value) in enumerate(zip(past[::2], past[1::2], strict=True)):
-            cache.update(key[:, :, :0], value[:, :, :0], index)
-            cache.layers[index].keys, cache.layers[index].values = key, value
+        state = cache.assemble(self.model.config, past)
         tapped: list[Any] = []
         hooks = [tap.register_forward_hook(lambda _module, _inputs, out: tapped.append(out)) for tap in self.taps]
-        logits = self.model(**inputs, **_cache_arguments(self.model, cache)).logits
+        logits = self.model(**inputs, **cache.arguments(self.model, state)).logits
         for hook in hooks:
             hook.remove()
-        return (logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values)), *tapped)
-
-
-def _cache_arguments(model: Any, cache: Any) -> dict[str, Any]:
-    """The cache under the name that this release of transformers gives it."""
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    return {name: cache, "use_cache": True}
-
-
-def _example_cache(model: Any) -> list[Any]:
-    """Keys and values of a short prompt, layer by layer."""
-    if any(
-        kind not in ("full_attention", "sliding_attention") for kind in getattr(model.config, "layer_types", None) or ()
-    ):
-        raise ExportError(
-            f"{model.config.model_type} has layers whose state is not a key-value cache; export it yourself"
-        )
-    cache = transformers.DynamicCache()
-    with torch.no_grad(), _quiet():
-        model(input_ids=torch.ones(BATCH, PAST, dtype=torch.long), **_cache_arguments(model, cache))
-    return [tensor.clone() for layer in cache.layers for tensor in (layer.keys, layer.values)]
+        return (logits, *cache.flatten(state), *tapped)
 
 
 @contextmanager
@@ -77,7 +54,8 @@ def _quiet() -> Iterator[None]:
 def trace(model: Any, *, decoder: bool, taps: Sequence[Any] = ()) -> ir.Model:
     """Export `model`. Each module in `taps` adds an output named `tap.N`."""
     tokens = {0: "batch", 1: "sequence"}
-    cache = _example_cache(model) if decoder else []
+    with _quiet():
+        slots = cache.example_slots(model, BATCH, PAST) if decoder else []
     past = PAST if decoder else 0
     inputs = {
         "input_ids": (torch.ones(BATCH, LENGTH, dtype=torch.long), tokens),
@@ -89,11 +67,10 @@ def trace(model: Any, *, decoder: bool, taps: Sequence[Any] = ()) -> ir.Model:
     if not decoder and "token_type_ids" in accepted:
         inputs["token_type_ids"] = (torch.zeros(BATCH, LENGTH, dtype=torch.long), tokens)
     flat = _Flat(model, list(inputs), taps).eval()
-    slots = [f"{index // 2}.{('key', 'value')[index % 2]}" for index in range(len(cache))]
-    inputs |= {f"past_key_values.{slot}": (t, {0: "batch", 2: "past"}) for slot, t in zip(slots, cache, strict=True)}
-    outputs = ["logits" if decoder else "last_hidden_state", *(f"present.{slot}" for slot in slots)]
+    inputs |= {f"past_key_values.{slot.name}": (slot.example, slot.axes) for slot in slots}
+    outputs = ["logits" if decoder else "last_hidden_state", *(f"present.{slot.name}" for slot in slots)]
     try:
-        with _quiet():
+        with _quiet(), hybrid.exportable(model):
             program = torch.onnx.export(
                 flat,
                 tuple(tensor for tensor, _ in inputs.values()),
@@ -105,7 +82,7 @@ def trace(model: Any, *, decoder: bool, taps: Sequence[Any] = ()) -> ir.Model:
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        cause = first_line(error.__cause__ or error)
         raise ExportError(f"PyTorch cannot export this {model.config.model_type} model: {cause}") from error
     _strip_debug_info(program.model)
     return program.model
@@ -113,11 +90,11 @@ def trace(model: Any, *, decoder: bool, taps: Sequence[Any] = ()) -> ir.Model:
 
 def _strip_debug_info(model: ir.Model) -> None:
     """Remove the exporter's stack traces, which hold local paths."""
-    graph = model.graph
-    graph.metadata_props.clear()
-    for value in (*graph.inputs, *graph.initializers.values()):
-        value.metadata_props.clear()
-    for node in graph.all_nodes():
+    for graph in model.graphs():
+        graph.metadata_props.clear()
+        for value in (*graph.inputs, *graph.initializers.values()):
+            value.metadata_props.clear()
+    for node in model.graph.all_nodes():
         node.metadata_props.clear()
         node.doc_string = None
         for value in node.outputs:

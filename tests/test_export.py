@@ -1,11 +1,14 @@
 """`models`: through PyTorch's real exporter, and on to generated tokens."""
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 
 import compiler
 import runtime
 from compiler.verify import compare
+from models.errors import ExportError
 from models.shapes import SHAPES, build
 
 torch = pytest.importorskip("torch", reason="the export extra is not installed")
@@ -42,3 +45,105 @@ def test_a_repeated_layer_in_bfloat16(tmp_path):
     matrices = [v.const_value.numpy() for v in result.model.graph.initializers.values() if v.const_value.size > 1000]
     assert len({np.asarray(matrix).tobytes() for matrix in matrices}) >= 1 + 3 * 7
     assert compare(path, tmp_path / "model.opt.onnx", backend="cpu", inputs=None, tolerance=None).passed
+
+
+TINY = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
+
+
+def multimodal_hybrid():
+    """Qwen3.5 with a vision tower and a tied head. The decay is slow, so that early tokens reach late logits."""
+    text = TINY | {
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 16,
+        "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]},
+        "initializer_range": 0.2,
+        "eos_token_id": 2,
+    }
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 32}
+    torch.manual_seed(0)
+    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision, tie_word_embeddings=True)
+    model = transformers.Qwen3_5ForConditionalGeneration(config).eval()
+    model.model.language_model.layers[0].linear_attn.A_log.data.uniform_(-5, -1)
+    return model
+
+
+def test_a_hybrid_export_is_right_at_any_length(tmp_path):
+    from transformers.models.qwen3_5 import modeling_qwen3_5
+
+    from models.export import export
+    from runtime.generation.settings import end_tokens
+
+    model, before = multimodal_hybrid(), dict(vars(modeling_qwen3_5))
+    model.save_pretrained(tmp_path / "source")
+    (tmp_path / "source" / "generation_config.json").unlink()
+    path = export(str(tmp_path / "source"), tmp_path / "out")
+    assert all(getattr(modeling_qwen3_5, name) is value for name, value in before.items())
+    assert end_tokens(path.parent) == {2} and b".py" not in onnx.printer.to_text(onnx.load(path)).encode()
+    assert [len(node.input) for node in onnx.load(path).graph.node if node.op_type == "Scan"] == [1 + 5]
+    session = onnxruntime.InferenceSession(path)
+    shapes = {port.name: port.shape for port in session.get_inputs()[3:]}
+    assert shapes == {
+        "past_key_values.0.conv": ["batch", 96, 3],
+        "past_key_values.0.recurrent": ["batch", 4, 8, 16],
+        "past_key_values.1.key": ["batch", 1, "past", 32],
+        "past_key_values.1.value": ["batch", 1, "past", 32],
+    }
+    for padding, lengths in (([0], [1, 70, 1, 130, 2]), ([0, 3, 80], [130, 1, 70])):
+        mask = (torch.arange(sum(lengths)) >= torch.tensor(padding)[:, None]).long()
+        ids, positions = torch.randint(3, 50, mask.shape), (mask.cumsum(1) - 1).clamp_min(0)
+        with torch.no_grad():
+            wanted = model(input_ids=ids, attention_mask=mask, position_ids=positions).logits.numpy()
+        sizes = {"batch": len(padding), "past": 0}
+        state = {name: np.zeros([sizes.get(dim, dim) for dim in shape], np.float32) for name, shape in shapes.items()}
+        for length, end in zip(lengths, np.cumsum(lengths), strict=True):
+            new = np.s_[:, end - length : end]
+            feeds = {"input_ids": ids[new], "attention_mask": mask[:, :end], "position_ids": positions[new]}
+            logits, *presents = session.run(None, {name: feed.numpy() for name, feed in feeds.items()} | state)
+            state, real = dict(zip(state, presents, strict=True)), mask[new].bool().numpy()
+            np.testing.assert_allclose(logits[real], wanted[new][real], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "message"),
+    [
+        ("t5", {}, "encoder-decoder"),
+        ("vit", {}, "only text decoders and encoders"),
+        ("mamba", TINY, "not a key-value cache"),
+        ("lfm2", TINY | {"num_key_value_heads": 1, "layer_types": ["conv", "full_attention"]}, "not a key-value cache"),
+    ],
+)
+def test_other_kinds_of_model_are_refused(tmp_path, model_type, options, message):
+    from models.export import export
+
+    transformers.AutoConfig.for_model(model_type, **options).save_pretrained(tmp_path / "source")
+    with pytest.raises(ExportError, match=message):
+        export(str(tmp_path / "source"), tmp_path / "new" / "out", random_weights=True)
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_damaged_source_is_refused(tmp_path):
+    from models.export import export
+
+    source = tmp_path / "source"
+
+    def refused(message):
+        with pytest.raises(ExportError, match=message):
+            export(str(source), tmp_path / "out")
+        assert not (tmp_path / "out").exists()
+
+    refused("is not a folder")
+    source.mkdir()
+    refused("holds no config.json")
+    transformers.LlamaConfig(**TINY).save_pretrained(source)
+    refused("--random-weights")
+    (source / "model.safetensors").write_bytes(b"cut short")
+    refused("cannot load")
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY)).save_pretrained(source)
+    for change in ({"num_hidden_layers": 3}, {"intermediate_size": 48}):
+        transformers.LlamaConfig(**TINY | change).save_pretrained(source)
+        refused("missing or of another shape")
