@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers.models.auto import modeling_auto
 
@@ -43,6 +44,8 @@ def _read_config(source: str) -> Any:
         raise ExportError(f"{source} is not a folder; name the one that holds config.json and the weights")
     try:
         config = transformers.AutoConfig.from_pretrained(source)
+    except StrictDataclassError as error:
+        raise ExportError(f"the config.json of {source} is invalid: {first_line(error.__cause__ or error)}") from error
     except (OSError, ValueError) as error:
         if path.is_dir():
             raise ExportError(f"cannot read {path / 'config.json'}: {first_line(error)}") from error

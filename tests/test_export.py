@@ -139,6 +139,8 @@ def test_a_damaged_source_is_refused(tmp_path):
     refused("is not a folder")
     source.mkdir()
     refused("holds no config.json")
+    (source / "config.json").write_text('{"model_type": "llama", "hidden_size": "wide"}')
+    refused("is invalid: .*hidden_size")
     transformers.LlamaConfig(**TINY).save_pretrained(source)
     refused("--random-weights")
     (source / "model.safetensors").write_bytes(b"cut short")
