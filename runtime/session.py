@@ -14,7 +14,8 @@ from runtime.graph.host import HostError, HostRegion
 from runtime.graph.loading import ModelSource, load
 from runtime.ops.gqa import OP_TYPE
 from runtime.plan.graph import Graph
-from runtime.stages import StagedRun, Tally
+from runtime.stages import StagedRun
+from runtime.workspace import Tally, Workspace
 
 
 class InferenceSession:
@@ -41,7 +42,7 @@ class InferenceSession:
         self._lock, self._tally = threading.Lock(), Tally()
         self._engine: StagedRun | HostRegion
         if device is not None:
-            self._engine = StagedRun(graph, device, strict=strict)
+            self._engine = StagedRun(graph, Workspace(device, strict=strict))
             return
         inputs = {value: graph.analysis.facts[value].dtype for value in self._graph.inputs}
         try:

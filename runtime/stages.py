@@ -1,24 +1,24 @@
 """Run a graph on a device as a series of stages.
 
-Nearly always there is one. A stage ends early at a node that has no kernel, which then runs on the host, or at one
-whose shapes depend on data, which the next stage is planned for.
+Nearly always there is one. A stage ends early at a node that has no kernel, which then runs on the host; at one whose
+shapes depend on data, which the next stage is planned for; and at control flow and sequence ops, which the host drives.
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from runtime.backends.base import Device
-from runtime.backends.executable import Constants, Executable
+from runtime.backends.executable import Executable
+from runtime.backends.memory import DeviceArray, check_range, on_host, store
+from runtime.control_flow import DRIVERS, Driver
 from runtime.errors import BackendError, FeedError
 from runtime.graph import expr
-from runtime.graph.expr import Dim
-from runtime.graph.facts import Fact, tidy
+from runtime.graph.facts import Fact, Facts, op_name
 from runtime.graph.host import HostError, HostRegion
 from runtime.graph.walk import operands
 from runtime.plan.codegen import STORABLE
@@ -26,18 +26,19 @@ from runtime.plan.graph import Graph
 from runtime.plan.planner import Planner
 from runtime.plan.scalar import Buffer, Unsupported
 from runtime.plan.tensor import from_buffer
+from runtime.sequences import SEQUENCE_OPS, run_sequence_op
+from runtime.signature import Signature
+from runtime.workspace import Tally, Values, Workspace
 
 _KEPT_STAGES = 12
 _PINNED_ELEMENTS = 64
-
-Values = dict[ir.Value, Any]
-
-
-@dataclass
-class Tally:
-    launches: int = 0
-    host_nodes: list[dict[str, str]] = field(default_factory=list)
-    routes: dict[str, str] = field(default_factory=dict)
+# The inputs that give lengths and positions. A body is planned for them as symbols, as they change with each iteration.
+_LENGTH_INPUTS = {
+    "ConstantOfShape": slice(0, 1),
+    "Range": slice(0, 2),
+    "Slice": slice(1, 3),
+    **dict.fromkeys(("Expand", "Pad", "Reshape", "Split", "Tile"), slice(1, 2)),
+}
 
 
 @dataclass
@@ -52,96 +53,126 @@ class _Stage:
     pinned: Values
 
 
-def _bucket(size: int) -> int:
-    """A limit a little above `size`, so that a growing input is seldom planned again."""
-    step = 1 << max(size.bit_length() - (1 if size <= 128 else 2), 0)
-    return -(-size // step) * step
-
-
 class StagedRun:
-    def __init__(self, graph: Graph, device: Device, *, strict: bool) -> None:
-        self._graph, self._device, self._strict = graph, device, strict
-        self._constants = Constants(device)
+    def __init__(self, graph: Graph, space: Workspace) -> None:
+        self._graph, self._space, self._device = graph, space, space.device
         self._stages: list[tuple[Hashable, _Stage]] = []
         self._host: dict[ir.Node, HostRegion] = {}
+        self._drivers: dict[ir.Node, Driver] = {}
+        self._driven = {node for node in graph.nodes if self._is_driven(node)}
+        self._reaches: dict[int, tuple[int, list[ir.Value]]] = {}
         self._last_use = {value: index for index, node in enumerate(graph.nodes) for value in operands(node)}
-        self._last_use |= dict.fromkeys(graph.model.graph.outputs, len(graph.nodes))
+        self._last_use |= dict.fromkeys(graph.outputs, len(graph.nodes))
+
+    def _is_driven(self, node: ir.Node) -> bool:
+        name = op_name(node)
+        batched = name == "Scan" and self._graph.opset < 9  # a different op, with a batch axis and its own lengths
+        return name in SEQUENCE_OPS or (name in DRIVERS and not batched)
+
+    @property
+    def arena_bytes(self) -> int:
+        bodies = (body for driver in self._drivers.values() for body in driver.bodies.values())
+        return sum(stage.executable.size for _, stage in self._stages) + sum(body.arena_bytes for body in bodies)
 
     @property
     def device_bytes(self) -> int:
-        return self._constants.size + sum(stage.executable.size for _, stage in self._stages)
+        return self._space.size + self.arena_bytes
 
     def run(self, feeds: Values, wanted: list[ir.Value], tally: Tally) -> list[Any]:
-        values, start = dict(feeds), 0
-        keep_on_device = any(hasattr(feed, "__cuda_array_interface__") for feed in feeds.values())
-        while start < len(self._graph.nodes):
+        """Run the main graph, and hand its results over to the caller."""
+        self._space.tally = tally
+        to_host = not any(hasattr(feed, "__cuda_array_interface__") for feed in feeds.values())
+        try:
+            values = self._advance(feeds, wanted, 0, to_host=to_host)
+            planned = {value for value in wanted if value in values and value.producer() not in self._driven}
+            return [_hand_over(self._get(values, value), to_host, copy=value not in planned) for value in wanted]
+        finally:
+            self._space.held.clear()
+            self._space.pool.trim()
+
+    def evaluate(self, feeds: Values, horizon: int) -> list[Any]:
+        """Run a body once. Its results stay where they are computed."""
+        values = self._advance(feeds, self._graph.outputs, horizon, to_host=False)
+        return [self._get(values, value) for value in self._graph.outputs]
+
+    def _get(self, values: Values, value: ir.Value | None) -> Any:
+        return values[value] if value in values else self._graph.array(value)
+
+    def _advance(self, values: Values, wanted: list[ir.Value], horizon: int, *, to_host: bool) -> Values:
+        nodes, start = self._graph.nodes, 0
+        while start < len(nodes):
             values = {value: array for value, array in values.items() if self._last_use.get(value, -1) >= start}
-            stage, sizes = self._stage(start, values)
-            self._execute(stage, sizes, values, wanted, keep_on_device)
-            tally.launches += len(stage.executable.plan.launches)
-            tally.routes |= stage.executable.plan.routes
+            if self._drive(nodes[start], values, horizon):
+                start += 1
+                continue
+            stage, sizes = self._stage(start, values, horizon)
+            self._fill(stage, sizes, values)
+            self._space.launch(stage.executable, sizes)
+            self._collect(stage, sizes, values, wanted, to_host)
             start = stage.end
             if stage.refusal is not None:
-                self._run_on_host(self._graph.nodes[start], stage.refusal, values, tally)
+                self._run_on_host(nodes[start], stage.refusal, values)
                 start += 1
-        return [values[value] if value in values else np.array(self._graph.array(value)) for value in wanted]
+        return values
 
-    def _describe(self, values: Values) -> tuple[dict[ir.Value, Fact], dict[str, int]]:
-        """Facts in which each dimension that can vary is a symbol, unless it is 0 or 1."""
-        symbols: dict[tuple[Dim | None, int], Dim] = {}
-        sizes: dict[str, int] = {}
+    def _drive(self, node: ir.Node, values: Values, horizon: int) -> bool:
+        """Run `node` if it is one that the host drives."""
+        if op_name(node) == "Identity" and isinstance(items := self._get(values, node.inputs[0]), list):
+            values[node.outputs[0]] = items
+            return True
+        if node not in self._driven:
+            return False
+        graph, space = self._graph, self._space
+        inputs = [self._get(values, value) for value in node.inputs]
+        if node.op_type in SEQUENCE_OPS:
+            values[node.outputs[0]] = run_sequence_op(space, graph, node, inputs)
+            return True
+        if node not in self._drivers:
+            self._drivers[node] = DRIVERS[node.op_type](node, graph, space, lambda body: StagedRun(body, space))
+        values.update(zip(node.outputs, self._drivers[node].run(inputs, values, horizon), strict=True))
+        if not graph.is_body:
+            space.held.clear()
+        return True
 
-        def generalised(known: Dim | None, size: int) -> Dim:
-            if isinstance(known, int) or size < 2:
-                return size
-            if (known, size) not in symbols:
-                sizes[name := f"n{len(sizes)}"] = size
-                symbols[known, size] = expr.symbol(name, 2)
-            return symbols[known, size]
+    def _reach(self, start: int) -> tuple[int, list[ir.Value]]:
+        """Where a stage from `start` ends at the latest, and the values that it may read."""
+        if start not in self._reaches:
+            nodes = self._graph.nodes
+            end = next((index for index in range(start, len(nodes)) if nodes[index] in self._driven), len(nodes))
+            self._reaches[start] = end, list(dict.fromkeys(v for node in nodes[start:end] for v in operands(node)))
+        return self._reaches[start]
 
-        facts = {}
-        for value, array in values.items():
-            known = self._graph.analysis.facts[value]
-            if not hasattr(array, "shape") or array.dtype.kind in "OU":
-                facts[value] = Fact(None, None)
-                continue
-            dims = known.shape if known.shape is not None and len(known.shape) == array.ndim else (None,) * array.ndim
-            dtype, contents = ir.DataType.from_numpy(array.dtype), known.contents
-            if contents is not None and contents.dtype == object:
-                items = list(map(generalised, contents.flat, array.reshape(-1).tolist()))
-                contents = tidy(np.array(items, object).reshape(array.shape), dtype)
-            facts[value] = Fact(dtype, tuple(map(generalised, dims, array.shape)), contents)
-        return facts, sizes
-
-    def _stage(self, start: int, values: Values) -> tuple[_Stage, dict[str, int]]:
-        facts, sizes = self._describe(values)
-        key = (start, tuple((value, fact.dtype, fact.shape, repr(fact.contents)) for value, fact in facts.items()))
+    def _stage(self, start: int, values: Values, horizon: int) -> tuple[_Stage, dict[str, int]]:
+        first = self._graph.nodes[start]
+        read = {value: values[value] for value in self._reach(start)[1] if value in values}
+        given = first.inputs[_LENGTH_INPUTS.get(op_name(first), slice(0))] if self._graph.is_body else ()
+        room = horizon if first.op_type == "Slice" else 0  # a slice is no larger than its source, so room is free
+        lengths = {v: room for v in given if v in read and _is_pinnable(read[v]) and read[v].dtype.kind == "i"}
+        signature = Signature(self._graph.analysis.facts, read, lengths, horizon)
+        key, sizes = (start, signature.key), signature.sizes
         for index, (known, stage) in enumerate(self._stages):
             plan = stage.executable.plan
             if (
                 known == key
                 and all(size <= plan.limits[name] for name, size in sizes.items())
                 and plan.dims.allows(sizes)
+                and all(np.array_equal(on_host(values[value]), array) for value, array in stage.pinned.items())
             ):
-                same = (np.array_equal(_on_host(values[value]), array) for value, array in stage.pinned.items())
-                if all(same):
-                    self._stages.append(self._stages.pop(index))
-                    return stage, sizes
-        del self._stages[: -_KEPT_STAGES - 2 * len(self._host)]
+                self._stages.append(self._stages.pop(index))
+                return stage, sizes
+        del self._stages[: -_KEPT_STAGES - 3 * (len(self._reaches) - 1)]
         try:
-            stage = self._plan(start, values, facts, {name: _bucket(size) for name, size in sizes.items()}, sizes)
+            stage = self._plan(start, values, signature.facts, signature.limits, sizes)
         except BackendError:  # the room to grow may be what does not fit
             self._stages.clear()
-            stage = self._plan(start, values, facts, sizes, sizes)
+            stage = self._plan(start, values, signature.facts, sizes, sizes)
         self._stages.append((key, stage))
         return stage, sizes
 
-    def _plan(
-        self, start: int, values: Values, facts: dict[ir.Value, Fact], limits: dict[str, int], sizes: dict[str, int]
-    ) -> _Stage:
-        nodes, end, refusal = self._graph.nodes, len(self._graph.nodes), None
+    def _plan(self, start: int, values: Values, facts: Facts, limits: dict[str, int], sizes: dict[str, int]) -> _Stage:
+        nodes, end, refusal = self._graph.nodes, self._reach(start)[0], None
         pinned: Values = {}
-        small = {v: _on_host(values[v]) for v in operands(nodes[start]) if v in values and _is_pinnable(values[v])}
+        small = [value for value in operands(nodes[start]) if value in values and _is_pinnable(values[value])]
         while True:
             planner = Planner(self._graph, self._device.target, limits, sizes)
             inputs = dict(self._bind(planner, facts | {v: Fact(facts[v].dtype, a.shape, a) for v, a in pinned.items()}))
@@ -151,13 +182,17 @@ class StagedRun:
                     planner.lower(node)
                     reached += 1
                 outputs = dict(self._outputs(planner, start, end))
-                plan = planner.finish(inputs.values(), [buffer for _, buffer in outputs.values() if buffer])
-                return _Stage(Executable(plan, self._constants), end, refusal, inputs, outputs, pinned)
+                kept = [buffer for _, buffer in outputs.values() if buffer]
+                if self._graph.is_body:  # its inputs outlive a run, so one that stays the same is copied in once
+                    read = {buffer for step in planner.program.steps for buffer in step.reads()}
+                    kept += [buffer for buffer in inputs.values() if buffer in read]
+                plan = planner.finish(inputs.values(), kept)
+                return _Stage(Executable(plan, self._space.constants), end, refusal, inputs, outputs, pinned)
             except Unsupported as reason:
                 # Where the failure shows only after lowering, halve the stage until its node stands first.
                 end = reached if reached < end else (start + end) // 2
                 if end == start and small and not pinned:
-                    pinned, end = small, len(nodes)
+                    pinned, end = {value: on_host(values[value]).copy() for value in small}, self._reach(start)[0]
                 elif end == start:
                     pinned, refusal = {}, str(reason)
 
@@ -176,48 +211,47 @@ class StagedRun:
                 known = fact.contents is not None or 0 in (fact.shape or ())
                 yield value, (fact, None if known else planner.program.dense(planner.tensor(value)))
 
-    def _execute(
-        self, stage: _Stage, sizes: dict[str, int], values: Values, wanted: list[ir.Value], on_device: bool
-    ) -> None:
-        executable, device = stage.executable, self._device
+    def _fill(self, stage: _Stage, sizes: dict[str, int], values: Values) -> None:
+        executable, held = stage.executable, self._space.held
         executable.check_lengths(sizes)
         fed = {buffer: value for value, buffer in stage.inputs.items() if buffer in executable.spans}
         for check in executable.plan.checks:
-            if isinstance(check.indices, Buffer) and check.indices in fed:
-                value, extent = fed[check.indices], expr.evaluate(check.extent, sizes)
-                _check_range(value, values[value], -extent, extent, f"node {check.node!r} takes 0 to {extent - 1}")
+            value = fed.get(check.indices) if isinstance(check.indices, Buffer) else None
+            if value is not None and not isinstance(values[value], DeviceArray):
+                extent = expr.evaluate(check.extent, sizes)
+                check_range(value.name, values[value], -extent, extent, f"node {check.node!r} takes 0 to {extent - 1}")
         for buffer, value in fed.items():
             array = values[value]
-            if array.dtype == np.int64 and buffer.dtype == ir.DataType.INT32:
-                _check_range(
-                    value, array, -(2**31), 2**31, "WebGPU's integers have 32 bits; use the cuda or cpu backend"
-                )
-            device.write(
-                executable.spans[buffer],
-                np.ascontiguousarray(array, buffer.dtype.numpy()) if isinstance(array, np.ndarray) else array,
-            )
-        executable.set_lengths(sizes)
-        executable.runner.run(sizes)
+            if held.get(buffer) is not array:
+                store(self._device, executable.spans[buffer], buffer.dtype.numpy(), array, value.name)
+                if self._graph.is_body:
+                    held[buffer] = array
+
+    def _collect(
+        self, stage: _Stage, sizes: dict[str, int], values: Values, wanted: list[ir.Value], to_host: bool
+    ) -> None:
+        last = stage.end == len(self._graph.nodes)
+        stays = self._graph.is_body or (bool(self._driven) and not last)
         for value, (fact, source) in stage.outputs.items():
             assert fact.shape is not None and fact.dtype is not None
-            last = stage.end == len(self._graph.nodes)
             if last and value not in wanted:
                 continue
             shape, dtype = tuple(int(expr.evaluate(dim, sizes)) for dim in fact.shape), fact.dtype.numpy()
-            if source is not None:
-                array = device.read(executable.spans[source], source.dtype.numpy(), shape, to_host=not on_device)
-                values[value] = array.astype(dtype, copy=False)
-            else:
+            if fact.constant is not None:
+                values[value] = np.array(fact.constant, dtype).reshape(shape)
+            elif source is None or (stays and 0 in shape):
                 items = [] if fact.contents is None else [expr.evaluate(item, sizes) for item in fact.contents.flat]
                 values[value] = np.array(items, dtype).reshape(shape)
+            elif stays:
+                values[value] = self._space.pool.copy_of(stage.executable.spans[source], shape, fact.dtype)
+            else:
+                array = self._device.read(stage.executable.spans[source], source.dtype.numpy(), shape, to_host=to_host)
+                values[value] = array.astype(dtype, copy=False)
 
-    def _run_on_host(self, node: ir.Node, reason: str, values: Values, tally: Tally) -> None:
-        backend, outputs = self._device.target.backend, [value for value in node.outputs if value.name]
-        if self._strict:
-            raise BackendError(
-                f"{node.op_type} node {node.name!r} cannot run on {backend}: {reason}; strict forbids the host"
-            )
-        feeds = {value: _on_host(values[value]) for value in operands(node) if value in values}
+    def _run_on_host(self, node: ir.Node, reason: str, values: Values) -> None:
+        self._space.leave_to_host(node, reason)
+        outputs = [value for value in node.outputs if value.name]
+        feeds = {value: on_host(values[value]) for value in operands(node) if value in values}
         try:
             if node not in self._host:
                 types = {
@@ -227,18 +261,16 @@ class StagedRun:
             values.update(zip(outputs, self._host[node].run(feeds), strict=True))
         except HostError as error:
             raise FeedError(f"{node.op_type} node {node.name!r} fails on the host: {error}") from error
-        tally.host_nodes.append({"node": node.name or "", "op": node.op_type, "reason": reason})
 
 
 def _is_pinnable(array: Any) -> bool:
     return hasattr(array, "size") and array.size <= _PINNED_ELEMENTS and array.ndim < 2 and array.dtype.kind in "if"
 
 
-def _on_host(array: Any) -> Any:
-    return array.get() if hasattr(array, "__cuda_array_interface__") else array.copy() if _is_pinnable(array) else array
-
-
-def _check_range(value: ir.Value, array: Any, low: int, end: int, rule: str) -> None:
-    for number in (int(array.min()), int(array.max())) if array.size else ():
-        if not low <= number < end:
-            raise FeedError(f"{value.name!r} holds {number}, which is out of range: {rule}")
+def _hand_over(result: Any, to_host: bool, *, copy: bool) -> Any:
+    """`copy` is for what may be a weight or a feed."""
+    if isinstance(result, list):
+        return [_hand_over(item, to_host, copy=True) for item in result]
+    if isinstance(result, DeviceArray):
+        return result.read(to_host=to_host)
+    return np.array(result) if copy and isinstance(result, np.ndarray) else result

@@ -40,6 +40,9 @@ class DescribedCard(Device):
     def write(self, span, array):
         pass
 
+    def copy(self, span, source, size):
+        pass
+
     def read(self, span, dtype, shape, *, to_host=True):
         return np.zeros(shape, dtype)
 

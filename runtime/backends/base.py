@@ -14,6 +14,7 @@ from runtime.plan.kernel import Gemm
 from runtime.plan.scalar import Buffer
 
 Fetch = Callable[[], np.ndarray]
+COPY_ALIGNMENT = 4  # WebGPU copies whole words
 
 
 class Span(NamedTuple):
@@ -56,6 +57,10 @@ class Device(ABC):
     @abstractmethod
     def write(self, span: Span, array: Any) -> None:
         """Copy a contiguous array to the start of `span`, after the work queued so far."""
+
+    @abstractmethod
+    def copy(self, span: Span, source: Span, size: int) -> None:
+        """Queue a copy of `size` bytes between two allocations. It may round `size` up to `COPY_ALIGNMENT`."""
 
     @abstractmethod
     def read(self, span: Span, dtype: np.dtype, shape: tuple[int, ...], *, to_host: bool = True) -> Any: ...

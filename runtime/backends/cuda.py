@@ -99,6 +99,11 @@ class CudaDevice(Device):
                 _address(span), array.ctypes.data, array.nbytes, runtime.memcpyHostToDevice, self.stream.ptr
             )
 
+    def copy(self, span: Span, source: Span, size: int) -> None:
+        self.card.use()
+        runtime = cupy.cuda.runtime
+        runtime.memcpyAsync(_address(span), _address(source), size, runtime.memcpyDeviceToDevice, self.stream.ptr)
+
     def read(self, span: Span, dtype: np.dtype, shape: tuple[int, ...], *, to_host: bool = True) -> Any:
         runtime = cupy.cuda.runtime
         with self.stream:

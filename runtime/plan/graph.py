@@ -9,20 +9,31 @@ import onnx_ir as ir
 
 from runtime.graph.facts import Fact, op_name
 from runtime.graph.folding import fold
-from runtime.graph.inference import analyse
+from runtime.graph.inference import Analysis, analyse
 from runtime.graph.views import RESHAPES
 from runtime.graph.walk import cone, operands
 
 
+def _literal(node: ir.Node) -> ir.TensorProtocol | None:
+    """What a Constant node holds, if it is a dense tensor of numbers."""
+    if not node.attributes.keys().isdisjoint(("sparse_value", "value_string", "value_strings")):
+        return None
+    return ir.convenience.get_const_tensor(node.outputs[0])
+
+
 class Graph:
-    def __init__(self, model: ir.Model) -> None:
-        self.model, self.analysis = model, analyse(model)
+    """The model's main graph or, given `body`, a subgraph with the graph around it and its own facts."""
+
+    def __init__(self, model: ir.Model, body: tuple[Graph, ir.Graph, Analysis] | None = None) -> None:
+        outer, graph, analysis = body or (None, model.graph, analyse(model))
+        self.model, self.analysis, self.is_body = model, analysis, outer is not None
+        self.outputs = list(graph.outputs)
         self.opset = model.opset_imports.get("", 0)
-        self._arrays: dict[ir.Value, np.ndarray] = {}
-        live = set(cone(model.graph.outputs)[0])
-        self.nodes = [node for node in model.graph if node in live and not self._fold(node)]
+        self._arrays: dict[ir.Value, np.ndarray] = {} if outer is None else dict(outer._arrays)
+        live = set(cone(self.outputs)[0])
+        self.nodes = [node for node in graph if node in live and not self._fold(node)]
         read = (value for node in self.nodes if node.op_type not in ("Shape", "Size") for value in operands(node))
-        self.uses = Counter([*read, *model.graph.outputs])
+        self.uses = Counter([*read, *self.outputs])
 
     def array(self, value: ir.Value | None) -> np.ndarray | None:
         """The contents of a constant. It is the same array on every call, and a view of the file where it can be."""
@@ -38,6 +49,9 @@ class Graph:
         return Fact(fact.dtype, fact.shape, fact.contents)
 
     def _fold(self, node: ir.Node) -> bool:
+        if self.is_body and op_name(node) == "Constant" and (tensor := _literal(node)) is not None:
+            self._arrays[node.outputs[0]] = tensor.numpy()
+            return True
         if not operands(node) or not all(map(self.is_constant, operands(node))):
             return False
         facts = [self.analysis.facts[value] for value in node.outputs]
