@@ -10,16 +10,21 @@ import tempfile
 from dataclasses import asdict
 from fnmatch import fnmatch
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 
 from runtime.files import replacing
 from runtime.terminal import guarded
 
-# The backend that a row needs, the module that measures it, and the model's shape.
+# The backend that a row needs, the module that measures it, and the work that it is given.
 ROWS = {
     "cuda-decode-135m": ("cuda", "decode", "smollm2-135m"),
     "cuda-decode-1b": ("cuda", "decode", "llama-3.2-1b"),
+    "cuda-gdn-prefill-2k": ("cuda", "recurrence", "cuda-2k"),
+    "cuda-gdn-prefill-8k": ("cuda", "recurrence", "cuda-8k"),
+    "cuda-gdn-decode": ("cuda", "recurrence", "cuda-decode"),
+    "cuda-gdn-decode-b64": ("cuda", "recurrence", "cuda-decode-b64"),
+    "webgpu-gdn-prefill-2k": ("webgpu", "recurrence", "webgpu-2k"),
+    "webgpu-gdn-decode": ("webgpu", "recurrence", "webgpu-decode"),
     "compile-135m": ("cpu", "compile_time", "smollm2-135m"),
 }
 
@@ -31,22 +36,23 @@ def _run(pattern: str, json_path: Path | None) -> int:
     names = [name for name in ROWS if any(fnmatch(name, f"*{part.strip()}*") for part in pattern.split(","))]
     if not names:
         raise ValueError(f"no row matches {pattern!r}; the rows are {', '.join(ROWS)}")
-    if not (find_spec("torch") and find_spec("transformers")):
-        raise ValueError("the benchmarks need torch and transformers; install the extra: pip install '.[export]'")
     device_name, rows = f"CPU ({platform.machine()})", {}
     for name in names:
         backend, module, shape = ROWS[name]
         try:
             device = open_device(backend)
-        except BackendError as error:
-            print(f"{name}: skipped: {error}", file=sys.stderr)
+            if device and "llvmpipe" in device.name:
+                raise BackendError("the peer needs a hardware adapter")
+            with tempfile.TemporaryDirectory() as folder:
+                found = import_module(f"benchmarks.{module}").measure(shape, Path(folder))
+        except (BackendError, ModuleNotFoundError) as error:
+            hint = "; install the extra: pip install '.[bench]'" * isinstance(error, ModuleNotFoundError)
+            print(f"{name}: skipped: {error}{hint}", file=sys.stderr)
             continue
         device_name = device.name if device else device_name
-        with tempfile.TemporaryDirectory() as folder:
-            found = import_module(f"benchmarks.{module}").measure(shape, Path(folder))
         rows[name] = asdict(found)
         times = f"ours {found.ours_us:12.1f} us  peer {found.peer_us:12.1f} us"
-        print(f"{name:18} {times}  ratio {found.peer_us / found.ours_us:5.2f}  error {found.error:.1e}", flush=True)
+        print(f"{name:22} {times}  ratio {found.peer_us / found.ours_us:5.2f}  error {found.error:.1e}", flush=True)
         if json_path:  # after each row, so that an interrupted run keeps what it measured
             with replacing(json_path) as (scratch,):
                 scratch.write_text(json.dumps({"device": device_name, "rows": rows}, indent=2) + "\n")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import onnx_ir as ir
 from tqdm import tqdm
@@ -20,11 +21,13 @@ from passes.normalise import normalise
 from passes.norms import fuse_norms
 from passes.padding import honours_padding
 from passes.probing import Prober
+from passes.recurrence.fuse import RecurrenceFusion
+from passes.recurrence.surroundings import fuse_convolutions, fuse_gated_norms
 from runtime.errors import FeedError, ModelError
 from runtime.graph.inference import Analysis
 from runtime.graph.interface import Interface
 from runtime.graph.loading import ORIGINAL_OPS, ModelSource, load, model_path, op_counts, weight_files
-from runtime.ops.gqa import routes as gqa_routes
+from runtime.ops.contracts import CONTRACTS
 
 DEFAULT_MAX_BATCH, DEFAULT_MAX_CONTEXT = 1, 4096
 
@@ -70,13 +73,20 @@ def optimize(
     prober = Prober(build.analysis, interface)
     checker = Checker(prober)
     log = list(fuse_norms(build, checker))
+
+    def bar(layers: list[Any]) -> Iterable[Any]:
+        return tqdm(layers, "fusing", unit="layer", delay=1, leave=False, disable=None if progress else True)
+
+    if FUSED_OPS["gdn"] not in skipped:
+        tidy(loaded.graph)
+        log += RecurrenceFusion(build, prober, checker).run(bar)
+        if any(node.op_type == FUSED_OPS["gdn"] for node in loaded.graph):
+            tidy(loaded.graph)
+            build = normalise(loaded)  # which resolves the shapes that an unrolled rule obscured
+            prober = Prober(build.analysis, interface)
+            checker = Checker(prober)
+            log += [*fuse_convolutions(build, checker), *fuse_gated_norms(build, checker)]
     if FUSED_OPS["gqa"] not in skipped:
-
-        def bar(anchors: list[ir.Node]) -> Iterable[ir.Node]:
-            return tqdm(
-                anchors, "fusing attention", unit="layer", delay=1, leave=False, disable=None if progress else True
-            )
-
         log += AttentionFusion(build, prober, checker, assume_unpadded=assume_unpadded).run(bar)
     tidy(loaded.graph)
 
@@ -109,7 +119,7 @@ def _fused_op(name: str) -> str:
 def _pins(routes: Mapping[str, str]) -> dict[str, str]:
     pins = {_fused_op(name): route for name, route in routes.items()}
     for op_type, route in pins.items():
-        names = gqa_routes.NAMES if op_type == FUSED_OPS["gqa"] else ()
+        names = dict.fromkeys(each.name for each in CONTRACTS[op_type].routes) if op_type in CONTRACTS else {}
         if route not in names:
             raise FeedError(f"{op_type} has no route {route!r}; it has {', '.join(names) or 'none'}")
     return pins

@@ -51,8 +51,8 @@ def summary(model: ir.Model, log: list[Record]) -> Iterator[str]:
 
 def unfused_complaint(model: ir.Model, log: list[Record]) -> str | None:
     if failed := sum(entry["status"] in _FAILED and entry["op"] in FUSED_OPS.values() for entry in log):
-        return f"{failed} attention layers were not fused"
-    return None if _fused_nodes(model) else "the model has no fused attention"
+        return f"{failed} layers were not fused"
+    return None if _fused_nodes(model) else "the model has no fused attention or recurrence"
 
 
 @dataclass(frozen=True)

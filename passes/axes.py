@@ -125,6 +125,17 @@ def follow(
     return chain
 
 
+def group_size(head: Dim, *places: Place) -> int:
+    """The longest run of consecutive heads that read the same elements."""
+    (heads,) = expr.fixed([extent(head)])
+    for group in (size for size in range(heads, 1, -1) if heads % size == 0):
+        member = expr.index("g", group)
+        grouped = expr.index("kv", heads // group) * group + member
+        if not any(expr.mentions(place.where(head, grouped).at, member) for place in places):
+            return group
+    return 1
+
+
 def storage_order(analysis: Analysis, place: Place, axes: Sequence[Dim]) -> list[Dim] | None:
     """If the tensor is exactly some of `axes`, permuted and reshaped: those axes, outermost first."""
     shape = analysis.shape(place.value)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
 
-from passes.builder import attribute_key
-from passes.probing import Lengths, Probe, Prober, Scenario, TooLarge
+from passes.builder import Builder, attribute_key
+from passes.log import Record, record
+from passes.probing import SCENARIOS, Lengths, Probe, Prober, Scenario, TooLarge
 from runtime.accuracy import relative_error
+from runtime.graph import expr
 from runtime.graph.facts import Unknown
 from runtime.graph.host import HostError
 from runtime.graph.walk import cone
@@ -83,7 +85,8 @@ class Checker:
         prober = self._prober
         before, both = prober.region(old, boundary), prober.region([*old, *new], boundary)
         narrow = any((dtype := prober.analysis.facts[v].dtype) and dtype.bitwidth == 16 for v in (*boundary, *old))
-        tolerance, errors, skipped = TOLERANCE_16_BIT if narrow else TOLERANCE, [], {}
+        tolerance, skipped = TOLERANCE_16_BIT if narrow else TOLERANCE, {}
+        errors: list[float] = []
         for scenario in scenarios:
             try:
                 accepted, _ = prober.run_accepted(before, lengths, scenario)
@@ -91,6 +94,10 @@ class Checker:
                 skipped[scenario.name] = str(error) or "too large"
                 continue
             probe = prober.run(both, lengths, accepted)
+            wanted = [expr.evaluate(dim, probe.sizes) for dim in prober.analysis.facts[new[0]].shape or ()]
+            if list(probe.results[0].shape) != wanted == list(probe.results[len(old)].shape) and errors:
+                skipped[scenario.name] = f"the original gives shape {list(probe.results[0].shape)}, not {wanted}"
+                continue
             for slot, pair in enumerate(zip(probe.results[len(old) :], probe.results, strict=False)):
                 errors.append(relative_error(*(select(probe, slot, result) for result in pair)))
                 if errors[-1] > tolerance:
@@ -99,3 +106,31 @@ class Checker:
         if not errors:
             return Verdict(failure="the original rejects every probe, so nothing can be compared", skipped=skipped)
         return Verdict(max(errors), None, skipped)
+
+
+def replace_if_equal(
+    build: Builder,
+    checker: Checker,
+    stage: str,
+    anchor: ir.Node,
+    fused: ir.Node,
+    swaps: Mapping[ir.Value, ir.Value],
+    sources: Sequence[ir.Value],
+    facts: Record,
+) -> Record:
+    """Check a rewrite that needs no special inputs, and make it if it holds. `swaps` maps old values to new."""
+    verdict = checker.compare(list(swaps), list(swaps.values()), sources, Lengths(), SCENARIOS[:3])
+    about: Record = {"op": fused.op_type, "anchor": anchor.name, "error": verdict.error, "facts": facts}
+    if verdict.failure:
+        return record(stage, "rejected", verdict.failure, **about, hint="none needed: these nodes stay as they are")
+    replaced = [node.name for node in cone(swaps, sources)[0]]
+    for old, new in swaps.items():
+        build.replace(old, new)
+    return record(
+        stage,
+        "fused",
+        f"{len(replaced)} nodes compute one {fused.op_type}",
+        **about,
+        node=fused.name,
+        replaced=replaced,
+    )

@@ -89,7 +89,10 @@ def _pair_state(analysis: Analysis, inputs: list[ir.Value], taken: Iterable[str]
     graph = analysis.model.graph
     if not any(_table_rows(analysis, value) for value in graph.inputs):
         inputs = inputs[1:]  # without token ids, the first input holds the activations
-    free = {v for v in inputs if (dtype := analysis.facts[v].dtype) is not None and dtype.is_floating_point()}
+    counters = {v for v in inputs if analysis.facts[v].shape in ((), (1,))}  # such as the number of tokens so far
+    free = {
+        v for v in inputs if (dtype := analysis.facts[v].dtype) is not None and dtype.is_floating_point()
+    } | counters
     offers = []
     for present in (value for value in graph.outputs if value.name not in set(taken)):
         near = zip(range(_STATE_SEARCH), ancestors(present, _carried_from), strict=False)

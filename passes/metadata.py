@@ -11,7 +11,7 @@ from runtime.errors import FeedError
 from runtime.graph.facts import MICROSOFT, Unknown
 from runtime.graph.inference import Analysis
 from runtime.ops import gqa
-from runtime.ops.gqa import routes
+from runtime.ops.contracts import CONTRACTS
 from runtime.ops.routing import METADATA_VERSION, RECIPE_KEY, ROUTE_KEY
 
 FUSED_OPS = {"gqa": gqa.OP_TYPE, "dsa": "DynamicSparseAttention", "gdn": "GatedDeltaNet"}
@@ -24,16 +24,17 @@ def annotate(analysis: Analysis, *, pins: Mapping[str, str], max_batch: int, max
             continue
         route: dict[str, Any]
         try:
-            if node.op_type != gqa.OP_TYPE or node.graph is not analysis.model.graph:
+            if node.op_type not in CONTRACTS or node.graph is not analysis.model.graph:
                 raise Unknown
-            geometry = gqa.geometry_of(analysis.op(node))
+            pinned, contract = pins.get(node.op_type), CONTRACTS[node.op_type]
+            route, recipe = contract.describe(
+                analysis.op(node), pinned=pinned, max_batch=max_batch, max_context=max_context
+            )
         except Unknown:
             route = recipe = {"version": METADATA_VERSION, "backends": {}}
             reason = "no GPU route is known for this node, so it runs on the host"
             yield record("metadata", "note", reason, op=node.op_type, anchor=node.name)
         else:
-            pinned = pins.get(node.op_type)
-            route, recipe = routes.describe(geometry, pinned=pinned, max_batch=max_batch, max_context=max_context)
             backends = route["backends"].values()
             if pinned and not any(each["name"] == pinned for backend in backends for each in backend["candidates"]):
                 reason = next(backend["ruled_out"][pinned] for backend in backends if pinned in backend["ruled_out"])

@@ -7,15 +7,17 @@ Weights are never read.
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from passes.axes import Place, follow, input_of, variables
+from passes.axes import Place, follow, input_of, scalar_of, variables
 from passes.builder import Builder, tidy
 from runtime.graph import expr
 from runtime.graph.dims import is_resolved
-from runtime.graph.facts import op_name
+from runtime.graph.facts import Unknown, op_name
 from runtime.graph.inference import Analysis, analyse
 from runtime.graph.views import RESHAPES
 
@@ -44,7 +46,9 @@ def normalise(model: ir.Model) -> Builder:
         twin = build.twin(node)
         for slot, value in enumerate(node.outputs):
             if value.name and (value.uses() or value.is_graph_output()):
-                simpler = _simplify(build, node, value) or twin.outputs[slot]
+                simpler = twin.outputs[slot]
+                with suppress(Unknown):
+                    simpler = _simplify(build, node, value) or simpler
                 if not value.is_graph_output() or (simpler.producer() is not None and not simpler.is_graph_output()):
                     build.replace(value, simpler)
     tidy(model.graph)
@@ -146,6 +150,9 @@ def _unchanged_operand(build: Builder, node: ir.Node, value: ir.Value) -> ir.Val
     elif node.op_type == "Concat":
         filled = [slot for slot in range(len(op.inputs)) if 0 not in op.shape(slot)]
         slot = filled[0] if len(filled) == 1 else None
+    elif node.op_type == "ScatterElements" and op.attr("reduction", "none") == "none":  # which overwrites everything
+        picks = follow(build.analysis, Place(input_of(node, 1), variables(op.shape(1))), {"Expand"})[-1].value
+        slot = 2 if op.shape()[op.axis(op.attr("axis", 0))] == 1 and scalar_of(build.analysis, picks) == 0 else None
     elif node.op_type in _NEUTRAL:
         neutral, slots = _NEUTRAL[node.op_type]
         constants = {slot: op.fact(slot).constant for slot in slots}

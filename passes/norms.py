@@ -14,12 +14,10 @@ import onnx_ir as ir
 
 from passes.axes import input_of, scalar_of
 from passes.builder import Builder
-from passes.check import Checker
-from passes.log import Record, record
-from passes.probing import SCENARIOS, Lengths
+from passes.check import Checker, replace_if_equal
+from passes.log import Record
 from runtime.graph.facts import Unknown, op_name
 from runtime.graph.inference import Analysis
-from runtime.graph.walk import cone
 
 
 @dataclass(frozen=True)
@@ -41,26 +39,17 @@ def fuse_norms(build: Builder, checker: Checker) -> Iterator[Record]:
         if norm is None:
             continue
         fused = _emit(build, norm)
-        verdict = checker.compare([norm.result], fused.outputs, [norm.source], Lengths(), SCENARIOS[1:2])
-        about: Record = {"op": fused.op_type, "anchor": anchor.name, "error": verdict.error}
-        if verdict.failure:
-            yield record("norms", "rejected", verdict.failure, **about, hint="none needed: the norm runs as it was")
-            continue
-        replaced = [node.name for node in cone([norm.result], [norm.source])[0]]
-        build.replace(norm.result, fused.outputs[0])
-        facts = {"epsilon": norm.epsilon}
-        yield record(
-            "norms", "fused", "a norm over the last axis", **about, node=fused.name, replaced=replaced, facts=facts
-        )
+        swaps, facts = {norm.result: fused.outputs[0]}, {"epsilon": norm.epsilon}
+        yield replace_if_equal(build, checker, "norms", anchor, fused, swaps, [norm.source], facts)
 
 
-def _user(value: ir.Value, *op_types: str) -> ir.Node | None:
+def only_user(value: ir.Value, *op_types: str) -> ir.Node | None:
     """The only reader of `value`, if it is one of these ops."""
     users = value.consumers()
     return users[0] if len(users) == 1 and not value.is_graph_output() and op_name(users[0]) in op_types else None
 
 
-def _other(node: ir.Node, value: ir.Value) -> ir.Value:
+def other_input(node: ir.Node, value: ir.Value) -> ir.Value:
     return input_of(node, 1 if node.inputs[0] is value else 0)
 
 
@@ -82,8 +71,8 @@ def _base_of_square(analysis: Analysis, value: ir.Value | None) -> ir.Value | No
 def _divided_by_root(analysis: Analysis, x: ir.Value, variance: ir.Value) -> ir.Value | None:
     """The value `x / sqrt(variance)`."""
     power, value = 1.0, variance
-    while node := _user(value, "Sqrt", "Pow", "Reciprocal", "Div", "Mul"):
-        if node.op_type in ("Mul", "Div") and _other(node, value) is x:
+    while node := only_user(value, "Sqrt", "Pow", "Reciprocal", "Div", "Mul"):
+        if node.op_type in ("Mul", "Div") and other_input(node, value) is x:
             done = power == -0.5 if node.op_type == "Mul" else power == 0.5 and node.inputs[0] is x
             return node.outputs[0] if done else None
         if node.op_type == "Pow":
@@ -100,16 +89,16 @@ def _divided_by_root(analysis: Analysis, x: ir.Value, variance: ir.Value) -> ir.
 
 def _affine(analysis: Analysis, value: ir.Value, op_type: str) -> tuple[ir.Value, ir.Value | None]:
     """Step over a Mul or Add by one constant per channel."""
-    node = _user(value, op_type)
-    if node is None or not (constant := _other(node, value)).is_initializer():
+    node = only_user(value, op_type)
+    if node is None or not (constant := other_input(node, value)).is_initializer():
         return value, None
     return (node.outputs[0], constant) if analysis.shape(constant) == analysis.shape(value)[-1:] else (value, None)
 
 
 def _recognise(analysis: Analysis, anchor: ir.Node) -> Norm | None:
     x = _base_of_square(analysis, _mean_of(analysis, anchor))
-    add = _user(anchor.outputs[0], "Add")
-    epsilon = None if add is None else scalar_of(analysis, _other(add, anchor.outputs[0]))
+    add = only_user(anchor.outputs[0], "Add")
+    epsilon = None if add is None else scalar_of(analysis, other_input(add, anchor.outputs[0]))
     if x is None or add is None or epsilon is None or not isinstance(analysis.shape(x)[-1], int):
         return None
     result = _divided_by_root(analysis, x, add.outputs[0])
@@ -120,7 +109,7 @@ def _recognise(analysis: Analysis, anchor: ir.Node) -> Norm | None:
         sub is not None and op_name(sub) == "Sub" and _mean_of(analysis, input_of(sub, 1).producer()) is sub.inputs[0]
     )
     source = input_of(sub, 0) if sub is not None and centred else x
-    up, down = source.producer(), _user(result, "Cast")
+    up, down = source.producer(), only_user(result, "Cast")
     if up is not None and down is not None and op_name(up) == "Cast":
         narrow = analysis.facts[input_of(up, 0)].dtype
         if narrow == analysis.facts[down.outputs[0]].dtype and narrow in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,8 @@ _ELEMENTS = 1 << 25  # in any one tensor of a probe
 _FAR = 70_001
 _ENDLESS = 2**31 - 1
 _PRODUCTS = ("MatMul", "Gemm", "MatMulNBits", "Conv")
+
+Fill = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Scenario:
     past: int
     padded: bool = False
     unusual: bool = False  # a mask longer than the keys, and positions that run ahead
+    fills: Mapping[ir.Value, Fill] = field(default_factory=dict)  # for values that normal noise does not suit
 
 
 SCENARIOS = (
@@ -90,6 +93,13 @@ class Prober:
 
     def region(self, outputs: Sequence[ir.Value], boundary: Collection[ir.Value] = ()) -> HostRegion:
         inputs = {value: self.analysis.facts[value].dtype for value in (*self.analysis.model.graph.inputs, *boundary)}
+        for value in boundary:  # onnxruntime needs ranks to expand an op that is defined as a function
+            if (
+                not value.is_graph_input()
+                and not value.is_graph_output()
+                and (shape := self.analysis.facts[value].shape)
+            ):
+                value.shape = ir.Shape([None] * len(shape))
         return HostRegion(self.analysis.model, inputs, outputs, widen=True)
 
     def data_inputs(self, region: HostRegion) -> list[ir.Value]:
@@ -164,6 +174,9 @@ class Prober:
         read, constants = self.data_inputs(region), self.constants(region)
         ahead = 3 * (scenario.unusual and not static)
         feeds = {value: self._feed(value, probe, ahead, constants, value in read) for value in region.inputs}
+        for seed, (value, fill) in enumerate(scenario.fills.items()):
+            if value in feeds:
+                feeds[value] = fill(np.random.default_rng(seed), feeds[value].shape).astype(feeds[value].dtype)
         return Probe(sizes, past, sequence, present, region.run(feeds))
 
     def _sizes(self, lengths: Lengths, scenario: Scenario) -> dict[str, int]:

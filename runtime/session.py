@@ -12,7 +12,7 @@ from runtime.errors import FeedError, ModelError
 from runtime.feeds import NodeArg, check_feeds, pick_outputs
 from runtime.graph.host import HostError, HostRegion
 from runtime.graph.loading import ModelSource, load
-from runtime.ops.gqa import OP_TYPE
+from runtime.ops.contracts import CONTRACTS
 from runtime.plan.graph import Graph
 from runtime.stages import StagedRun
 from runtime.workspace import Tally, Workspace
@@ -25,10 +25,18 @@ class InferenceSession:
         model: A path, or the file's bytes.
         backend: `cuda`, `webgpu`, `cpu`, or `auto` for the best that is present.
         strict: Raise where a GPU backend would compute a node on the host.
+        adapter_limits: Lowers what a WebGPU adapter offers: `bindings`, `binding_bytes`, `float16`, `subgroups`.
     """
 
-    def __init__(self, model: ModelSource, backend: str = "auto", strict: bool = False) -> None:
-        device = open_device(backend)
+    def __init__(
+        self,
+        model: ModelSource,
+        backend: str = "auto",
+        strict: bool = False,
+        *,
+        adapter_limits: Mapping[str, int] | None = None,
+    ) -> None:
+        device = open_device(backend, adapter_limits)
         self._open(Graph(load(model)), device, strict)
 
     @classmethod
@@ -49,7 +57,7 @@ class InferenceSession:
             self._engine = HostRegion(graph.model, inputs, self._graph.outputs, tuned=True)
         except HostError as error:
             raise ModelError(f"onnxruntime cannot load the model: {error}") from error
-        self._tally.routes = {node.name or "": "onnxruntime" for node in self._graph if node.op_type == OP_TYPE}
+        self._tally.routes = {node.name or "": "onnxruntime" for node in self._graph if node.op_type in CONTRACTS}
 
     def get_inputs(self) -> list[NodeArg]:
         return [NodeArg.of(value) for value in self._graph.inputs]

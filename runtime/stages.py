@@ -219,6 +219,8 @@ class StagedRun:
             value = fed.get(check.indices) if isinstance(check.indices, Buffer) else None
             if value is not None and not isinstance(values[value], DeviceArray):
                 extent = expr.evaluate(check.extent, sizes)
+                if check.offsets:
+                    _check_offsets(value, values[value].tolist(), extent - 1)
                 check_range(value.name, values[value], -extent, extent, f"node {check.node!r} takes 0 to {extent - 1}")
         for buffer, value in fed.items():
             array = values[value]
@@ -274,3 +276,8 @@ def _hand_over(result: Any, to_host: bool, *, copy: bool) -> Any:
     if isinstance(result, DeviceArray):
         return result.read(to_host=to_host)
     return np.array(result) if copy and isinstance(result, np.ndarray) else result
+
+
+def _check_offsets(value: ir.Value, offsets: list[int], total: int) -> None:
+    if (offsets[0], offsets[-1]) != (0, total) or offsets != sorted(offsets):
+        raise FeedError(f"the offsets in {value.name!r} must rise from 0 to the {total} tokens, not {offsets[:9]}")

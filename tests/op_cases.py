@@ -132,6 +132,32 @@ CASES = {
         g.QuickGelu("x", **MS),
     ],
     "rotary": _rotary,
+    "rotary in three streams": lambda g: [
+        g.MRotaryEmbedding(
+            g.Slice("x", [0], [32], [2]),
+            g.Add(g.Abs("i"), [[[0]], [[9]], [[20]]]),
+            TABLE,
+            TABLE[::-1],
+            num_heads=2,
+            mrope_section=[4, 2, 2],
+            mrope_layout=layout,
+            **MS,
+        )
+        for layout in (0, 1)
+    ],
+    "convolutions": lambda g: [
+        g.Conv("x", TABLE[:7, None, :4], GAIN[:7], group=7, pads=[3, 1], strides=[2], dilations=[2]),
+        g.Conv("x", TABLE[:14, :3].reshape(2, 7, 3)),
+        *g.CausalConvWithState(
+            "x", TABLE[:7, None, :4], GAIN[:7], g.Slice("x", [5], [8], [2]), outputs=2, activation="silu", **MS
+        ),
+        *g.CausalConvWithState(g.Slice("x", [0], [2], [2]), TABLE[:7, None, :3], outputs=2, dilation=2, **MS),
+    ],
+    "gates": lambda g: [
+        *g.LinearAttentionGate("x", GAIN, GAIN[::-1], g.Neg("x"), outputs=2, **MS),
+        *(g.GatedRMSNorm("x", GAIN[:11], g.Tanh("x"), activation=name, **MS) for name in ("silu", "sigmoid")),
+        *(g.LpNormalization(g.Mul("x", g.Relu("y")), p=p) for p in (1, 2)),
+    ],
 }
 
 

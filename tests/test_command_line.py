@@ -57,7 +57,7 @@ def test_optimize_inspect_verify(cli, tmp_path):
 def test_a_miss_is_explained(cli):
     onnx.save(support.export("trap-prefixlm-dynamo-sdpa-op18"), "model.onnx")
     status, out, err = cli("compiler optimize model.onnx --require-fused")
-    assert status == 1 and "fused 0 of 2" in out and "see later keys" in out and "2 attention layers" in err
+    assert status == 1 and "fused 0 of 2" in out and "see later keys" in out and "2 layers" in err
     assert cli("compiler inspect model.opt.onnx --missed")[1].count("hint: ") == 2
 
 

@@ -11,6 +11,7 @@ from runtime.ops.routing import Target
 from runtime.plan.codegen import Launch
 from tests import op_cases
 from tests.kernel_cases import ATTENTION, PRODUCTS
+from tests.recurrence_cases import RECURRENCES
 from tests.support import LLAMA
 
 
@@ -66,7 +67,7 @@ def described(monkeypatch):
     def install(architecture):
         card = DescribedCard(architecture)
         for module in ("runtime.session", "runtime.generation.generator"):
-            monkeypatch.setattr(f"{module}.open_device", lambda _: card)
+            monkeypatch.setattr(f"{module}.open_device", lambda *_: card)
         return card
 
     return install
@@ -80,7 +81,7 @@ def run_kernel_cases(cases):
 
 def test_every_template_compiles(described, nvrtc, exports):
     card = described(90)
-    run_kernel_cases([*ATTENTION, *PRODUCTS])
+    run_kernel_cases([*ATTENTION, *PRODUCTS, *RECURRENCES])
     for name in op_cases.CASES:
         runtime.InferenceSession(op_cases.build(name), strict=True).run(None, op_cases.FEEDS)
     runtime.Generator(exports(LLAMA)[1]).generate_batch([[1, 2, 3], [4]], 2, 1.0, top_k=3)

@@ -1,14 +1,11 @@
 """`InferenceSession`: plans that are reused, the host as a fallback, and bad feeds."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 import runtime
 from runtime.accuracy import relative_error
 from runtime.arrays import sample_feeds
-from runtime.backends import open_device
 from runtime.graph.loading import load
 from tests.conftest import need
 from tests.support import LLAMA, Graph, on_onnxruntime
@@ -65,15 +62,12 @@ def test_shapes_that_depend_on_data_stay_on_the_device(gpu):
 
 
 @pytest.mark.parametrize("limits", [{"float16": False}, {"binding_bytes": 16 << 10}], ids=str)
-def test_lesser_adapters(limits, webgpu, exports, monkeypatch):
+def test_lesser_adapters(limits, webgpu, exports):
     """Without float16 storage; and with weights that take several bindings."""
-    device = open_device(webgpu)
-    device.target = replace(device.target, **limits)
-    monkeypatch.setattr("runtime.session.open_device", lambda _: device)
     half = "float16" in limits
     original, optimized = exports("cohere-dynamo-sdpa-op18-fp16" if half else LLAMA)
     feeds = sample_feeds(load(optimized))
-    logits = runtime.InferenceSession(optimized, strict=True).run(None, feeds)[0]
+    logits = runtime.InferenceSession(optimized, webgpu, strict=True, adapter_limits=limits).run(None, feeds)[0]
     assert relative_error(logits, on_onnxruntime(original, feeds)[0]) < (5e-3 if half else 1e-5)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from passes.attention.core import Axes, Core
-from passes.axes import MOVES, SCALED, Place, earliest_whole, extent, follow, gather_axes, input_of
+from passes.axes import MOVES, SCALED, Place, earliest_whole, extent, follow, gather_axes, group_size, input_of
 from passes.builder import INT64, Builder
 from passes.log import Miss
 from runtime.graph import expr
@@ -42,22 +42,12 @@ class Cache:
         return extent(self.kv)
 
 
-def _group_size(axes: Axes, *places: Place) -> int:
-    """The longest run of consecutive heads that read the same elements."""
-    for group in (size for size in range(axes.heads, 1, -1) if axes.heads % size == 0):
-        member = expr.index("g", group)
-        head = expr.index("kv", axes.heads // group) * group + member
-        if not any(expr.mentions(place.where(axes.h, head).at, member) for place in places):
-            return group
-    return 1
-
-
 def find_cache(build: Builder, core: Core) -> Cache:
     analysis, axes = build.analysis, core.axes
     chains = [follow(analysis, core.key, MOVES if core.past else SCALED), follow(analysis, core.value)]
     if any(expr.mentions(chain[0].at, axes.s) for chain in chains) and not core.past:
         raise Miss("each query has keys of its own", "none needed: the attention stays as it is")
-    group = _group_size(axes, *(chain[0 if core.past else -1] for chain in chains))
+    group = group_size(axes.h, *(chain[0 if core.past else -1] for chain in chains))
     kv = expr.index("kv", axes.heads // group)
     chains = [[place.where(axes.h, kv * group) for place in chain] for chain in chains]
     whole = (axes.b, kv, axes.t, axes.d)

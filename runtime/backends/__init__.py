@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from runtime.backends.base import Device
 from runtime.errors import BackendError
 from runtime.terminal import BACKENDS
 
+_LEAST_LIMITS = {"bindings": 8, "binding_bytes": 256, "float16": False, "subgroups": False}
 
-def open_device(backend: str) -> Device | None:
+
+def open_device(backend: str, adapter_limits: Mapping[str, int] | None = None) -> Device | None:
     """The device of a backend, or None for `cpu`. `auto` is CUDA, else a hardware WebGPU adapter, else the CPU."""
     if backend not in BACKENDS:
         raise BackendError(f"{backend!r} is not a backend; choose from {', '.join(BACKENDS)}")
+    lowered = dict(adapter_limits or {})
+    for name, limit in lowered.items():
+        if name not in _LEAST_LIMITS or not isinstance(limit, int) or limit < _LEAST_LIMITS[name]:
+            raise BackendError(
+                f"adapter_limits takes these, from their least values up: {_LEAST_LIMITS}; not {name}={limit!r}"
+            )
     for name in ("cuda", "webgpu") if backend == "auto" else (backend,):
         try:
             if name == "cuda":
@@ -20,7 +30,7 @@ def open_device(backend: str) -> Device | None:
             if name == "webgpu":
                 from runtime.backends.webgpu import WebGpuDevice
 
-                return WebGpuDevice(hardware_only=backend == "auto")
+                return WebGpuDevice(lowered, hardware_only=backend == "auto")
         except BackendError:
             if backend != "auto":
                 raise

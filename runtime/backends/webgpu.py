@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any
 
@@ -38,7 +39,7 @@ def adapters() -> list[Any]:
 
 @cache
 def _shared_device(adapter: Any) -> Any:
-    features = [name for name in ("shader-f16",) if name in adapter.features]
+    features = [name for name in ("shader-f16", "subgroup") if name in adapter.features]
     return adapter.request_device_sync(required_features=features, required_limits=adapter.limits)
 
 
@@ -60,7 +61,7 @@ def _pipeline(gpu: Any, source: str, writable: tuple[bool, ...]) -> tuple[Any, A
 
 
 class WebGpuDevice(Device):
-    def __init__(self, *, hardware_only: bool = False) -> None:
+    def __init__(self, lowered: Mapping[str, int], *, hardware_only: bool = False) -> None:
         usable = [each for each in adapters() if not hardware_only or each.info["adapter_type"] != "CPU"]
         if not usable:
             raise BackendError(
@@ -69,15 +70,19 @@ class WebGpuDevice(Device):
         self.gpu = _shared_device(usable[0])
         limits, info = self.gpu.limits, usable[0].info
         self.name = info["device"]
-        self.target = Target(
+        target = Target(
             "webgpu",
             multiprocessors=4 if info["adapter_type"] == "CPU" else 128,
             shared_bytes=16 << 10,
             float16="shader-f16" in self.gpu.features,
-            binding_bytes=min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]) // 256 * 256,
+            subgroups="subgroup" in self.gpu.features,
+            binding_bytes=min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]),
             bindings=limits["max-storage-buffers-per-shader-stage"],
             loop_turns=65535 if "llvmpipe" in self.name else 1 << 62,  # Mesa then leaves the loop without a word
         )
+        least: dict[str, Any] = {name: min(limit, getattr(target, name)) for name, limit in lowered.items()}
+        target = replace(target, **least)
+        self.target = replace(target, binding_bytes=target.binding_bytes // 256 * 256)
 
     def allocate(self, size: int) -> Span:
         size, usage = -(-size // 16) * 16, wgpu.BufferUsage
@@ -102,6 +107,11 @@ class WebGpuDevice(Device):
                 span.memory, span.offset, np.pad(raw, (0, -raw.size % 4)) if raw.size % 4 else raw
             )
 
+    def copy(self, span: Span, source: Span, size: int) -> None:
+        encoder = self.gpu.create_command_encoder()
+        encoder.copy_buffer_to_buffer(source.memory, source.offset, span.memory, span.offset, -(-size // 4) * 4)
+        self.gpu.queue.submit([encoder.finish()])
+
     def read(self, span: Span, dtype: np.dtype, shape: tuple[int, ...], *, to_host: bool = True) -> Any:
         count = int(np.prod(shape))
         raw = (
@@ -121,7 +131,13 @@ class WebGpuDevice(Device):
     def load(
         self, launches: Sequence[Launch | Gemm], spans: Mapping[Buffer, Span], limits: Mapping[str, int]
     ) -> Runner:
-        return _Runner(self.gpu, [launch for launch in launches if isinstance(launch, Launch)], spans, limits)
+        return _Runner(
+            self.gpu,
+            [launch for launch in launches if isinstance(launch, Launch)],
+            spans,
+            limits,
+            self.target.binding_bytes,
+        )
 
 
 def _grid(groups: int) -> tuple[int, int]:
@@ -131,7 +147,7 @@ def _grid(groups: int) -> tuple[int, int]:
 
 class _Runner(Runner):
     def __init__(
-        self, gpu: Any, launches: list[Launch], spans: Mapping[Buffer, Span], limits: Mapping[str, int]
+        self, gpu: Any, launches: list[Launch], spans: Mapping[Buffer, Span], limits: Mapping[str, int], most: int
     ) -> None:
         self._gpu, self._groups = gpu, [launch.groups for launch in launches]
         self._full = [_grid(expr.interval(groups, limits)[1]) for groups in self._groups]
@@ -139,8 +155,13 @@ class _Runner(Runner):
         for launch in launches:
             pipeline, layout = _pipeline(gpu, launch.source, launch.writable)
             entries = [
-                {"binding": slot, "resource": {"buffer": span.memory, "offset": span.offset, "size": span.size}}
-                for slot, span in enumerate(spans[buffer] for buffer in launch.buffers)
+                {
+                    "binding": slot,
+                    "resource": {"buffer": memory, "offset": offset + start, "size": min(size - start, most)},
+                }
+                for slot, (start, (memory, offset, size)) in enumerate(
+                    zip(launch.starts, map(spans.__getitem__, launch.buffers), strict=True)
+                )
             ]
             self._dispatches.append((pipeline, gpu.create_bind_group(layout=layout, entries=entries)))
         self._staging: list[Any] = []

@@ -7,7 +7,7 @@ import operator
 import os
 import secrets
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -45,14 +45,21 @@ class Generator:
         backend: `cuda`, `webgpu`, `cpu`, or `auto` for the best that is present.
         max_context: The most tokens, prompt included, for which memory is set aside. The model's own limit also holds.
         strict: Raise where a GPU backend would compute a node on the host.
+        adapter_limits: Lowers what a WebGPU adapter offers: `bindings`, `binding_bytes`, `float16`, `subgroups`.
     """
 
     def __init__(
-        self, model: str | os.PathLike[str], backend: str = "auto", max_context: int = 4096, *, strict: bool = False
+        self,
+        model: str | os.PathLike[str],
+        backend: str = "auto",
+        max_context: int = 4096,
+        *,
+        strict: bool = False,
+        adapter_limits: Mapping[str, int] | None = None,
     ) -> None:
         self._asked_context, self._device, self._strict = (
             _whole("max_context", max_context, 1),
-            open_device(backend),
+            open_device(backend, adapter_limits),
             strict,
         )
         self._graph = Graph(load(model))

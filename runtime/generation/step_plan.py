@@ -148,7 +148,7 @@ class _StepPlanner:
             tensor = self._planner.tensor(cache.successor)
             if tensor.shape != port_shape(port, following):
                 raise Unsupported(f"output {cache.successor.name!r} does not grow by one slot a token")
-            if tensor.cache is not cache:
+            if tensor.cache is not cache and cache.buffer not in self._program.updated:
                 fresh, buffer = self._program.result(tensor.shape, tensor.dtype)
                 self._program.copy(self._program.inline(tensor), buffer)
                 copies.append((fresh, cache))

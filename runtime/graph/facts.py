@@ -81,6 +81,14 @@ class Op:
             raise Unknown
         return dtype
 
+    def require(self, slot: int, *shape: Dim) -> None:
+        """An input, if it is given, must have this shape."""
+        if self.has(slot):
+            if len(self.shape(slot)) != len(shape):
+                raise Mismatch(f"input {int(slot)} must have rank {len(shape)}")
+            for actual, wanted in zip(self.shape(slot), shape, strict=True):
+                self.dims.equal(actual, wanted)
+
     def attr(self, name: str, default: Any = None) -> Any:
         found = self.node.attributes.get(name)
         return default if found is None else found.value

@@ -90,7 +90,9 @@ class HostRegion:
 def _declare(value: ir.Value, dtype: ir.DataType | None) -> onnx.ValueInfoProto:
     if dtype is None:
         return ir.serde.serialize_value(value)
-    return onnx.helper.make_tensor_value_info(value.name or "", dtype, None)
+    return onnx.helper.make_tensor_value_info(
+        value.name or "", dtype, None if value.shape is None else [None] * len(value.shape)
+    )
 
 
 def _open(proto: onnx.ModelProto, large: dict[str, np.ndarray], tuned: bool) -> onnxruntime.InferenceSession:

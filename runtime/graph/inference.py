@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +13,7 @@ import onnx_ir as ir
 
 from runtime.errors import ModelError
 from runtime.graph import expr
+from runtime.graph.bodies import BODY_RULES
 from runtime.graph.dims import UNRESOLVED, Dims, Mismatch, is_resolved
 from runtime.graph.expr import Dim
 from runtime.graph.facts import FOLD_LIMIT, Fact, Facts, Op, Unknown, tidy
@@ -65,7 +67,7 @@ class Analysis:
             try:
                 found = apply_rule(op)
             except Unknown:
-                found = self._guess(op)
+                found = self._from_bodies(op) or self._guess(op)
         self.facts.update(zip(node.outputs, map(self._resolved, found), strict=False))
 
     def _resolved(self, fact: Fact) -> Fact:
@@ -87,6 +89,30 @@ class Analysis:
             for value in node.outputs
             if value.name and not is_resolved(self.facts[value].shape)
         ]
+
+    def _from_bodies(self, op: Op) -> list[Fact] | None:
+        if (
+            op.node.op_type == "Constant"
+            and (tensor := ir.convenience.get_const_tensor(op.node.outputs[0])) is not None
+        ):
+            return [constant_fact(tensor)]
+        if op.node.domain or op.node.op_type not in BODY_RULES:
+            return None
+        try:
+            found = BODY_RULES[op.node.op_type](op, self._analyse_body, self.facts)
+        except (Unknown, ModelError, KeyError):  # a body that cannot take these shapes may be one that never runs
+            return None
+        return [own if own.shape is not None else guess for own, guess in zip(found, self._guess(op), strict=False)]
+
+    def _analyse_body(self, body: ir.Graph, inputs: Sequence[Fact]) -> Facts:
+        """What a body requires holds only while it runs, so it relates no symbols outside."""
+        own = {v: constant_fact(v.const_value) for v in body.initializers.values() if v.const_value is not None}
+        dims = copy(self.dims)
+        dims.relations = dict(dims.relations)
+        inner = Analysis(self.model, self.facts | own | dict(zip(body.inputs, inputs, strict=True)), dims)
+        for node in body:
+            inner.add(node)
+        return inner.facts
 
     def _guess(self, op: Op) -> list[Fact]:
         """Fall back on ONNX's own rule for the op, then on what the file declares."""

@@ -10,7 +10,7 @@ from functools import partial, reduce
 import numpy as np
 import onnx_ir as ir
 
-from runtime.graph import expr
+from runtime.graph import expr, hybrid_rules
 from runtime.graph.dims import Mismatch
 from runtime.graph.expr import Shape
 from runtime.graph.facts import FOLD_LIMIT, MICROSOFT, Fact, Op, Unknown, op_name, tidy
@@ -254,6 +254,7 @@ RULES: dict[str, Callable[[Op], list[Fact]]] = {
     f"{MICROSOFT}.MultiHeadAttention": _attention,
     f"{MICROSOFT}.SkipLayerNormalization": _skip_norm,
     f"{MICROSOFT}.SkipSimplifiedLayerNormalization": _skip_norm,
+    **hybrid_rules.RULES,
     **dict.fromkeys(REDUCTIONS, _reduce),
     **dict.fromkeys(("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"), _norm),
     **dict.fromkeys(("CumSum", "LogSoftmax", "LpNormalization", "RotaryEmbedding", "Softmax", "Trilu"), _same),

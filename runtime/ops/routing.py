@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -14,6 +14,7 @@ from runtime.graph.expr import Dim
 ROUTE_KEY, RECIPE_KEY = "fusewright.route", "fusewright.recipe"
 METADATA_VERSION = 1
 ALIGNMENT = 256
+DECODE = "sequence == 1"
 
 Geometry = TypeVar("Geometry")
 
@@ -30,6 +31,11 @@ class Target:
     binding_bytes: int = 1 << 62
     bindings: int = 64
     loop_turns: int = 1 << 62  # of all loops of one invocation together
+    subgroups: bool = True  # whether neighbouring invocations can swap values
+
+    def pieces(self, size: int) -> int:
+        """The bindings that a buffer of `size` bytes takes."""
+        return max(-(-size // self.binding_bytes), 1)
 
     def storage(self, dtype: ir.DataType) -> ir.DataType:
         """The type in which a buffer holds `dtype`."""
@@ -61,5 +67,15 @@ class Route(Generic[Geometry]):
 
     name: str
     backend: str
-    decode_only: bool
+    when: str = "always"
     obstacle: Callable[[Geometry, Target], str | None] = lambda _geometry, _target: None
+
+
+def sort_routes(
+    routes: Sequence[Route[Geometry]], geometry: Geometry, target: Target
+) -> tuple[list[Route[Geometry]], dict[str, str]]:
+    """A backend's candidates, best first, and the others with the reason."""
+    unsupported = getattr(geometry, "unsupported", None)
+    own = [route for route in routes if route.backend == target.backend]
+    reasons = {r.name: f"no kernel takes {unsupported}" if unsupported else r.obstacle(geometry, target) for r in own}
+    return [r for r in own if not reasons[r.name]], {name: reason for name, reason in reasons.items() if reason}

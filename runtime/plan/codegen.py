@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
@@ -37,6 +38,7 @@ class Launch:
     source: str
     buffers: tuple[Buffer, ...]
     writable: tuple[bool, ...]
+    starts: tuple[int, ...]  # in bytes: a buffer that is too large for one binding is bound in pieces
     groups: Dim
     threads: int
     shared_bytes: int
@@ -61,17 +63,34 @@ def _float(value: float) -> str:
 class _Source:
     """Collects a kernel's bindings and symbols while its functions are written."""
 
-    def __init__(self, kernel: Kernel, target: Target, symbols: dict[str, int]) -> None:
+    def __init__(self, kernel: Kernel, target: Target, symbols: dict[str, int], size: Callable[[Buffer], int]) -> None:
+        self._target, self._size, self.starts = target, size, dict[str, int]()
+        if any(target.pieces(size(array.buffer)) > 1 for array in kernel.arrays.values()):
+            raise Unsupported(f"a buffer of {kernel.label} is larger than the adapter can bind")
         self.cuda, self.symbols = target.backend == "cuda", symbols
         self.bindings: list[tuple[str, Buffer, int]] = [(name, a.buffer, a.width) for name, a in kernel.arrays.items()]
         self.used: set[int] = set()
 
-    def binding(self, buffer: Buffer) -> str:
+    def binding(self, buffer: Buffer, start: int = 0) -> str:
         for name, bound, width in self.bindings:
-            if bound is buffer and (width == 1 or self.cuda):
+            if bound is buffer and (width == 1 or self.cuda) and self.starts.get(name, 0) == start:
                 return name
-        self.bindings.append((f"buffer{len(self.bindings)}", buffer, 1))
-        return self.bindings[-1][0]
+        self.starts[name := f"buffer{len(self.bindings)}"] = start
+        self.bindings.append((name, buffer, 1))
+        return name
+
+    def element(self, buffer: Buffer, offset: str) -> list[tuple[str, str]]:
+        """For each piece of a buffer: the test that `offset` lies before its end, and the element there."""
+        size, count = self._target.binding_bytes, self._target.binding_bytes * 8 // buffer.dtype.bitwidth
+        if (pieces := self._target.pieces(self._size(buffer))) == 1:
+            return [("true", f"{self.binding(buffer)}[{offset}]")]
+        return [
+            (
+                f"{offset} < {(n + 1) * count}",
+                f"{self.binding(buffer, n * size)}[clamp({offset} - {n * count}, 0, {count - 1})]",
+            )
+            for n in range(pieces)
+        ]
 
     def function(self, name: str, function: Function) -> str:
         body = _Body(self)
@@ -144,7 +163,10 @@ class _Body:
             case "dim":
                 return f"whole({self.dim(value.data)})"
             case "load":
-                return f"{_KINDS[value.kind]}({self._source.binding(value.data[0])}[{self.dim(value.data[1])}])"
+                *earlier, (_, text) = self._source.element(value.data[0], self.dim(value.data[1]))
+                for inside, element in reversed(earlier):
+                    text = f"select({text}, {element}, {inside})"
+                return f"{_KINDS[value.kind]}({text})"
             case "convert":
                 return f"{_KINDS[value.kind]}({args[0]})"
             case "round":
@@ -167,19 +189,27 @@ class _Body:
         offset, value = self.dim(store.offset), self.scalar(store.value)
         if store.value.kind != kind_of(store.buffer.dtype):
             value = f"{_KINDS[kind_of(store.buffer.dtype)]}({value})"
-        self.lines.append(f"{self._source.binding(store.buffer)}[{offset}] = {_TYPES[store.buffer.dtype]}({value});")
+        pieces = [
+            (test, f"{to} = {_TYPES[store.buffer.dtype]}({value});")
+            for test, to in self._source.element(store.buffer, offset)
+        ]
+        self.lines.append(
+            pieces[0][1] if len(pieces) == 1 else " else ".join(f"if ({test}) {{ {line} }}" for test, line in pieces)
+        )
         if condition is not None:
             self.lines.append("}")
             self._names = outer
 
 
-def generate(kernel: Kernel, target: Target, symbols: dict[str, int], block: Buffer) -> Launch:
-    """`block` holds the value of each symbol, at the slot that `symbols` gives."""
-    source = _Source(kernel, target, symbols)
+def generate(
+    kernel: Kernel, target: Target, symbols: dict[str, int], block: Buffer, size: Callable[[Buffer], int]
+) -> Launch:
+    """`block` holds the value of each symbol, at the slot that `symbols` gives. `size` is a buffer's most bytes."""
+    source = _Source(kernel, target, symbols, size)
     functions = [source.function(name, function) for name, function in kernel.functions.items()]
     sizes = _Body(source)
-    for name, size in {"GROUPS": kernel.groups, **kernel.sizes}.items():
-        sizes.lines.append(f"let {name} = {sizes.dim(size)};")
+    for name, dim in {"GROUPS": kernel.groups, **kernel.sizes}.items():
+        sizes.lines.append(f"let {name} = {sizes.dim(dim)};")
     lengths = {slot: f"{source.binding(block)}[{slot}]" for slot in sorted(source.used)}
     if len(source.bindings) > target.bindings:
         raise Unsupported(f"its kernel needs {len(source.bindings)} buffers, and the adapter binds {target.bindings}")
@@ -210,4 +240,5 @@ def generate(kernel: Kernel, target: Target, symbols: dict[str, int], block: Buf
         )
     )
     buffers = tuple(buffer for _, buffer, _ in source.bindings)
-    return Launch(kernel.label, text, buffers, writable, kernel.groups, kernel.threads, kernel.shared_bytes)
+    starts = tuple(source.starts.get(name, 0) for name, _, _ in source.bindings)
+    return Launch(kernel.label, text, buffers, writable, starts, kernel.groups, kernel.threads, kernel.shared_bytes)

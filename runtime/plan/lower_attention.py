@@ -2,45 +2,23 @@
 
 from __future__ import annotations
 
-import json
 import math
-from contextlib import suppress
 
-import onnx_ir as ir
-
-from runtime.errors import BackendError
 from runtime.graph import expr
 from runtime.graph.dims import Mismatch
 from runtime.graph.expr import Dim
 from runtime.graph.facts import MICROSOFT
 from runtime.ops.gqa import OP_TYPE, Geometry, Slot, geometry_of, routes
-from runtime.ops.routing import ROUTE_KEY, Route
 from runtime.plan import scalar
 from runtime.plan.kernel import MAP_THREADS, Array, Function, Kernel, Store, map_kernel, reader, writer
 from runtime.plan.lower_indexing import rotated
-from runtime.plan.scalar import Buffer, Scalar, Unsupported
+from runtime.plan.routing import choose_route, region_buffers
+from runtime.plan.scalar import Buffer, Scalar
 from runtime.plan.site import Lowering, Site
 from runtime.plan.tensor import Tensor, from_buffer
 
 _PORTABLE_KEYS, _PORTABLE_QUERIES, _FLASH_QUERIES = 64, 32, 64
 DECODE_THREADS, DECODE_DEPTH = 256, 4
-
-
-def _pinned(node: ir.Node) -> str | None:
-    with suppress(ValueError, KeyError, TypeError):
-        return json.loads(node.metadata_props[ROUTE_KEY])["pinned"]
-    return None
-
-
-def _choose(site: Site, geometry: Geometry) -> Route[Geometry]:
-    candidates, ruled_out = routes.sort_routes(geometry, site.program.target)
-    if not candidates:
-        raise Unsupported(next(iter(ruled_out.values())))
-    pinned = _pinned(site.node)
-    if isinstance(pinned, str) and pinned in ruled_out:
-        raise BackendError(f"node {site.node.name!r} is pinned to route {pinned}, but here {ruled_out[pinned]}")
-    usable = [route for route in candidates if not route.decode_only or site.shape[1] == 1]
-    return next((route for route in usable if route.name == pinned), usable[0])
 
 
 class _Call:
@@ -249,19 +227,16 @@ def _portable_decode(call: _Call, regions: dict[str, Buffer], out: Buffer, split
 
 def _lower(site: Site) -> list[Tensor | None]:
     geometry, program = geometry_of(site.op), site.program
-    route = _choose(site, geometry)
+    route = choose_route(site, routes.ROUTES, geometry, site.shape[1])
     call, cuda = _Call(site, geometry), route.backend == "cuda"
     fused = cuda and route.name == "split_decode"
     tile = _decode_depth(geometry) * DECODE_THREADS // _decode_lanes(geometry) if fused else _PORTABLE_KEYS
     splits = routes.split_count(
         geometry, program.target, batch=program.bound(call.batch), context=call.reach, tile=tile
     )
-    regions = {
-        region.name: Buffer(
-            program.target.storage(region.dtype), region.count, "persistent" if region.persistent else "scratch"
-        )
-        for region in routes.recipe(route, geometry, batch=call.batch, sequence=call.sequence, splits=splits)
-    }
+    regions = region_buffers(
+        site, routes.recipe(route, geometry, batch=call.batch, sequence=call.sequence, splits=splits)
+    )
     result, out = program.result(site.shape, site.dtype)
     if not fused:
         call.prepare(regions["query"])
@@ -278,7 +253,6 @@ def _lower(site: Site) -> list[Tensor | None]:
         call.with_readers(kernel, regions["query"])
         kernel.functions["put"] = call.output_writer(out)
         kernel.loop_turns = (call.reach // 32 + 2) * (38 * -(-geometry.head_size // 32) + 2)
-    program.routes[site.node.name or ""] = route.name
     return [result, *(present for present, _, _ in call.presents)]
 
 

@@ -174,6 +174,24 @@ def rotated(
     return scalar.select(scalar.less(d, width), turn, lambda: read(d)) if width else read(d)
 
 
+def _position(site: Site, positions: Tensor, b: Dim, s: Dim, pair: Dim, rows: Dim) -> Dim:
+    """The table row of a pair of channels. With three streams of positions, its section says which it follows."""
+    tokens = (site.shape[0], site.shape[-2])
+    if len(positions.shape) < 2:
+        return site.program.index(positions.reshaped((), ()) + scalar.dim(s), rows, site.node)
+    if len(positions.shape) == 2:
+        return site.program.index(positions.broadcast((b, s), tokens), rows, site.node)
+    sections, position = site.op.required("mrope_section"), positions.broadcast((0, b, s), (3, *tokens))
+    site.program.index(position, rows, site.node)  # has the host check all three streams
+    for stream in (1, 2):
+        follows = scalar.less(sum(sections[:stream]) - 1, pair)
+        if site.op.attr("mrope_layout", 0):
+            turn = scalar.apply("Equal", scalar.dim(pair % 3), scalar.dim(stream))
+            follows = scalar.apply("And", turn, scalar.less(pair, 3 * sections[stream]))
+        position = scalar.apply("Where", follows, positions.broadcast((stream, b, s), (3, *tokens)), position)
+    return site.program.index(position, rows, site.node)
+
+
 def _rotary(site: Site) -> Tensor:
     op, source = site.op, site.input(0)
     cos, sin, positions = (site.optional(slot) for slot in ((2, 3, 1) if site.node.domain else (1, 2, 3)))
@@ -187,22 +205,17 @@ def _rotary(site: Site) -> Tensor:
 
     def at(index: Index) -> Scalar:
         b, s, d = index[0], index[-2], index[-1] % size
-        if positions is None:
-            row: Index = (0 if cos.shape[0] == 1 else b, s)
-        else:
-            given = len(positions.shape) == 2
-            position = (
-                positions.broadcast((b, s), (site.shape[0], site.shape[-2]))
-                if given
-                else positions.reshaped((), ()) + scalar.dim(s)
+
+        def table(pair: Dim) -> tuple[Scalar, Scalar]:
+            row = (
+                (_position(site, positions, b, s, pair, cos.shape[0]),)
+                if positions
+                else (0 if cos.shape[0] == 1 else b, s)
             )
-            row = (site.program.index(position, cos.shape[0], site.node),)
+            return cos.at((*row, pair)), sin.at((*row, pair))
+
         return rotated(
-            lambda channel: source.at((*index[:-1], index[-1] - d + channel)),
-            lambda pair: (cos.at((*row, pair)), sin.at((*row, pair))),
-            d,
-            width,
-            bool(op.attr("interleaved", 0)),
+            lambda c: source.at((*index[:-1], index[-1] - d + c)), table, d, width, bool(op.attr("interleaved", 0))
         )
 
     return site.computed(at, [site.program.inline(source, cheap=True), cos, sin, positions])
@@ -221,5 +234,6 @@ LOWERINGS: dict[str, Lowering] = {
     "ScatterND": lambda site: _scatter(site, site.input(2), partial(_nd_index, site), site.input(1)),
     "TensorScatter": _tensor_scatter,
     "Trilu": _trilu,
+    f"{MICROSOFT}.MRotaryEmbedding": _rotary,
     f"{MICROSOFT}.RotaryEmbedding": _rotary,
 }

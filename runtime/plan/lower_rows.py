@@ -13,7 +13,7 @@ from runtime.graph import expr
 from runtime.graph.expr import Dim, Shape
 from runtime.graph.facts import MICROSOFT, Index
 from runtime.graph.views import with_axis
-from runtime.ops.table import ELEMENTWISE, REDUCTIONS
+from runtime.ops.table import ELEMENTWISE, REDUCTIONS, Reduction
 from runtime.plan import scalar
 from runtime.plan.kernel import MAP_THREADS, Function, Kernel, PlainNorm, Store, reader, writer
 from runtime.plan.scalar import Buffer, Scalar, kind_of
@@ -66,6 +66,27 @@ class Rows:
         program.steps.append(kernel)
         return kernel
 
+    def reduce(
+        self,
+        program: Program,
+        label: str,
+        element: Function,
+        out: Buffer,
+        after: Callable[[Scalar], Scalar],
+        how: Reduction = REDUCTIONS["ReduceSum"],
+    ) -> None:
+        """Add a kernel that writes `after` of each row's total to `out`."""
+        kind = element.scalars()[0].kind
+        functions = {
+            "element": element,
+            "put": writer({"row": self.count}, lambda row, x: [Store(out, row, after(x))], kind),
+        }
+        serial, start = program.bound(self.width) <= _SERIAL_WIDTH, None if how.combine in ("Min", "Max") else how.start
+        options = {"combine": ELEMENTWISE[how.combine].snippet(kind), "start": start, "serial": serial}
+        kernel = self.kernel(program, "reduce", label, functions, type="f32" if kind == "f" else "whole", **options)
+        if serial:
+            _per_invocation(kernel, self.count)
+
 
 def _per_invocation(kernel: Kernel, count: Dim) -> None:
     """Give each of `count` invocations a whole row to walk."""
@@ -96,18 +117,7 @@ def _reduce(site: Site) -> Tensor:
         total = element.result * scalar.dim(rows.width)  # the length of a mask of ones needs no kernel
         return site.computed(lambda _: after(total), [])
     result, buffer = program.result(site.shape, site.dtype)
-    functions = {
-        "element": element,
-        "put": writer({"row": rows.count}, lambda row, x: [Store(buffer, row, after(x))], kind),
-    }
-    serial = program.bound(rows.width) <= _SERIAL_WIDTH
-    combine, idempotent = ELEMENTWISE[entry.combine].snippet(kind), entry.combine in ("Min", "Max")
-    options = {"combine": combine, "start": None if idempotent else entry.start, "serial": serial}
-    kernel = rows.kernel(
-        program, "reduce", site.node.op_type, functions, type="f32" if kind == "f" else "whole", **options
-    )
-    if serial:
-        _per_invocation(kernel, rows.count)
+    rows.reduce(program, site.node.op_type, element, buffer, after, entry)
     return result
 
 

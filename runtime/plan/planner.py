@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from runtime.errors import BackendError, FeedError
 from runtime.graph import expr
+from runtime.graph.bodies import BODY_RULES
 from runtime.graph.dims import GuardedDims
 from runtime.graph.facts import Fact, Facts, Index, Op, Unknown, op_name
 from runtime.graph.inference import blaming
@@ -16,7 +17,17 @@ from runtime.graph.rules import apply_rule
 from runtime.graph.views import VIEWS
 from runtime.ops.routing import ALIGNMENT, Target
 from runtime.ops.table import elementwise_row
-from runtime.plan import arena, lower_attention, lower_elementwise, lower_indexing, lower_products, lower_rows, scalar
+from runtime.plan import (
+    arena,
+    lower_attention,
+    lower_elementwise,
+    lower_hybrid,
+    lower_indexing,
+    lower_products,
+    lower_recurrence,
+    lower_rows,
+    scalar,
+)
 from runtime.plan.codegen import STORABLE, Launch, generate
 from runtime.plan.fusion import fuse, live_steps, merge_maps
 from runtime.plan.graph import Graph
@@ -29,7 +40,15 @@ from runtime.plan.tensor import Program, RangeCheck, Tensor
 LENGTHS = "lengths"  # the key of the buffer that holds the symbols' values
 LOWERINGS = {
     name: lowering
-    for module in (lower_attention, lower_elementwise, lower_indexing, lower_products, lower_rows)
+    for module in (
+        lower_attention,
+        lower_elementwise,
+        lower_hybrid,
+        lower_indexing,
+        lower_products,
+        lower_recurrence,
+        lower_rows,
+    )
     for name, lowering in module.LOWERINGS.items()
 }
 
@@ -91,7 +110,14 @@ class Planner:
                 tensors = [] if all(fact.contents is not None for fact in site.results) else self._lower(site, name)
         except Unknown:
             ruled = name in LOWERINGS or name in VIEWS
-            raise Unsupported("its shapes depend on the data" if ruled else "it has no kernel") from None
+            reason = (
+                "the host drives it"
+                if name in BODY_RULES
+                else "its shapes depend on the data"
+                if ruled
+                else "it has no kernel"
+            )
+            raise Unsupported(reason) from None
         self.facts.update(zip(node.outputs, site.results, strict=False))
         for value, tensor in zip(node.outputs, tensors, strict=False):
             if tensor is not None:
@@ -129,7 +155,9 @@ class Planner:
             assert isinstance(kernel, Kernel | Gemm)
             if isinstance(kernel, Kernel) and program.bound(kernel.loop_turns) > target.loop_turns:
                 raise Unsupported(f"{kernel.label} would loop for longer than this adapter allows")
-            launches.append(generate(kernel, target, slots, self.lengths) if isinstance(kernel, Kernel) else kernel)
+            launches.append(
+                generate(kernel, target, slots, self.lengths, self._size) if isinstance(kernel, Kernel) else kernel
+            )
         touched = [each.buffers if isinstance(each, Launch) else (each.x, each.weight, each.out) for each in launches]
         used = dict.fromkeys([*(buffer for buffers in touched for buffer in buffers), *outputs])
         sizes = {buffer: self._size(buffer) for buffer in used}
@@ -139,8 +167,7 @@ class Planner:
         return Plan(launches, program.limits, program.dims, sizes, offsets, total, checks, program.routes)
 
     def _size(self, buffer: Buffer) -> int:
-        size, limit = self.program.bound(buffer.size), self.program.target.binding_bytes
-        if size > limit or self.program.bound(buffer.count) >= 2**31:
-            room = f"this device binds {limit >> 20} MiB at most" if size > limit else "kernels index 2**31 elements"
-            raise BackendError(f"a tensor needs {size >> 20} MiB, and {room}; use a smaller batch or a shorter input")
+        size = self.program.bound(buffer.size)
+        if self.program.bound(buffer.count) >= 2**31:
+            raise BackendError(f"a tensor of {size >> 20} MiB is more than a kernel can index; use a shorter input")
         return max(-(-size // ALIGNMENT), 1) * ALIGNMENT

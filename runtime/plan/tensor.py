@@ -77,6 +77,7 @@ class RangeCheck:
     indices: Buffer | Dim
     extent: Dim
     node: str
+    offsets: bool = False  # they must also rise from 0 to the greatest index
 
 
 def from_buffer(buffer: Buffer, shape: Shape, dtype: ir.DataType, layout: Shape | None = None) -> Tensor:
@@ -93,6 +94,7 @@ class Program:
     steps: list[Step] = field(default_factory=list)
     checks: list[RangeCheck] = field(default_factory=list)
     routes: dict[str, str] = field(default_factory=dict)
+    updated: set[Buffer] = field(default_factory=set)  # state that a kernel has already overwritten with its successor
     _constants: dict[object, Buffer] = field(default_factory=dict)
 
     def bound(self, dim: Dim) -> int:

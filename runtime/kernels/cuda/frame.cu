@@ -2,6 +2,8 @@
 #define let const auto
 #define var auto
 #define workgroupBarrier __syncthreads
+#define subgroupShuffleXor(value, distance) __shfl_xor_sync(~0u, value, distance)
+#define vec4f make_float4
 #define DEVICE __device__ __forceinline__
 typedef float f32;
 typedef int i32;

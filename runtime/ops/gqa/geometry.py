@@ -80,14 +80,6 @@ def geometry_of(op: Op) -> Geometry:
     )
 
 
-def _require(op: Op, slot: Slot, *shape: expr.Dim) -> None:
-    if op.has(slot):
-        if len(op.shape(slot)) != len(shape):
-            raise Mismatch(f"{slot.name.lower()} must have rank {len(shape)}")
-        for actual, wanted in zip(op.shape(slot), shape, strict=True):
-            op.dims.equal(actual, wanted)
-
-
 def output_facts(op: Op) -> list[Fact]:
     geometry = geometry_of(op)
     batch, sequence, _ = op.shape()
@@ -107,14 +99,14 @@ def output_facts(op: Op) -> list[Fact]:
         present = Fact(like.dtype, (*shape[:2], length, *shape[3:]))
     else:
         for slot in (Slot.KEY, Slot.VALUE):
-            _require(op, slot, batch, sequence, geometry.kv_heads * geometry.head_size)
+            op.require(slot, batch, sequence, geometry.kv_heads * geometry.head_size)
         for slot in (Slot.PAST_KEY, Slot.PAST_VALUE):
-            _require(op, slot, batch, geometry.kv_heads, past, geometry.head_size)
-        _require(op, Slot.SINK, geometry.heads)
-        _require(op, Slot.QUERY_SEQLENS, batch)
+            op.require(slot, batch, geometry.kv_heads, past, geometry.head_size)
+        op.require(Slot.SINK, geometry.heads)
+        op.require(Slot.QUERY_SEQLENS, batch)
         op.dims.equal(expr.product(op.shape(Slot.SEQLENS_K)), batch)
         present = Fact(geometry.dtype, (batch, geometry.kv_heads, expr.maximum(past, total), geometry.head_size))
         if op.has(Slot.BIAS):
             op.dims.broadcast((batch, geometry.heads), op.shape(Slot.BIAS)[:2])
-            _require(op, Slot.BIAS, *op.shape(Slot.BIAS)[:2], sequence, total if known else op.shape(Slot.BIAS)[-1])
+            op.require(Slot.BIAS, *op.shape(Slot.BIAS)[:2], sequence, total if known else op.shape(Slot.BIAS)[-1])
     return [output, present, present, Fact(geometry.dtype, (batch, geometry.heads, sequence, total))]

@@ -1,15 +1,12 @@
-"""The ways to run GroupQueryAttention, the scratch memory of each, and their description in a node's metadata."""
+"""The ways to run GroupQueryAttention, and the scratch memory of each."""
 
 from __future__ import annotations
 
-from typing import Any
-
 import onnx_ir as ir
 
-from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.ops.gqa.geometry import Geometry
-from runtime.ops.routing import ALIGNMENT, METADATA_VERSION, Region, Route, Target, aligned
+from runtime.ops.routing import DECODE, Region, Route, Target
 
 MAX_SPLITS = 64
 _DECODE_HEADS = 4  # heads of a group that one CUDA block keeps in registers
@@ -47,26 +44,12 @@ def _fits_workgroup(geometry: Geometry, _target: Target) -> str | None:
 
 
 ROUTES: tuple[Route[Geometry], ...] = (
-    Route("split_decode", "cuda", decode_only=True, obstacle=_vector_heads),
-    Route("flash_prefill", "cuda", decode_only=False, obstacle=_flash),
-    Route("generic", "cuda", decode_only=False),
-    Route("split_decode", "webgpu", decode_only=True, obstacle=_fits_workgroup),
-    Route("tiled_prefill", "webgpu", decode_only=False),
+    Route("split_decode", "cuda", when=DECODE, obstacle=_vector_heads),
+    Route("flash_prefill", "cuda", obstacle=_flash),
+    Route("generic", "cuda"),
+    Route("split_decode", "webgpu", when=DECODE, obstacle=_fits_workgroup),
+    Route("tiled_prefill", "webgpu"),
 )
-NAMES = tuple(dict.fromkeys(route.name for route in ROUTES))
-
-
-def sort_routes(geometry: Geometry, target: Target) -> tuple[list[Route[Geometry]], dict[str, str]]:
-    """A backend's candidates, best first, and the others with the reason."""
-    candidates, ruled_out = [], {}
-    for route in ROUTES:
-        if route.backend == target.backend:
-            unsupported = geometry.unsupported and f"no kernel takes {geometry.unsupported}"
-            if reason := unsupported or route.obstacle(geometry, target):
-                ruled_out[route.name] = reason
-            else:
-                candidates.append(route)
-    return candidates, ruled_out
 
 
 def split_count(geometry: Geometry, target: Target, *, batch: int, context: int, tile: int) -> int:
@@ -85,41 +68,3 @@ def recipe(route: Route[Geometry], geometry: Geometry, *, batch: Dim, sequence: 
         return [query, partials]
     tickets = Region("tickets", ir.DataType.INT32, batch * geometry.kv_heads * decode_head_tiles(geometry), True)
     return [partials, tickets]
-
-
-def describe(
-    geometry: Geometry, *, pinned: str | None, max_batch: int, max_context: int
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The route metadata and the recipe metadata of a node."""
-    routes: dict[str, Any] = {}
-    recipes: dict[str, Any] = {}
-    limits = {"batch": max_batch, "sequence": max_context, "splits": MAX_SPLITS}
-    for backend in ("cuda", "webgpu"):
-        target = Target(backend, float16=backend == "cuda")  # an adapter without float16 needs the most room
-        candidates, ruled_out = sort_routes(geometry, target)
-        routes[backend] = {
-            "candidates": [
-                {"name": r.name, "when": "sequence == 1" if r.decode_only else "always"} for r in candidates
-            ],
-            "ruled_out": ruled_out,
-        }
-        recipes[backend] = {}
-        for route in candidates:
-            sizes: dict[str, Dim] = {name: expr.symbol(name, 1) for name in limits}
-            regions = recipe(route, geometry, **sizes | ({"sequence": 1} if route.decode_only else {}))
-            recipes[backend][route.name] = {
-                "regions": [
-                    {
-                        "name": r.name,
-                        "bytes": str(r.size(target)),
-                        "lifetime": "persistent" if r.persistent else "transient",
-                    }
-                    for r in regions
-                ],
-                "bound": sum(aligned(expr.interval(region.size(target), limits)[1]) for region in regions),
-            }
-    routes["cpu"] = {"candidates": [{"name": "onnxruntime", "when": "always"}], "ruled_out": {}}
-    return (
-        {"version": METADATA_VERSION, "pinned": pinned, "backends": routes},
-        {"version": METADATA_VERSION, "alignment": ALIGNMENT, "limits": limits, "backends": recipes},
-    )

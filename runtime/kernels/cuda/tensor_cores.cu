@@ -1,0 +1,50 @@
+{# Tiles of 16-bit numbers in shared memory, and their products (compute capability 8.0 and up). A block has 128
+   threads, and `pitch` is a tile's row length in elements. In a 16 x 8 sum, a thread holds rows lane / 4 and 8 more,
+   and columns lane % 4 * 2 and the next. #}
+{% macro tensor_cores(type) %}
+  const int lane = thread % 32, warp = thread / 32;
+  // Copies 64 rows. Those from `rows` on, and channels from `channels` on, arrive as zeros.
+  auto copy_tile = [&](u32 tile, int pitch, const {{ type }}* from, int stride, int rows, int channels) {
+    const int pieces = (pitch - 8) / 8;
+#pragma unroll
+    for (int pass = 0; pass < pieces / 2; pass++) {
+      const int i = pass * 128 + thread, row = i / pieces, channel = i % pieces * 8;
+      const bool real = row < rows && channel < channels;
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                   :: "r"(tile + 2 * (row * pitch + channel)), "l"(real ? from + size_t(row) * stride + channel : from), "r"(real ? 16 : 0) : "memory");
+    }
+  };
+  auto arrive = [] {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    __syncthreads();
+  };
+{% for name, suffix, row, channel in (
+    ("load_left", "", "lane % 16", "lane / 16 * 8"),
+    ("load_right", "", "lane / 16 * 8 + lane % 8", "lane / 8 % 2 * 8"),
+    ("load_right_transposed", ".trans", "lane % 16", "lane / 16 * 8")) %}
+  auto {{ name }} = [&](u32* to, u32 tile, int pitch, int row, int channel) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4{{ suffix }}.shared.b16 { %0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(tile + 2 * ((row + {{ row }}) * pitch + channel + {{ channel }})) : "memory");
+  };
+{% endfor %}
+  // Adds a 16 x 16 by 16 x 16 product to two neighbouring sums. load_right reads a tile whose rows are the result's
+  // columns, and load_right_transposed one whose rows are summed over.
+  auto multiply = [](f32 (*sums)[4], const u32* left, const u32* right) {
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+      asm("mma.sync.aligned.m16n8k16.row.col.f32.{{ type }}.{{ type }}.f32 { %0, %1, %2, %3}, { %4, %5, %6, %7}, { %8, %9}, { %0, %1, %2, %3};"
+          : "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+          : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[2 * i]), "r"(right[2 * i + 1]));
+  };
+  auto pack = [](f32 low, f32 high) {
+    u32 pair;
+    asm("cvt.rn.{{ type }}x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+  };
+  // Two neighbouring sums as the left operand of the next product.
+  auto as_left = [&](u32* left, const f32 (*sums)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) left[i] = pack(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]);
+  };
+{% endmacro %}

@@ -1,0 +1,58 @@
+"""The ways to run GatedDeltaNet, and the scratch memory of each."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from runtime.graph.expr import Dim
+from runtime.ops.gdn.geometry import Geometry
+from runtime.ops.routing import Region, Route, Target
+
+CHUNK = 64
+FACTORS = 4 * CHUNK  # of a chunk: three for each token, and its whole decay
+
+
+def chunk_tile_bytes(geometry: Geometry) -> int:
+    """A chunk's queries or keys in shared memory. A row is padded by 16 bytes against bank conflicts."""
+    return CHUNK * (2 * (-(-geometry.key_size // 16) * 16) + 16)
+
+
+def scan_shared_bytes(geometry: Geometry) -> int:
+    """Two stages, each with queries, keys, the two triangles and the factors."""
+    return 2 * (2 * chunk_tile_bytes(geometry) + 2 * CHUNK * (2 * CHUNK + 16) + 4 * FACTORS)
+
+
+def _in_registers(geometry: Geometry, _target: Target) -> str | None:
+    return None if geometry.key_size <= 256 else f"key heads of {geometry.key_size} are larger than 256"
+
+
+def _chunked(geometry: Geometry, target: Target) -> str | None:
+    obstacles = {
+        "tensor cores need float16 or bfloat16": geometry.dtype not in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16),
+        "needs compute capability 8.0": target.architecture < 80,
+        "a decay for each key channel does not factor over a chunk": geometry.per_key,
+        "state_update is captured token by token": geometry.capture > 0,
+        f"key heads of {geometry.key_size} are not a multiple of 8": geometry.key_size % 8 != 0,
+        "its tiles do not fit in shared memory": scan_shared_bytes(geometry) > target.shared_bytes,
+    }
+    return next((reason for reason, applies in obstacles.items() if applies), _in_registers(geometry, target))
+
+
+ROUTES: tuple[Route[Geometry], ...] = (
+    Route("chunked", "cuda", when="sequence > 16", obstacle=_chunked),
+    Route("recurrent", "cuda", obstacle=_in_registers),
+    Route("recurrent", "webgpu", obstacle=_in_registers),
+)
+
+
+def recipe(
+    route: Route[Geometry], geometry: Geometry, *, batch: Dim, sequence: Dim, tokens: Dim | None = None
+) -> list[Region]:
+    """`tokens` is their total, where requests differ in length."""
+    if route.name != "chunked":
+        return []
+    chunks = ((batch * sequence if tokens is None else tokens) // CHUNK + batch) * geometry.heads
+    return [
+        Region("triangles", geometry.dtype, chunks * 2 * CHUNK * CHUNK),
+        Region("factors", ir.DataType.FLOAT, chunks * FACTORS),
+    ]

@@ -1,0 +1,237 @@
+"""The lowering of GatedDeltaNet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import onnx_ir as ir
+
+from runtime.graph import expr
+from runtime.graph.expr import Dim, Shape
+from runtime.graph.facts import MICROSOFT, Index
+from runtime.ops.gdn import OP_TYPE, Geometry, Slot, geometry_of, requests_of, routes
+from runtime.ops.gdn.geometry import token_axes
+from runtime.plan import scalar
+from runtime.plan.kernel import Array, Function, Kernel, Store, reader, writer
+from runtime.plan.routing import choose_route, region_buffers
+from runtime.plan.scalar import Buffer, Scalar
+from runtime.plan.site import Lowering, Site
+from runtime.plan.tensor import RangeCheck, Tensor, from_buffer
+
+_FLOAT, _INT32 = ir.DataType.FLOAT, ir.DataType.INT32
+_STAGED_FLOATS = 3072  # of queries, keys and decays that a workgroup holds at once
+_SCAN_COLUMNS = 64
+
+
+def _swap_of(node: ir.Node | None) -> bool:
+    return (
+        node is not None
+        and node.op_type == "Transpose"
+        and list(node.attributes.get_ints("perm") or ()) == [0, 1, 3, 2]
+    )
+
+
+def _resident_state(site: Site) -> Buffer | None:
+    """The buffer of state that only this node reads and writes.
+
+    It starts as zeros and never leaves the device, so a transposition on the way in and out can be left out.
+    """
+    past, present = site.node.inputs[Slot.STATE] if site.op.has(Slot.STATE) else None, site.node.outputs[1:2]
+    if past is None or not present:
+        return None
+    chain, users = [past, present[0]], present[0].consumers()
+    if (before := past.producer()) and _swap_of(before) and len(users) == 1 and _swap_of(users[0]) and before.inputs[0]:
+        chain = [before.inputs[0], *chain, users[0].outputs[0]]
+    cache = site.planner.tensor(chain[0]).cache
+    private = all(site.planner.graph.uses[value] == 1 for value in chain)
+    return cache.buffer if cache and private and cache.successor is chain[-1] else None
+
+
+class _Call:
+    """One node's operands as tensors over `(token, head, channel)`, with the activations applied."""
+
+    def __init__(self, site: Site, geometry: Geometry) -> None:
+        self.site, self.program, self.geometry = site, site.program, geometry
+        self.count, self.requests = expr.product(token_axes(site.op)), requests_of(site.op)
+        self.offsets = site.optional(Slot.CU_SEQLENS)
+        self.longest = self.count if self.offsets else self.count // self.requests
+        g = geometry
+        keys, values = (self.count, g.key_heads, g.key_size), (self.count, g.heads, g.value_size)
+        self.tensors = {
+            name: self._stream(slot, keys if slot < 2 else values)
+            for slot, name in enumerate(("query", "key", "value"))
+        }
+        if g.gated:
+            self.tensors["decay"] = self._decay()
+        if g.delta:
+            sigmoid = site.op.attr("beta_activation", "none") == "sigmoid"
+            self.tensors["beta"] = self._gate(Slot.BETA, 1, lambda x, _: scalar.apply("Sigmoid", x) if sigmoid else x)
+        if self.offsets is not None:
+            self.tensors["offset"] = self.program.inline(self.offsets)
+            if held := self.program.held(self.offsets):
+                self.program.checks.append(RangeCheck(held, self.count + 1, site.node.name or "", offsets=True))
+        self.active = site.optional(Slot.CAPTURE_ACTIVE)
+        if g.capture:
+            self.tensors["captured"] = self._captured()
+
+    def _stream(self, slot: int, shape: Shape) -> Tensor:
+        packed = not self.site.op.has(Slot.KEY)
+        source = self.program.inline(self.site.input(0 if packed else slot))
+        width, first = source.count // self.count, packed * slot * self.geometry.key_heads * self.geometry.key_size
+        return Tensor(
+            shape,
+            source.dtype,
+            lambda at: source.reshaped((at[0], first + at[1] * shape[2] + at[2]), (self.count, width)),
+            (source,),
+        )
+
+    def _gate(self, slot: Slot, channels: int, activate: Callable[[Scalar, Index], Scalar]) -> Tensor:
+        source, shape = self.program.inline(self.site.input(slot)), (self.count, self.geometry.heads, channels)
+        return Tensor(shape, _FLOAT, lambda at: activate(source.reshaped(at, shape), at), (source,))
+
+    def _decay(self) -> Tensor:
+        g, site = self.geometry, self.site
+
+        def activate(x: Scalar, at: Index) -> Scalar:
+            if g.gate is None:
+                return x
+            shift = site.input(Slot.DT_BIAS)
+            each = shift.count // g.heads
+            x = x + shift.reshaped((at[1], at[2] if each != 1 else 0), (g.heads, each))
+            rate = scalar.apply("Exp", site.input(Slot.A_LOG).at(at[1:2]))
+            if g.gate == "softplus":
+                return scalar.apply("Neg", rate) * scalar.apply("Softplus", x)
+            return scalar.constant(site.op.attr("gate_lower_bound", -5.0)) * scalar.apply("Sigmoid", rate * x)
+
+        return self._gate(Slot.DECAY, g.key_size if g.per_key else 1, activate)
+
+    def _captured(self) -> Tensor:
+        counts, zero = self.program.inline(self.site.input(Slot.CAPTURE_COUNT)), scalar.dim(0)
+
+        def at(index: Index) -> Scalar:
+            count = scalar.apply("Min", counts.at(index), scalar.dim(self.geometry.capture))
+            return (
+                scalar.apply("Where", scalar.apply("Equal", self.active.at((0,)), zero), zero, count)
+                if self.active
+                else count
+            )
+
+        return Tensor((self.requests,), _INT32, at, (counts,))
+
+    def share_buffer(self, names: Sequence[str], dtype: ir.DataType) -> None:
+        """Copy some operands into one buffer, so that they take one binding."""
+        present = [name for name in names if name in self.tensors]
+        buffer = self.program.scratch(dtype, sum(self.tensors[name].count for name in present))
+        start: Dim = 0
+        for name in present:
+            tensor, corner = self.tensors[name], (*[0] * (len(self.tensors[name].shape) - 1), start)
+            self.program.copy(tensor, buffer, corner=corner)
+            self.tensors[name] = _inside(buffer, start, tensor)
+            start = start + tensor.count
+
+    def readers(self, *names: str) -> dict[str, Function]:
+        """`first(b)` is where request `b` starts, and the others read the operand of their name."""
+
+        def first(b: Dim) -> Scalar:
+            given = self.tensors.get("offset")
+            return scalar.dim(scalar.as_index(given.at((b,)), self.count + 1) if given else b * self.longest)
+
+        functions = {"first": reader({"b": self.requests + 1}, first)}
+        for name, tensor in self.tensors.items():
+            if name in names:
+                functions[name] = reader(dict(zip("nhd", tensor.shape, strict=False)), _element_of(tensor))
+        return functions
+
+    def output_writer(self, out: Buffer) -> Function:
+        shape = self.tensors["value"].shape
+        return writer(dict(zip("nhd", shape, strict=True)), lambda *a: [Store(out, expr.ravel(a[:3], shape), a[3])])
+
+
+def _element_of(tensor: Tensor) -> Callable[..., Scalar]:
+    return lambda *at: tensor.at(at)
+
+
+def _inside(buffer: Buffer, start: Dim, like: Tensor) -> Tensor:
+    return Tensor(like.shape, like.dtype, lambda at: scalar.load(buffer, start + expr.ravel(at, like.shape)))
+
+
+def _with_state(kernel: Kernel, past: Buffer | None, present: Buffer, *, vectors: bool) -> None:
+    kernel.options |= {"has_state": past is not None, "aliased": past is present, "vectors": vectors}
+    if vectors:
+        kernel.arrays["present"] = Array(present, True, 4)
+        kernel.arrays |= {"past": Array(past, width=4)} if past and past is not present else {}
+    else:
+        kernel.functions["keep"] = writer({"i": present.count}, lambda i, x: [Store(present, i, x)])
+        kernel.functions |= {"before": reader({"i": present.count}, lambda i: scalar.load(past, i))} if past else {}
+
+
+def _recurrent(call: _Call, out: Buffer, past: Buffer | None, present: Buffer, update: Buffer) -> None:
+    g, program, target = call.geometry, call.program, call.program.target
+    lanes, threads = (8 if target.backend == "cuda" else 4), 128
+    blocks = expr.ceil_div(g.value_size, threads // lanes)
+    staged = min(max(_STAGED_FLOATS // (3 * g.key_size + threads // lanes), 1), 16, program.bound(call.longest))
+    kernel = Kernel(
+        "portable/delta_recurrent.wgsl", f"{OP_TYPE} (recurrent)", call.requests * g.heads * blocks, threads
+    )
+    kernel.options = {"g": g, "lanes": lanes, "staged": staged, "shuffles": target.subgroups}
+    kernel.loop_turns = (call.longest // staged + 1) * (staged * (g.key_size // 64 + 3) + 8)
+    _with_state(
+        kernel, past, present, vectors=g.key_size % 4 == 0 and program.bound(present.size) <= target.binding_bytes
+    )
+    kernel.functions["put"] = call.output_writer(out)
+    if g.capture:
+        captured = from_buffer(update, (update.count,), _FLOAT)
+        program.copy(Tensor(captured.shape, _FLOAT, lambda _: scalar.constant(0)), update)
+        kernel.functions["note"] = writer({"i": update.count}, lambda i, x: [Store(update, i, x)])
+    shared = ((("decay", "beta"), _FLOAT), (("query", "key", "value"), g.dtype), (("offset", "captured"), _INT32))
+    kernel.functions |= call.readers(*call.tensors.keys() - {"offset"})
+    for names, dtype in shared:  # WebGPU promises only 8 bindings, and one is for the lengths
+        if sum(target.pieces(program.bound(b.size)) for b in kernel.reads() | kernel.writes()) >= target.bindings:
+            call.share_buffer(names, dtype)
+            kernel.functions |= call.readers(*call.tensors.keys() - {"offset"})
+    program.steps.append(kernel)
+
+
+def _chunked(call: _Call, out: Buffer, past: Buffer | None, present: Buffer, regions: dict[str, Buffer]) -> None:
+    g, label = call.geometry, f"{OP_TYPE} (chunked)"
+    rows = {
+        plural: Array(call.program.dense(call.tensors[name]))
+        for plural, name in (("queries", "query"), ("keys", "key"))
+    }
+    chunks = expr.ceil_div(call.longest, routes.CHUNK)
+    solve = Kernel(
+        "cuda/delta_chunk_solve.cu", label, call.requests * g.heads * chunks, 128, call.readers("decay", "beta")
+    )
+    solve.arrays = rows | {name: Array(buffer, True) for name, buffer in regions.items()}
+    solve.sizes, solve.options, solve.shared_bytes = {"CHUNKS": chunks}, {"g": g}, 2 * routes.chunk_tile_bytes(g)
+    groups = call.requests * g.heads * expr.ceil_div(g.value_size, _SCAN_COLUMNS)
+    scan = Kernel(
+        "cuda/delta_chunk_scan.cu", label, groups, 128, call.readers("value") | {"put": call.output_writer(out)}
+    )
+    scan.arrays = rows | {name: Array(buffer) for name, buffer in regions.items()}
+    scan.options, scan.shared_bytes = {"g": g}, routes.scan_shared_bytes(g)
+    _with_state(scan, past, present, vectors=False)
+    call.program.steps += [solve, scan]
+
+
+def _lower(site: Site) -> list[Tensor | None]:
+    geometry, program = geometry_of(site.op), site.program
+    call = _Call(site, geometry)
+    route = choose_route(site, routes.ROUTES, geometry, call.count // call.requests)
+    (result, out), (state, present), (captured, update) = (
+        program.result(f.shape or (), f.dtype or _FLOAT) for f in site.results
+    )
+    if (past := _resident_state(site)) is not None:
+        state, present = from_buffer(past, state.shape, _FLOAT), past
+        program.updated.add(past)
+    elif site.op.has(Slot.STATE):
+        past = program.dense(site.input(Slot.STATE))
+    if route.name == "chunked":
+        recipe = routes.recipe(route, geometry, batch=call.requests, sequence=call.longest, tokens=call.count)
+        _chunked(call, out, past, present, region_buffers(site, recipe))
+    else:
+        _recurrent(call, out, past, present, update)
+    return [result, state, captured]
+
+
+LOWERINGS: dict[str, Lowering] = {f"{MICROSOFT}.{OP_TYPE}": _lower}
