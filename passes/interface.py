@@ -12,12 +12,13 @@ from runtime.graph import expr
 from runtime.graph.expr import Call, Dim
 from runtime.graph.facts import op_name
 from runtime.graph.inference import Analysis, declared_dims
-from runtime.graph.interface import BATCH, PAST, ROLES, SEQUENCE, TOTAL, Interface, Port
+from runtime.graph.interface import BATCH, PAST, ROLES, SEQUENCE, TOTAL, Interface, Port, blocks_of_past
 from runtime.graph.views import VIEWS
 from runtime.graph.walk import ancestors, operands
+from runtime.ops import dsa
 from runtime.ops.gqa import OP_TYPE, Slot
 
-_PAST_SLOTS = {OP_TYPE: Slot.PAST_KEY, "Attention": 4, "MultiHeadAttention": 6}
+_PAST_SLOTS = {OP_TYPE: Slot.PAST_KEY, dsa.OP_TYPE: dsa.Slot.PAST_KEY, "Attention": 4, "MultiHeadAttention": 6}
 _MIXING = ("MatMul", "Gemm", "MatMulNBits", "Softmax", *_PAST_SLOTS)
 _LOOKUPS = ("Gather", "GatherBlockQuantized")
 _SEGMENT_ROWS = 16
@@ -182,6 +183,15 @@ def _role(analysis: Analysis, value: ir.Value, rows: int | None) -> str:
     return "mask" if "mask" in name or (reaches and not rivals) else "unknown"
 
 
+def _growth(analysis: Analysis, output: str, axis: int) -> str:
+    """A cache has a slot for each token, unless its next length is the tokens so far divided by something."""
+    shape = next(analysis.facts[value].shape for value in analysis.model.graph.outputs if value.name == output)
+    atom = expr.as_atom(shape[axis]) if shape and axis < len(shape) else None
+    if isinstance(atom, Call) and atom.function == "floordiv" and isinstance(atom.args[1], int):
+        return blocks_of_past(atom.args[1], expr.terms(atom.args[0]).get((), 0))
+    return PAST
+
+
 def _port_shape(
     analysis: Analysis, value: ir.Value, role: str, state: Mapping[str, str]
 ) -> tuple[int | str | None, ...]:
@@ -194,7 +204,7 @@ def _port_shape(
     elif role == "state":
         dynamic = [axis for axis, dim in enumerate(shape) if axis and not isinstance(dim, int)]
         if len(dynamic) == 1:
-            meanings[dynamic[0]] = PAST
+            meanings[dynamic[0]] = _growth(analysis, state[value.name or ""], dynamic[0])
     if shape and not isinstance(shape[0], int) and expr.as_atom(shape[0]) is None:
         meanings[0] = None
     return tuple(dim if isinstance(dim, int) else meaning for dim, meaning in zip(shape, meanings, strict=True))

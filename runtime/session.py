@@ -57,7 +57,7 @@ class InferenceSession:
             self._engine = HostRegion(graph.model, inputs, self._graph.outputs, tuned=True)
         except HostError as error:
             raise ModelError(f"onnxruntime cannot load the model: {error}") from error
-        self._tally.routes = {node.name or "": "onnxruntime" for node in self._graph if node.op_type in CONTRACTS}
+        self._tally.routes = {n.name or "": CONTRACTS[n.op_type].on_cpu for n in self._graph if n.op_type in CONTRACTS}
 
     def get_inputs(self) -> list[NodeArg]:
         return [NodeArg.of(value) for value in self._graph.inputs]

@@ -19,7 +19,7 @@ from runtime.control_flow import DRIVERS, Driver
 from runtime.errors import BackendError, FeedError
 from runtime.graph import expr
 from runtime.graph.facts import Fact, Facts, op_name
-from runtime.graph.host import HostError, HostRegion
+from runtime.graph.host import HostError, HostRegion, host_type
 from runtime.graph.walk import operands
 from runtime.plan.codegen import STORABLE
 from runtime.plan.graph import Graph
@@ -256,9 +256,7 @@ class StagedRun:
         feeds = {value: on_host(values[value]) for value in operands(node) if value in values}
         try:
             if node not in self._host:
-                types = {
-                    v: ir.DataType.from_numpy(a.dtype) if isinstance(a, np.ndarray) else None for v, a in feeds.items()
-                }
+                types = {value: host_type(array) for value, array in feeds.items()}
                 self._host[node] = HostRegion(self._graph.model, types, outputs)
             values.update(zip(outputs, self._host[node].run(feeds), strict=True))
         except HostError as error:

@@ -62,6 +62,26 @@ def _rotary(g):
     ]
 
 
+def _long_rows(g):
+    wide = g.Reshape(g.Tile("x", [1, 1, 4]), [1, -1])
+    tied = g.Reshape(g.Round("x"), [5, -1])
+    return [
+        *g.TopK(wide, [77], outputs=2),
+        *g.TopK(wide, [4000], outputs=2, largest=0),
+        *g.TopK(tied, [231], outputs=2),
+        *g.TopK(g.Transpose(g.Cast(tied, to=7)), [100], outputs=2, axis=0, largest=0),
+        g.ArgMax(tied, axis=1, select_last_index=1),
+    ]
+
+
+def _floor_division(g):
+    """As PyTorch exports it."""
+    length = g.Neg(g.Gather(g.Shape("x"), 1))
+    inexact = g.And(g.Not(g.Equal(g.Sign(length), 1)), g.Cast(g.Mod(length, 4), to=9))
+    blocks = g.Neg(g.Sub(g.Div(length, 4), g.Cast(inexact, to=7)))
+    return [g.Mul(g.Range(0, blocks, 1), g.Gather(g.Gather("i", 0), 0)), inexact]
+
+
 CASES = {
     **{name: _row(name) for name in ELEMENTWISE},
     **{name: _reduction(name) for name in REDUCTIONS},
@@ -120,6 +140,17 @@ CASES = {
         g.ArgMax(g.Round("x"), axis=2, keepdims=0),
         g.ArgMin("i", axis=1, select_last_index=1),
     ],
+    "top k of long rows": _long_rows,
+    "long running sums": lambda g: [
+        g.CumSum(g.Reshape("x", [1, -1]), 1),
+        g.CumSum(g.Reshape(g.Cast("x", to=7), [5, -1]), 1, exclusive=1, reverse=1),
+    ],
+    "scatters that reduce": lambda g: [
+        g.ScatterElements("x", g.Expand(g.Unsqueeze("i", [2]), [5, 7, 33]), g.Tanh("x"), axis=1, reduction="add"),
+        g.ScatterND(g.Gather("x", 0), g.Unsqueeze("i", [2]), "x", reduction="max"),
+    ],
+    "one hot": lambda g: [g.OneHot("i", 5, np.float32([-1, 2]), axis=1)],
+    "floor division of a length": _floor_division,
     "products of activations": lambda g: [
         g.MatMul("x", g.Transpose("x", perm=[0, 2, 1])),
         g.MatMul(g.Squeeze("y", [1]), "x"),

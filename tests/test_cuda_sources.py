@@ -12,6 +12,7 @@ from runtime.plan.codegen import Launch
 from tests import op_cases
 from tests.kernel_cases import ATTENTION, PRODUCTS
 from tests.recurrence_cases import RECURRENCES
+from tests.sparse_cases import SELECTIONS
 from tests.support import LLAMA
 
 
@@ -81,18 +82,17 @@ def run_kernel_cases(cases):
 
 def test_every_template_compiles(described, nvrtc, exports):
     card = described(90)
-    run_kernel_cases([*ATTENTION, *PRODUCTS, *RECURRENCES])
+    run_kernel_cases([*ATTENTION, *PRODUCTS, *RECURRENCES, *SELECTIONS])
     for name in op_cases.CASES:
         runtime.InferenceSession(op_cases.build(name), strict=True).run(None, op_cases.FEEDS)
     runtime.Generator(exports(LLAMA)[1]).generate_batch([[1, 2, 3], [4]], 2, 1.0, top_k=3)
     compiled = "\n".join(card.compile())
-    webgpu_only = {"split_decode.wgsl", "merge_splits.wgsl"}
     for template in (
         *files("runtime").joinpath("kernels/cuda").iterdir(),
         *files("runtime").joinpath("kernels/portable").iterdir(),
     ):
         heading = template.read_text().partition("\n")[0]
-        assert heading in compiled or heading.startswith("{#") or template.name in webgpu_only, template.name
+        assert heading in compiled or heading.startswith("{#"), template.name
 
 
 @pytest.mark.parametrize(("architecture", "prefill"), [(75, "generic"), (80, "flash_prefill")])

@@ -156,3 +156,20 @@ def test_a_branch_on_a_known_shape_is_inlined():
             y = Neg(picked)
         }""")
     assert [node.op_type for node in compiler.optimize(model).model.graph] == ["Squeeze", "Neg"]
+
+
+@pytest.mark.parametrize("name", [LLAMA, "llama-optimum-sdpa", "gptneox-torchscript-eager-op17"])
+def test_one_name_for_different_lengths(name, tmp_path):
+    model = support.export(name)
+    del model.graph.value_info[:]
+    for value in model.graph.input:
+        for dim in value.type.tensor_type.shape.dim[1:]:
+            if dim.dim_param:
+                dim.dim_param = "sequence"
+    onnx.save(model, tmp_path / "model.onnx")
+    result = compiler.optimize(model)
+    result.save(tmp_path / "model.opt.onnx")
+    assert result.log[-1]["after"]["GroupQueryAttention"] == 2
+    assert compare(
+        tmp_path / "model.onnx", tmp_path / "model.opt.onnx", backend="cpu", inputs=None, tolerance=None
+    ).passed

@@ -90,7 +90,7 @@ class RegionFinder:
         return (
             tensor is not None
             and not source.is_graph_input()
-            and not tensor.numpy()[..., :1].any()
+            and not tensor.numpy().flat[:1].any()
             and not tensor.numpy().any()
         )
 

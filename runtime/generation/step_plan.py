@@ -78,7 +78,7 @@ class _StepPlanner:
             raise Unsupported(f"no kernel takes the type of input {value.name!r}")
         if port.output is not None:
             capacity = port_shape(port, self._capacities)
-            buffer = self._external(("state", value.name, PAST in port.shape), dtype, expr.product(capacity))
+            buffer = self._external(("state", value.name, port.grows), dtype, expr.product(capacity))
             tensor = from_buffer(buffer, shape, dtype, capacity)
             tensor.cache = Cache(buffer, capacity, self._outputs[port.output])
             return tensor
@@ -147,7 +147,7 @@ class _StepPlanner:
         for cache, port in states:
             tensor = self._planner.tensor(cache.successor)
             if tensor.shape != port_shape(port, following):
-                raise Unsupported(f"output {cache.successor.name!r} does not grow by one slot a token")
+                raise Unsupported(f"output {cache.successor.name!r} does not grow as its description says")
             if tensor.cache is not cache and cache.buffer not in self._program.updated:
                 fresh, buffer = self._program.result(tensor.shape, tensor.dtype)
                 self._program.copy(self._program.inline(tensor), buffer)

@@ -26,7 +26,7 @@ class Text:
         if not path.is_file():
             raise ModelError(f"{path} is missing; copy the model's tokenizer files beside it")
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_buffer(path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
+            self._tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
         except Exception as error:  # the library raises nothing narrower
             raise ModelError(f"{path} is not a tokenizer: {error}") from error
         self._tokenizer.no_truncation()

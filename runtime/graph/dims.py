@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import combinations
 
 from runtime.graph import expr
 from runtime.graph.expr import Atom, Call, Dim, Expr, Shape, Symbol
@@ -73,6 +74,10 @@ class Dims:
             if len(possible) == 1:  # only one side of this minimum or maximum lets the equation hold
                 self.relations[call] = possible[0]
                 return self._relate(self.resolve(zero), may_fix=may_fix)
+        for a, b in combinations(map(expr.of_atom, sorted(expr.symbols(zero))), 2):
+            factor, rest = expr.divide(zero, a - b)
+            if rest == 0 and isinstance(factor, Expr) and _is_nonzero(factor):
+                return self._relate(a - b, may_fix=may_fix)
         if any(isinstance(atom, Call) for atom in expr.atoms(zero)):
             return
         solutions = {}

@@ -248,6 +248,9 @@ def _floordiv(value: Dim, divisor: Dim) -> Dim:
     quotient, rest = divide(value, divisor)
     if isinstance(divisor, int) and (whole := terms(rest).get((), 0) // divisor) > 0:
         quotient, rest = quotient + whole, rest - whole * divisor
+    slopes = [coefficient for monomial, coefficient in terms(rest).items() if monomial]
+    if isinstance(divisor, int) and slopes and max(slopes) < 0 and all(s.end is None for s in symbols(rest)):
+        return quotient - ceil_div(-rest, divisor)
     if not nonnegative(rest):
         quotient, rest = 0, value
     elif rest == 0 or nonnegative(divisor - 1 - rest):

@@ -42,16 +42,31 @@ def _decide(dim: Dim, dims: Dims) -> bool:
     return answer
 
 
+def nonzero(dim: Dim) -> Dim:
+    """1 or 0. For a remainder it is a division, so that a floor division that is spelled out becomes one again."""
+    divisions = (atom for atom in expr.atoms(dim) if isinstance(atom, expr.Call) and atom.function == "floordiv")
+    for divisor in (atom.args[1] for atom in divisions):
+        if isinstance(divisor, int) and expr.nonnegative(dim) and expr.nonnegative(divisor - 1 - dim):
+            return expr.ceil_div(dim, divisor)
+    return expr.minimum(expr.maximum(dim, -dim), 1)
+
+
 def symbolic(row: str, items: Sequence[Any], dims: Dims) -> Dim:
-    """One element of an integer op. Raises `Unknown` where algebra cannot say."""
+    """One element of an op on integers, or on truth values as 0 and 1. Raises `Unknown` where algebra cannot say."""
     a, b = items[0], items[-1]
     match row:
         case "Add":
             return sum(items)
         case "Sub":
             return a - b
-        case "Mul":
+        case "Mul" | "And":
             return a * b
+        case "Or":
+            return a + b - a * b
+        case "Not":
+            return 1 - a
+        case "Sign":
+            return expr.maximum(expr.minimum(a, 1), -1)
         case "Neg":
             return -a
         case "Abs":
@@ -66,7 +81,7 @@ def symbolic(row: str, items: Sequence[Any], dims: Dims) -> Dim:
             quotient = a // b if _decide(a, dims) else -(-a // b)
             return quotient if row == "Div" else a - quotient * b
         case "Where":
-            return items[1] if a else b
+            return a * items[1] + (1 - a) * b
         case "Equal":
             answers = (dims.holds(a - b), dims.holds(b - a))
             if False in answers or None not in answers:

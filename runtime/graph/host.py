@@ -1,8 +1,9 @@
-"""Run a model, or a region of one, on onnxruntime's CPU kernels."""
+"""Run a model, or a region of one, on onnxruntime's CPU kernels, and on NumPy for the op that it has none for."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,11 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
-from runtime.graph.facts import FOLD_LIMIT
-from runtime.graph.walk import cone
+from runtime.graph.dims import Dims, Mismatch
+from runtime.graph.facts import FOLD_LIMIT, MICROSOFT, Fact, Op
+from runtime.graph.walk import cone, operands
+from runtime.ops import dsa
+from runtime.ops.dsa.reference import Call
 
 _HALVES = frozenset({ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
 
@@ -45,6 +49,9 @@ class HostRegion:
         self._outputs = [value.name for value in outputs]
         self.nodes, sources = cone(outputs, inputs)
         self.inputs = [value for value in sources if value in inputs]
+        self._relay = _Relay(model, self.nodes, outputs, widen, tuned) if any(map(_is_sparse, self.nodes)) else None
+        if self._relay:
+            return
         graph = onnx.GraphProto(name="region", node=[ir.serde.serialize_node(node) for node in self.nodes])
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(self._outputs))
         large: dict[str, np.ndarray] = {}
@@ -76,6 +83,8 @@ class HostRegion:
         return array.astype(np.float32) if widen else array
 
     def run(self, feeds: Mapping[ir.Value, Any]) -> list[Any]:
+        if self._relay:
+            return self._relay.run({value: feeds[value] for value in self.inputs})
         named = {value.name: self._as_fed(feeds[value]) for value in self.inputs}
         try:
             results = self._session.run(self._outputs, named)
@@ -85,6 +94,57 @@ class HostRegion:
         return [
             array.astype(bfloat16) if narrow else array for array, narrow in zip(results, self._narrow, strict=True)
         ]
+
+
+def _is_sparse(node: ir.Node) -> bool:
+    return (node.domain, node.op_type) == (MICROSOFT, dsa.OP_TYPE)
+
+
+class _Relay:
+    """Nodes among which is DynamicSparseAttention. Each run of the others is a region, opened at its first use."""
+
+    def __init__(
+        self, model: ir.Model, nodes: list[ir.Node], outputs: Sequence[ir.Value], widen: bool, tuned: bool
+    ) -> None:
+        self._model, self._outputs, self._widen, self._tuned = model, outputs, widen, tuned
+        self._legs = [list(leg) for _, leg in groupby(nodes, lambda node: _is_sparse(node) and node)]
+        self._last_use = {v: index for index, leg in enumerate(self._legs) for node in leg for v in operands(node)}
+        self._last_use |= dict.fromkeys(outputs, len(self._legs))
+        self._regions: dict[int, HostRegion] = {}
+
+    def _get(self, values: Mapping[ir.Value, Any], value: ir.Value) -> Any:
+        array = values[value] if value in values else value.const_value.numpy()  # type: ignore[union-attr]
+        narrow = self._widen and any(getattr(array, "dtype", None) == dtype.numpy() for dtype in _HALVES)
+        return array.astype(np.float32) if narrow else array
+
+    def run(self, values: dict[ir.Value, Any]) -> list[Any]:
+        for index, leg in enumerate(self._legs):
+            if _is_sparse(leg[0]):
+                values.update(zip(leg[0].outputs, self._attend(leg[0], values), strict=False))
+            else:
+                wanted = [value for node in leg for value in node.outputs if self._last_use.get(value, -1) > index]
+                if index not in self._regions:
+                    types = {value: host_type(array) for value, array in values.items()}
+                    self._regions[index] = HostRegion(self._model, types, wanted, widen=self._widen, tuned=self._tuned)
+                values.update(zip(wanted, self._regions[index].run(values), strict=True))
+            values = {value: array for value, array in values.items() if self._last_use.get(value, -1) > index}
+        return [self._get(values, value) for value in self._outputs]
+
+    def _attend(self, node: ir.Node, values: Mapping[ir.Value, Any]) -> list[np.ndarray]:
+        arrays = {value: self._get(values, value) for value in operands(node)}
+        op = Op(node, {value: Fact(host_type(array), array.shape) for value, array in arrays.items()}, Dims(), 1)
+        try:
+            dsa.output_facts(op)
+        except (Mismatch, IndexError) as error:
+            raise HostError(ValueError(f"{node.op_type} node {node.name!r}: {error}")) from error
+        geometry = dsa.geometry_of(op)
+        output, *rest = Call(geometry, {slot: arrays[v] for slot, v in enumerate(node.inputs) if v in arrays}).run()
+        return [output.astype(np.float32 if self._widen else geometry.output_dtype.numpy()), *rest]
+
+
+def host_type(result: Any) -> ir.DataType | None:
+    """The type of an array; None for a sequence."""
+    return ir.DataType.from_numpy(result.dtype) if isinstance(result, np.ndarray) else None
 
 
 def _declare(value: ir.Value, dtype: ir.DataType | None) -> onnx.ValueInfoProto:

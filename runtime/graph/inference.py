@@ -167,19 +167,36 @@ def analyse(model: ir.Model) -> Analysis:
     graph, dims = model.graph, Dims()
     constants = {v: constant_fact(v.const_value) for v in graph.initializers.values() if v.const_value is not None}
     inputs = sorted((value for value in graph.inputs if value not in constants), key=_is_float)
+    named = _input_symbols(inputs)
     # A cache starts empty. The batch, the first input, and tokens, masks and positions never are.
-    filled = {d for v in inputs for d in declared_dims(v)[: 1 if _is_float(v) and v is not inputs[0] else None]}
+    filled = {dim for v in inputs for dim in named[v][: 1 if _is_float(v) and v is not inputs[0] else None]}
     for _ in range(_ROUNDS):
         related = len(dims.relations)
         analysis = Analysis(model, dict(constants), dims)
         for value in inputs:
-            shape = tuple(d if isinstance(d, int) else dims.symbol(d, int(d in filled)) for d in declared_dims(value))
+            shape = tuple(d if isinstance(d, int) else dims.symbol(d, int(d in filled)) for d in named[value])
             analysis.facts[value] = Fact(value.dtype, None if value.shape is None else shape)
         for node in graph:
             analysis.add(node)
         if len(dims.relations) == related:
             break
     return analysis
+
+
+def _input_symbols(inputs: Sequence[ir.Value]) -> dict[ir.Value, list[int | str]]:
+    """Nothing enforces a declared name, and exports do call the tokens, the mask and the past all "sequence".
+
+    So a length of an integer input is a symbol of its own, and only the ops relate it to others.
+    """
+    owners: dict[int | str, ir.Value | None] = {}
+
+    def symbol(value: ir.Value, axis: int, dim: int | str) -> int | str:
+        owner = None if axis == 0 or _is_float(value) else value
+        if isinstance(dim, int) or owners.setdefault(dim, owner) is owner:
+            return dim
+        return f"{dim} of {owner.name if owner else 'the floats'}"
+
+    return {value: [symbol(value, axis, dim) for axis, dim in enumerate(declared_dims(value))] for value in inputs}
 
 
 def _is_float(value: ir.Value) -> bool:

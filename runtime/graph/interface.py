@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -17,11 +18,17 @@ KEY = "fusewright.io"
 VERSION = 1
 ROLES = ("tokens", "mask", "positions", "past_length", "segments", "unknown")
 BATCH, SEQUENCE, PAST, TOTAL = "batch", "sequence", "past", "total"
+_BLOCKS = re.compile(r"\(past \+ (\d{1,9})\) // ([1-9]\d{0,8})")
+
+
+def blocks_of_past(size: int, rounding: int) -> str:
+    """The length of state that grows by a slot every `size` tokens."""
+    return PAST if size == 1 else f"({PAST} + {rounding}) // {size}"
 
 
 @dataclass(frozen=True)
 class Port:
-    """An input. `shape` holds sizes, the four lengths above, and None where neither is known.
+    """An input. `shape` holds sizes, the four lengths above, `blocks_of_past`, and None where neither is known.
 
     An input with the role `state` is fed from `output` at the next step, and starts as zeros with a past of 0.
     """
@@ -29,6 +36,10 @@ class Port:
     role: str
     shape: tuple[int | str | None, ...]
     output: str | None = None
+
+    @property
+    def grows(self) -> bool:
+        return any(isinstance(dim, str) and PAST in dim for dim in self.shape)
 
 
 @dataclass(frozen=True)
@@ -71,6 +82,8 @@ class Interface:
                 raise ModelError(f"the model's {KEY} has version {version}, and this release reads {VERSION}; {remedy}")
             ports = {n: Port(p["role"], tuple(p["shape"]), p["output"]) for n, p in fields.pop("inputs").items()}
             found = cls(ports, **fields)
+            for port in ports.values():
+                port_shape(port, lengths(1, 1, 0))
         except (json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
             raise ModelError(f"the model's {KEY} is damaged; {remedy}") from error
         ranks = {value.name: len(declared_dims(value)) for value in model.graph.inputs}
@@ -85,7 +98,11 @@ def lengths(batch: Any, sequence: Any, past: Any) -> dict[str, Any]:
 
 
 def port_shape(port: Port, sizes: Mapping[str, Any]) -> tuple[Any, ...]:
-    return tuple(sizes[dim] if isinstance(dim, str) else dim for dim in port.shape)
+    def size(dim: str) -> Any:
+        blocks = _BLOCKS.fullmatch(dim)
+        return (sizes[PAST] + int(blocks[1])) // int(blocks[2]) if blocks else sizes[dim]
+
+    return tuple(size(dim) if isinstance(dim, str) else dim for dim in port.shape)
 
 
 def step_feeds(

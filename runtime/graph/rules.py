@@ -14,9 +14,9 @@ from runtime.graph import expr, hybrid_rules
 from runtime.graph.dims import Mismatch
 from runtime.graph.expr import Shape
 from runtime.graph.facts import FOLD_LIMIT, MICROSOFT, Fact, Op, Unknown, op_name, tidy
-from runtime.graph.folding import fold, widened
+from runtime.graph.folding import fold, nonzero, widened
 from runtime.graph.views import RESHAPES, VIEWS, View, with_axis
-from runtime.ops import gqa
+from runtime.ops import dsa, gqa
 from runtime.ops.table import ELEMENTWISE, REDUCTIONS, elementwise_row
 
 INT64 = ir.DataType.INT64
@@ -61,7 +61,9 @@ def _elementwise(op: Op, row: str) -> list[Fact]:
 def _cast(op: Op) -> list[Fact]:
     dtype = op.dtype(1) if op.has(1) else ir.DataType(op.required("to"))
     contents = op.fact(0).contents
-    if (
+    if contents is not None and contents.dtype == object and dtype == ir.DataType.BOOL:
+        contents = np.frompyfunc(nonzero, 1, 1)(contents)
+    elif (
         dtype.is_string()
         or (dtype.bitwidth < 16 and dtype != ir.DataType.BOOL)
         or (op.fact(0).constant is None and dtype not in (INT64, ir.DataType.INT32))
@@ -187,6 +189,19 @@ def _same(op: Op) -> list[Fact]:
     return _fact(op.dtype(), op.shape())
 
 
+def _rotary(op: Op) -> list[Fact]:
+    slot = 1 if op.node.domain or not op.has(3) else 3  # the positions, or else tables with a row for each token
+    if len(op.shape(slot)) > 1 and not op.attr("is_packed_batching", 0):
+        op.dims.broadcast((op.shape()[0], op.shape()[-2]), op.shape(slot)[:2])
+    return _same(op)
+
+
+def _one_hot(op: Op) -> list[Fact]:
+    shape, depth = op.shape(), op.values(1)[0]
+    axis = op.axis(op.attr("axis", -1), len(shape) + 1)
+    return _fact(op.dtype(2), (*shape[:axis], int(depth) if isinstance(depth, float) else depth, *shape[axis:]))
+
+
 def _norm(op: Op) -> list[Fact]:
     shape, axis = op.shape(), op.axis(op.attr("axis", -1))
     statistic = _fact(ir.DataType.FLOAT, (*shape[:axis], *[1] * (len(shape) - axis)))
@@ -223,6 +238,8 @@ def _attention(op: Op) -> list[Fact]:
                 op.dims.equal(op.shape(slot)[axis], new[axis])
         total = total + op.dims.equal(op.shape(past_slot)[2], op.shape(past_slot + 1)[2])
     scores = (*query[:3], total)
+    if not standard and op.has(4) and len(op.shape(4)) > 1:
+        op.dims.equal(op.shape(4)[-1], total)
     if op.has(mask_slot):
         op.dims.broadcast(scores, op.shape(mask_slot))
     output = (*query[:3], value[3]) if len(op.shape()) == 4 else (query[0], query[2], query[1] * value[3])
@@ -243,11 +260,13 @@ RULES: dict[str, Callable[[Op], list[Fact]]] = {
     "GatherND": _gather_nd,
     "Gemm": _gemm,
     "MatMul": _matmul,
+    "OneHot": _one_hot,
     "Pad": _pad,
     "Range": _range,
     "Shape": _shape,
     "Size": lambda op: _fact(INT64, (), np.array(expr.product(op.shape()), dtype=object)),
     "TopK": _top_k,
+    f"{MICROSOFT}.DynamicSparseAttention": dsa.output_facts,
     f"{MICROSOFT}.GatherBlockQuantized": _gather_quantized,
     f"{MICROSOFT}.GroupQueryAttention": gqa.output_facts,
     f"{MICROSOFT}.MatMulNBits": _matmul_nbits,
@@ -257,11 +276,10 @@ RULES: dict[str, Callable[[Op], list[Fact]]] = {
     **hybrid_rules.RULES,
     **dict.fromkeys(REDUCTIONS, _reduce),
     **dict.fromkeys(("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"), _norm),
-    **dict.fromkeys(("CumSum", "LogSoftmax", "LpNormalization", "RotaryEmbedding", "Softmax", "Trilu"), _same),
+    **dict.fromkeys(("CumSum", "LogSoftmax", "LpNormalization", "Softmax", "Trilu"), _same),
     **dict.fromkeys(("ScatterElements", "ScatterND", "TensorScatter"), _same),
-    **dict.fromkeys(
-        (f"{MICROSOFT}.{name}" for name in ("BiasGelu", "FastGelu", "QuickGelu", "RotaryEmbedding")), _same
-    ),
+    **dict.fromkeys(("RotaryEmbedding", f"{MICROSOFT}.RotaryEmbedding"), _rotary),
+    **dict.fromkeys((f"{MICROSOFT}.{name}" for name in ("BiasGelu", "FastGelu", "QuickGelu")), _same),
 }
 
 

@@ -9,7 +9,8 @@ from typing import Any
 from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.graph.facts import Op
-from runtime.ops import gdn, gqa
+from runtime.ops import dsa, gdn, gqa
+from runtime.ops.dsa import routes as dsa_routes
 from runtime.ops.gdn import routes as gdn_routes
 from runtime.ops.gqa import routes as gqa_routes
 from runtime.ops.routing import ALIGNMENT, DECODE, METADATA_VERSION, Region, Route, Target, aligned, sort_routes
@@ -17,18 +18,20 @@ from runtime.ops.routing import ALIGNMENT, DECODE, METADATA_VERSION, Region, Rou
 
 @dataclass(frozen=True)
 class Contract:
-    """`limits` bounds the symbols of `recipe` besides `batch` and `sequence`."""
+    """`limits` bounds the symbols of `recipe` besides `batch` and `sequence`, for a node and a context."""
 
     geometry_of: Callable[[Op], Any]
     routes: Sequence[Route[Any]]
     recipe: Callable[..., list[Region]]
-    limits: dict[str, int]
+    limits: Callable[[Op, int], dict[str, int]]
+    on_cpu: str = "onnxruntime"
 
     def describe(
         self, op: Op, *, pinned: str | None, max_batch: int, max_context: int
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The route metadata and the recipe metadata of a node."""
-        geometry, limits = self.geometry_of(op), {"batch": max_batch, "sequence": max_context, **self.limits}
+        geometry = self.geometry_of(op)
+        limits = {"batch": max_batch, "sequence": max_context, **self.limits(op, max_context)}
         routes: dict[str, Any] = {}
         recipes: dict[str, Any] = {}
         for backend in ("cuda", "webgpu"):
@@ -39,7 +42,7 @@ class Contract:
                 "ruled_out": ruled_out,
             }
             recipes[backend] = {route.name: self._sized(route, geometry, target, limits) for route in candidates}
-        routes["cpu"] = {"candidates": [{"name": "onnxruntime", "when": "always"}], "ruled_out": {}}
+        routes["cpu"] = {"candidates": [{"name": self.on_cpu, "when": "always"}], "ruled_out": {}}
         return (
             {"version": METADATA_VERSION, "pinned": pinned, "backends": routes},
             {"version": METADATA_VERSION, "alignment": ALIGNMENT, "limits": limits, "backends": recipes},
@@ -61,7 +64,18 @@ class Contract:
         }
 
 
+def _splits(_op: Op, _context: int) -> dict[str, int]:
+    return {"splits": gqa_routes.MAX_SPLITS}
+
+
+def _selection(op: Op, context: int) -> dict[str, int]:
+    selected = op.shape(dsa.Slot.INDICES)[1]
+    most = expr.interval(selected, {symbol.name: context for symbol in expr.symbols(selected)})[1]
+    return _splits(op, context) | {"selected": most}
+
+
 CONTRACTS = {
-    gqa.OP_TYPE: Contract(gqa.geometry_of, gqa_routes.ROUTES, gqa_routes.recipe, {"splits": gqa_routes.MAX_SPLITS}),
-    gdn.OP_TYPE: Contract(gdn.geometry_of, gdn_routes.ROUTES, gdn_routes.recipe, {}),
+    dsa.OP_TYPE: Contract(dsa.geometry_of, dsa_routes.ROUTES, dsa_routes.recipe, _selection, on_cpu="numpy"),
+    gqa.OP_TYPE: Contract(gqa.geometry_of, gqa_routes.ROUTES, gqa_routes.recipe, _splits),
+    gdn.OP_TYPE: Contract(gdn.geometry_of, gdn_routes.ROUTES, gdn_routes.recipe, lambda _op, _context: {}),
 }

@@ -23,6 +23,7 @@ _TYPES = {
     ir.DataType.FLOAT: "f32",
     ir.DataType.FLOAT16: "f16",
     ir.DataType.BFLOAT16: "bf16",
+    ir.DataType.INT8: "i8",
     ir.DataType.INT32: "i32",
     ir.DataType.INT64: "whole",
     ir.DataType.BOOL: "bool",
@@ -98,7 +99,7 @@ class _Source:
             body.store(store)
         returns = None
         if function.result is not None:
-            returns = "f32" if function.result.kind == "f" else "i32"
+            returns = "f32" if function.result.kind == "f" else "whole" if function.wide else "i32"
             body.lines.append(f"return {returns}({body.scalar(function.result)});")
         parameters = [(index, "i32") for index in function.indices] + [
             (a.data, _KINDS[a.kind]) for a in function.arguments
@@ -153,11 +154,15 @@ class _Body:
         if value.kind != "i":
             return _float(value.data) if value.kind == "f" else str(value.data).lower()
         limit = 1 << (63 if self._source.cuda else 31)
-        if not -limit <= value.data < limit:
-            raise Unsupported(f"the integer {value.data} does not fit in WebGPU's 32 bits")
-        return f"whole({value.data})" if value.data > -limit else f"whole({value.data + 1} - 1)"
+        number = {-(1 << 63): -limit, (1 << 63) - 1: limit - 1}.get(value.data, value.data)  # the integers' infinities
+        if not -limit <= number < limit:
+            raise Unsupported(f"the integer {number} does not fit in WebGPU's 32 bits")
+        return f"whole({number})" if number > -limit else f"whole({number + 1} - 1)"
 
     def _spell(self, value: Scalar) -> str:
+        if value.op == "address":
+            buffer, offset = value.args[0].data
+            return f"whole(&{self._source.binding(buffer)}[{self.dim(offset)}])"
         args = [self.scalar(arg) for arg in value.args]
         match value.op:
             case "dim":

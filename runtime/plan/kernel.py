@@ -30,6 +30,7 @@ class Function:
     arguments: tuple[Scalar, ...] = ()
     result: Scalar | None = None
     stores: tuple[Store, ...] = ()
+    wide: bool = False  # an integer result keeps the backend's full width, instead of the 32 bits of an index
 
     def scalars(self) -> list[Scalar]:
         found = [] if self.result is None else [self.result]
@@ -38,8 +39,9 @@ class Function:
         return found
 
 
-def reader(extents: Mapping[str, Dim], element: Callable[..., Scalar]) -> Function:
-    return Function(tuple(extents), result=element(*(expr.index(name, size) for name, size in extents.items())))
+def reader(extents: Mapping[str, Dim], element: Callable[..., Scalar], *, wide: bool = False) -> Function:
+    indices = (expr.index(name, size) for name, size in extents.items())
+    return Function(tuple(extents), result=element(*indices), wide=wide)
 
 
 def writer(extents: Mapping[str, Dim], stores: Callable[..., Iterable[Store]], kinds: str = "f") -> Function:

@@ -215,7 +215,8 @@ def _portable_decode(call: _Call, regions: dict[str, Buffer], out: Buffer, split
         "portable/split_decode.wgsl", "split_decode", call.batch * geometry.kv_heads * splits, _PORTABLE_KEYS
     )
     call.with_readers(kernel, regions["query"])
-    kernel.arrays, kernel.options["splits"] = {"partials": Array(partials, True)}, splits
+    kernel.arrays = {"partials": Array(partials, True)}
+    kernel.options |= {"splits": splits, "listed": False, "finishes": False}
     kernel.loop_turns = (call.reach // (_PORTABLE_KEYS * splits) + 2) * (geometry.head_size + 56)
     kernel.functions.pop("sink", None)
     groups = expr.ceil_div(call.batch * geometry.heads * geometry.head_size, MAP_THREADS)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
+import onnx_ir as ir
+
 from runtime.graph import expr
-from runtime.graph.expr import Dim
+from runtime.graph.expr import Dim, Shape
 from runtime.graph.facts import MICROSOFT, Index
 from runtime.graph.rules import pad_amounts
 from runtime.graph.views import with_axis
 from runtime.plan import scalar
-from runtime.plan.kernel import Store, map_kernel
-from runtime.plan.scalar import Scalar, Unsupported, kind_of
+from runtime.plan.kernel import Kernel, Store, map_kernel, writer
+from runtime.plan.lower_rows import Rows
+from runtime.plan.scalar import Buffer, Scalar, Unsupported, kind_of
 from runtime.plan.site import Lowering, Site
 from runtime.plan.tensor import Tensor, from_buffer, pick
 
@@ -32,7 +35,9 @@ def _concat(site: Site) -> Tensor:
 
             return pick(index[axis], [(piece.shape[axis], partial(read, piece)) for piece in pieces])
 
-        return site.moved(at, pieces)
+        joined = site.moved(at, pieces)
+        joined.parts = axis, tuple(pieces)
+        return joined
     buffer, layout = (
         (cache.buffer, cache.capacity)
         if cache and grows
@@ -82,22 +87,78 @@ def _nd_index(site: Site, at: Index) -> Index:
     return (*at[:batch], *picked, *at[outer:])
 
 
-def _scatter(site: Site, updates: Tensor, destination: Callable[[Index], Index], indices: Tensor | None) -> Tensor:
-    if site.op.attr("reduction", "none") != "none" or site.op.attr("mode", "linear") != "linear":
-        raise Unsupported("no kernel scatters with a reduction or in a circle")
-    program = site.program
-    result, buffer = program.result(site.shape, site.dtype)
-    for tensor in filter(None, (site.input(0), updates, indices)):
+def writable_copy(site: Site, source: Tensor, output: int) -> tuple[Tensor, Buffer, Shape]:
+    """An output that starts as `source`, with its buffer and that buffer's layout.
+
+    If `source` is state, perhaps with rows added, and the output is its next value, it is the state's own memory.
+    """
+    program, (axis, (old, *added)) = site.program, source.parts or (0, (source,))
+    cache = old.cache
+    if cache and cache.successor is site.node.outputs[output] and old.uses == source.uses == 1:
+        start = old.shape[axis]
+        for part in added:
+            program.copy(
+                program.inline(part), cache.buffer, cache.capacity, with_axis([0] * len(old.shape), axis, start)
+            )
+            start = start + part.shape[axis]
+        result = from_buffer(cache.buffer, source.shape, source.dtype, cache.capacity)
+        result.cache = cache
+        return result, cache.buffer, cache.capacity
+    result, buffer = program.result(source.shape, source.dtype)
+    program.copy(program.inline(source), buffer)
+    return result, buffer, source.shape
+
+
+def _scatter(
+    site: Site, updates: Tensor, destination: Callable[[Index], Index], indices: Tensor | None, meeting: Sequence[int]
+) -> Tensor:
+    """Updates that differ only along the axes `meeting` may fall on one element."""
+    reduction, program = site.op.attr("reduction", "none"), site.program
+    if site.op.attr("mode", "linear") != "linear" or (reduction != "none" and site.dtype == ir.DataType.INT8):
+        raise Unsupported("no kernel scatters in a circle, or reduces int8")
+    for tensor in filter(None, (updates, indices)):
         program.inline(tensor)
-    program.copy(site.input(0), buffer)
+    result, buffer, layout = writable_copy(site, site.input(0), 0)
 
-    def stores(i: Dim) -> list[Store]:
-        at = expr.unravel(i, updates.shape)
-        return [Store(buffer, expr.ravel(destination(at), site.shape), updates.at(at))]
+    def stores(at: Index) -> list[Store]:
+        offset, value = expr.ravel(destination(at), layout), updates.at(at)
+        if reduction != "none":
+            value = scalar.apply(reduction.capitalize(), scalar.load(buffer, offset, value.kind), value)
+        return [Store(buffer, offset, value)]
 
-    if updates.count != 0:
-        program.steps.append(map_kernel(site.node.op_type, updates.count, stores))
+    if updates.count == 0:
+        return result
+    if reduction == "none":
+        kernel = map_kernel(site.node.op_type, updates.count, lambda i: stores(expr.unravel(i, updates.shape)))
+    else:
+        rows = Rows(updates.shape, meeting)
+        update = writer({"lane": rows.count, "turn": rows.width}, lambda *at: stores(rows.index(*at)), "")
+        kernel = Kernel(
+            "portable/in_order.wgsl", site.node.op_type, expr.ceil_div(rows.count, 64), 64, {"update": update}
+        )
+        kernel.sizes, kernel.loop_turns = {"LANES": rows.count, "TURNS": rows.width}, rows.width + 1
+    program.steps.append(kernel)
     return result
+
+
+def _scatter_elements(site: Site) -> Tensor:
+    axis = site.op.axis(site.op.attr("axis", 0))
+    return _scatter(site, site.input(2), partial(_element_index, site), site.input(1), [axis])
+
+
+def _scatter_nd(site: Site) -> Tensor:
+    return _scatter(site, site.input(2), partial(_nd_index, site), site.input(1), range(len(site.op.shape(1)) - 1))
+
+
+def _one_hot(site: Site) -> Tensor:
+    picks, values, axis = site.input(0), site.input(2), site.op.axis(site.op.attr("axis", -1), len(site.shape))
+
+    def at(index: Index) -> Scalar:
+        picked = scalar.convert(picks.at((*index[:axis], *index[axis + 1 :])), "i")
+        ends = (scalar.apply("Equal", picked, scalar.dim(index[axis] - shift)) for shift in (0, site.shape[axis]))
+        return scalar.apply("Where", scalar.apply("Or", *ends), values.at((1,)), values.at((0,)))
+
+    return site.moved(at, [picks, values])
 
 
 def _tensor_scatter(site: Site) -> Tensor:
@@ -107,7 +168,7 @@ def _tensor_scatter(site: Site) -> Tensor:
         start = starts.at(at[:1]) if starts else scalar.dim(0)
         return with_axis(at, axis, scalar.as_index(start + scalar.dim(at[axis]), site.shape[axis]))
 
-    return _scatter(site, site.input(1), destination, starts)
+    return _scatter(site, site.input(1), destination, starts, ())
 
 
 def _range(site: Site) -> Tensor:
@@ -131,6 +192,9 @@ def _pad(site: Site) -> Tensor:
         raise Unsupported(f"no kernel pads in {mode} mode")
     amounts = pad_amounts(site.op)
 
+    def filler() -> Scalar:
+        return fill.reshaped((), ()) if fill else scalar.constant(site.op.attr("value", 0), kind_of(site.dtype))
+
     def at(index: Index) -> Scalar:
         shifted = [position - before for position, (before, _) in zip(index, amounts, strict=True)]
         inside = scalar.constant(mode == "edge" or source.count != 0, "b")
@@ -141,10 +205,15 @@ def _pad(site: Site) -> Tensor:
         return scalar.select(
             inside,
             lambda: source.at(tuple(map(expr.clamp, shifted, source.shape))),
-            lambda: fill.reshaped((), ()) if fill else scalar.constant(site.op.attr("value", 0), kind_of(site.dtype)),
+            filler,
         )
 
-    return site.moved(at, [source, fill])
+    padded, changed = site.moved(at, [source, fill]), [axis for axis, pair in enumerate(amounts) if pair != (0, 0)]
+    if len(changed) == 1 and mode == "constant":
+        (axis,), (before, after) = changed, amounts[changed[0]]
+        if before == 0 and site.program.dims.holds(after):
+            padded.parts = axis, (source, Tensor(with_axis(site.shape, axis, after), site.dtype, lambda _: filler()))
+    return padded
 
 
 def _trilu(site: Site) -> Tensor:
@@ -227,11 +296,12 @@ LOWERINGS: dict[str, Lowering] = {
     "Gather": _gather,
     "GatherElements": lambda site: _gathering(site, partial(_element_index, site)),
     "GatherND": lambda site: _gathering(site, partial(_nd_index, site)),
+    "OneHot": _one_hot,
     "Pad": _pad,
     "Range": _range,
     "RotaryEmbedding": _rotary,
-    "ScatterElements": lambda site: _scatter(site, site.input(2), partial(_element_index, site), site.input(1)),
-    "ScatterND": lambda site: _scatter(site, site.input(2), partial(_nd_index, site), site.input(1)),
+    "ScatterElements": _scatter_elements,
+    "ScatterND": _scatter_nd,
     "TensorScatter": _tensor_scatter,
     "Trilu": _trilu,
     f"{MICROSOFT}.MRotaryEmbedding": _rotary,

@@ -19,7 +19,7 @@ from runtime.plan.site import Lowering, Site
 from runtime.plan.tensor import RangeCheck, Tensor, from_buffer
 
 _FLOAT, _INT32 = ir.DataType.FLOAT, ir.DataType.INT32
-_STAGED_FLOATS = 3072  # of queries, keys and decays that a workgroup holds at once
+_STAGED_FLOATS = 2560  # of queries, keys and decays that a workgroup holds at once
 _SCAN_COLUMNS = 64
 
 
@@ -169,12 +169,14 @@ def _recurrent(call: _Call, out: Buffer, past: Buffer | None, present: Buffer, u
     g, program, target = call.geometry, call.program, call.program.target
     lanes, threads = (8 if target.backend == "cuda" else 4), 128
     blocks = expr.ceil_div(g.value_size, threads // lanes)
-    staged = min(max(_STAGED_FLOATS // (3 * g.key_size + threads // lanes), 1), 16, program.bound(call.longest))
+    staged = min(
+        max(_STAGED_FLOATS // ((2 + g.per_key) * g.key_size + threads // lanes), 1), 16, program.bound(call.longest)
+    )
     kernel = Kernel(
         "portable/delta_recurrent.wgsl", f"{OP_TYPE} (recurrent)", call.requests * g.heads * blocks, threads
     )
     kernel.options = {"g": g, "lanes": lanes, "staged": staged, "shuffles": target.subgroups}
-    kernel.loop_turns = (call.longest // staged + 1) * (staged * (g.key_size // 64 + 3) + 8)
+    kernel.loop_turns = (call.longest // staged + 1) * (staged + 2)
     _with_state(
         kernel, past, present, vectors=g.key_size % 4 == 0 and program.bound(present.size) <= target.binding_bytes
     )
@@ -185,8 +187,8 @@ def _recurrent(call: _Call, out: Buffer, past: Buffer | None, present: Buffer, u
         kernel.functions["note"] = writer({"i": update.count}, lambda i, x: [Store(update, i, x)])
     shared = ((("decay", "beta"), _FLOAT), (("query", "key", "value"), g.dtype), (("offset", "captured"), _INT32))
     kernel.functions |= call.readers(*call.tensors.keys() - {"offset"})
-    for names, dtype in shared:  # WebGPU promises only 8 bindings, and one is for the lengths
-        if sum(target.pieces(program.bound(b.size)) for b in kernel.reads() | kernel.writes()) >= target.bindings:
+    for names, dtype in shared:  # WebGPU promises only 8 bindings
+        if not program.can_bind(kernel):
             call.share_buffer(names, dtype)
             kernel.functions |= call.readers(*call.tensors.keys() - {"offset"})
     program.steps.append(kernel)

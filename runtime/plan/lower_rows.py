@@ -15,12 +15,13 @@ from runtime.graph.facts import MICROSOFT, Index
 from runtime.graph.views import with_axis
 from runtime.ops.table import ELEMENTWISE, REDUCTIONS, Reduction
 from runtime.plan import scalar
-from runtime.plan.kernel import MAP_THREADS, Function, Kernel, PlainNorm, Store, reader, writer
+from runtime.plan.kernel import MAP_THREADS, Array, Function, Kernel, PlainNorm, Store, reader, writer
 from runtime.plan.scalar import Buffer, Scalar, kind_of
 from runtime.plan.site import Lowering, Site
 from runtime.plan.tensor import Program, Tensor
 
 _SERIAL_WIDTH = 32  # one invocation reduces a row up to this long
+_RANKED_WIDTH = 128  # in a row up to this long, top-k compares every pair
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class Rows:
         return tuple(next(inner if axis in self.axes else outer) for axis in range(len(self.shape)))
 
     def reader(self, element: Callable[[Index], Scalar]) -> Function:
-        return reader({"row": self.count, "column": self.width}, lambda row, column: element(self.index(row, column)))
+        extents = {"row": self.count, "column": self.width}
+        return reader(extents, lambda row, column: element(self.index(row, column)), wide=True)
 
     def writer(self, buffer: Buffer, element: Callable[[Index, Scalar], Scalar], kind: str = "f") -> Function:
         def stores(row: Dim, column: Dim, value: Scalar) -> list[Store]:
@@ -195,8 +197,11 @@ def _cumulative_sum(site: Site) -> Tensor:
         return site.computed(lambda at: fill * scalar.dim(at[axis] + 1 - exclusive), [])
     result, buffer = site.program.result(site.shape, site.dtype)
     functions = {"element": element, "put": rows.writer(buffer, lambda _, value: value, kind)}
-    options = {"reverse": reverse, "exclusive": exclusive, "type": "f32" if kind == "f" else "whole"}
-    _per_invocation(rows.kernel(site.program, "cumulative_sum", "CumSum", functions, **options), rows.count)
+    serial = site.program.bound(rows.width) <= 2 * _SERIAL_WIDTH
+    options = {"reverse": reverse, "exclusive": exclusive, "type": "f32" if kind == "f" else "whole", "serial": serial}
+    kernel = rows.kernel(site.program, "cumulative_sum", "CumSum", functions, **options)
+    if serial:
+        _per_invocation(kernel, rows.count)
     return result
 
 
@@ -219,10 +224,28 @@ def _ranked(site: Site, axis: int, count: Dim, *, largest: bool, last: bool = Fa
         "element": rows.reader(source.at),
         "put": writer({"row": rows.count, "rank": count, "column": rows.width}, stores, ""),
     }
-    kernel = rows.kernel(program, "top_k", site.node.op_type, functions, largest=largest, last=last)
+    short = program.bound(rows.width) <= _RANKED_WIDTH
+    kernel = rows.kernel(program, "top_k" if short else "top_k_select", site.node.op_type, functions, last=last)
     kernel.sizes["KEPT"] = count
-    _per_invocation(kernel, source.count)
+    if short:
+        kernel.options["largest"] = largest
+        _per_invocation(kernel, source.count)
+    else:
+        _select(program, kernel, source.dtype, largest)
     return [values, indices]
+
+
+def _select(program: Program, kernel: Kernel, dtype: ir.DataType, largest: bool) -> None:
+    """Size the kernel for long rows. It sorts in workgroup memory where the keys fit there."""
+    cuda, room, width = program.target.backend == "cuda", *(program.bound(kernel.sizes[n]) for n in ("KEPT", "WIDTH"))
+    words = 3 if program.target.storage(dtype) == ir.DataType.INT64 else 2
+    on_chip = 4 * room * words <= (44 if cuda else 14) << 10
+    kernel.threads = 1024 if cuda and width > 1024 else 256
+    kernel.options |= {"floats": kind_of(dtype) == "f", "flip": "" if largest else "~"}
+    kernel.options |= {"words": words, "room": room, "on_chip": on_chip}
+    if not on_chip:
+        kernel.arrays["kept"] = Array(program.scratch(ir.DataType.INT32, kernel.sizes["ROWS"] * room * words), True)
+    kernel.loop_turns = (4 * words + 1) * (width // 256 + 40) + (room.bit_length() + 1) ** 2 * (room // 256 + 2)
 
 
 def _top_k(site: Site) -> list[Tensor | None]:

@@ -26,6 +26,7 @@ from runtime.plan import (
     lower_products,
     lower_recurrence,
     lower_rows,
+    lower_sparse,
     scalar,
 )
 from runtime.plan.codegen import STORABLE, Launch, generate
@@ -48,6 +49,7 @@ LOWERINGS = {
         lower_products,
         lower_recurrence,
         lower_rows,
+        lower_sparse,
     )
     for name, lowering in module.LOWERINGS.items()
 }
@@ -132,6 +134,8 @@ class Planner:
         if 0 in site.shape:
             zero = scalar.constant(0, scalar.kind_of(site.dtype))
             return [Tensor(f.shape or (), f.dtype or site.dtype, lambda _: zero) for f in site.results]
+        if site.dtype == ir.DataType.INT8 and name not in lower_indexing.LOWERINGS:
+            raise Unsupported("no kernel computes in int8")
         if name in LOWERINGS:
             result = LOWERINGS[name](site)
         elif row := elementwise_row(name, site.op.attr):

@@ -53,7 +53,8 @@ class Scalar:
     """An interned expression: equal ones are the same object. `op` is a row of the op table or one of these.
 
     constant (`data`), dim (`data`, a symbolic integer), load (`data`: buffer and offset), argument (`data`: its name),
-    convert (to `kind`), round (to the type in `data`), bits (`data` of them from a word, at a shift).
+    convert (to `kind`), round (to the type in `data`), bits (`data` of them from a word, at a shift),
+    address (of a load; CUDA only).
     """
 
     __slots__ = ("__weakref__", "args", "data", "kind", "op", "serial")
@@ -105,6 +106,11 @@ def load(buffer: Buffer, offset: Dim, kind: str | None = None) -> Scalar:
 
 def bits(word: Scalar, shift: Dim, width: int) -> Scalar:
     return _make("bits", "i", (word, dim(shift)), width)
+
+
+def address(element: Scalar) -> Scalar:
+    """Where a loaded element lies, or 0 for one that is not in memory."""
+    return _make("address", "i", (element,)) if element.op == "load" else constant(0, "i")
 
 
 def as_dim(value: Scalar) -> Dim | None:

@@ -21,7 +21,7 @@ from runtime.graph.facts import FOLD_LIMIT, Index
 from runtime.graph.views import broadcast_index, reshaped
 from runtime.ops.routing import Target
 from runtime.plan import scalar
-from runtime.plan.kernel import Store, map_kernel
+from runtime.plan.kernel import Kernel, Store, map_kernel
 from runtime.plan.scalar import Buffer, Scalar, kind_of
 
 _MAX_COST, _MAX_LEAVES = 96, 6
@@ -40,6 +40,7 @@ class Tensor:
     array: np.ndarray | None = None
     cache: Cache | None = None
     label: str = ""
+    parts: tuple[int, tuple[Tensor, ...]] | None = None  # an axis, and the tensors that are laid end to end along it
 
     @property
     def count(self) -> Dim:
@@ -100,6 +101,12 @@ class Program:
     def bound(self, dim: Dim) -> int:
         return expr.interval(dim, self.limits)[1]
 
+    def can_bind(self, kernel: Kernel) -> bool:
+        """Whether the adapter has bindings for a kernel's buffers, and one more for the lengths."""
+        return (
+            sum(self.target.pieces(self.bound(b.size)) for b in kernel.reads() | kernel.writes()) < self.target.bindings
+        )
+
     def scratch(self, dtype: ir.DataType, count: Dim) -> Buffer:
         return Buffer(self.target.storage(dtype), count)
 
@@ -130,13 +137,17 @@ class Program:
     def constant(self, array: np.ndarray, dtype: ir.DataType) -> Tensor:
         kind, flat = kind_of(dtype), array.reshape(-1) if array.size <= FOLD_LIMIT else None
 
+        def literal(item: Dim) -> Scalar:
+            return (
+                scalar.convert(scalar.dim(item), kind) if isinstance(item, expr.Expr) else scalar.constant(item, kind)
+            )
+
         def at(index: Index) -> Scalar:
             if flat is not None and (flat.size == 0 or (flat == flat[0]).all()):
-                first = flat[0] if flat.size else 0
-                return scalar.dim(first) if isinstance(first, expr.Expr) else scalar.constant(first, kind)
+                return literal(flat[0] if flat.size else 0)
             offset = expr.ravel(index, array.shape)
             if array.dtype == object:
-                return pick(offset, [(1, lambda _, item=item: scalar.dim(item)) for item in array.flat])  # type: ignore[misc]
+                return pick(offset, [(1, lambda _, item=item: literal(item)) for item in array.flat])  # type: ignore[misc]
             if isinstance(offset, int):
                 return scalar.constant(array[np.unravel_index(offset, array.shape)], kind)
             blocks = [self.constant_buffer([block], dtype) for block in self.row_blocks(array, dtype)]
@@ -200,7 +211,7 @@ class Program:
     def _store(self, tensor: Tensor) -> Buffer:
         stored, buffer = self.result(tensor.shape, tensor.dtype)
         self.copy(tensor, buffer)
-        tensor.at, tensor.sources, tensor.computes, tensor.cache = stored.at, (), False, None
+        tensor.at, tensor.sources, tensor.computes, tensor.cache, tensor.parts = stored.at, (), False, None, None
         return buffer
 
     def copy(self, tensor: Tensor, buffer: Buffer, layout: Shape | None = None, corner: Index = ()) -> None:

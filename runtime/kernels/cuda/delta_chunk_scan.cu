@@ -29,15 +29,11 @@
 
   // Element i of sums[n] is at value channel `channel + i / 2 * 8`, and key channel or token `n * 8 + column + i % 2`.
   f32 state[2 * STEPS][4] = {};
-  auto for_state = [&](auto&& visit) {
-#pragma unroll
-    for (int i = 0; i < DK / 2; i++) {
-      const int v = channel + i / 2 % 2 * 8;
-      if (v < DV) visit(state[i / 4][i % 4], ((b * HEADS + h) * DV + v) * DK + i / 4 * 8 + column + i % 2);
-    }
-  };
+  auto place = [&](int i) { return ((b * HEADS + h) * DV + channel + i / 2 % 2 * 8) * DK + i / 4 * 8 + column + i % 2; };
 {% if has_state %}
-  for_state([&](f32& number, int at) { number = before(at); });
+#pragma unroll
+  for (int i = 0; i < DK / 2; i++)
+    if (channel + i / 2 % 2 * 8 < DV) state[i / 4][i % 4] = before(place(i));
 {% endif %}
   for (int chunk = 0, start = begin; start < end; chunk++, start += 64) {
     f32 fresh[8][4], recalled[8][4] = {}, read[8][4] = {}, deltas[8][4] = {};
@@ -96,4 +92,6 @@
       if (n < end && (DV % 64 == 0 || v < DV)) put(n, h, v, read[i / 4][i % 4]);
     }
   }
-  for_state([&](f32& number, int at) { keep(at, number); });
+#pragma unroll
+  for (int i = 0; i < DK / 2; i++)
+    if (channel + i / 2 % 2 * 8 < DV) keep(place(i), state[i / 4][i % 4]);

@@ -2,6 +2,7 @@
 #define let const auto
 #define var auto
 #define workgroupBarrier __syncthreads
+#define storageBarrier __syncthreads
 #define subgroupShuffleXor(value, distance) __shfl_xor_sync(~0u, value, distance)
 #define vec4f make_float4
 #define DEVICE __device__ __forceinline__
@@ -9,6 +10,10 @@ typedef float f32;
 typedef int i32;
 typedef unsigned u32;
 typedef long long whole;
+typedef signed char i8;
+template <class T> using atomic = T;
+template <class T> DEVICE T atomicLoad(const T* at) { return *at; }
+template <class T> DEVICE void atomicStore(T* at, T value) { *at = value; }
 
 DEVICE f32 from_bits(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 to_bits(f32 x) { return __float_as_uint(x); }

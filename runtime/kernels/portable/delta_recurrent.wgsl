@@ -37,18 +37,20 @@
 {% endfor %}
   for (var start = begin; start < end; start += {{ staged }}) {
     let count = min(end - start, {{ staged }});
-    for (var i = thread; i < count * {{ padded }}; i += {{ threads }}) {
-      let n = start + i / {{ padded }};
-      let d = min(i % {{ padded }}, {{ dk - 1 }});
-      queries[i] = select(0.0f, query(n, h / {{ g.group }}, d), i % {{ padded }} < {{ dk }});
-      keys[i] = select(0.0f, key(n, h / {{ g.group }}, d), i % {{ padded }} < {{ dk }});
+{# Every load is issued before the first is used. #}
+{% set rounds, value_rounds = (staged * padded + threads - 1) // threads, (staged * columns + threads - 1) // threads %}
+{% for r in range(rounds) %}
+    let n{{ r }} = start + min((thread + {{ r * threads }}) / {{ padded }}, count - 1);
+    let d{{ r }} = (thread + {{ r * threads }}) % {{ padded }};
+    let query{{ r }} = query(n{{ r }}, h / {{ g.group }}, min(d{{ r }}, {{ dk - 1 }}));
+    let key{{ r }} = key(n{{ r }}, h / {{ g.group }}, min(d{{ r }}, {{ dk - 1 }}));
 {% if g.per_key %}
-      decays[i] = exp(decay(n, h, d));
+    let decay{{ r }} = decay(n{{ r }}, h, min(d{{ r }}, {{ dk - 1 }}));
 {% endif %}
-    }
-    for (var i = thread; i < count * {{ columns }}; i += {{ threads }}) {
-      values[i] = value(start + i / {{ columns }}, h, min(base + i % {{ columns }}, {{ dv - 1 }}));
-    }
+{% endfor %}
+{% for r in range(value_rounds) %}
+    let value{{ r }} = value(start + min((thread + {{ r * threads }}) / {{ columns }}, count - 1), h, min(base + thread % {{ columns }}, {{ dv - 1 }}));
+{% endfor %}
     if ({{ threads - 1 }} - thread < count) {
       let t = {{ threads - 1 }} - thread;
 {% if not g.per_key %}
@@ -56,6 +58,18 @@
 {% endif %}
       betas[t] = {{ "beta(start + t, h, 0)" if g.delta else "1.0f" }};
     }
+{% for r in range(rounds) %}
+    if (thread < {{ staged * padded - r * threads }}) {
+      queries[thread + {{ r * threads }}] = select(0.0f, query{{ r }}, d{{ r }} < {{ dk }});
+      keys[thread + {{ r * threads }}] = select(0.0f, key{{ r }}, d{{ r }} < {{ dk }});
+{% if g.per_key %}
+      decays[thread + {{ r * threads }}] = exp(decay{{ r }});
+{% endif %}
+    }
+{% endfor %}
+{% for r in range(value_rounds) %}
+    if (thread < {{ staged * columns - r * threads }}) { values[thread + {{ r * threads }}] = value{{ r }}; }
+{% endfor %}
     workgroupBarrier();
     for (var t = 0; t < count; t++) {
       let at = t * {{ padded }} + lane * {{ wide }};

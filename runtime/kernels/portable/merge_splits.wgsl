@@ -1,4 +1,4 @@
-// Joins the partials of split_decode.wgsl in a fixed order, in float32. An invocation owns a channel of a head.
+// Joins the partials of a split attention in a fixed order, in float32. An invocation owns a channel of a head.
 {% from "portable/macros.wgsl" import first_key, FLOOR %}
   let i = group * {{ threads }} + thread;
   if (i >= BATCH * {{ g.heads * g.head_size }}) { return; }
@@ -10,13 +10,23 @@
   var peak = {{ "sink(h)" if has_sink else FLOOR }};
   var mass = {{ "1.0f" if has_sink else "0.0f" }};
   var sum = 0.0f;
-  for (var split = 0; split < used; split++) {
-    let row = ((b * {{ g.heads }} + h) * {{ splits }} + split) * {{ g.head_size + 2 }};
-    let higher = max(peak, partials[row + {{ g.head_size }}]);
-    let ours = exp(peak - higher);
-    let theirs = exp(partials[row + {{ g.head_size }}] - higher);
-    sum = sum * ours + partials[row + d] * theirs;
-    mass = mass * ours + partials[row + {{ g.head_size + 1 }}] * theirs;
+{% set at_once = range([splits, 16] | min) %}
+  for (var split = 0; split < used; split += {{ at_once | length }}) {
+    var higher = peak;
+{% for j in at_once %}
+    let row{{ j }} = ((b * {{ g.heads }} + h) * {{ splits }} + min(split + {{ j }}, used - 1)) * {{ g.head_size + 2 }};
+    let sum{{ j }} = partials[row{{ j }} + d];
+    let peak{{ j }} = partials[row{{ j }} + {{ g.head_size }}];
+    let mass{{ j }} = partials[row{{ j }} + {{ g.head_size + 1 }}];
+    higher = max(higher, peak{{ j }});
+{% endfor %}
+    sum *= exp(peak - higher);
+    mass *= exp(peak - higher);
     peak = higher;
+{% for j in at_once %}
+    let share{{ j }} = select(0.0f, exp(peak{{ j }} - peak), split + {{ j }} < used);
+    sum += sum{{ j }} * share{{ j }};
+    mass += mass{{ j }} * share{{ j }};
+{% endfor %}
   }
   put(b, 0, h, d, select(0.0f, sum / mass, mass > 0.0f));

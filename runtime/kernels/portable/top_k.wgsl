@@ -1,4 +1,4 @@
-// The KEPT best of each row of element(row, column), in order. An invocation owns an element and counts those that beat
+// The KEPT best of each short row of element(row, column), in order. An invocation owns an element and counts those that beat
 // it, so ties go to the lower column as ONNX asks. NaN counts as the greatest.
   let i = group * {{ threads }} + thread;
   if (i >= ROWS * WIDTH) { return; }

@@ -10,7 +10,7 @@ from runtime.ops.routing import DECODE, Region, Route, Target
 
 MAX_SPLITS = 64
 _DECODE_HEADS = 4  # heads of a group that one CUDA block keeps in registers
-_WORKGROUP_BYTES = 16 << 10
+WORKGROUP_BYTES = 16 << 10
 
 
 def flash_shared_bytes(geometry: Geometry) -> int:
@@ -39,7 +39,7 @@ def _flash(geometry: Geometry, target: Target) -> str | None:
 
 
 def _fits_workgroup(geometry: Geometry, _target: Target) -> str | None:
-    fits = 4 * geometry.group * (geometry.head_size + 64 + 3) <= _WORKGROUP_BYTES
+    fits = 4 * geometry.group * (geometry.head_size + 64 + 3) <= WORKGROUP_BYTES
     return None if fits else "a group's queries do not fit in 16 KiB of workgroup memory"
 
 

@@ -1,0 +1,89 @@
+"""The ways to run DynamicSparseAttention, and the scratch memory of each."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from runtime.graph.expr import Dim
+from runtime.ops.dsa.geometry import Geometry
+from runtime.ops.gqa.routes import MAX_SPLITS, WORKGROUP_BYTES
+from runtime.ops.routing import DECODE, Region, Route, Target
+
+TILE = 64  # candidates that a workgroup takes at once
+_SUMS = 160  # that a CUDA thread can keep in registers
+
+
+def on_tensor_cores(route: Route[Geometry]) -> bool:
+    return route.backend == "cuda" and route.name != "generic"
+
+
+def heads_at_once(route: Route[Geometry], geometry: Geometry) -> int:
+    """The heads of a group that share one load of a row: all of them, as far as a workgroup can hold them."""
+    group, size = geometry.group, geometry.head_size
+    if on_tensor_cores(route):
+        return 16 * max(min(-(-group // 16), _SUMS * 8 // max(size, 256), 4), 1)
+    room = min((WORKGROUP_BYTES - 4 * TILE) // (4 * (size + TILE + 2)), 16)
+    return max((heads for heads in range(1, room + 1) if group % heads == 0), default=0)
+
+
+def tile_bytes(geometry: Geometry) -> int:
+    """Queries, keys, values and scores in shared memory. Rows are padded against bank conflicts."""
+    heads = heads_at_once(ROUTES[0], geometry)
+    return (heads + 2 * TILE) * (2 * (-(-geometry.head_size // 16) * 16) + 16) + 4 * heads * (TILE + 8)
+
+
+def _tensor_cores(geometry: Geometry, target: Target) -> str | None:
+    obstacles = {
+        "tensor cores need float16 or bfloat16": geometry.dtype.bitwidth != 16,
+        "the cache or the output has another type than the queries": not (
+            geometry.dtype == geometry.cache_dtype == geometry.output_dtype
+        ),
+        "needs compute capability 8.0": target.architecture < 80,
+        f"head size {geometry.head_size} is not a multiple of 8": geometry.head_size % 8 != 0,
+        "its tiles do not fit in shared memory": tile_bytes(geometry) > target.shared_bytes,
+    }
+    return next((reason for reason, applies in obstacles.items() if applies), None)
+
+
+def _fits_workgroup(geometry: Geometry, _target: Target) -> str | None:
+    return None if heads_at_once(ROUTES[-1], geometry) else "a query does not fit in 16 KiB of workgroup memory"
+
+
+ROUTES: tuple[Route[Geometry], ...] = (
+    Route("split_decode", "cuda", when=DECODE, obstacle=_tensor_cores),
+    Route("grouped_prefill", "cuda", obstacle=_tensor_cores),
+    Route("generic", "cuda", obstacle=_fits_workgroup),
+    Route("split_decode", "webgpu", when=DECODE, obstacle=_fits_workgroup),
+    Route("grouped_prefill", "webgpu", obstacle=_fits_workgroup),
+)
+
+
+def teams(route: Route[Geometry], geometry: Geometry) -> int:
+    """The workgroups that serve one token, before any split."""
+    return geometry.kv_heads * -(-geometry.group // heads_at_once(route, geometry))
+
+
+def split_count(route: Route[Geometry], geometry: Geometry, target: Target, *, tokens: int, selected: int) -> int:
+    """Enough shares of the candidates to occupy the device twice over, but none shorter than a tile."""
+    if route.name == "grouped_prefill":
+        return 1
+    wanted = 2 * target.multiprocessors // (max(tokens, 1) * teams(route, geometry))
+    return max(1, min(MAX_SPLITS, wanted, -(-(selected + geometry.window) // TILE)))
+
+
+def recipe(
+    route: Route[Geometry], geometry: Geometry, *, batch: Dim, sequence: Dim, selected: Dim, splits: Dim
+) -> list[Region]:
+    """`prepared` holds the new queries, keys and values, then any cache scales and sinks.
+
+    `candidates` holds the call's first fault, each token's fault, each token's count, and each token's rows.
+    """
+    g, tokens = geometry, batch * sequence
+    numbers = (tokens * (g.heads + 2 * g.kv_heads) + 2 * g.kv_heads * g.quantized) * g.head_size + g.heads
+    regions = [
+        Region("prepared", g.dtype if on_tensor_cores(route) else ir.DataType.FLOAT, numbers),
+        Region("candidates", ir.DataType.INT32, 1 + tokens * (2 + selected + g.window)),
+    ]
+    if route.name == "grouped_prefill" or splits == 1:
+        return regions
+    return [*regions, Region("partials", ir.DataType.FLOAT, tokens * g.heads * splits * (g.head_size + 2))]
