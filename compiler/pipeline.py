@@ -23,6 +23,7 @@ from passes.padding import honours_padding
 from passes.probing import Prober
 from passes.recurrence.fuse import RecurrenceFusion
 from passes.recurrence.surroundings import fuse_convolutions, fuse_gated_norms
+from passes.sparse.fuse import SparseFusion
 from runtime.errors import FeedError, ModelError
 from runtime.graph.inference import Analysis
 from runtime.graph.interface import Interface
@@ -86,8 +87,12 @@ def optimize(
             prober = Prober(build.analysis, interface)
             checker = Checker(prober)
             log += [*fuse_convolutions(build, checker), *fuse_gated_norms(build, checker)]
+    sparse: dict[ir.Node, Record] = {}
+    if FUSED_OPS["dsa"] not in skipped:
+        sparse = SparseFusion(build, prober, checker, assume_unpadded=assume_unpadded).run(bar)
+        log += sparse.values()
     if FUSED_OPS["gqa"] not in skipped:
-        log += AttentionFusion(build, prober, checker, assume_unpadded=assume_unpadded).run(bar)
+        log += AttentionFusion(build, prober, checker, assume_unpadded=assume_unpadded).run(bar, sparse)
     tidy(loaded.graph)
 
     build = normalise(loaded)

@@ -112,7 +112,22 @@ def step_back(
             if expr.nonnegative(position) and expr.nonnegative(size - 1 - position):
                 return Place(input_of(node, slot), with_axis(place.at, axis, position), place.factor)
             position = position - size
+    if place.op == "ScatterND" and (rows := overwritten_rows(analysis, node)):
+        if expr.nonnegative(place.at[0] - rows.start) and expr.nonnegative(rows.stop - 1 - place.at[0]):
+            return Place(input_of(node, 2), with_axis(place.at, 0, place.at[0] - rows.start), place.factor)
+        if expr.nonnegative(rows.start - 1 - place.at[0]) or expr.nonnegative(place.at[0] - rows.stop):
+            return replace(place, value=input_of(node, 0))
     return None
+
+
+def overwritten_rows(analysis: Analysis, scatter: ir.Node) -> range | None:
+    """The rows that a ScatterND assigns, if they are one run: that is how PyTorch exports `x[a:b] = y`."""
+    op = analysis.op(scatter)
+    rows = op.fact(1).constant
+    if rows is None or rows.shape[1:] != (1,) or not rows.size or op.attr("reduction", "none") != "none":
+        return None
+    run = range(rows.item(0), rows.item(0) + rows.size)
+    return run if run.start >= 0 and rows[:, 0].tolist() == list(run) else None
 
 
 def follow(
@@ -159,6 +174,12 @@ def earliest_whole(analysis: Analysis, chain: Sequence[Place], axes: Sequence[Di
         if order is not None and len(order) == sum(axis != 0 for axis in axes):
             return place
     return None
+
+
+def gather_earliest(build: Builder, place: Place, layout: Sequence[Sequence[Dim]]) -> ir.Value | None:
+    """`gather_axes` before any broadcast, so that an axis which only repeats the tensor has size 1."""
+    found = (gather_axes(build, each, layout) for each in reversed(follow(build.analysis, place, VIEWS)))
+    return next((value for value in found if value is not None), None)
 
 
 def _permute(build: Builder, value: ir.Value, order: Sequence[Dim], wanted: Sequence[Dim]) -> ir.Value:

@@ -161,6 +161,9 @@ class Builder:
             return self.op("Reshape", value, self.vector(shape), allowzero=1)
         return self.op("Reshape", value, self.vector(target))
 
+    def concat(self, values: Sequence[ir.Value], axis: int) -> ir.Value:
+        return values[0] if len(values) == 1 else self.op("Concat", *values, axis=axis)
+
     def transpose(self, value: ir.Value, order: Sequence[int]) -> ir.Value:
         return value if list(order) == sorted(order) else self.op("Transpose", value, perm=list(order))
 

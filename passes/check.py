@@ -47,7 +47,7 @@ class Checker:
         select: Selector = lambda _probe, _slot, result: result,
     ) -> Verdict:
         """`boundary` is fed random numbers. `select` picks the part of a result that is specified."""
-        key = self._structure([*old, *new], boundary)
+        key = self.structure([*old, *new], boundary)
         if key not in self._verdicts:
             try:
                 self._verdicts[key] = self._run(old, new, boundary, lengths, scenarios, select)
@@ -57,7 +57,8 @@ class Checker:
                 self._verdicts[key] = Verdict(failure="an input's shape is not known, so nothing can be compared")
         return self._verdicts[key]
 
-    def _structure(self, outputs: Sequence[ir.Value], boundary: Collection[ir.Value]) -> Hashable:
+    def structure(self, outputs: Sequence[ir.Value], boundary: Collection[ir.Value]) -> Hashable:
+        """Equal for regions that differ only in their weights and in the values at their boundary."""
         facts = self._prober.analysis.facts
         nodes, sources = cone(outputs, boundary)
         numbers = {value: number for number, value in enumerate([*sources, *(v for n in nodes for v in n.outputs)])}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from passes.attention.core import Axes, Core
+from passes.attention.core import STAYS, Axes, Core
 from passes.axes import MOVES, SCALED, Place, earliest_whole, extent, follow, gather_axes, group_size, input_of
 from passes.builder import INT64, Builder
 from passes.log import Miss
@@ -46,7 +46,7 @@ def find_cache(build: Builder, core: Core) -> Cache:
     analysis, axes = build.analysis, core.axes
     chains = [follow(analysis, core.key, MOVES if core.past else SCALED), follow(analysis, core.value)]
     if any(expr.mentions(chain[0].at, axes.s) for chain in chains) and not core.past:
-        raise Miss("each query has keys of its own", "none needed: the attention stays as it is")
+        raise Miss("each query has keys of its own", STAYS)
     group = group_size(axes.h, *(chain[0 if core.past else -1] for chain in chains))
     kv = expr.index("kv", axes.heads // group)
     chains = [[place.where(axes.h, kv * group) for place in chain] for chain in chains]

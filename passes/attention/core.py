@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from passes.axes import Place
+from passes.log import Miss
 from passes.probing import Lengths
 from runtime.graph import expr
 from runtime.graph.expr import Dim
 
 MASKED = -1e4  # a bias this low hides a key: exp(-1e4) is 0 in float32 by a margin that no real score closes
+STAYS = "none needed: the attention stays as it is"
+TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,10 @@ class Past:
 
 @dataclass(frozen=True)
 class Core:
-    """With `past`, `key` and `value` hold only the new tokens, and are indexed by `s` instead of `t`."""
+    """With `past`, `key` and `value` hold only the new tokens, and are indexed by `s` instead of `t`.
+
+    `value` and `output` are indexed by `channel`, which is `axes.d` if value heads have the size of key heads.
+    """
 
     axes: Axes
     query: Place
@@ -74,9 +81,26 @@ class Core:
     value: Place
     output: Place
     scale: float
+    channel: Dim
     terms: tuple[Term, ...] = ()
     guards: tuple[Guard, ...] = ()
     softcap: float = 0.0
     sink: Place | None = None
     causal: bool = False  # whatever the terms say
     past: Past | None = None
+    inner_heads: int = 1  # of scores laid out as `[batch, heads / inner_heads, queries, inner_heads, keys]`
+
+    def result(self, idle_guards: Collection[int]) -> Place:
+        """The value to replace: after the guards that change no specified result."""
+        output = self.output
+        for index, guard in enumerate(self.guards):
+            if index in idle_guards:
+                output = guard.result or output
+            elif guard.result is None:
+                raise Miss("some probabilities of visible keys are set to zero after the Softmax", STAYS)
+        return output
+
+    def split_heads(self, place: Place) -> tuple[Place, list[Dim]]:
+        """A place of the queries or the output, with `h` written as the two head axes of that layout."""
+        outer, inner = expr.index("ho", self.axes.heads // self.inner_heads), expr.index("hi", self.inner_heads)
+        return place.where(self.axes.h, outer * self.inner_heads + inner), [outer, inner]

@@ -10,6 +10,7 @@ from passes.attention.core import MASKED, Axes, Core, Past, Term
 from passes.axes import Place, extent, input_of
 from passes.builder import Builder
 from passes.log import Miss
+from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.graph.facts import MICROSOFT, Op
 from runtime.graph.rules import split_heads
@@ -49,8 +50,8 @@ def read_operator(build: Builder, node: ir.Node) -> Core:
     (_, kv_heads, new, _), (*_, value_size) = (
         split_heads(op.shape(s), op.attr("kv_num_heads", query_heads)) for s in (1, 2)
     )
-    if not isinstance(heads, int) or not isinstance(size, int) or value_size != size:
-        raise Miss(f"value heads ({value_size}) and key heads ({size}) must have one fixed size", _KEEP)
+    if not isinstance(heads, int) or not isinstance(size, int):
+        raise Miss("the heads have no fixed number and size", _KEEP)
     has_past = op.has(past_slot)
     if has_past and new != sequence:
         raise Miss("the new keys are not as many as the queries", _KEEP)
@@ -59,19 +60,21 @@ def read_operator(build: Builder, node: ir.Node) -> Core:
     if causal and new != sequence:
         raise Miss("is_causal aligns the queries with the first keys, although there are more keys", _KEEP)
 
-    def place(value: ir.Value, head: Dim, token: Dim) -> Place:
+    def place(value: ir.Value, head: Dim, token: Dim, d: Dim = axes.d) -> Place:
         packed = len(build.analysis.shape(value)) == 3
-        return Place(value, (axes.b, token, head * size + axes.d) if packed else (axes.b, head, token, axes.d))
+        return Place(value, (axes.b, token, head * extent(d) + d) if packed else (axes.b, head, token, d))
 
     query, key, value = [input_of(node, slot) for slot in range(3)] if standard else _with_bias(build, op)
     kv_head, token = axes.h // (heads // kv_heads), axes.s if has_past else axes.t
+    channel = expr.index("d", value_size)
     core = Core(
         axes,
         place(query, axes.h, axes.s),
         place(key, kv_head, token),
-        place(value, kv_head, token),
-        place(node.outputs[0], axes.h, axes.s),
+        place(value, kv_head, token, channel),
+        place(node.outputs[0], axes.h, axes.s, channel),
         scale=op.attr("scale", 0.0) or size**-0.5,
+        channel=channel,
         terms=_terms(build, op, axes),
         softcap=op.attr("softcap", 0.0),
         causal=causal,
@@ -81,9 +84,9 @@ def read_operator(build: Builder, node: ir.Node) -> Core:
             core, past=Past(input_of(node, past_slot), input_of(node, past_slot + 1), _used(node, 1), _used(node, 2))
         )
     if _used(node, 1) or _used(node, 2):
-        empty = build.expand(build.constant(0, op.dtype()), (batch, kv_heads, 0, size))
+        empty = [build.expand(build.constant(0, op.dtype()), (batch, kv_heads, 0, n)) for n in (size, value_size)]
         key_at, value_at = (found.where(axes.t, axes.s) for found in (core.key, core.value))
-        return replace(core, key=key_at, value=value_at, past=Past(empty, empty, _used(node, 1), _used(node, 2)))
+        return replace(core, key=key_at, value=value_at, past=Past(empty[0], empty[1], _used(node, 1), _used(node, 2)))
     return core
 
 

@@ -57,9 +57,9 @@ def readings(analysis: Analysis, softmax: ir.Node) -> Iterator[Core | Miss]:
     scores, sink = _split_sink(analysis, input_of(softmax, 0))
     shape = analysis.shape(scores)
     forward = _forward(analysis, softmax, shape[-1], has_sink=sink is not None)
-    for batch, heads, sequence, heads_first in _row_layouts(shape[:-1]):
+    for batch, heads, sequence, inner_heads in _row_layouts(shape[:-1]):
         try:
-            yield _read(analysis, Axes.of(batch, heads, sequence, shape[-1], 1), heads_first, scores, sink, forward)
+            yield _read(analysis, Axes.of(batch, heads, sequence, shape[-1], 1), inner_heads, scores, sink, forward)
         except Miss as miss:
             yield miss
 
@@ -68,12 +68,14 @@ def _symbolic_part(dim: Dim) -> Dim:
     return dim if isinstance(dim, int) else dim // math.gcd(*dim.terms.values())
 
 
-def _row_layouts(rows: Shape) -> Iterator[tuple[Dim, int, Dim, bool]]:
+def _row_layouts(rows: Shape) -> Iterator[tuple[Dim, int, Dim, int]]:
+    """The batch, the heads, the queries, and how many of the heads vary faster than the queries."""
     batch = _symbolic_part(rows[0]) if len(rows) > 2 or (len(rows) == 2 and not isinstance(rows[0], int)) else 1
-    for sequence, heads_first in ((rows[-1], True), (rows[min(1, len(rows) - 1)], False)):
+    places = [(rows[-1], 1), (rows[min(1, len(rows) - 1)], None)]
+    for sequence, inner in places + ([(rows[2], rows[3])] if len(rows) == 4 else []):
         heads = expr.product(rows) // (batch * _symbolic_part(sequence))
-        if isinstance(heads, int) and heads > 0:
-            yield batch, heads, _symbolic_part(sequence), heads_first
+        if isinstance(heads, int) and heads > 0 and isinstance(inner, int | None):
+            yield batch, heads, _symbolic_part(sequence), inner or heads
 
 
 def _without_shift(analysis: Analysis, value: ir.Value) -> ir.Value | None:
@@ -203,12 +205,13 @@ def _only_new_letter(node: ir.Node, letters: str, known: dict[str, Dim]) -> str:
 
 
 def _read(
-    analysis: Analysis, axes: Axes, heads_first: bool, scores: ir.Value, sink: ir.Value | None, forward: _Forward
+    analysis: Analysis, axes: Axes, inner_heads: int, scores: ir.Value, sink: ir.Value | None, forward: _Forward
 ) -> Core:
-    order = (axes.b, axes.h, axes.s, axes.t) if heads_first else (axes.b, axes.s, axes.h, axes.t)
+    order = (axes.b, axes.h // inner_heads, axes.s, axes.h % inner_heads, axes.t)
+    extents = (extent(axes.b), axes.heads // inner_heads, extent(axes.s), inner_heads, extent(axes.t))
 
     def located(value: ir.Value) -> Index:
-        return reshaped(order, tuple(map(extent, order)), analysis.shape(value))
+        return reshaped(order, extents, analysis.shape(value))
 
     found = _backward(analysis, Place(scores, located(scores)))
     *letters, result = _subscripts(analysis, found.product.node)
@@ -226,15 +229,8 @@ def _read(
     known = dict(zip(letters[slot], located(forward.probabilities), strict=True))
     channel = _only_new_letter(forward.product, letters[1 - slot], known)
     values = input_of(forward.product, 1 - slot)
-    if (width := analysis.shape(values)[letters[1 - slot].index(channel)]) != size:
-        raise Miss(
-            f"value heads ({width}) and key heads ({size}) differ in size, and the op has one head size", _REEXPORT
-        )
-    known[channel] = axes.d
+    known[channel] = expr.index("d", analysis.shape(values)[letters[1 - slot].index(channel)])
     output = _at(analysis, forward.product.outputs[0], result, known)
-    if earliest_whole(analysis, [output], (axes.b, axes.h, axes.s, axes.d)) is None:
-        raise Miss("the probabilities are not summed over the keys", _REEXPORT)
-
     guards = [_guard(analysis, Place(node.outputs[0], located(node.outputs[0]))) for node in forward.guards]
     users = output.value.consumers()
     if len(users) == 1 and not output.value.is_graph_output() and _zeroing(analysis, users[0], output.value):
@@ -242,7 +238,12 @@ def _read(
         guards.append(replace(_guard(analysis, after), result=after))
     sink_place = None if sink is None else Place(sink, (*located(scores)[:-1], 0))
     value = _at(analysis, values, letters[1 - slot], known)
-    return Core(axes, query, key, value, output, found.scale, found.terms, tuple(guards), found.softcap, sink_place)
+    core = Core(axes, query, key, value, output, found.scale, known[channel], found.terms, tuple(guards))
+    core = replace(core, softcap=found.softcap, sink=sink_place, inner_heads=inner_heads % axes.heads or 1)
+    split, heads = core.split_heads(output)
+    if earliest_whole(analysis, [split], (axes.b, *heads, axes.s, core.channel)) is None:
+        raise Miss("the probabilities are not summed over the keys", _REEXPORT)
+    return core
 
 
 def _guard(analysis: Analysis, place: Place) -> Guard:

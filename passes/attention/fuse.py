@@ -5,7 +5,7 @@ A piece that does not fit the op (a rotary embedding, a cache update, a guard on
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,11 +13,11 @@ import numpy as np
 import onnx_ir as ir
 
 from passes.attention.cache import Cache, find_cache, keep_outside
-from passes.attention.core import Core
+from passes.attention.core import STAYS, TYPES, Core
 from passes.attention.emit import Attention, emit
-from passes.attention.from_operator import OPERATORS, read_operator
-from passes.attention.from_softmax import looks_like_attention, readings
-from passes.attention.mask import Mask, MaskReader
+from passes.attention.from_operator import OPERATORS
+from passes.attention.mask import MaskReader
+from passes.attention.reading import anchors, cores, first_fit, sink_of
 from passes.attention.rotary import RotaryFinder
 from passes.axes import MOVES, SCALED, Place, earliest_whole, extent, follow, gather_axes, scatter_axes
 from passes.builder import Builder
@@ -31,15 +31,12 @@ from runtime.graph.walk import ancestors, cone, operands
 from runtime.ops.gqa import OP_TYPE, Geometry
 
 _PASS = "attention"
-_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _CACHES = {
     "none": "without a cache",
     "growing": "with a growing cache",
     "static": "with a static cache, whose rows past the last token come back as zeros",
     "outside": "over a cache that the graph keeps updating itself",
 }
-_STAYS = "none needed: the attention stays as it is"
-_UNKNOWN = Miss("a shape around this attention is not known", "export with shapes, and without custom ops before it")
 
 
 class AttentionFusion:
@@ -49,14 +46,12 @@ class AttentionFusion:
         self._assume_unpadded, self._pictured = assume_unpadded, False
         self._order = {node: position for position, node in enumerate(build.graph)}
 
-    def run(self, progress: Callable[[list[ir.Node]], Iterable[ir.Node]]) -> Iterator[Record]:
+    def run(
+        self, progress: Callable[[list[ir.Node]], Iterable[ir.Node]], taken: Collection[ir.Node]
+    ) -> Iterator[Record]:
+        """`taken` are the anchors that another fusion has answered for."""
         graph = self._build.graph
-        anchors = [
-            node
-            for node in graph
-            if op_name(node) in OPERATORS or (op_name(node) == "Softmax" and looks_like_attention(self._analysis, node))
-        ]
-        for anchor in progress(anchors):
+        for anchor in progress([node for node in anchors(self._build) if node not in taken]):
             yield self._fuse(anchor)
         for node in graph.all_nodes():
             if node.graph is not graph and op_name(node) in ("Softmax", *OPERATORS):
@@ -64,35 +59,23 @@ class AttentionFusion:
                 yield _missed(node, miss)
 
     def _fuse(self, anchor: ir.Node) -> Record:
-        misses = []
         try:
-            cores = (
-                readings(self._analysis, anchor)
-                if anchor.op_type == "Softmax"
-                else [read_operator(self._build, anchor)]
-            )
-            for core in cores:
-                try:
-                    if isinstance(core, Miss):
-                        raise core
-                    return self._replace(anchor, self._complete(core))
-                except Miss as miss:
-                    misses.append(miss)
+            return first_fit(cores(self._build, anchor), lambda core: self._replace(anchor, self._complete(core)))
         except Miss as miss:
-            misses.append(miss)
-        except Unknown:
-            misses.append(_UNKNOWN)
-        return _missed(
-            anchor, (misses or [Miss("the number of heads is not a constant", "export with fixed heads")])[0]
-        )
+            return _missed(anchor, miss)
 
     def _complete(self, core: Core) -> Attention:
         build, axes, size = self._build, core.axes, extent(core.axes.d)
         lengths = axes.lengths
         if not build.can_compute(lengths.batch, lengths.sequence, lengths.keys):
-            raise _UNKNOWN
+            raise Unknown
+        if core.channel != axes.d:
+            sizes = f"value heads ({extent(core.channel)}) and key heads ({size})"
+            raise Miss(f"{sizes} differ in size, and the op has one head size", STAYS)
+        if core.inner_heads != 1:
+            raise Miss("the queries lie between two axes of heads", STAYS)
         if not isinstance(size, int) or size % 8:
-            raise Miss(f"head size {size} is not a multiple of 8, which onnxruntime's kernel needs", _STAYS)
+            raise Miss(f"head size {size} is not a multiple of 8, which onnxruntime's kernel needs", STAYS)
         cache = find_cache(build, core)
         mask = self._masks.read(axes, core.terms, core.guards, cache.key.slots, core.causal)
         if not mask.causal and cache.kind != "none":
@@ -103,10 +86,12 @@ class AttentionFusion:
         if not core.past and cache.kind in ("growing", "static") and self._feeds_itself(core, cache):
             cache = keep_outside(build, cache, axes)
         dtype = build.facts[cache.key.new.value].dtype
-        if dtype not in _TYPES or (cache.kind != "none" and build.facts[cache.value.new.value].dtype != dtype):
+        if dtype not in TYPES or (cache.kind != "none" and build.facts[cache.value.new.value].dtype != dtype):
             raise Miss("keys and values are not both float32, float16 or bfloat16", "export in one of these types")
         geometry = Geometry(dtype, axes.heads, cache.kv_heads, size, 1.0, mask.causal, mask.window, core.softcap)  # type: ignore[arg-type]
-        attention = Attention(axes, geometry, core.query, cache, mask, _output(core, mask), None, self._sink(core))
+        attention = Attention(
+            axes, geometry, core.query, cache, mask, core.result(mask.idle_guards), None, sink_of(build, core)
+        )
         return self._with_sources(attention, core.scale * cache.key_factor)
 
     def _earliest(self, attention: Attention, place: Place, head: Dim, through: frozenset[str]) -> Place:
@@ -114,7 +99,7 @@ class AttentionFusion:
         chain = follow(self._analysis, place, through, attention.geometry.dtype)
         found = earliest_whole(self._analysis, chain, (axes.b, head, axes.s, axes.d))
         if found is None:
-            raise Miss("queries, keys or values are not laid out by head", _STAYS)
+            raise Miss("queries, keys or values are not laid out by head", STAYS)
         return found
 
     def _with_sources(self, attention: Attention, scale: float) -> Attention:
@@ -142,14 +127,6 @@ class AttentionFusion:
         return replace(
             attention, geometry=geometry, query=query, cache=replace(cache, key=keys, value=values), tables=tables
         )
-
-    def _sink(self, core: Core) -> ir.Value | None:
-        if core.sink is None:
-            return None
-        for place in reversed(follow(self._analysis, core.sink)):
-            if (sink := gather_axes(self._build, place, [[core.axes.h]])) is not None:
-                return self._build.expand(sink, [core.axes.heads])
-        raise Miss("the extra column of scores is not one sink for each head", _STAYS)
 
     def _feeds_itself(self, core: Core, cache: Cache) -> bool:
         """Whether an input of the node is computed from the cache that the node would put out."""
@@ -187,7 +164,7 @@ class AttentionFusion:
             "skipped_probes": verdict.skipped,
         }
         if verdict.failure:
-            return record(_PASS, "rejected", verdict.failure, **about, hint=_STAYS, facts=_facts(attention))
+            return record(_PASS, "rejected", verdict.failure, **about, hint=STAYS, facts=_facts(attention))
         results = [place.value for place, _, _ in swaps]
         replaced = [each.name for each in cone(results, boundary)[0] if each in self._order]
         if not self._pictured:
@@ -224,17 +201,6 @@ def _boundary(attention: Attention) -> dict[ir.Value, str]:
         if attention.cache.kind != "outside":
             found[stream.new.value] = label
     return {value: label for value, label in found.items() if not value.is_initializer()}
-
-
-def _output(core: Core, mask: Mask) -> Place:
-    """The value to replace: after any guard that only zeroes padding."""
-    output = core.output
-    for index, guard in enumerate(core.guards):
-        if index in mask.idle_guards:
-            output = guard.result or output
-        elif guard.result is None:
-            raise Miss("some probabilities of visible keys are set to zero after the Softmax", _STAYS)
-    return output
 
 
 def _missed(anchor: ir.Node, miss: Miss) -> Record:

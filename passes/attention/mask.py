@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from passes.attention.core import MASKED, Axes, Guard, Term
-from passes.axes import Place, follow, gather_axes
+from passes.attention.core import MASKED, STAYS, Axes, Guard, Term
+from passes.axes import gather_earliest
 from passes.builder import Builder
 from passes.log import Miss
 from passes.probing import Lengths, Probe, Prober
@@ -30,42 +30,39 @@ class Mask:
     idle_guards: frozenset[int] = frozenset()  # those that touch only padding
 
 
+def total_bias(build: Builder, terms: Sequence[Term], axes: Axes) -> ir.Value:
+    """The sum of the terms as `[batch, heads, queries, keys]` in float32, with size 1 where it does not vary."""
+    total = None
+    for term in terms:
+        value = gather_earliest(build, term.place, axes.scores)
+        if value is None:
+            raise Miss("the mask does not line up with the scores", STAYS)
+        if term.keep is not None:
+            fills = [build.constant(fill, _FLOAT) for fill in (0, np.finfo(np.float32).min)]
+            value = build.op("Where", value, *(fills if term.keep else fills[::-1]))
+        value = build.cast(value, _FLOAT)
+        if term.keep is None and term.place.factor != 1:
+            value = build.op("Mul", value, build.constant(term.place.factor, _FLOAT))
+        total = value if total is None else build.op("Add", total, value)
+    return total or build.constant(np.zeros((1, 1, 1, 1)), _FLOAT)
+
+
 class MaskReader:
     def __init__(self, build: Builder, prober: Prober) -> None:
         self._build, self._prober = build, prober
         self._known: dict[Hashable, Mask | Miss] = {}
 
-    def _on_scores(self, place: Place, axes: Axes) -> ir.Value | None:
-        """A tensor as `[batch, heads, queries, keys]`, with size 1 where it does not vary."""
-        if self._prober.is_activation(place.value):
-            return None
-        chain = follow(self._build.analysis, place, {"Expand", "Reshape", "Unsqueeze", "Squeeze", "Transpose"})
-        return next((v for p in reversed(chain) if (v := gather_axes(self._build, p, axes.scores)) is not None), None)
-
-    def _total(self, terms: Sequence[Term], axes: Axes) -> ir.Value:
-        build, total = self._build, None
-        for term in terms:
-            value = self._on_scores(term.place, axes)
-            if value is None:
-                reason = "the mask depends on the activations, or does not line up with the scores"
-                raise Miss(reason, "none needed: selection and learned biases stay as they are")
-            if term.keep is not None:
-                fills = [build.constant(fill, _FLOAT) for fill in (0, np.finfo(np.float32).min)]
-                value = build.op("Where", value, *(fills if term.keep else fills[::-1]))
-            value = build.cast(value, _FLOAT)
-            if term.keep is None and term.place.factor != 1:
-                value = build.op("Mul", value, build.constant(term.place.factor, _FLOAT))
-            total = value if total is None else build.op("Add", total, value)
-        return total or build.constant(np.zeros((1, 1, 1, 1)), _FLOAT)
-
     def read(
         self, axes: Axes, terms: Sequence[Term], guards: Sequence[Guard], slots: ir.Value | None, causal: bool
     ) -> Mask:
         """`slots` says where a static cache is written. With `causal`, the op itself hides later keys."""
-        conditions = [self._on_scores(guard.condition, axes) for guard in guards]
-        probed = {index: value for index, value in enumerate(conditions) if value is not None}
+        is_activation = self._prober.is_activation
+        if any(is_activation(term.place.value) for term in terms):
+            raise Miss("the mask depends on the activations", "none needed: a learned bias stays as it is")
+        conditions = [gather_earliest(self._build, guard.condition, axes.scores) for guard in guards]
+        probed = {index: value for index, value in enumerate(conditions) if value and not is_activation(value)}
         zero_when = {index: guards[index].zero_when for index in probed}
-        total = self._total(terms, axes)
+        total = total_bias(self._build, terms, axes)
         key = (total, tuple(probed.items()), tuple(zero_when.values()), slots, causal, axes.lengths)
         if key not in self._known:
             try:

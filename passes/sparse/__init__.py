@@ -1,0 +1,1 @@
+"""Attention over selected keys, however it is spelled, as DynamicSparseAttention."""

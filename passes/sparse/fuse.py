@@ -1,0 +1,176 @@
+"""Fuse every attention over selected keys: recognise, emit, check, and only then replace. The indexer stays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from passes.attention.core import STAYS, Core
+from passes.attention.reading import anchors, cores, first_fit, sink_of
+from passes.axes import extent, gather_axes, scatter_axes
+from passes.builder import Builder
+from passes.check import Checker
+from passes.log import Miss, Record, record
+from passes.picture import picture
+from passes.probing import SCENARIOS, Probe, Prober, Scenario
+from passes.sparse.evidence import Evidence
+from passes.sparse.keys import KeyChooser, Listing
+from passes.sparse.operands import Operands, find_operands, segments, with_plain_cache
+from passes.sparse.selection import INT32, SelectionFinder
+from runtime.graph import expr
+from runtime.graph.facts import MICROSOFT, Unknown
+from runtime.graph.walk import cone
+from runtime.ops.dsa import OP_TYPE, Slot, geometry_of
+
+_PASS = "sparse"
+_ENDLESS = 1 << 20  # tokens: a list that still grows at this length has no fixed size
+
+
+class SparseFusion:
+    def __init__(self, build: Builder, prober: Prober, checker: Checker, *, assume_unpadded: bool) -> None:
+        self._build, self._analysis, self._checker = build, build.analysis, checker
+        self._finder, self._assume_unpadded = SelectionFinder(build, prober), assume_unpadded
+        self._chooser = KeyChooser(build, self._finder, Evidence(prober, checker), assume_unpadded=assume_unpadded)
+        self._original, self._pictured = set(build.graph), False
+
+    def run(self, progress: Callable[[list[ir.Node]], Iterable[ir.Node]]) -> dict[ir.Node, Record]:
+        """A record for each anchor that selects its keys. The others are left to GroupQueryAttention."""
+        found = anchors(self._build) if any(node.op_type == "TopK" for node in self._original) else []
+        records = {}
+        for anchor in progress(found):
+            if selecting := self._readings(anchor, self._selects):
+                records[anchor] = self._fuse(anchor, selecting)
+        # GroupQueryAttention cannot read two caches. This op can, but only a model that has it loses nothing by it.
+        if any(entry["status"] == "fused" for entry in records.values()):
+            for anchor in (anchor for anchor in found if anchor not in records):
+                if joining := self._readings(anchor, lambda core: len(segments(self._analysis, core)) > 1):
+                    records[anchor] = self._fuse(anchor, joining)
+        return records
+
+    def _selects(self, core: Core) -> bool:
+        return any(self._finder.is_selected(place.value) for place in (core.key, *(term.place for term in core.terms)))
+
+    def _readings(self, anchor: ir.Node, wanted: Callable[[Core], bool]) -> list[Core]:
+        found = []
+        for core in cores(self._build, anchor):
+            with suppress(Miss, Unknown):
+                found += [core] if isinstance(core, Core) and wanted(core) else []
+        return found
+
+    def _fuse(self, anchor: ir.Node, readings: list[Core]) -> Record:
+        try:
+            return first_fit(readings, lambda core: self._replace(anchor, core))
+        except Miss as miss:
+            return record(_PASS, "missed", miss.reason, op=OP_TYPE, anchor=anchor.name, hint=miss.hint)
+
+    def _replace(self, anchor: ir.Node, core: Core) -> Record:
+        build, axes = self._build, core.axes
+        if core.softcap:
+            raise Miss("the scores are capped, and the op has no softcap", STAYS)
+        core, swaps = with_plain_cache(build, core)
+        over_rows, gathered, value_row = self._finder.ungathered(core) or (core, None, axes.t)
+        spans = segments(self._analysis, over_rows)
+        lengths = replace(axes.lengths, keys=spans[-1].size)
+        if gathered and len(spans) > 1:
+            raise Miss("keys are gathered from several caches that were joined", STAYS)
+        sizes = (extent(axes.d), extent(core.channel))
+        if not build.can_compute(lengths.batch, lengths.sequence, *(span.size for span in spans)) or expr.symbols(
+            *sizes
+        ):
+            raise Unknown
+        listing = self._chooser.choose(core, gathered, spans, lengths)
+        operands = find_operands(build, over_rows, spans, value_row)
+        if not 0 <= operands.scale < math.inf:
+            raise Miss("the scale is negative, which the op refuses", STAYS)
+        node = _emit(build, operands, listing, sink_of(build, core))
+
+        place, heads = core.split_heads(core.result(listing.idle_guards))
+        layout = [[axes.b], [axes.s], heads, [core.channel]]
+        output = operands.finish(build.reshape(node.outputs[0], self._analysis.shape(operands.query)))
+        fresh = scatter_axes(build, output, [axis for group in layout for axis in group], place)
+        old, new = (gather_axes(build, replace(place, value=value), layout) or value for value in (place.value, fresh))
+        boundary = dict.fromkeys(listing.scores, "index scores") | self._sources(anchor, operands)
+        facts = self._facts(node, operands, listing)
+        scenarios = [scenario for scenario in SCENARIOS if not (scenario.padded and self._assume_unpadded)]
+        cached, beyond = lengths.keys != lengths.sequence, 2 * (facts["selected"] or 0) + (listing.window or 0) + 33
+        scenarios.append(Scenario("past the selection", 1, 2 if cached else beyond, beyond))
+        verdict = self._checker.compare([old], [new], list(boundary), lengths, scenarios, _real_rows)
+        about: Record = {"op": OP_TYPE, "anchor": anchor.name, "error": verdict.error, "facts": facts}
+        about["skipped_probes"] = verdict.skipped
+        if verdict.failure:
+            return record(_PASS, "rejected", verdict.failure, **about, hint=STAYS)
+        replaced = [each.name for each in cone([place.value], boundary)[0] if each in self._original]
+        if not self._pictured:
+            self._pictured = True
+            about["picture"] = {"before": picture([place.value], boundary), "after": picture([output], boundary)}
+        for value, stand_in in (swaps | {place.value: fresh}).items():
+            build.replace(value, stand_in)
+        reason = f"attention over keys selected by a {listing.form}"
+        return record(_PASS, "fused", reason, **about, node=node.name, replaced=replaced)
+
+    def _sources(self, anchor: ir.Node, operands: Operands) -> dict[ir.Value, str]:
+        """Where the old region and the new one both start. An op's own cache update and bias lie inside them."""
+        found: dict[ir.Value, str] = {}
+        for source, label in operands.sources.items():
+            spelled_out = anchor.op_type != "Softmax" and source.producer() not in self._original
+            starts = cone([source], set(filter(None, anchor.inputs)))[1] if spelled_out else [source]
+            found |= {each: label for each in starts if not each.is_initializer()}
+        return found
+
+    def _facts(self, node: ir.Node, operands: Operands, listing: Listing) -> dict[str, Any]:
+        geometry, slots = geometry_of(self._analysis.op(node)), self._analysis.shape(listing.indices)[1]
+        most = [expr.interval(slots, {s.name: n for s in expr.symbols(slots)})[1] for n in (_ENDLESS, 2 * _ENDLESS)]
+        return {
+            "dtype": geometry.dtype.numpy().name,
+            "heads": geometry.heads,
+            "kv_heads": geometry.kv_heads,
+            "head_size": geometry.head_size,
+            "scale": geometry.scale,
+            "selection": listing.form,
+            "selected": most[0] if most[0] == most[1] else None,
+            "window": listing.window,
+            "mode": "local_plus_selected" if listing.local else "selected_only",
+            "caches": len(operands.keys),
+            "latent": operands.latent or None,
+            "sinks": self._analysis.op(node).has(Slot.SINK),
+        }
+
+
+def _real_rows(probe: Probe, _slot: int, result: np.ndarray) -> np.ndarray:
+    return result[probe.real_queries]
+
+
+def _emit(build: Builder, operands: Operands, listing: Listing, sink: ir.Value | None) -> ir.Node:
+    batch, sequence, heads, size = build.analysis.shape(operands.query)
+    dtype, kv_heads = build.facts[operands.values[-1]].dtype, build.analysis.shape(operands.keys[-1])[1]
+    assert dtype is not None
+    inputs: dict[int, ir.Value | None] = {
+        Slot.QUERY: build.cast(build.reshape(operands.query, (batch, sequence, heads * size)), dtype),
+        Slot.INDICES: listing.indices,
+        Slot.COUNTS: listing.counts,
+        Slot.SINK: sink and build.cast(sink, dtype),
+    }
+    caches = [[build.cast(rows, dtype) for rows in each] for each in (operands.keys, operands.values)]
+    for which, (*others, main) in enumerate(caches):
+        rows = build.analysis.shape(main)[2]
+        new = build.transpose(build.slice(main, 2, rows - sequence, rows), (0, 2, 1, 3))
+        inputs[Slot.KEY + which] = build.reshape(new, (batch, sequence, kv_heads * size))
+        inputs[Slot.PAST_KEY + which] = cache = main if listing.local else build.concat([*others, main], 2)
+        inputs[Slot.AUXILIARY_KEY + which] = build.concat(others, 2) if listing.local else None
+    total = build.analysis.shape(cache)[2]
+    inputs[Slot.SEQLENS_K] = build.expand(build.cast(build.vector([total - 1]), INT32), [batch])
+    inputs[Slot.TOTAL] = build.cast(build.scalar(total), INT32)
+    attributes: dict[str, Any] = {"num_heads": heads, "kv_num_heads": kv_heads, "scale": operands.scale}
+    if listing.local:
+        attributes |= {"attention_mode": "local_plus_selected", "selected_kv_source": "auxiliary"}
+        attributes["local_window_size"] = listing.window
+        if caches[0] == caches[1]:
+            attributes["auxiliary_kv_shared"], inputs[Slot.AUXILIARY_VALUE] = 1, None
+    count = max(slot for slot, value in inputs.items() if value is not None) + 1
+    return build.node(OP_TYPE, [inputs.get(slot) for slot in range(count)], domain=MICROSOFT, **attributes)
