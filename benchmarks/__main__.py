@@ -23,8 +23,13 @@ ROWS = {
     "cuda-gdn-prefill-8k": ("cuda", "recurrence", "cuda-8k"),
     "cuda-gdn-decode": ("cuda", "recurrence", "cuda-decode"),
     "cuda-gdn-decode-b64": ("cuda", "recurrence", "cuda-decode-b64"),
+    "cuda-dsa-decode": ("cuda", "sparse", "cuda-decode"),
+    "cuda-dsa-decode-8k": ("cuda", "sparse", "cuda-decode-8k"),
+    "cuda-dsa-decode-128k": ("cuda", "sparse", "cuda-decode-128k"),
+    "cuda-dsa-prefill": ("cuda", "sparse", "cuda-prefill"),
     "webgpu-gdn-prefill-2k": ("webgpu", "recurrence", "webgpu-2k"),
     "webgpu-gdn-decode": ("webgpu", "recurrence", "webgpu-decode"),
+    "webgpu-dsa-decode": ("webgpu", "sparse", "webgpu-decode"),
     "compile-135m": ("cpu", "compile_time", "smollm2-135m"),
 }
 

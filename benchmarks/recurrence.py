@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 import runtime
 from benchmarks.row import Measurement
+from benchmarks.timing import Arrays, chained, model_of, on_webgpu, peer_replayed, peer_session, replayed
 from runtime.accuracy import relative_error
 from runtime.graph.facts import MICROSOFT
 from runtime.ops.gdn.reference import recur
-from runtime.stages import StagedRun
 
-HEADS, SIZE, REPEATS = 32, 128, 15
+HEADS, SIZE = 32, 128
 # The backend, the batch, the tokens, and the calls in one timed run: enough that their data does not stay in the cache.
 WORK = {
     "cuda-2k": ("cuda", 1, 2048, 4),
@@ -29,8 +29,6 @@ WORK = {
     "webgpu-2k": ("webgpu", 1, 2048, 16),
     "webgpu-decode": ("webgpu", 1, 1, 200),
 }
-
-Arrays = dict[str, np.ndarray]
 
 
 def _operands(seed: int, batch: int, tokens: int, key_heads: int, dtype: Any) -> Arrays:
@@ -53,36 +51,9 @@ def _error(given: Arrays, output: np.ndarray) -> float:
     return relative_error(output[0, :, :group], recur(**own, state=given["state"][0, :group], scale=SIZE**-0.5)[0])
 
 
-def _model(nodes: list[onnx.NodeProto], weights: Arrays, outputs: list[str], inputs: Arrays | None = None) -> bytes:
-    declared = [
-        helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
-        for n, a in (inputs or {}).items()
-    ]
-    tensors = [numpy_helper.from_array(array, name) for name, array in weights.items()]
-    graph = helper.make_graph(
-        nodes, "benchmark", declared, list(map(helper.make_empty_tensor_value_info, outputs)), tensors
-    )
-    opsets = [helper.make_opsetid("", 21), helper.make_opsetid(MICROSOFT, 1)]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
-
-
 def _node(names: dict[str, str], outputs: list[str]) -> onnx.NodeProto:
     inputs = [names.get(role, "") for role in ("query", "key", "value", "", "decay", "beta", "state")]
     return helper.make_node("GatedDeltaNet", inputs, outputs, domain=MICROSOFT)
-
-
-def _microseconds(run: Callable[[], object]) -> float:
-    times = []
-    for _ in range(REPEATS + 2):
-        started = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - started)
-    return 1e6 * float(np.median(times[2:]))
-
-
-def _queued(launch: Callable[[], object], wait: Callable[[], object], calls: int) -> float:
-    """A call's share of ten launches that are queued together."""
-    return _microseconds(lambda: ([launch() for _ in range(10)], wait())) / (10 * calls)
 
 
 def _on_cuda(batch: int, tokens: int, calls: int) -> Measurement:
@@ -93,13 +64,10 @@ def _on_cuda(batch: int, tokens: int, calls: int) -> Measurement:
     nodes = [_node({role: f"{role}{n}" for role in sets[0]}, [f"output{n}", f"present{n}"]) for n in range(calls)]
     weights = {f"{role}{n}": array for n, each in enumerate(sets) for role, array in each.items()}
     session = runtime.InferenceSession(
-        _model(nodes, weights, [name for node in nodes for name in node.output]), "cuda", True
+        model_of(nodes, weights, [name for node in nodes for name in node.output]), "cuda", True
     )
     error = _error(sets[0], session.run(["output0"], {})[0])
-    assert isinstance(session._engine, StagedRun)
-    executable = session._engine._stages[-1][1].executable
-    mailbox = executable.device.allocate_mailbox(4)
-    ours = _queued(lambda: executable.runner.replay(mailbox), torch.cuda.synchronize, calls)
+    ours = replayed(session, calls)
 
     def on_card(array: np.ndarray) -> Any:
         return (
@@ -111,12 +79,7 @@ def _on_cuda(batch: int, tokens: int, calls: int) -> Measurement:
     rule = chunk_gated_delta_rule if tokens > 1 else fused_recurrent_gated_delta_rule
     names = ("q", "k", "v", "g", "beta", "initial_state")
     arguments = [dict(zip(names, map(on_card, each.values()), strict=True)) for each in sets]
-    graph = torch.cuda.CUDAGraph()
-    with torch.no_grad():
-        rule(**arguments[0], output_final_state=True)
-        with torch.cuda.graph(graph):
-            kept = [rule(**each, output_final_state=True) for each in arguments]
-    peer = _queued(graph.replay, torch.cuda.synchronize, len(kept))
+    peer = peer_replayed([partial(rule, **each, output_final_state=True) for each in arguments])
     return Measurement(ours, peer, error)
 
 
@@ -133,29 +96,13 @@ def _chain(
         "zero": np.array([0]),
         "one": np.array([1]),
     }
-    return _model(nodes, weights, ["sliver"], {"beta": given["beta"]}), {"beta": given["beta"]}
-
-
-def _peer_session(model: bytes) -> Any:
-    import onnxruntime
-    import onnxruntime_ep_webgpu as plugin
-
-    def adapters() -> list[Any]:
-        return [device for device in onnxruntime.get_ep_devices() if device.ep_name == plugin.get_ep_name()]
-
-    if not adapters():
-        onnxruntime.register_execution_provider_library("webgpu", plugin.get_library_path())
-    options = onnxruntime.SessionOptions()
-    options.add_provider_for_devices(adapters()[:1], {})
-    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    return onnxruntime.InferenceSession(model, options)
+    return model_of(nodes, weights, ["sliver"], {"beta": given["beta"]}), {"beta": given["beta"]}
 
 
 def _on_webgpu(batch: int, tokens: int, calls: int) -> Measurement:
-    """The difference in wall-clock time between a long chain and a short one, through each side's `run`."""
     given = _operands(0, batch, tokens, HEADS, np.float16)
-    single = _model([_node({role: role for role in given}, ["output"])], {}, ["output"], given)
-    error = _error(given, runtime.InferenceSession(single, "webgpu", True).run(None, given)[0])
+    single = model_of([_node({role: role for role in given}, ["output"])], {}, ["output"], given)
+    error = _error(given, on_webgpu(single).run(None, given)[0])
     packed = {
         role: (a if role == "state" else a.reshape(batch, tokens, -1)).astype(np.float16) for role, a in given.items()
     }
@@ -166,16 +113,8 @@ def _on_webgpu(batch: int, tokens: int, calls: int) -> Measurement:
             "LinearAttention", inputs, outputs, domain=MICROSOFT, q_num_heads=HEADS, kv_num_heads=HEADS
         )
 
-    def per_call(open_session: Callable[[bytes], Any], node: Any, arrays: Arrays) -> float:
-        def timed(length: int) -> float:
-            model, feeds = _chain(node, arrays, length)
-            session = open_session(model)
-            return _microseconds(lambda: session.run(None, feeds))
-
-        return (timed(2 + calls) - timed(2)) / calls
-
-    ours = per_call(lambda model: runtime.InferenceSession(model, "webgpu", True), _node, given)
-    return Measurement(ours, per_call(_peer_session, linear_attention, packed), error)
+    ours = chained(on_webgpu, partial(_chain, _node, given), calls)
+    return Measurement(ours, chained(peer_session, partial(_chain, linear_attention, packed), calls), error)
 
 
 def measure(work: str, _folder: Path) -> Measurement:

@@ -61,7 +61,7 @@ def exportable(model: Any) -> Iterator[None]:
         if model.config.model_type in FAMILIES:
             stack.enter_context(torch.no_grad())  # or the scan would be traced with its backward pass
             module = sys.modules[type(model).__module__]
-            for name, function in (("torch_chunk_gated_delta_rule", _delta_rule), ("causal_conv1d_forward", _convolve)):
+            for name, function in (("torch_chunk_gated_delta_rule", delta_rule), ("causal_conv1d_forward", _convolve)):
                 if not hasattr(module, name):
                     raise ExportError(f"exporting {model.config.model_type} needs transformers 5.27")
                 stack.enter_context(patch.object(module, name, function))
@@ -82,9 +82,7 @@ def _convolve(conv: Any, inputs: Any, cache: Any, layer_idx: int, activation: st
     return ACT2FN[activation](mixed.to(inputs.dtype))
 
 
-def _delta_rule(
-    query: Any, key: Any, value: Any, *, g: Any, beta: Any, initial_state: Any, **_: Any
-) -> tuple[Any, Any]:
+def delta_rule(query: Any, key: Any, value: Any, *, g: Any, beta: Any, initial_state: Any, **_: Any) -> tuple[Any, Any]:
     """Tokens lie along axis 1 and heads along axis 2; the state is `[batch, value heads, key size, value size]`."""
     group = int(value.shape[2]) // int(key.shape[2])
     q, k = (_unit_heads(x.float(), group) for x in (query, key))

@@ -84,11 +84,11 @@ def trace(model: Any, *, decoder: bool, taps: Sequence[Any] = ()) -> ir.Model:
     except torch.onnx.OnnxExporterError as error:
         cause = first_line(error.__cause__ or error)
         raise ExportError(f"PyTorch cannot export this {model.config.model_type} model: {cause}") from error
-    _strip_debug_info(program.model)
+    strip_debug_info(program.model)
     return program.model
 
 
-def _strip_debug_info(model: ir.Model) -> None:
+def strip_debug_info(model: ir.Model) -> None:
     """Remove the exporter's stack traces, which hold local paths."""
     for graph in model.graphs():
         graph.metadata_props.clear()

@@ -59,6 +59,7 @@ SCENARIOS = (
 class Probe:
     """One evaluation. `present` marks the keys that are not padding, and `past` counts those before the queries."""
 
+    scenario: Scenario
     sizes: Mapping[str, int]
     past: int
     sequence: int
@@ -120,7 +121,9 @@ class Prober:
                 found.update(np.abs(numbers))
         return sorted({int(number) for number in found if 4 < number < _ENDLESS})
 
-    def thorough(self, region: HostRegion, lengths: Lengths) -> tuple[list[Probe], bool]:
+    def thorough(
+        self, region: HostRegion, lengths: Lengths, fills: Mapping[ir.Value, Fill] | None = None
+    ) -> tuple[list[Probe], bool]:
         """Probes around every constant of a region, and whether memory allowed reaching past them all."""
         constants, probes, complete = self.constants(region), [], True
         far = Scenario("far", 1, 2, max(_FAR, min(int(np.prod(constants[-2:], dtype=float)), 1 << 21)))
@@ -131,9 +134,9 @@ class Prober:
             far,
         ]
         for scenario in usual:
-            probes += self._attempt(region, lengths, scenario) or []
+            probes += self._attempt(region, lengths, replace(scenario, fills=fills or {})) or []
         for constant in constants:
-            reach = [self._attempt(region, lengths, scenario) for scenario in _around(constant)]
+            reach = [self._attempt(region, lengths, replace(each, fills=fills or {})) for each in _around(constant)]
             probes += [probe for found in reach for probe in found or []]
             complete &= reach[0] is not None or (reach[1] is not None and lengths.keys != lengths.sequence)
         return probes, complete
@@ -170,14 +173,14 @@ class Prober:
         past = keys - sequence
         past = min(scenario.past, past) if static else past
         present = _padding(batch, keys, past + sequence, scenario.padded)
-        probe = Probe(sizes, past, sequence, present, ())
+        probe = Probe(scenario, sizes, past, sequence, present, ())
         read, constants = self.data_inputs(region), self.constants(region)
         ahead = 3 * (scenario.unusual and not static)
         feeds = {value: self._feed(value, probe, ahead, constants, value in read) for value in region.inputs}
         for seed, (value, fill) in enumerate(scenario.fills.items()):
             if value in feeds:
                 feeds[value] = fill(np.random.default_rng(seed), feeds[value].shape).astype(feeds[value].dtype)
-        return Probe(sizes, past, sequence, present, region.run(feeds))
+        return replace(probe, results=region.run(feeds))
 
     def _sizes(self, lengths: Lengths, scenario: Scenario) -> dict[str, int]:
         sizes: dict[str, int] = _Sizes()

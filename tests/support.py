@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 EXPORTS = Path(__file__).with_name("exports")
 EXPORT_NAMES = sorted(path.name.removesuffix(".onnx.gz") for path in EXPORTS.glob("*.onnx.gz"))
-HYBRID_NAMES = [name for name in EXPORT_NAMES if name.startswith("gdn-")]
+ATTENTION_NAMES = [name for name in EXPORT_NAMES if not name.startswith(("gdn-", "dsa-"))]
 LLAMA = "llama-dynamo-sdpa-op18"
 BFLOAT16 = ml_dtypes.bfloat16
 # Relative error of one op against float64: a few roundings of the storage type.

@@ -39,13 +39,13 @@ FACTS = {
 IGNORE_PADDING = ("bert", "granite", "llama-genai", "qwen2-genai", "trap")
 
 
-@pytest.mark.parametrize("name", [name for name in EXPORT_NAMES if name not in support.HYBRID_NAMES])
+@pytest.mark.parametrize("name", support.ATTENTION_NAMES)
 def test_what_is_fused(name, exports):
     optimized = exports(name)[1]
     fused = [
         entry for entry in read_log(log_path(optimized)) if (entry["pass"], entry["status"]) == ("attention", "fused")
     ]
-    assert not any(entry["pass"] == "recurrence" for entry in read_log(log_path(optimized)))
+    assert not any(entry["pass"] in ("recurrence", "sparse") for entry in read_log(log_path(optimized)))
     facts = FACTS.get(name, {})
     assert len(fused) == (0 if facts is None else 2)
     if fused:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -11,7 +11,7 @@ import onnx_ir as ir
 from passes.attention.core import MASKED, STAYS
 from passes.check import Checker
 from passes.log import Miss
-from passes.probing import Lengths, Probe, Prober
+from passes.probing import Lengths, Probe, Prober, Scenario
 from passes.sparse.operands import Span
 from passes.sparse.selection import PER_HEAD
 from runtime.graph import expr
@@ -30,6 +30,21 @@ class Remainder:
     reach: int | None = None
     is_window: bool = False  # it shows all of those keys, padding aside
     shows_picks: bool = False  # every picked key is visible, as far as it is not a later token
+
+
+@dataclass(frozen=True)
+class Findings:
+    """`idle_guards` hold for no visible key. In `empty`, a real query sees no key, for which the op gives zeros."""
+
+    idle_guards: frozenset[int]
+    empty: tuple[Scenario, ...]
+
+
+def _favouring_the_last(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    """Index scores with which every query picks the last key, if the model lets it."""
+    scores = random.standard_normal(shape, np.float32)
+    scores[..., -1:] += 100
+    return scores
 
 
 def _real(probe: Probe) -> np.ndarray:
@@ -58,7 +73,7 @@ def _within(probe: Probe, shown: np.ndarray, span: Span) -> np.ndarray:
 class Evidence:
     def __init__(self, prober: Prober, checker: Checker) -> None:
         self._prober, self._checker = prober, checker
-        self._known: dict[Hashable, frozenset[int]] = {}
+        self._known: dict[Hashable, Findings] = {}
         self._remainders: dict[Hashable, list[Remainder]] = {}
 
     def _probes(
@@ -69,14 +84,14 @@ class Evidence:
             region = self._prober.region(outputs, boundary)
         except HostError as error:
             raise Miss(f"the mask cannot be evaluated: {error}", "check that onnxruntime runs the model") from error
-        probes, complete = self._prober.thorough(region, lengths)
+        probes, complete = self._prober.thorough(region, lengths, dict.fromkeys(boundary, _favouring_the_last))
         if not probes:
             raise Miss("the mask's own graph rejects every probe", "name the inputs' purposes with --role")
         return probes, complete and all(
             self._prober.role(v) in _SETTLED_ROLES for v in self._prober.data_inputs(region)
         )
 
-    def idle_guards(
+    def examine(
         self,
         bias: ir.Value,
         rows: ir.Value | None,
@@ -86,18 +101,20 @@ class Evidence:
         lengths: Lengths,
         *,
         causal: bool,
-    ) -> frozenset[int]:
-        """Raises `Miss` unless the op can express the mask. Gives the `guards` that hold for no visible key.
+    ) -> Findings:
+        """Raises `Miss` unless the op can express the mask.
 
         `rows` are those that keys are gathered from, if they are. With `causal`, later keys are hidden anyway.
         """
         outputs = [bias, rows or bias, *guards.values()]
         key = (self._checker.structure(outputs, scores), tuple(guards), main, lengths, causal)
         if key not in self._known:
-            idle = set(guards)
+            idle, empty = set(guards), []
             for probe in self._probes(outputs, scores, lengths)[0]:
                 shown = _shown(probe, probe.results[0])
                 idle -= {index for index, holds in zip(guards, probe.results[2:], strict=True) if (holds & shown).any()}
+                if (_real(probe) & ~shown.any(-1, keepdims=True)).any():
+                    empty.append(replace(probe.scenario, name="no visible key"))
                 if rows is None:
                     shown = _within(probe, shown, main)
                 keys = np.arange(shown.shape[-1]) if rows is None else probe.results[1][:, None]
@@ -106,7 +123,7 @@ class Evidence:
                 ordered = np.sort(np.where(shown, keys, -1)) if rows else np.zeros(1)
                 if ((ordered[..., 1:] == ordered[..., :-1]) & (ordered[..., 1:] >= 0)).any():
                     raise Miss("a key can be gathered twice, and the op takes each key once", STAYS)
-            self._known[key] = frozenset(idle)
+            self._known[key] = Findings(frozenset(idle), tuple(empty[:1]))
         return self._known[key]
 
     def remainders(
@@ -124,16 +141,16 @@ class Evidence:
 
 
 def _remainder(probes: list[Probe], masks: list[list[np.ndarray]], span: Span, main: bool, settled: bool) -> Remainder:
-    reach, longest, shows_picks, bands = 0, 0, settled, []
+    reaches, shows_picks, bands = [], settled, []
     for probe, shown in zip(probes, masks, strict=True):
         off, *on = (_within(probe, each, span) for each in shown)
         distance = _distances(probe, np.arange(off.shape[-1])) if main else np.zeros(off.shape[-2:], int)
-        reach = max(reach, int(distance[off.any((0, 1))].max(initial=-1)) + 1)
-        longest = max(longest, int(distance.max(initial=0)))
+        reaches.append((off.shape[-1], int(distance[off.any((0, 1))].max(initial=-1)) + 1))
         shows_picks &= bool(on) and bool((on[0] | ~_real(probe) | (distance < 0)).all())
         bands += [(off, distance)] if probe.present.all() else []
-    # A probe's first rows may be padding, so a bound counts only well inside the longest probe.
-    if reach and not (main and settled and reach < longest - 2):
+    longest, reach = max(reaches)[0], max(reach for _, reach in reaches)
+    bounded = any(found == reach for keys, found in reaches if keys < longest)  # it has stopped growing with the keys
+    if reach and not (main and settled and bounded):
         return Remainder(None)
     is_window = reach > 0 and all((off == ((distance >= 0) & (distance < reach))).all() for off, distance in bands)
     return Remainder(reach, is_window, shows_picks)

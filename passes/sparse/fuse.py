@@ -90,7 +90,7 @@ class SparseFusion:
             raise Miss("the scale is negative, which the op refuses", STAYS)
         node = _emit(build, operands, listing, sink_of(build, core))
 
-        place, heads = core.split_heads(core.result(listing.idle_guards))
+        place, heads = core.split_heads(core.result(listing.findings.idle_guards))
         layout = [[axes.b], [axes.s], heads, [core.channel]]
         output = operands.finish(build.reshape(node.outputs[0], self._analysis.shape(operands.query)))
         fresh = scatter_axes(build, output, [axis for group in layout for axis in group], place)
@@ -99,7 +99,7 @@ class SparseFusion:
         facts = self._facts(node, operands, listing)
         scenarios = [scenario for scenario in SCENARIOS if not (scenario.padded and self._assume_unpadded)]
         cached, beyond = lengths.keys != lengths.sequence, 2 * (facts["selected"] or 0) + (listing.window or 0) + 33
-        scenarios.append(Scenario("past the selection", 1, 2 if cached else beyond, beyond))
+        scenarios += [Scenario("past the selection", 1, 2 if cached else beyond, beyond), *listing.findings.empty]
         verdict = self._checker.compare([old], [new], list(boundary), lengths, scenarios, _real_rows)
         about: Record = {"op": OP_TYPE, "anchor": anchor.name, "error": verdict.error, "facts": facts}
         about["skipped_probes"] = verdict.skipped

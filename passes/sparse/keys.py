@@ -16,7 +16,7 @@ from passes.attention.mask import total_bias
 from passes.axes import gather_earliest
 from passes.builder import Builder
 from passes.probing import Lengths
-from passes.sparse.evidence import Evidence, Remainder
+from passes.sparse.evidence import Evidence, Findings, Remainder
 from passes.sparse.listing import Lister, substituted
 from passes.sparse.operands import Span
 from passes.sparse.selection import Marks, Opaque, Picks, SelectionFinder, filled
@@ -31,7 +31,7 @@ class Listing:
     indices: ir.Value
     counts: ir.Value
     form: str
-    idle_guards: frozenset[int]
+    findings: Findings
     scores: list[ir.Value]  # the products that decide the selection
     window: int | None = None
     local: bool = False
@@ -51,12 +51,12 @@ class KeyChooser:
             if holds is not None and set(self._finder.scores_behind([holds])) <= set(scores):
                 guards[index] = holds if guard.zero_when else build.op("Not", holds)
         whole = Span(0, lengths.keys) if rows else spans[-1]
-        idle = self._evidence.idle_guards(bias, rows, guards, scores, whole, lengths, causal=core.causal)
+        findings = self._evidence.examine(bias, rows, guards, scores, whole, lengths, causal=core.causal)
         if gathered and rows:
             keys = lister.inside(lister.unmasked(rows, bias, None) if core.terms else rows, lengths.keys, causal=True)
             keys = lister.joined([keys])
             return Listing(
-                *lister.compacted(keys if gathered.distinct else lister.unique(keys)), "gather", idle, scores
+                *lister.compacted(keys if gathered.distinct else lister.unique(keys)), "gather", findings, scores
             )
 
         marks, remainders, on = self._apart(core, bias, spans, lengths)
@@ -69,7 +69,7 @@ class KeyChooser:
                 lists.append(lister.shifted(listed, start))
             start = start + span.size
         form = "mask, read whole" if any(remainder.reach is None for remainder in remainders) else "mask"
-        return Listing(*lister.compacted(lister.joined(lists)), form, idle, scores, window, local)
+        return Listing(*lister.compacted(lister.joined(lists)), form, findings, scores, window, local)
 
     def _apart(
         self, core: Core, bias: ir.Value, spans: list[Span], lengths: Lengths

@@ -1,0 +1,98 @@
+"""Timing one op: replayed on CUDA, or as the difference between a long chain of it and a short one."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+import runtime
+from runtime.graph.facts import MICROSOFT
+from runtime.stages import StagedRun
+
+REPEATS = 15
+
+Arrays = dict[str, np.ndarray]
+
+
+def model_of(nodes: list[onnx.NodeProto], weights: Arrays, outputs: list[str], inputs: Arrays | None = None) -> bytes:
+    declared = [
+        helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
+        for n, a in (inputs or {}).items()
+    ]
+    tensors = [numpy_helper.from_array(array, name) for name, array in weights.items()]
+    graph = helper.make_graph(
+        nodes, "benchmark", declared, list(map(helper.make_empty_tensor_value_info, outputs)), tensors
+    )
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid(MICROSOFT, 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
+
+
+def _microseconds(run: Callable[[], object]) -> float:
+    times = []
+    for _ in range(REPEATS + 2):
+        started = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - started)
+    return 1e6 * float(np.median(times[2:]))
+
+
+def _queued(launch: Callable[[], object], wait: Callable[[], object], calls: int) -> float:
+    """A call's share of ten launches that are queued together."""
+    return _microseconds(lambda: ([launch() for _ in range(10)], wait())) / (10 * calls)
+
+
+def peer_session(model: bytes) -> Any:
+    import onnxruntime
+    import onnxruntime_ep_webgpu as plugin
+
+    def adapters() -> list[Any]:
+        return [device for device in onnxruntime.get_ep_devices() if device.ep_name == plugin.get_ep_name()]
+
+    if not adapters():
+        onnxruntime.register_execution_provider_library("webgpu", plugin.get_library_path())
+    options = onnxruntime.SessionOptions()
+    options.add_provider_for_devices(adapters()[:1], {})
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    return onnxruntime.InferenceSession(model, options)
+
+
+def replayed(session: runtime.InferenceSession, calls: int) -> float:
+    """A call's share of a CUDA session's last plan, replayed as a graph."""
+    import torch
+
+    assert isinstance(session._engine, StagedRun)
+    executable = session._engine._stages[-1][1].executable
+    mailbox = executable.device.allocate_mailbox(4)
+    return _queued(lambda: executable.runner.replay(mailbox), torch.cuda.synchronize, calls)
+
+
+def peer_replayed(calls: list[Callable[[], object]]) -> float:
+    """The same for PyTorch."""
+    import torch
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        calls[0]()
+        with torch.cuda.graph(graph):
+            kept = [call() for call in calls]
+    return _queued(graph.replay, torch.cuda.synchronize, len(kept))
+
+
+def chained(open_session: Callable[[bytes], Any], chain: Callable[[int], tuple[bytes, Arrays]], calls: int) -> float:
+    """The difference in wall-clock time between a long chain and a short one, through a session's `run`."""
+
+    def timed(length: int) -> float:
+        model, feeds = chain(length)
+        session = open_session(model)
+        return _microseconds(lambda: session.run(None, feeds))
+
+    return (timed(2 + calls) - timed(2)) / calls
+
+
+def on_webgpu(model: bytes) -> runtime.InferenceSession:
+    return runtime.InferenceSession(model, "webgpu", strict=True)
