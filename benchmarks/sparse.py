@@ -83,8 +83,8 @@ def _gathered(query: str, call: int, cache: int) -> list[onnx.NodeProto]:
     return [helper.make_node(op, inputs, [f"{name}{call}"], **attributes) for op, inputs, name, attributes in steps]
 
 
-def _read_by(nodes: list[onnx.NodeProto], given: Arrays) -> Arrays:
-    names = {name for node in nodes for name in node.input}
+def _weights(nodes: list[onnx.NodeProto], given: Arrays, feeds: Arrays) -> Arrays:
+    names = {name for node in nodes for name in node.input} - {*feeds, *(node.output[0] for node in nodes)}
     return {name: array for name, array in given.items() if name in names}
 
 
@@ -116,20 +116,19 @@ def _on_cuda(given: Arrays, calls: int, caches: int) -> Measurement:
 
 
 def _on_webgpu(given: Arrays, calls: int, caches: int) -> Measurement:
-    """Each call's output is the next one's query. The peer's rows are fed, or it would gather them once, at load."""
+    """Each call's output is the next one's query."""
     shapes = {"grouped": np.array([1, KV_HEADS, -1, SIZE]), "flat": np.array([1, 1, -1])}
     given = given | shapes | {"scale": np.array(SIZE**-0.5, np.float16)}
+    given |= {f"rows{call}": given[f"indices{call}"][0] for call in range(calls)}
+    names = [f"{name}{cache}" for name in ("keys", "values") for cache in range(caches)]
+    given |= {f"stored {name}": given[name] for name in names}
+    # The peer computes its caches once in either chain. It would gather from constants when it loads.
+    computed = [helper.make_node("Mul", [f"stored {name}", "one"], [name]) for name in names]
 
     def chain(step: Any, length: int) -> tuple[bytes, Arrays]:
         nodes = [node for n in range(length) for node in step(f"out{n - 1}" if n else "query", n, n % caches)]
-        feeds = {"query": given["query"]}
-        if step is _gathered:
-            feeds["rows"] = np.concatenate([given[f"indices{n}"][0] for n in range(length)])
-            nodes.insert(
-                0, helper.make_node("Split", ["rows"], [f"rows{n}" for n in range(length)], num_outputs=length)
-            )
-        weights = {name: array for name, array in _read_by(nodes, given).items() if name not in feeds}
-        return model_of(nodes, weights, [f"out{length - 1}"], feeds), feeds
+        nodes, feeds = computed * (step is _gathered) + nodes, {"query": given["query"], "one": np.ones(1, np.float16)}
+        return model_of(nodes, _weights(nodes, given, feeds), [f"out{length - 1}"], feeds), feeds
 
     model, feeds = chain(_fused, 1)
     error = _error(given, on_webgpu(model).run(None, feeds)[0])
