@@ -1,4 +1,4 @@
-"""Command line: `python -m compiler optimize`, `inspect` and `verify`."""
+"""Command line: `python -m compiler optimize`, `inspect`, `verify` and `estimate`."""
 
 from __future__ import annotations
 
@@ -7,14 +7,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-from runtime.terminal import BACKENDS, guarded
-
-
-def _pair(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not (name and equals and value):
-        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
-    return name.strip(), value.strip()
+from runtime.terminal import BACKENDS, add_route_option, guarded, pair
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -31,9 +24,9 @@ def _parser() -> argparse.ArgumentParser:
         "--assume-unpadded", action="store_true", help="drop the padding mask: padded inputs become wrong"
     )
     optimize.add_argument("--require-fused", action="store_true", help="exit with 1 if any attention stays unfused")
-    optimize.add_argument("--route", type=_pair, action="append", default=[], metavar="OP=ROUTE", help="pin a route")
+    add_route_option(optimize)
     optimize.add_argument(
-        "--role", type=_pair, action="append", default=[], metavar="INPUT=ROLE",
+        "--role", type=pair, action="append", default=[], metavar="INPUT=ROLE",
         help="say what an input is for: tokens, mask, positions, past_length, segments or state:OUTPUT",
     )  # fmt: skip
     optimize.add_argument("--max-batch", type=int, default=1, metavar="N", help="for the recipes' bounds (default: 1)")
@@ -57,6 +50,16 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument(
         "--rtol", type=float, metavar="X", help="default: 2e-4, or more for 16-bit and quantized models"
     )
+
+    estimate = commands.add_parser("estimate", help="show the device memory that generation will take")
+    estimate.add_argument("model", type=Path)
+    estimate.add_argument("--backend", choices=BACKENDS, default="auto")
+    estimate.add_argument("--device", metavar="NAME", help="such as a100 or webgpu-baseline (default: the one present)")
+    estimate.add_argument("--batch", type=int, default=1, metavar="N", help="default: 1")
+    estimate.add_argument("--context", type=int, default=4096, metavar="N", help="default: 4096")
+    estimate.add_argument("--budget", metavar="SIZE", help="such as 8GiB: exit with 1 if it does not fit")
+    add_route_option(estimate)
+    estimate.add_argument("--json", action="store_true")
     return parser
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from compiler import pipeline, report
 from compiler.result import log_path
 from runtime.files import refuse_overwrite, replacing
+from runtime.sizes import parse_size
 from runtime.terminal import printable
 
 
@@ -63,3 +64,21 @@ def verify(args: Namespace) -> int:
     outcome = compare(args.original, args.optimized, backend=args.backend, inputs=args.inputs, tolerance=args.rtol)
     _show(outcome.lines())
     return 0 if outcome.passed else 1
+
+
+def estimate(args: Namespace) -> int:
+    from compiler.estimate import estimate
+
+    budget = None if args.budget is None else parse_size(args.budget)
+    sizes = {"batch": args.batch, "context": args.context, "budget": budget}
+    found = estimate(args.model, backend=args.backend, device=args.device, routes=dict(args.route), **sizes)
+    if args.json:
+        print(json.dumps(found.as_json(), indent=2))
+    else:
+        _show(found.lines())
+    if budget and not found.fits:
+        print(
+            f"--budget: {'it does not fit' if found.fits is False else 'whether it fits is not known'}", file=sys.stderr
+        )
+        return 1
+    return 0

@@ -16,7 +16,7 @@ from passes.builder import MIN_OPSET, tidy
 from passes.check import Checker
 from passes.interface import describe
 from passes.log import Record, record
-from passes.metadata import FUSED_OPS, annotate
+from passes.metadata import annotate
 from passes.normalise import normalise
 from passes.norms import fuse_norms
 from passes.padding import honours_padding
@@ -28,7 +28,7 @@ from runtime.errors import FeedError, ModelError
 from runtime.graph.inference import Analysis
 from runtime.graph.interface import Interface
 from runtime.graph.loading import ORIGINAL_OPS, ModelSource, load, model_path, op_counts, weight_files
-from runtime.ops.contracts import CONTRACTS
+from runtime.ops.contracts import FUSED_OPS, checked_pins, op_named
 
 DEFAULT_MAX_BATCH, DEFAULT_MAX_CONTEXT = 1, 4096
 
@@ -56,8 +56,8 @@ def optimize(
         max_context: The context for which recipes state their bound.
         progress: Show a progress bar on a terminal when the work is long.
     """
-    skipped = {_fused_op(name) for name in (skip.split(",") if isinstance(skip, str) else skip)}
-    pins = _pins(routes or {})
+    skipped = {op_named(name) for name in (skip.split(",") if isinstance(skip, str) else skip)}
+    pins = checked_pins(routes)
     if max_batch < 1 or max_context < 1:
         raise FeedError("max_batch and max_context must be at least 1")
     loaded, path = load(model), model_path(model)
@@ -112,22 +112,6 @@ def optimize(
     reason = f"{sum(before.values())} nodes became {sum(after.values())}"
     log.append(record("summary", "note", reason, before=before, after=after))
     return Result(loaded, log, _inputs=(*([path] if path else []), *data_files), _external=bool(data_files))
-
-
-def _fused_op(name: str) -> str:
-    for short, op_type in FUSED_OPS.items():
-        if name.strip().lower() in (short, op_type.lower()):
-            return op_type
-    raise FeedError(f"{name!r} is not a fused op; choose from {', '.join(FUSED_OPS)}")
-
-
-def _pins(routes: Mapping[str, str]) -> dict[str, str]:
-    pins = {_fused_op(name): route for name, route in routes.items()}
-    for op_type, route in pins.items():
-        names = dict.fromkeys(each.name for each in CONTRACTS[op_type].routes) if op_type in CONTRACTS else {}
-        if route not in names:
-            raise FeedError(f"{op_type} has no route {route!r}; it has {', '.join(names) or 'none'}")
-    return pins
 
 
 def _known_roles(interface: Interface | None) -> dict[str, str]:

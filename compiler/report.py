@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,17 +14,15 @@ import onnx_ir as ir
 
 from compiler.result import log_path
 from passes.log import LOG_VERSION, Record
-from passes.metadata import FUSED_OPS
 from runtime.errors import ModelError
+from runtime.graph.inference import analyse
 from runtime.graph.interface import KEY
 from runtime.graph.loading import load, op_counts, weight_files
-from runtime.ops.routing import RECIPE_KEY, ROUTE_KEY
+from runtime.ops.contracts import FUSED_OPS
+from runtime.ops.metadata import complaints, current, fused_nodes
+from runtime.sizes import shown_size
 
 _FAILED = ("missed", "rejected")
-
-
-def _fused_nodes(model: ir.Model) -> list[ir.Node]:
-    return [node for node in model.graph.all_nodes() if node.op_type in FUSED_OPS.values()]
 
 
 def summary(model: ir.Model, log: list[Record]) -> Iterator[str]:
@@ -34,9 +33,9 @@ def summary(model: ir.Model, log: list[Record]) -> Iterator[str]:
         errors = [entry["error"] for entry in log if (entry["status"], entry["op"]) == ("fused", op_type)]
         checked = f" (largest error in the checks {max(errors):.0e})" if errors else ""
         yield f"fused {made[op_type]} of {tried[op_type]} {op_type}{checked}"
-    for op_type, count in (Counter(node.op_type for node in _fused_nodes(model)) - made).items():
+    for op_type, count in (Counter(node.op_type for node in fused_nodes(model)) - made).items():
         yield f"kept {count} {op_type} that the input already had"
-    if not any(op_type in tried for op_type in FUSED_OPS.values()) and not _fused_nodes(model):
+    if not any(op_type in tried for op_type in FUSED_OPS.values()) and not fused_nodes(model):
         yield "no attention was fused"
     failures: dict[tuple[str, str, str], list[str]] = {}
     for entry in log:
@@ -52,7 +51,7 @@ def summary(model: ir.Model, log: list[Record]) -> Iterator[str]:
 def unfused_complaint(model: ir.Model, log: list[Record]) -> str | None:
     if failed := sum(entry["status"] in _FAILED and entry["op"] in FUSED_OPS.values() for entry in log):
         return f"{failed} layers were not fused"
-    return None if _fused_nodes(model) else "the model has no fused attention or recurrence"
+    return None if fused_nodes(model) else "the model has no fused attention or recurrence"
 
 
 @dataclass(frozen=True)
@@ -97,25 +96,29 @@ class Inspection:
             yield f"{layer['op']} {layer['node']!r} {origin}".rstrip()
             yield "  " + ", ".join(f"{name} {_short(value)}" for name, value in layer["facts"].items() if value)
             yield from (f"  {line}" for line in route_lines(layer["route"]))
+            yield from (f"  {line}" for line in _bound_lines(layer["recipe"]))
 
 
 def _short(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float) else "yes" if value is True else str(value)
 
 
-def route_lines(route: Any) -> list[str]:
+def route_lines(route: dict[str, Any]) -> list[str]:
     lines = []
-    try:
-        for backend, found in route["backends"].items():
-            names = [
-                each["name"] + ("" if each["when"] == "always" else f" if {each['when']}")
-                for each in found["candidates"]
-            ]
-            others = [f"; not {name}: {reason}" for name, reason in found["ruled_out"].items()]
-            lines.append(f"{backend}: {', else '.join(names) or 'on the host'}{''.join(others)}")
-        return lines + ([f"pinned to {route['pinned']}"] if route.get("pinned") else [])
-    except (KeyError, TypeError, AttributeError):
-        return ["no route metadata; run `python -m compiler optimize` on the model"]
+    for backend, found in route["backends"].items():
+        names = [
+            each["name"] + ("" if each["when"] == "always" else f" if {each['when']}") for each in found["candidates"]
+        ]
+        others = [f"; not {name}: {reason}" for name, reason in found["ruled_out"].items()]
+        lines.append(f"{backend}: {', else '.join(names) or 'on the host'}{''.join(others)}")
+    return lines + ([f"pinned to {route['pinned']}"] if route["pinned"] else [])
+
+
+def _bound_lines(recipe: dict[str, Any]) -> list[str]:
+    if "unknown" in recipe:
+        return [f"workspace unknown: {recipe['unknown']}"]
+    bounds = ", ".join(f"{shown_size(found['bound'])} on {backend}" for backend, found in recipe["backends"].items())
+    return [f"workspace up to batch {recipe['limits']['batch']} and context {recipe['limits']['sequence']}: {bounds}"]
 
 
 def _parsed(text: str | None) -> Any:
@@ -142,13 +145,13 @@ def read_log(path: Path) -> list[Record]:
 def inspection(path: Path) -> Inspection:
     model, log = load(path), read_log(log_path(path))
     made = {entry.get("node"): entry for entry in log if entry["status"] == "fused"}
-    layers = []
-    for node in _fused_nodes(model):
+    analysis, layers = analyse(model), []
+    for complaint in complaints(analysis):
+        warnings.warn(complaint, stacklevel=2)
+    for node in fused_nodes(model):
         attributes = {name: a.value for name, a in node.attributes.items() if isinstance(a.value, int | float | str)}
         entry = made.get(node.name) or {"status": "fused", "op": node.op_type, "anchor": None, "facts": attributes}
-        metadata = {
-            name: _parsed(node.metadata_props.get(key)) for name, key in (("route", ROUTE_KEY), ("recipe", RECIPE_KEY))
-        }
+        metadata = dict(zip(("route", "recipe"), current(analysis, node)[0], strict=True))
         layers.append(
             {**{key: value for key, value in entry.items() if key != "picture"}, "node": node.name, **metadata}
         )

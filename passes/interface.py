@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from difflib import SequenceMatcher
+from typing import Any
 
 import onnx_ir as ir
 
@@ -21,6 +22,7 @@ from runtime.ops.gqa import OP_TYPE, Slot
 _PAST_SLOTS = {OP_TYPE: Slot.PAST_KEY, dsa.OP_TYPE: dsa.Slot.PAST_KEY, "Attention": 4, "MultiHeadAttention": 6}
 _MIXING = ("MatMul", "Gemm", "MatMulNBits", "Softmax", *_PAST_SLOTS)
 _LOOKUPS = ("Gather", "GatherBlockQuantized")
+_QUANTIZED = (ir.DataType.INT8, ir.DataType.UINT8)
 _SEGMENT_ROWS = 16
 _STATE_SEARCH = 4096  # values between a state's output and its input
 
@@ -91,9 +93,8 @@ def _pair_state(analysis: Analysis, inputs: list[ir.Value], taken: Iterable[str]
     if not any(_table_rows(analysis, value) for value in graph.inputs):
         inputs = inputs[1:]  # without token ids, the first input holds the activations
     counters = {v for v in inputs if analysis.facts[v].shape in ((), (1,))}  # such as the number of tokens so far
-    free = {
-        v for v in inputs if (dtype := analysis.facts[v].dtype) is not None and dtype.is_floating_point()
-    } | counters
+    types = {v: dtype for v in inputs if (dtype := analysis.facts[v].dtype) is not None}
+    free = {v for v, dtype in types.items() if dtype.is_floating_point() or dtype in _QUANTIZED} | counters
     offers = []
     for present in (value for value in graph.outputs if value.name not in set(taken)):
         near = zip(range(_STATE_SEARCH), ancestors(present, _carried_from), strict=False)
@@ -192,11 +193,17 @@ def _growth(analysis: Analysis, output: str, axis: int) -> str:
     return PAST
 
 
+def _window_of(cache: ir.Value) -> int | None:
+    """The rows of a cache that its attention evicts from. The window is the one size that every runtime takes."""
+    users = (user.attributes for user in cache.consumers() if user.attributes.get_int("sliding_window_cache"))
+    return next((attributes.get_int("local_window_size") for attributes in users), None)
+
+
 def _port_shape(
     analysis: Analysis, value: ir.Value, role: str, state: Mapping[str, str]
 ) -> tuple[int | str | None, ...]:
     shape = analysis.facts[value].shape or ()
-    meanings: list[str | None] = [BATCH, *[None] * len(shape)][: len(shape)]
+    meanings: list[Any] = [BATCH, *[None] * len(shape)][: len(shape)]
     if role in ("tokens", "positions", "segments"):
         meanings = [*meanings, BATCH, SEQUENCE][-len(shape) :] if len(shape) > 1 else [SEQUENCE] * len(shape)
     elif role == "mask":
@@ -204,7 +211,7 @@ def _port_shape(
     elif role == "state":
         dynamic = [axis for axis, dim in enumerate(shape) if axis and not isinstance(dim, int)]
         if len(dynamic) == 1:
-            meanings[dynamic[0]] = _growth(analysis, state[value.name or ""], dynamic[0])
+            meanings[dynamic[0]] = _window_of(value) or _growth(analysis, state[value.name or ""], dynamic[0])
     if shape and not isinstance(shape[0], int) and expr.as_atom(shape[0]) is None:
         meanings[0] = None
     return tuple(dim if isinstance(dim, int) else meaning for dim, meaning in zip(shape, meanings, strict=True))

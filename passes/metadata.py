@@ -4,40 +4,33 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from passes.log import Record, record
 from runtime.errors import FeedError
-from runtime.graph.facts import MICROSOFT, Unknown
 from runtime.graph.inference import Analysis
-from runtime.ops import gqa
-from runtime.ops.contracts import CONTRACTS
-from runtime.ops.routing import METADATA_VERSION, RECIPE_KEY, ROUTE_KEY
-
-FUSED_OPS = {"gqa": gqa.OP_TYPE, "dsa": "DynamicSparseAttention", "gdn": "GatedDeltaNet"}
+from runtime.ops import product
+from runtime.ops.metadata import KEYS, derive, fused_nodes
+from runtime.ops.routing import METADATA_VERSION, ROUTE_KEY
 
 
 def annotate(analysis: Analysis, *, pins: Mapping[str, str], max_batch: int, max_context: int) -> Iterator[Record]:
-    """`pins` maps an op type to the route that the runtime must take."""
-    for node in analysis.model.graph.all_nodes():
-        if node.domain != MICROSOFT or node.op_type not in FUSED_OPS.values():
-            continue
-        route: dict[str, Any]
-        try:
-            if node.op_type not in CONTRACTS or node.graph is not analysis.model.graph:
-                raise Unknown
-            pinned, contract = pins.get(node.op_type), CONTRACTS[node.op_type]
-            route, recipe = contract.describe(
-                analysis.op(node), pinned=pinned, max_batch=max_batch, max_context=max_context
+    """`pins` maps an op type to the route that the runtime must take. A product has metadata only if it is pinned."""
+    for node in fused_nodes(analysis.model):
+        pinned = pins.get(node.op_type)
+        route, recipe = derive(analysis, node, pinned=pinned, max_batch=max_batch, max_context=max_context)
+        backends = route["backends"].values()
+        if not backends:
+            yield record(
+                "metadata", "note", f"no recipe is stated: {route['unknown']}", op=node.op_type, anchor=node.name
             )
-        except Unknown:
-            route = recipe = {"version": METADATA_VERSION, "backends": {}}
-            reason = "no GPU route is known for this node, so it runs on the host"
-            yield record("metadata", "note", reason, op=node.op_type, anchor=node.name)
-        else:
-            backends = route["backends"].values()
-            if pinned and not any(each["name"] == pinned for backend in backends for each in backend["candidates"]):
-                reason = next(backend["ruled_out"][pinned] for backend in backends if pinned in backend["ruled_out"])
-                raise FeedError(f"route {pinned} cannot serve node {node.name!r}: {reason}")
-        node.metadata_props[ROUTE_KEY] = json.dumps(route, separators=(",", ":"))
-        node.metadata_props[RECIPE_KEY] = json.dumps(recipe, separators=(",", ":"))
+        elif pinned and not any(each["name"] == pinned for backend in backends for each in backend["candidates"]):
+            reason = next(backend["ruled_out"][pinned] for backend in backends if pinned in backend["ruled_out"])
+            raise FeedError(f"route {pinned} cannot serve node {node.name!r}: {reason}")
+        for key, contents in zip(KEYS, (route, recipe), strict=True):
+            node.metadata_props[key] = json.dumps(contents, separators=(",", ":"))
+    for node in (node for node in analysis.model.graph.all_nodes() if node.op_type in product.OP_TYPES):
+        node.metadata_props.pop(ROUTE_KEY, None)
+        if pinned := pins.get(product.OP_TYPE):
+            if pinned == "cublas" and node.op_type == "MatMulNBits":
+                raise FeedError(f"route {pinned} cannot serve node {node.name!r}: the weight is quantised")
+            node.metadata_props[ROUTE_KEY] = json.dumps({"version": METADATA_VERSION, "pinned": pinned})

@@ -7,7 +7,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-from runtime.terminal import BACKENDS, guarded
+from runtime.terminal import BACKENDS, add_route_option, guarded
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -36,6 +36,8 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("model", type=Path)
         command.add_argument("--backend", choices=BACKENDS, default="auto")
         command.add_argument("--strict", action="store_true", help="fail where a node would run on the host")
+        command.add_argument("--budget", metavar="SIZE", help="the most device memory to allocate, such as 8GiB")
+        add_route_option(command)
     commands.add_parser("devices", help="list the backends that are present")
     return parser
 

@@ -29,12 +29,16 @@ def _where(report: dict[str, Any]) -> str:
     return "\n".join(map(printable, lines))
 
 
+def _options(args: Namespace) -> dict[str, Any]:
+    return {"strict": args.strict, "routes": dict(args.route), "memory_budget": args.budget}
+
+
 def run(args: Namespace) -> int:
     model = load(args.model)
     if args.outputs:
         refuse_overwrite([args.outputs], [args.model, *weight_files(model), *([args.inputs] if args.inputs else [])])
     feeds = read_npz(args.inputs, model) if args.inputs else sample_feeds(model)
-    session = InferenceSession(model, args.backend, args.strict)
+    session = InferenceSession(model, args.backend, **_options(args))
     results = dict(zip((output.name for output in session.get_outputs()), session.run(None, feeds), strict=True))
     report = session.report()
     print(_where(report))
@@ -63,7 +67,7 @@ def generate(args: Namespace) -> int:
     text = Text(Path(args.model).parent)
     prompt = text.encode(args.prompt, chat=not args.raw)
     wanted = DEFAULT_NEW_TOKENS if args.max_new_tokens is None else max(args.max_new_tokens, 1)
-    generator = Generator(args.model, args.backend, args.max_context or len(prompt) + wanted, strict=args.strict)
+    generator = Generator(args.model, args.backend, args.max_context or len(prompt) + wanted, **_options(args))
     tokens = generator.generate(
         prompt, args.max_new_tokens, args.temperature, top_k=args.top_k, top_p=args.top_p, seed=args.seed
     )

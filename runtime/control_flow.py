@@ -23,8 +23,6 @@ _FIRST_HORIZON = 256
 
 
 class Body(Protocol):
-    @property
-    def arena_bytes(self) -> int: ...
     def evaluate(self, feeds: Values, horizon: int) -> list[Any]: ...
 
 
@@ -33,7 +31,7 @@ class Driver(ABC):
 
     def __init__(self, node: ir.Node, graph: Graph, space: Workspace, prepare: Callable[[Graph], Body]) -> None:
         self._node, self._graph, self._space, self._prepare = node, graph, space, prepare
-        self.bodies: dict[ir.Graph, Body] = {}
+        self._bodies: dict[ir.Graph, Body] = {}
         self._read()
 
     @abstractmethod
@@ -54,9 +52,9 @@ class Driver(ABC):
         return self._node.attributes[name].as_graph()
 
     def _body(self, body: ir.Graph, given: Facts, carried: Sequence[tuple[ir.Value, ir.Value]] = ()) -> Body:
-        if body not in self.bodies:
-            self.bodies[body] = self._prepare(body_graph(self._graph, body, given, carried))
-        return self.bodies[body]
+        if body not in self._bodies:
+            self._bodies[body] = self._prepare(body_graph(self._graph, body, given, carried))
+        return self._bodies[body]
 
     def _initial(self, inner: Sequence[ir.Value], outer: Sequence[ir.Value | None]) -> Facts:
         """The facts of carried values in the first iteration, without the contents, which change."""

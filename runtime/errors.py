@@ -11,3 +11,7 @@ class FeedError(ValueError):
 
 class BackendError(ValueError):
     """A backend is absent, or cannot do what was asked of it."""
+
+
+class TooLargeError(BackendError):
+    """A plan needs more than a kernel can index or a budget allows. A smaller one may do."""

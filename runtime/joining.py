@@ -90,5 +90,5 @@ def _joiner(
         planner.program.steps.append(map_kernel("join", count, stores))
         if len(space.joiners) >= _KEPT_JOINERS:
             del space.joiners[next(iter(space.joiners))]
-        space.joiners[key] = Executable(planner.finish([part], [whole]), space.constants), part, whole
+        space.joiners[key] = space.load(planner.finish([part], [whole])), part, whole
     return space.joiners[key]

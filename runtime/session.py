@@ -13,7 +13,9 @@ from runtime.feeds import NodeArg, check_feeds, pick_outputs
 from runtime.graph.host import HostError, HostRegion
 from runtime.graph.loading import ModelSource, load
 from runtime.ops.contracts import CONTRACTS
+from runtime.options import apply_options
 from runtime.plan.graph import Graph
+from runtime.plan.tensor import Choice
 from runtime.stages import StagedRun
 from runtime.workspace import Tally, Workspace
 
@@ -26,6 +28,8 @@ class InferenceSession:
         backend: `cuda`, `webgpu`, `cpu`, or `auto` for the best that is present.
         strict: Raise where a GPU backend would compute a node on the host.
         adapter_limits: Lowers what a WebGPU adapter offers: `bindings`, `binding_bytes`, `float16`, `subgroups`.
+        routes: Routes to pin, such as `{"gqa": "generic"}`. They override the model's own pins.
+        memory_budget: The most device memory to allocate, in bytes or like `"8GiB"`.
     """
 
     def __init__(
@@ -35,29 +39,34 @@ class InferenceSession:
         strict: bool = False,
         *,
         adapter_limits: Mapping[str, int] | None = None,
+        routes: Mapping[str, str] | None = None,
+        memory_budget: int | str | None = None,
     ) -> None:
-        device = open_device(backend, adapter_limits)
-        self._open(Graph(load(model)), device, strict)
+        device, graph = open_device(backend, adapter_limits), Graph(load(model))
+        self._open(graph, device, strict, apply_options(graph, device, routes, memory_budget))
 
     @classmethod
-    def _of(cls, graph: Graph, device: Device | None, strict: bool) -> InferenceSession:
+    def _of(cls, graph: Graph, device: Device | None, strict: bool, budget: int | None) -> InferenceSession:
         session = cls.__new__(cls)
-        session._open(graph, device, strict)
+        session._open(graph, device, strict, budget)
         return session
 
-    def _open(self, graph: Graph, device: Device | None, strict: bool) -> None:
+    def _open(self, graph: Graph, device: Device | None, strict: bool, budget: int | None) -> None:
         self._graph, self._device = graph.model.graph, device
         self._lock, self._tally = threading.Lock(), Tally()
         self._engine: StagedRun | HostRegion
-        if device is not None:
-            self._engine = StagedRun(graph, Workspace(device, strict=strict))
+        self._space = Workspace(device, strict=strict, budget=budget) if device else None
+        if self._space is not None:
+            self._engine = StagedRun(graph, self._space)
             return
         inputs = {value: graph.analysis.facts[value].dtype for value in self._graph.inputs}
         try:
             self._engine = HostRegion(graph.model, inputs, self._graph.outputs, tuned=True)
         except HostError as error:
             raise ModelError(f"onnxruntime cannot load the model: {error}") from error
-        self._tally.routes = {n.name or "": CONTRACTS[n.op_type].on_cpu for n in self._graph if n.op_type in CONTRACTS}
+        self._tally.choices = {
+            n.name or "": Choice(CONTRACTS[n.op_type].on_cpu, {}) for n in self._graph if n.op_type in CONTRACTS
+        }
 
     def get_inputs(self) -> list[NodeArg]:
         return [NodeArg.of(value) for value in self._graph.inputs]
@@ -80,11 +89,5 @@ class InferenceSession:
 
     def report(self) -> dict[str, Any]:
         """How the last run went. `host_nodes` lists what a GPU backend left to the host, each with the reason."""
-        return {
-            "backend": self._device.target.backend if self._device else "cpu",
-            "device": self._device.name if self._device else "onnxruntime",
-            "launches": self._tally.launches,
-            "host_nodes": list(self._tally.host_nodes),
-            "routes": dict(self._tally.routes),
-            "device_bytes": self._engine.device_bytes if isinstance(self._engine, StagedRun) else 0,
-        }
+        memory = self._space.footprint().as_dict() if self._space else None
+        return self._tally.report(self._device) | {"device_bytes": memory["total"] if memory else 0, "memory": memory}

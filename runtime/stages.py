@@ -7,7 +7,8 @@ shapes depend on data, which the next stage is planned for; and at control flow 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from runtime.graph import expr
 from runtime.graph.facts import Fact, Facts, op_name
 from runtime.graph.host import HostError, HostRegion, host_type
 from runtime.graph.walk import operands
+from runtime.ops.routing import Target
 from runtime.plan.codegen import STORABLE
 from runtime.plan.graph import Graph
 from runtime.plan.planner import Planner
@@ -52,6 +54,11 @@ class _Stage:
     outputs: dict[ir.Value, tuple[Fact, Buffer | None]]
     pinned: Values
 
+    def serves(self, sizes: Mapping[str, int], values: Values) -> bool:
+        plan = self.executable.plan
+        fits = all(size <= plan.limits[name] for name, size in sizes.items()) and plan.dims.allows(sizes)
+        return fits and all(np.array_equal(on_host(values[value]), array) for value, array in self.pinned.items())
+
 
 class StagedRun:
     def __init__(self, graph: Graph, space: Workspace) -> None:
@@ -68,15 +75,6 @@ class StagedRun:
         name = op_name(node)
         batched = name == "Scan" and self._graph.opset < 9  # a different op, with a batch axis and its own lengths
         return name in SEQUENCE_OPS or (name in DRIVERS and not batched)
-
-    @property
-    def arena_bytes(self) -> int:
-        bodies = (body for driver in self._drivers.values() for body in driver.bodies.values())
-        return sum(stage.executable.size for _, stage in self._stages) + sum(body.arena_bytes for body in bodies)
-
-    @property
-    def device_bytes(self) -> int:
-        return self._space.size + self.arena_bytes
 
     def run(self, feeds: Values, wanted: list[ir.Value], tally: Tally) -> list[Any]:
         """Run the main graph, and hand its results over to the caller."""
@@ -150,31 +148,32 @@ class StagedRun:
         lengths = {v: room for v in given if v in read and _is_pinnable(read[v]) and read[v].dtype.kind == "i"}
         signature = Signature(self._graph.analysis.facts, read, lengths, horizon)
         key, sizes = (start, signature.key), signature.sizes
-        for index, (known, stage) in enumerate(self._stages):
-            plan = stage.executable.plan
-            if (
-                known == key
-                and all(size <= plan.limits[name] for name, size in sizes.items())
-                and plan.dims.allows(sizes)
-                and all(np.array_equal(on_host(values[value]), array) for value, array in stage.pinned.items())
-            ):
-                self._stages.append(self._stages.pop(index))
-                return stage, sizes
+        serving = (n for n, (known, stage) in enumerate(self._stages) if known == key and stage.serves(sizes, values))
+        if (index := next(serving, None)) is not None:
+            self._stages.append(self._stages.pop(index))
+            return self._stages[-1][1], sizes
         del self._stages[: -_KEPT_STAGES - 3 * (len(self._reaches) - 1)]
-        try:
-            stage = self._plan(start, values, signature.facts, signature.limits, sizes)
-        except BackendError:  # the room to grow may be what does not fit
-            self._stages.clear()
-            stage = self._plan(start, values, signature.facts, sizes, sizes)
-        self._stages.append((key, stage))
-        return stage, sizes
+        self._stages.append((key, made := self._fitted(start, values, signature)))
+        return made, sizes
 
-    def _plan(self, start: int, values: Values, facts: Facts, limits: dict[str, int], sizes: dict[str, int]) -> _Stage:
+    def _fitted(self, start: int, values: Values, signature: Signature) -> _Stage:
+        """Where a stage does not fit, give up the other stages and its room to grow, and then the hungry routes."""
+        target, sizes = self._device.target, signature.sizes
+        with suppress(BackendError):
+            return self._plan(start, values, signature.facts, target, signature.limits, sizes)
+        self._stages.clear()
+        with suppress(BackendError):
+            return self._plan(start, values, signature.facts, target, sizes, sizes)
+        return self._plan(start, values, signature.facts, replace(target, lean=True), sizes, sizes)
+
+    def _plan(
+        self, start: int, values: Values, facts: Facts, target: Target, limits: dict[str, int], sizes: dict[str, int]
+    ) -> _Stage:
         nodes, end, refusal = self._graph.nodes, self._reach(start)[0], None
         pinned: Values = {}
         small = [value for value in operands(nodes[start]) if value in values and _is_pinnable(values[value])]
         while True:
-            planner = Planner(self._graph, self._device.target, limits, sizes)
+            planner = Planner(self._graph, target, limits, sizes)
             inputs = dict(self._bind(planner, facts | {v: Fact(facts[v].dtype, a.shape, a) for v, a in pinned.items()}))
             reached = start
             try:
@@ -187,7 +186,7 @@ class StagedRun:
                     read = {buffer for step in planner.program.steps for buffer in step.reads()}
                     kept += [buffer for buffer in inputs.values() if buffer in read]
                 plan = planner.finish(inputs.values(), kept)
-                return _Stage(Executable(plan, self._space.constants), end, refusal, inputs, outputs, pinned)
+                return _Stage(self._space.load(plan), end, refusal, inputs, outputs, pinned)
             except Unsupported as reason:
                 # Where the failure shows only after lowering, halve the stage until its node stands first.
                 end = reached if reached < end else (start + end) // 2

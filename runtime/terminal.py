@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import sys
+import warnings
 from collections.abc import Callable
 
 BACKENDS = ("auto", "cuda", "webgpu", "cpu")
@@ -14,10 +16,24 @@ def printable(text: object, keep: str = "") -> str:
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in str(text))
 
 
+def pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name and equals and value):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
+    return name.strip(), value.strip()
+
+
+def add_route_option(command: argparse.ArgumentParser) -> None:
+    about = "pin the route of gqa, dsa, gdn or matmul"
+    command.add_argument("--route", type=pair, action="append", default=[], metavar="OP=ROUTE", help=about)
+
+
 def guarded(command: Callable[[], int]) -> int:
     """Run a command. Bad input becomes one line on standard error and exit status 2."""
     try:
-        return command()
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"warning: {printable(message)}", file=sys.stderr)  # type: ignore[assignment]
+            return command()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0

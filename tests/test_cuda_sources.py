@@ -12,6 +12,7 @@ from runtime.plan.codegen import Launch
 from tests import op_cases
 from tests.kernel_cases import ATTENTION, PRODUCTS
 from tests.recurrence_cases import RECURRENCES
+from tests.schema_cases import WITH_ONNXRUNTIME, WITH_REFERENCE
 from tests.sparse_cases import SELECTIONS
 from tests.support import LLAMA
 
@@ -48,8 +49,11 @@ class DescribedCard(Device):
     def read(self, span, dtype, shape, *, to_host=True):
         return np.zeros(shape, dtype)
 
-    def upload(self, buffer, size):
-        return self.allocate(size)
+    def upload(self, sizes):
+        return {buffer: self.allocate(size) for buffer, size in sizes.items()}
+
+    def open_library(self):
+        pass
 
     def load(self, launches, spans, limits):
         self.plans.append(launches)
@@ -82,7 +86,7 @@ def run_kernel_cases(cases):
 
 def test_every_template_compiles(described, nvrtc, exports):
     card = described(90)
-    run_kernel_cases([*ATTENTION, *PRODUCTS, *RECURRENCES, *SELECTIONS])
+    run_kernel_cases([*ATTENTION, *PRODUCTS, *RECURRENCES, *SELECTIONS, *WITH_ONNXRUNTIME[5::2], *WITH_REFERENCE])
     for name in op_cases.CASES:
         runtime.InferenceSession(op_cases.build(name), strict=True).run(None, op_cases.FEEDS)
     runtime.Generator(exports(LLAMA)[1]).generate_batch([[1, 2, 3], [4]], 2, 1.0, top_k=3)
@@ -106,8 +110,8 @@ def test_older_cards(architecture, prefill, described, nvrtc):
 @pytest.mark.parametrize("name", [LLAMA, "llama-optimum-sdpa", "phi3-hf-sdpa", "qwen2-genai-fp32"])
 def test_a_decode_step_is_five_launches_a_layer(name, described, exports):
     card = described(90)
-    runtime.Generator(exports(name)[1]).report()
-    labels = [launch.label for launch in card.plans[0]]
+    list(runtime.Generator(exports(name)[1]).generate([1, 2, 3], 2))
+    labels = [launch.label for launch in card.plans[-1]]
     assert labels.count("GroupQueryAttention (split_decode)") == 2
     assert len(labels) <= 2 * 5 + 6, (
         labels

@@ -10,7 +10,7 @@ import compiler
 import runtime
 from benchmarks.decode import unfused_logits
 from runtime.accuracy import relative_error
-from runtime.generation import generator as generator_module
+from runtime.generation.plans import CHUNKS
 from runtime.generation.sampling import Sampling, choose
 from tests import support
 from tests.support import LLAMA
@@ -37,7 +37,7 @@ def test_a_ragged_batch_equals_each_prompt_alone(name, backend, exports):
 
 
 def test_a_long_decode_then_a_shorter_prompt(backend, exports, monkeypatch):
-    monkeypatch.setitem(generator_module._CHUNKS, backend, 16)
+    monkeypatch.setitem(CHUNKS, backend, 16)
     paths = exports("mistral-dynamo-sdpa-op18")
     generator = runtime.Generator(paths[1], backend, max_context=150)
     for prompt, count in ((list(range(3, 36)), 117), ([9, 8], 5)):

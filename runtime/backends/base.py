@@ -66,8 +66,12 @@ class Device(ABC):
     def read(self, span: Span, dtype: np.dtype, shape: tuple[int, ...], *, to_host: bool = True) -> Any: ...
 
     @abstractmethod
-    def upload(self, buffer: Buffer, size: int) -> Span:
-        """Memory that holds a constant buffer."""
+    def upload(self, sizes: Mapping[Buffer, int]) -> dict[Buffer, Span]:
+        """Memory that holds constant buffers."""
+
+    def open_library(self) -> None:
+        """Give the vendor's matrix library its workspace."""
+        raise NotImplementedError
 
     @abstractmethod
     def load(

@@ -10,8 +10,8 @@ import onnx_ir as ir
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
 from runtime.errors import BackendError
+from runtime.ops.product import LIBRARY_BYTES
 
-WORKSPACE_BYTES = 32 << 20
 _TYPES = {ir.DataType.FLOAT: 0, ir.DataType.FLOAT16: 2, ir.DataType.BFLOAT16: 14}
 _PLAIN, _TRANSPOSED = 0, 1
 _COMPUTE_FLOAT32, _DEFAULT_ALGORITHM = 68, -1
@@ -31,7 +31,7 @@ class Cublas:
         weakref.finalize(self, self._library.cublasDestroy_v2, self._handle).atexit = False
         self._call("cublasSetStream_v2", self._handle, ctypes.c_void_p(stream))
         self._call(
-            "cublasSetWorkspace_v2", self._handle, ctypes.c_void_p(workspace.ptr), ctypes.c_size_t(WORKSPACE_BYTES)
+            "cublasSetWorkspace_v2", self._handle, ctypes.c_void_p(workspace.ptr), ctypes.c_size_t(LIBRARY_BYTES)
         )
         self._call("cublasSetMathMode", self._handle, _NO_REDUCED_PRECISION)
         self._one, self._zero = ctypes.c_float(1), ctypes.c_float(0)

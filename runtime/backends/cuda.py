@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from runtime.backends.base import Device, Fetch, Runner, Span
 from runtime.errors import BackendError
 from runtime.graph import expr
+from runtime.ops.product import LIBRARY_BYTES, STAGING_BYTES
 from runtime.ops.routing import Target
 from runtime.plan.codegen import Launch
 from runtime.plan.kernel import Gemm
@@ -21,7 +23,7 @@ try:
     import cupy
     from cuda.bindings import driver
 
-    from runtime.backends.cublas import WORKSPACE_BYTES, Cublas
+    from runtime.backends.cublas import Cublas
     from runtime.backends.nvrtc import checked, compile_all
 except ImportError as error:
     raise BackendError(
@@ -47,6 +49,10 @@ def _address(span: Span) -> int:
     return int(span.memory.ptr) + span.offset
 
 
+def _is_turned(part: np.ndarray) -> bool:
+    return part.ndim == 2 and part.flags.f_contiguous and not part.flags.c_contiguous
+
+
 class CudaDevice(Device):
     def __init__(self) -> None:
         try:
@@ -62,10 +68,7 @@ class CudaDevice(Device):
         self.target = Target(
             "cuda", architecture, properties["multiProcessorCount"], properties["sharedMemPerBlockOptin"]
         )
-
-    @cached_property
-    def cublas(self) -> Cublas:
-        return Cublas(self.stream.ptr, self.allocate(WORKSPACE_BYTES).memory)
+        self.cublas: Cublas | None = None
 
     def allocate(self, size: int) -> Span:
         self.card.use()
@@ -114,21 +117,36 @@ class CudaDevice(Device):
         self.stream.synchronize()
         return array
 
-    def upload(self, buffer: Buffer, size: int) -> Span:
-        span, dtype, offset = self.allocate(size), buffer.dtype.numpy(), 0
-        for part in buffer.parts:
-            part, place = part.astype(dtype, copy=False), span._replace(offset=offset)
-            if (
-                part.ndim == 2 and part.flags.f_contiguous and not part.flags.c_contiguous
-            ):  # transposed far faster there
-                staging, word = self.allocate(part.nbytes), _WORDS[dtype.itemsize]
-                self.write(staging, part.T)
-                self.write(place, self._view(staging, word, part.T.shape).T)
-                self.stream.synchronize()
-            else:
-                self.write(place, np.ascontiguousarray(part))
-            offset += part.nbytes
-        return span
+    def open_library(self) -> None:
+        self.cublas = self.cublas or Cublas(self.stream.ptr, self.allocate(LIBRARY_BYTES).memory)
+
+    def upload(self, sizes: Mapping[Buffer, int]) -> dict[Buffer, Span]:
+        """In one allocation, since the driver rounds each up to 2 MiB."""
+        memory, starts = self.allocate(sum(sizes.values())).memory, accumulate(sizes.values(), initial=0)
+        spans = {
+            buffer: Span(memory, start, size) for (buffer, size), start in zip(sizes.items(), starts, strict=False)
+        }
+        turned = [part.size * b.dtype.bitwidth // 8 for b in sizes for part in b.parts if _is_turned(part)]
+        staging = self.allocate(min(max(turned), STAGING_BYTES)) if turned else None
+        for buffer, place in spans.items():
+            for part in buffer.parts:
+                part = part.astype(buffer.dtype.numpy(), copy=False)
+                if staging and _is_turned(part) and part[:, :1].nbytes <= staging.size:
+                    self._write_transposed(place, part.T, staging)
+                else:
+                    self.write(place, np.ascontiguousarray(part))
+                place = place._replace(offset=place.offset + part.nbytes)
+        self.stream.synchronize()
+        return spans
+
+    def _write_transposed(self, span: Span, array: np.ndarray, staging: Span) -> None:
+        """The device transposes far faster than the host."""
+        word, step = _WORDS[array.itemsize], staging.size // array[0].nbytes
+        for first in range(0, len(array), step):
+            rows = array[first : first + step]
+            self.write(staging, rows)
+            with self.stream:
+                self._view(span, word, array.T.shape)[:, first : first + step] = self._view(staging, word, rows.shape).T
 
     def adopt(self, feed: Any) -> Any | None:
         if not hasattr(feed, "__dlpack_device__") or tuple(feed.__dlpack_device__()) != (_DLPACK_CUDA, self.card.id):
@@ -187,6 +205,7 @@ class _Runner(Runner):
                 addresses = [_address(spans[buffer]) for buffer in launch.buffers]
                 self._calls.append(_Kernel(device, launch, binaries[launch.source], addresses, overlaps))
             else:
+                assert device.cublas is not None
                 self._calls.append(_library_call(device.cublas, launch, spans))
 
     def _launch(self, extents: Sequence[int]) -> None:

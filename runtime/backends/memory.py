@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
+from weakref import WeakMethod
 
 import numpy as np
 import onnx_ir as ir
@@ -40,8 +42,9 @@ class DeviceArray:
 class Pool:
     """Memory for `DeviceArray`s. A device works in order, so a released span can be handed out at once."""
 
-    def __init__(self, device: Device) -> None:
-        self.device, self.size = device, 0
+    def __init__(self, device: Device, admit: Callable[[int], None]) -> None:
+        """`admit` is asked before each allocation, and may raise."""
+        self.device, self.size, self._admit = device, 0, WeakMethod(admit)
         self._free: dict[int, list[Span]] = defaultdict(list)
         self._idle: dict[int, list[Span]] = defaultdict(list)  # not used since the last `trim`
 
@@ -53,6 +56,8 @@ class Pool:
         if spare := self._free[size] or self._idle[size]:
             span = spare.pop()
         else:
+            if admit := self._admit():
+                admit(size)
             span = self.device.allocate_arena(size)
             self.size += size
         return DeviceArray(self, span, shape, dtype.numpy(), stored)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
+from itertools import cycle
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import wgpu
@@ -70,6 +72,7 @@ class WebGpuDevice(Device):
         self.gpu = _shared_device(usable[0])
         limits, info = self.gpu.limits, usable[0].info
         self.name = info["device"]
+        self.readbacks: WeakKeyDictionary[Any, Iterator[Any]] = WeakKeyDictionary()
         target = Target(
             "webgpu",
             multiprocessors=4 if info["adapter_type"] == "CPU" else 128,
@@ -95,6 +98,12 @@ class WebGpuDevice(Device):
                 f"{self.name} cannot allocate {size >> 20} MiB; use a shorter context or a smaller batch"
             ) from error
 
+    def allocate_mailbox(self, size: int) -> Span:
+        """The host reads it through copies, which take turns. At most two are in flight."""
+        span, usage = self.allocate(size), wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
+        self.readbacks[span.memory] = cycle([self.gpu.create_buffer(size=span.size, usage=usage) for _ in range(3)])
+        return span
+
     def clear(self, span: Span) -> None:
         encoder = self.gpu.create_command_encoder()
         encoder.clear_buffer(span.memory, span.offset, span.size)
@@ -119,7 +128,10 @@ class WebGpuDevice(Device):
         )
         return np.frombuffer(raw, dtype, count).reshape(shape).copy()
 
-    def upload(self, buffer: Buffer, size: int) -> Span:
+    def upload(self, sizes: Mapping[Buffer, int]) -> dict[Buffer, Span]:
+        return {buffer: self._upload(buffer, size) for buffer, size in sizes.items()}
+
+    def _upload(self, buffer: Buffer, size: int) -> Span:
         span, dtype = self.allocate(size), buffer.dtype.numpy()
         whole = buffer.parts[0] if len(buffer.parts) == 1 else np.concatenate(buffer.parts)
         raw = np.ascontiguousarray(whole, dtype).reshape(-1).view(np.uint8)
@@ -131,13 +143,7 @@ class WebGpuDevice(Device):
     def load(
         self, launches: Sequence[Launch | Gemm], spans: Mapping[Buffer, Span], limits: Mapping[str, int]
     ) -> Runner:
-        return _Runner(
-            self.gpu,
-            [launch for launch in launches if isinstance(launch, Launch)],
-            spans,
-            limits,
-            self.target.binding_bytes,
-        )
+        return _Runner(self, [launch for launch in launches if isinstance(launch, Launch)], spans, limits)
 
 
 def _grid(groups: int) -> tuple[int, int]:
@@ -147,8 +153,9 @@ def _grid(groups: int) -> tuple[int, int]:
 
 class _Runner(Runner):
     def __init__(
-        self, gpu: Any, launches: list[Launch], spans: Mapping[Buffer, Span], limits: Mapping[str, int], most: int
+        self, device: WebGpuDevice, launches: list[Launch], spans: Mapping[Buffer, Span], limits: Mapping[str, int]
     ) -> None:
+        gpu, most, self._readbacks = device.gpu, device.target.binding_bytes, device.readbacks
         self._gpu, self._groups = gpu, [launch.groups for launch in launches]
         self._full = [_grid(expr.interval(groups, limits)[1]) for groups in self._groups]
         self._dispatches = []
@@ -164,7 +171,6 @@ class _Runner(Runner):
                 )
             ]
             self._dispatches.append((pipeline, gpu.create_bind_group(layout=layout, entries=entries)))
-        self._staging: list[Any] = []
 
     def run(self, sizes: Mapping[str, int], mailbox: Span | None = None) -> Fetch:
         return self._submit([_grid(int(expr.evaluate(groups, sizes))) for groups in self._groups], mailbox)
@@ -183,8 +189,7 @@ class _Runner(Runner):
         if mailbox is None:
             self._gpu.queue.submit([encoder.finish()])
             return lambda: np.zeros(0, np.uint8)
-        usage = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
-        staging = self._staging.pop() if self._staging else self._gpu.create_buffer(size=mailbox.size, usage=usage)
+        staging = next(self._readbacks[mailbox.memory])
         encoder.copy_buffer_to_buffer(mailbox.memory, mailbox.offset, staging, 0, mailbox.size)
         self._gpu.queue.submit([encoder.finish()])
 
@@ -192,7 +197,6 @@ class _Runner(Runner):
             staging.map_sync(wgpu.MapMode.READ)
             contents = np.frombuffer(staging.read_mapped(), np.uint8)
             staging.unmap()
-            self._staging.append(staging)
             return contents
 
         return fetch

@@ -7,7 +7,7 @@ import operator
 import os
 import secrets
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,18 +16,20 @@ from runtime.backends import open_device
 from runtime.backends.executable import Constants
 from runtime.errors import BackendError, FeedError, ModelError
 from runtime.generation import settings
+from runtime.generation.budget import Fitter
+from runtime.generation.plans import StepPlans, token_shape, usual_chunk
 from runtime.generation.request import Request
 from runtime.generation.resident import ResidentEngine
 from runtime.generation.sampling import Sampling
 from runtime.generation.stepping import SteppingEngine
-from runtime.graph.interface import BATCH, SEQUENCE, Interface
+from runtime.graph.interface import BATCH, Interface
 from runtime.graph.loading import load, model_path
+from runtime.options import apply_options
 from runtime.plan.graph import Graph
 from runtime.plan.scalar import Unsupported
 from runtime.session import InferenceSession
 
 DEFAULT_NEW_TOKENS = 256
-_CHUNKS = {"cuda": 2048, "webgpu": 512, "cpu": 256}  # prompt tokens that go through the model at once, over the batch
 _KEPT_ENGINES = 2
 
 
@@ -46,6 +48,8 @@ class Generator:
         max_context: The most tokens, prompt included, for which memory is set aside. The model's own limit also holds.
         strict: Raise where a GPU backend would compute a node on the host.
         adapter_limits: Lowers what a WebGPU adapter offers: `bindings`, `binding_bytes`, `float16`, `subgroups`.
+        routes: Routes to pin, such as `{"gqa": "generic"}`. They override the model's own pins.
+        memory_budget: The most device memory to allocate, in bytes or like `"8GiB"`.
     """
 
     def __init__(
@@ -56,6 +60,8 @@ class Generator:
         *,
         strict: bool = False,
         adapter_limits: Mapping[str, int] | None = None,
+        routes: Mapping[str, str] | None = None,
+        memory_budget: int | str | None = None,
     ) -> None:
         self._asked_context, self._device, self._strict = (
             _whole("max_context", max_context, 1),
@@ -64,23 +70,19 @@ class Generator:
         )
         self._graph = Graph(load(model))
         self._interface = interface = Interface.read(self._graph.model)
-        if obstacle := interface.obstacle() or (None if interface.logits else "no output holds logits"):
-            raise ModelError(f"cannot generate from this model: {obstacle}")
-        self._batch, length = interface.inputs[interface.named("tokens")[0]].shape[-2:]
-        if length not in (SEQUENCE, 1) or (length == 1 and not interface.state):
-            raise ModelError(
-                f"cannot generate from this model: it takes exactly {length} tokens; export it with a dynamic length"
-            )
+        self._batch, _ = token_shape(interface)
+        self._budget = apply_options(self._graph, self._device, routes, memory_budget)
         self._context = min(self._asked_context, interface.max_context or self._asked_context)
-        self._chunk = 1 if length == 1 else _CHUNKS[self._device.target.backend if self._device else "cpu"]
         path = model_path(model)
         self._end_tokens = settings.end_tokens(path.parent) if path else frozenset()
         self._constants = Constants(self._device) if self._device else None
-        self._fallback = None if interface.state or not self._device else "the model has no cache"
+        self._fallback: str | None = None
         self._engines: list[ResidentEngine] = []
         self._stepping: SteppingEngine | None = None
         self._last: ResidentEngine | SteppingEngine | None = None
         self._turn = object()
+        if self._budget:  # so that one which is too small is refused at once
+            self._engine(1, StepPlans.complete)
 
     def generate(
         self,
@@ -137,7 +139,10 @@ class Generator:
 
     def report(self) -> dict[str, Any]:
         """As `InferenceSession.report`, on the last step. `fallback` says why state passes through the host."""
-        return (self._last or self._engine(1)).report() | {"fallback": self._fallback}
+        engine = self._last or self._engine(1, lambda plans: plans.for_request(1, 1))
+        report: dict[str, Any] = engine.report() | {"fallback": self._fallback}
+        report["device_bytes"] += sum(other.size for other in self._engines if other is not engine)
+        return report
 
     def _ends(self, end_tokens: Collection[int] | None) -> frozenset[int]:
         if end_tokens is not None and not isinstance(end_tokens, Collection):
@@ -168,22 +173,31 @@ class Generator:
             raise FeedError(f"{longest} prompt tokens and {steps} new ones exceed {limit.format(self._context)}")
         return lists, steps
 
-    def _engine(self, batch: int) -> ResidentEngine | SteppingEngine:
-        chunk = min(max(self._chunk // batch, min(self._chunk, 16)), self._context)
+    def _engine(self, batch: int, plan: Callable[[StepPlans], object]) -> ResidentEngine | SteppingEngine:
+        """`plan` plans the steps that are needed first. Under a budget all are planned, and one engine is kept."""
         if self._constants is not None and self._fallback is None:
-            engine = next((engine for engine in self._engines if engine.batch == batch), None)
-            self._engines = [other for other in self._engines if other is not engine][1 - _KEPT_ENGINES :]
+            engine = next((engine for engine in self._engines if engine.plans.batch == batch), None)
+            others = [other for other in self._engines if other is not engine]
+            self._engines, self._last = [] if self._budget else others[1 - _KEPT_ENGINES :], None
             try:
-                engine = engine or ResidentEngine(
-                    self._graph, self._interface, self._constants, batch=batch, context=self._context, chunk=chunk
-                )
+                if engine is None:
+                    fitter = Fitter(self._graph, self._interface, self._constants.device.target, batch)
+                    plans = (
+                        fitter.within(self._context, self._budget)
+                        if self._budget
+                        else fitter.usual(self._context, plan)
+                    )
+                    engine = ResidentEngine(plans, self._constants)
                 self._engines.append(engine)
                 return engine
             except Unsupported as reason:
                 self._fallback, self._constants = str(reason), None
         if self._stepping is None:
-            session = InferenceSession._of(self._graph, self._device, self._strict)
-            self._stepping = SteppingEngine(self._graph.model, self._interface, session, self._chunk)
+            session = InferenceSession._of(self._graph, self._device, self._strict, self._budget)
+            chunk = usual_chunk(
+                self._interface, self._device.target.backend if self._device else "cpu", 1, self._context
+            )
+            self._stepping = SteppingEngine(self._graph.model, self._interface, session, chunk)
         return self._stepping
 
     def _run(self, request: Request, ends: frozenset[int]) -> Iterator[dict[int, int]]:
@@ -192,7 +206,8 @@ class Generator:
         running = set(range(len(request.tokens)))
         if not request.steps:
             return
-        self._last = self._engine(len(request.tokens))
+        (batch, length), kind = request.tokens.shape, request.kind
+        self._last = self._engine(batch, lambda plans: plans.for_request(length, request.steps, **kind))
         try:
             for tokens in self._last.run(request):
                 if any(tokens[row] < 0 for row in running):

@@ -18,3 +18,7 @@ class Request:
     seeds: np.ndarray
     steps: int
     sampling: Sampling
+
+    @property
+    def kind(self) -> dict[str, bool]:
+        return {"padded": bool(self.pads.any()), "filtered": self.sampling.filters}

@@ -35,7 +35,7 @@ class StepKind:
     filtered: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class StepPlan:
     plan: Plan
     logits: Buffer
@@ -167,7 +167,7 @@ class _StepPlanner:
         )
         sizes = {"VOCABULARY": vocabulary}
         shares = min(max(program.bound(vocabulary) // 512, 1), 128)
-        cuts = program.scratch(_INT32, batch)
+        cuts = self._external("cuts", _INT32, batch)
         best = {
             "best_scores": program.scratch(_FLOAT, batch * shares),
             "best_tokens": program.scratch(_INT32, batch * shares),

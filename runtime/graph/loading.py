@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from google.protobuf.message import DecodeError
 from onnx_ir.passes import common
 
 from runtime.errors import ModelError
-from runtime.graph.facts import MICROSOFT
+from runtime.graph.facts import FOLD_LIMIT, MICROSOFT
 from runtime.graph.rules import RULES
 
 ORIGINAL_OPS = "original_ops"  # in `model.meta`: the op counts of the file, before anything was inlined or lifted
@@ -46,8 +47,11 @@ def model_path(source: ModelSource) -> Path | None:
     return Path(source) if isinstance(source, str | os.PathLike) else None
 
 
-def load(source: ModelSource) -> ir.Model:
-    """A private copy of the model: functions inlined, constants as initializers, nodes sorted, names unique."""
+def load(source: ModelSource, *, need_weights: bool = True) -> ir.Model:
+    """A private copy of the model: functions inlined, constants as initializers, nodes sorted, names unique.
+
+    Without `need_weights`, stand-ins take the place of external weights whose file is not there.
+    """
     path = model_path(source)
     label = str(path or "the model")
     if isinstance(source, ir.Model):
@@ -65,6 +69,8 @@ def load(source: ModelSource) -> ir.Model:
         _prepare(model)
     except ir.passes.PassError as error:
         raise ModelError(f"{label} is not a valid ONNX model: {_root_cause(error)}") from error
+    if not need_weights and path:
+        _stand_in(model, path.parent)
     _attach_weights(model, path)
     _check_defined(model, label)
     return model
@@ -131,6 +137,24 @@ def weights(model: ir.Model) -> Iterator[ir.Value]:
 def weight_files(model: ir.Model) -> set[Path]:
     tensors = (value.const_value for value in weights(model))
     return {Path(tensor.path) for tensor in tensors if isinstance(tensor, ir.ExternalTensor)}
+
+
+def _stand_in(model: ir.Model, folder: Path) -> None:
+    """A large weight gets pages that are never touched. A small one gets numbers that nothing can fold or share."""
+    for seed, value in enumerate(weights(model)):
+        tensor = value.const_value
+        if (
+            isinstance(tensor, ir.ExternalTensor)
+            and not (folder / tensor.location).exists()
+            and tensor.dtype.bitwidth >= 8
+        ):
+            if tensor.size > FOLD_LIMIT:
+                array = np.frombuffer(mmap.mmap(-1, tensor.nbytes, access=mmap.ACCESS_READ), tensor.dtype.numpy())
+            elif tensor.dtype.is_floating_point() or tensor.dtype.bitwidth == 8:  # other integers may be shapes
+                array = np.random.default_rng(seed).uniform(1, 99, tensor.size).astype(tensor.dtype.numpy())
+            else:
+                continue
+            value.const_value = ir.Tensor(array.reshape(tensor.shape.numpy()), tensor.dtype, name=tensor.name)
 
 
 def _attach_weights(model: ir.Model, path: Path | None) -> None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, Literal, TypeVar
 
 import onnx_ir as ir
 
@@ -14,14 +14,14 @@ from runtime.graph.expr import Dim
 ROUTE_KEY, RECIPE_KEY = "fusewright.route", "fusewright.recipe"
 METADATA_VERSION = 1
 ALIGNMENT = 256
-DECODE = "sequence == 1"
+MOST_ELEMENTS = 2**31 - 1  # that a kernel can index
 
 Geometry = TypeVar("Geometry")
 
 
 @dataclass(frozen=True)
 class Target:
-    """What planning needs to know about a device. The defaults describe no particular limit."""
+    """What planning needs to know about a device, and how it is to be used. The defaults set no particular limit."""
 
     backend: str
     architecture: int = 90  # CUDA compute capability, times ten
@@ -32,6 +32,8 @@ class Target:
     bindings: int = 64
     loop_turns: int = 1 << 62  # of all loops of one invocation together
     subgroups: bool = True  # whether neighbouring invocations can swap values
+    pins: Mapping[str, str] = field(default_factory=dict)  # routes by op type, which override those of the model
+    lean: bool = False  # whether to pass over the routes that buy speed with memory
 
     def pieces(self, size: int) -> int:
         """The bindings that a buffer of `size` bytes takes."""
@@ -46,12 +48,18 @@ class Target:
 
 @dataclass(frozen=True)
 class Region:
-    """Scratch memory of one call. A `persistent` region starts as zeros and is left as zeros."""
+    """Memory that a route needs besides the op's inputs and outputs.
+
+    A `transient` region serves one call. A `persistent` one lasts as long as the model is loaded, and an
+    `initialisation` one only while it loads. A `preparation` region is filled before the route's main kernel runs.
+    """
 
     name: str
     dtype: ir.DataType
     count: Dim
-    persistent: bool = False
+    stage: Literal["preparation", "kernel"] = "kernel"
+    lifetime: Literal["transient", "persistent", "initialisation"] = "transient"
+    zeroed: bool = False  # it is persistent, and every call finds it and leaves it as zeros, so all calls share it
 
     def size(self, target: Target) -> Dim:
         return self.count * (target.storage(self.dtype).bitwidth // 8)
@@ -61,14 +69,35 @@ def aligned(size: Dim) -> Dim:
     return expr.ceil_div(size, ALIGNMENT) * ALIGNMENT
 
 
+def recipe_bytes(regions: Sequence[Region], target: Target, limits: Mapping[str, int]) -> dict[str, int]:
+    """The most bytes of each region under `limits`. Raises `OverflowError` for one that no kernel can index."""
+    sizes = {region.name: expr.interval(aligned(region.size(target)), limits)[1] for region in regions}
+    assert len(sizes) == len(regions) and sum(region.zeroed for region in regions) < 2, "regions would overlap"
+    for region in regions:
+        if (count := expr.interval(region.count, limits)[1]) > MOST_ELEMENTS:
+            raise OverflowError(f"region {region.name} would have {count} elements, more than a kernel can index")
+    return sizes
+
+
 @dataclass(frozen=True)
 class Route(Generic[Geometry]):
-    """One way to run an op. `obstacle` names the first static condition that fails, if any does."""
+    """One way to run an op. `obstacle` names the first static condition that fails, if any does.
+
+    A call has rows: new tokens for each request, or those of a product. A route cannot take more than `most_rows`, and
+    is not worth taking for fewer than `least_rows`. A `hungry` one needs much more memory than those after it.
+    """
 
     name: str
     backend: str
-    when: str = "always"
     obstacle: Callable[[Geometry, Target], str | None] = lambda _geometry, _target: None
+    most_rows: int | None = None
+    least_rows: int = 1
+    hungry: bool = False
+
+    @property
+    def when(self) -> str:
+        bounds = [f"rows >= {self.least_rows}"] * (self.least_rows > 1)
+        return " and ".join(bounds + [f"rows <= {self.most_rows}"] * (self.most_rows is not None)) or "always"
 
 
 def sort_routes(
@@ -79,3 +108,24 @@ def sort_routes(
     own = [route for route in routes if route.backend == target.backend]
     reasons = {r.name: f"no kernel takes {unsupported}" if unsupported else r.obstacle(geometry, target) for r in own}
     return [r for r in own if not reasons[r.name]], {name: reason for name, reason in reasons.items() if reason}
+
+
+def decide(
+    routes: Sequence[Route[Geometry]], geometry: Geometry, target: Target, *, rows: int, pinned: str | None
+) -> tuple[Route[Geometry] | None, dict[str, str]]:
+    """The route for calls of up to `rows` rows, and why each other route is not taken."""
+    candidates, reasons = sort_routes(routes, geometry, target)
+    reasons |= {r.name: f"needs rows <= {r.most_rows}" for r in candidates if r.most_rows and rows > r.most_rows}
+    possible = [route for route in candidates if route.name not in reasons]
+    if chosen := next((route for route in possible if route.name == pinned), None):
+        return chosen, reasons | {r.name: f"{pinned} is pinned" for r in possible if r is not chosen}
+    for route in possible:
+        if chosen:
+            reasons[route.name] = f"{chosen.name} is faster"
+        elif route is not possible[-1] and rows < route.least_rows:
+            reasons[route.name] = f"pays only for rows >= {route.least_rows}"
+        elif route is not possible[-1] and route.hungry and target.lean:
+            reasons[route.name] = "does not fit the memory budget"
+        else:
+            chosen = route
+    return chosen, reasons

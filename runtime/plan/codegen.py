@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 
@@ -23,12 +23,17 @@ _TYPES = {
     ir.DataType.FLOAT: "f32",
     ir.DataType.FLOAT16: "f16",
     ir.DataType.BFLOAT16: "bf16",
+    ir.DataType.FLOAT8E4M3FN: "f8",
     ir.DataType.INT8: "i8",
+    ir.DataType.UINT8: "u8",
     ir.DataType.INT32: "i32",
     ir.DataType.INT64: "whole",
     ir.DataType.BOOL: "bool",
 }
 STORABLE = frozenset(_TYPES)
+
+# For a buffer that has no binding of its own: the stretch of the arena that is bound, and its first element there.
+Windows = Mapping[Buffer, tuple[Buffer, int]]
 
 
 @dataclass(frozen=True)
@@ -64,8 +69,10 @@ def _float(value: float) -> str:
 class _Source:
     """Collects a kernel's bindings and symbols while its functions are written."""
 
-    def __init__(self, kernel: Kernel, target: Target, symbols: dict[str, int], size: Callable[[Buffer], int]) -> None:
-        self._target, self._size, self.starts = target, size, dict[str, int]()
+    def __init__(
+        self, kernel: Kernel, target: Target, symbols: dict[str, int], size: Callable[[Buffer], int], windows: Windows
+    ) -> None:
+        self._target, self._size, self._windows, self.starts = target, size, windows, dict[str, int]()
         if any(target.pieces(size(array.buffer)) > 1 for array in kernel.arrays.values()):
             raise Unsupported(f"a buffer of {kernel.label} is larger than the adapter can bind")
         self.cuda, self.symbols = target.backend == "cuda", symbols
@@ -82,6 +89,9 @@ class _Source:
 
     def element(self, buffer: Buffer, offset: str) -> list[tuple[str, str]]:
         """For each piece of a buffer: the test that `offset` lies before its end, and the element there."""
+        if buffer in self._windows:
+            window, start = self._windows[buffer]
+            return [("true", f"{self.binding(window)}[{start} + {offset}]")]
         size, count = self._target.binding_bytes, self._target.binding_bytes * 8 // buffer.dtype.bitwidth
         if (pieces := self._target.pieces(self._size(buffer))) == 1:
             return [("true", f"{self.binding(buffer)}[{offset}]")]
@@ -207,17 +217,20 @@ class _Body:
 
 
 def generate(
-    kernel: Kernel, target: Target, symbols: dict[str, int], block: Buffer, size: Callable[[Buffer], int]
+    kernel: Kernel,
+    target: Target,
+    symbols: dict[str, int],
+    block: Buffer,
+    size: Callable[[Buffer], int],
+    windows: Windows,
 ) -> Launch:
     """`block` holds the value of each symbol, at the slot that `symbols` gives. `size` is a buffer's most bytes."""
-    source = _Source(kernel, target, symbols, size)
+    source = _Source(kernel, target, symbols, size, windows)
     functions = [source.function(name, function) for name, function in kernel.functions.items()]
     sizes = _Body(source)
     for name, dim in {"GROUPS": kernel.groups, **kernel.sizes}.items():
         sizes.lines.append(f"let {name} = {sizes.dim(dim)};")
     lengths = {slot: f"{source.binding(block)}[{slot}]" for slot in sorted(source.used)}
-    if len(source.bindings) > target.bindings:
-        raise Unsupported(f"its kernel needs {len(source.bindings)} buffers, and the adapter binds {target.bindings}")
     shared: list[tuple[str, str, int]] = []
 
     def declare_shared(name: str, kind: str, count: int) -> str:

@@ -79,7 +79,7 @@ def fuse(steps: list[Step], outputs: Collection[Buffer], target: Target) -> list
         return buffer.kind == "scratch" and buffer not in outputs and len(readers[buffer]) == len(writers[buffer]) == 1
 
     moved: dict[Step, Step | None] = {}  # what runs in a step's place
-    for product in (step for step in steps if isinstance(step, Product) and not step.uses_library(target)):
+    for product in (step for step in steps if isinstance(step, Product) and not step.uses_library):
         if is_private(product.x) and product.is_vectorised:
             (before,) = writers[product.x]
             if isinstance(before, Kernel) and before.plain_norm and before.plain_norm.width == product.k:

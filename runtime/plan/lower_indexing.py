@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import onnx_ir as ir
-
 from runtime.graph import expr
 from runtime.graph.expr import Dim, Shape
 from runtime.graph.facts import MICROSOFT, Index
@@ -114,8 +112,8 @@ def _scatter(
 ) -> Tensor:
     """Updates that differ only along the axes `meeting` may fall on one element."""
     reduction, program = site.op.attr("reduction", "none"), site.program
-    if site.op.attr("mode", "linear") != "linear" or (reduction != "none" and site.dtype == ir.DataType.INT8):
-        raise Unsupported("no kernel scatters in a circle, or reduces int8")
+    if site.op.attr("mode", "linear") != "linear" or (reduction != "none" and site.dtype in scalar.BYTES):
+        raise Unsupported("no kernel scatters in a circle, or reduces bytes")
     for tensor in filter(None, (updates, indices)):
         program.inline(tensor)
     result, buffer, layout = writable_copy(site, site.input(0), 0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -11,9 +12,11 @@ from runtime.graph import expr
 from runtime.graph.dims import Mismatch
 from runtime.graph.expr import Dim
 from runtime.graph.facts import MICROSOFT, Index, op_name
+from runtime.ops import product as contract
 from runtime.plan import scalar
 from runtime.plan.kernel import Store, writer
 from runtime.plan.product import Product, tiled_kernel
+from runtime.plan.routing import choose_route, region_buffers
 from runtime.plan.scalar import Buffer, Scalar, Unsupported
 from runtime.plan.site import Lowering, Site
 from runtime.plan.tensor import Program, Tensor
@@ -34,9 +37,13 @@ def _project(site: Site, weights: Sequence[tuple[Weight, int]], k: int) -> Calla
     program, source = site.program, site.input(0)
     x, rows, total = program.dense(source), source.shape[:-1], sum(n for _, n in weights)
     m, first = expr.product(rows), 0
-    out = program.scratch(source.dtype, m * total)
+    geometry = contract.Geometry(source.dtype, total, k, quantised=not isinstance(weights[0][0], Buffer))
+    route, out = choose_route(site, contract.ROUTES, geometry, m), program.scratch(source.dtype, m * total)
+    region_buffers(site, contract.recipe(route, geometry))
     for weight, n in weights:
-        program.steps.append(Product(site.node.op_type, x, weight, out, m, program.bound(m), n, k, first, total))
+        program.steps.append(
+            Product(site.node.op_type, route.name, x, weight, out, m, program.bound(m), n, k, first, total)
+        )
         first += n
     return lambda at, shift: scalar.load(out, expr.ravel(at[:-1], rows) * total + shift + at[-1])
 
@@ -56,6 +63,8 @@ def _with_weight(site: Site, own: np.ndarray) -> Tensor:
         read = _project(site, [(program.constant_buffer(b, dtype), sum(map(len, b))) for b in blocks], own.shape[1])
         first = 0
         for node, weight in siblings.items():
+            own_choice = program.choices[site.node.name or ""]  # which holds the regions for them all
+            program.choices.setdefault(node.name or "", replace(own_choice, regions={}))
             planner.products[node] = lambda at, shift=first: read(at, shift)  # type: ignore[misc]
             first += len(weight)
     return Tensor(site.shape, dtype, planner.products[site.node])

@@ -228,9 +228,9 @@ def _lower(site: Site) -> list[Tensor | None]:
         program.updated.add(past)
     elif site.op.has(Slot.STATE):
         past = program.dense(site.input(Slot.STATE))
-    if route.name == "chunked":
-        recipe = routes.recipe(route, geometry, batch=call.requests, sequence=call.longest, tokens=call.count)
-        _chunked(call, out, past, present, region_buffers(site, recipe))
+    recipe = routes.recipe(route, geometry, batch=call.requests, sequence=call.longest, tokens=call.count)
+    if regions := region_buffers(site, recipe):
+        _chunked(call, out, past, present, regions)
     else:
         _recurrent(call, out, past, present, update)
     return [result, state, captured]

@@ -171,6 +171,22 @@ def _normalise(
     return result
 
 
+def normalised_heads(
+    program: Program,
+    op_type: str,
+    shape: Shape,
+    read: Callable[[Index], Scalar],
+    gain: Tensor,
+    epsilon: float,
+    to: Buffer,
+) -> Callable[[Index], Scalar]:
+    """The RMS norm along the last axis that an attention op applies itself."""
+    rows = Rows(shape, [len(shape) - 1])
+    functions = {"element": rows.reader(read), "put": rows.writer(to, lambda at, x: x * gain.at(at[-1:]))}
+    rows.kernel(program, "norm", f"{op_type} (norm)", functions, centred=False, epsilon=epsilon)
+    return lambda at: scalar.load(to, expr.ravel(at, shape))
+
+
 def _norm(site: Site) -> Tensor:
     site.refuse_outputs(1, 2)
     centred, epsilon = site.node.op_type == "LayerNormalization", site.op.attr("epsilon", 1e-5)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import onnx_ir as ir
 
-from runtime.errors import BackendError, FeedError
+from runtime.errors import FeedError, TooLargeError
 from runtime.graph import expr
 from runtime.graph.bodies import BODY_RULES
 from runtime.graph.dims import GuardedDims
@@ -15,7 +16,7 @@ from runtime.graph.facts import Fact, Facts, Index, Op, Unknown, op_name
 from runtime.graph.inference import blaming
 from runtime.graph.rules import apply_rule
 from runtime.graph.views import VIEWS
-from runtime.ops.routing import ALIGNMENT, Target
+from runtime.ops.routing import ALIGNMENT, MOST_ELEMENTS, Target
 from runtime.ops.table import elementwise_row
 from runtime.plan import (
     arena,
@@ -36,7 +37,7 @@ from runtime.plan.kernel import Gemm, Kernel
 from runtime.plan.product import Product, choose_kernel
 from runtime.plan.scalar import Buffer, Scalar, Unsupported
 from runtime.plan.site import Site
-from runtime.plan.tensor import Program, RangeCheck, Tensor
+from runtime.plan.tensor import Choice, Program, RangeCheck, Tensor
 
 LENGTHS = "lengths"  # the key of the buffer that holds the symbols' values
 LOWERINGS = {
@@ -66,7 +67,15 @@ class Plan:
     offsets: dict[Buffer, int]
     arena_bytes: int
     checks: list[RangeCheck]
-    routes: dict[str, str]
+    choices: dict[str, Choice]
+
+    @cached_property
+    def zeroed_bytes(self) -> int:
+        return max((size for buffer, size in self.sizes.items() if buffer.kind == "zeroed"), default=0)
+
+    @cached_property
+    def uses_library(self) -> bool:
+        return any(isinstance(launch, Gemm) for launch in self.launches)
 
 
 class Planner:
@@ -134,8 +143,8 @@ class Planner:
         if 0 in site.shape:
             zero = scalar.constant(0, scalar.kind_of(site.dtype))
             return [Tensor(f.shape or (), f.dtype or site.dtype, lambda _: zero) for f in site.results]
-        if site.dtype == ir.DataType.INT8 and name not in lower_indexing.LOWERINGS:
-            raise Unsupported("no kernel computes in int8")
+        if site.dtype in scalar.BYTES and name not in lower_indexing.LOWERINGS:
+            raise Unsupported(f"no kernel computes in {site.dtype.numpy().name}")
         if name in LOWERINGS:
             result = LOWERINGS[name](site)
         elif row := elementwise_row(name, site.op.attr):
@@ -153,25 +162,34 @@ class Planner:
         """`inputs` are filled before a run and `outputs` read after it."""
         program, target = self.program, self.program.target
         slots = {name: slot for slot, name in enumerate(program.limits)}
-        launches: list[Launch | Gemm] = []
+        kernels: list[Kernel | Gemm] = []
         for step in merge_maps(fuse(live_steps(program.steps, outputs), outputs, target), target):
             kernel = choose_kernel(step, target) if isinstance(step, Product) else step
             assert isinstance(kernel, Kernel | Gemm)
             if isinstance(kernel, Kernel) and program.bound(kernel.loop_turns) > target.loop_turns:
                 raise Unsupported(f"{kernel.label} would loop for longer than this adapter allows")
-            launches.append(
-                generate(kernel, target, slots, self.lengths, self._size) if isinstance(kernel, Kernel) else kernel
-            )
+            kernels.append(kernel)
+        launches = [
+            generate(k, target, slots, self.lengths, self._size, {}) if isinstance(k, Kernel) else k for k in kernels
+        ]
         touched = [each.buffers if isinstance(each, Launch) else (each.x, each.weight, each.out) for each in launches]
         used = dict.fromkeys([*(buffer for buffers in touched for buffer in buffers), *outputs])
         sizes = {buffer: self._size(buffer) for buffer in used}
         offsets, total = arena.assign(touched, sizes, [buffer for buffer in inputs if buffer in used], outputs)
+        assert not any(arena.overlap(buffers, offsets, sizes) for buffers in touched)
+        for index, (kernel, buffers) in enumerate(zip(kernels, touched, strict=True)):
+            if isinstance(kernel, Kernel) and len(buffers) > target.bindings:  # its scratch buffers then share bindings
+                own = {array.buffer for array in kernel.arrays.values()}
+                shared = arena.windows(set(buffers) - own, offsets, sizes, target.binding_bytes)
+                launches[index] = launch = generate(kernel, target, slots, self.lengths, self._size, shared)
+                if (count := len(launch.buffers)) > target.bindings:
+                    raise Unsupported(f"its kernel needs {count} buffers, and the adapter binds {target.bindings}")
         expr.forget()
         checks = list(dict.fromkeys(program.checks))
-        return Plan(launches, program.limits, program.dims, sizes, offsets, total, checks, program.routes)
+        return Plan(launches, program.limits, program.dims, sizes, offsets, total, checks, program.choices)
 
     def _size(self, buffer: Buffer) -> int:
         size = self.program.bound(buffer.size)
-        if self.program.bound(buffer.count) >= 2**31:
-            raise BackendError(f"a tensor of {size >> 20} MiB is more than a kernel can index; use a shorter input")
+        if self.program.bound(buffer.count) > MOST_ELEMENTS:
+            raise TooLargeError(f"a tensor of {size >> 20} MiB is more than a kernel can index; use a shorter input")
         return max(-(-size // ALIGNMENT), 1) * ALIGNMENT

@@ -12,7 +12,6 @@ from runtime.plan import scalar
 from runtime.plan.kernel import Array, Function, Gemm, Kernel, PlainNorm, Store, reader, writer
 from runtime.plan.scalar import Buffer, Scalar
 
-MATVEC_ROWS = 8  # with more rows than this, tiles win
 TILE = 64
 
 
@@ -25,6 +24,7 @@ class Product:
     """
 
     label: str
+    route: str
     x: Buffer
     weight: Buffer | Callable[[Dim, Dim], Scalar]
     out: Buffer
@@ -41,16 +41,16 @@ class Product:
 
     @property
     def is_matvec(self) -> bool:
-        return self.most_rows <= MATVEC_ROWS
+        return self.route == "matvec"
 
     @property
     def is_vectorised(self) -> bool:
         dense = isinstance(self.weight, Buffer) and self.weight.dtype == self.x.dtype
         return self.is_matvec and dense and self.k % 8 == 0
 
-    def uses_library(self, target: Target) -> bool:
-        dense = isinstance(self.weight, Buffer) and self.weight.dtype == self.x.dtype == self.out.dtype
-        return target.backend == "cuda" and not self.is_matvec and dense and self.n == self.stride
+    @property
+    def uses_library(self) -> bool:
+        return self.route == "cublas"
 
     def weight_at(self, n: Dim, k: Dim) -> Scalar:
         return scalar.load(self.weight, n * self.k + k) if isinstance(self.weight, Buffer) else self.weight(n, k)
@@ -69,7 +69,7 @@ class Product:
 
 
 def choose_kernel(product: Product, target: Target) -> Kernel | Gemm:
-    if product.uses_library(target):
+    if product.uses_library:
         assert isinstance(product.weight, Buffer)
         return Gemm(
             f"{product.label} (cublas)", product.x, product.weight, product.out, product.m, product.n, product.k

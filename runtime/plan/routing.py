@@ -1,35 +1,46 @@
-"""Choosing a fused node's route for a plan, and making the buffers of its recipe."""
+"""Choosing a node's route for a plan, and making the buffers of its recipe."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 
-from runtime.errors import BackendError
+from runtime.errors import BackendError, TooLargeError
 from runtime.graph.expr import Dim
-from runtime.ops.routing import DECODE, ROUTE_KEY, Geometry, Region, Route, sort_routes
+from runtime.ops import product
+from runtime.ops.metadata import pin_of
+from runtime.ops.routing import Geometry, Region, Route, decide, recipe_bytes, sort_routes
 from runtime.plan.scalar import Buffer, Unsupported
 from runtime.plan.site import Site
+from runtime.plan.tensor import Choice
 
 
-def choose_route(site: Site, routes: Sequence[Route[Geometry]], geometry: Geometry, sequence: Dim) -> Route[Geometry]:
-    """The pinned route if it can serve these lengths, and else the first that suits them."""
-    candidates, ruled_out = sort_routes(routes, geometry, site.program.target)
-    if not candidates:
-        raise Unsupported(next(iter(ruled_out.values())))
-    pinned = None
-    with suppress(ValueError, KeyError, TypeError):
-        pinned = json.loads(site.node.metadata_props[ROUTE_KEY])["pinned"]
-    if isinstance(pinned, str) and pinned in ruled_out:
-        raise BackendError(f"node {site.node.name!r} is pinned to route {pinned}, but here {ruled_out[pinned]}")
-    suits = {"always": True, DECODE: sequence == 1, "sequence > 16": site.program.bound(sequence) > 16}
-    possible = [route for route in candidates if route.when != DECODE or suits[DECODE]]
-    route = next((r for r in possible if r.name == pinned), None) or next(r for r in possible if suits[r.when])
-    site.program.routes[site.node.name or ""] = route.name
+def choose_route(site: Site, routes: Sequence[Route[Geometry]], geometry: Geometry, rows: Dim) -> Route[Geometry]:
+    """The pinned route if it can serve this many rows, and else the first that suits them."""
+    program, node = site.program, site.node
+    pinned = program.target.pins.get(product.OP_TYPE if node.op_type in product.OP_TYPES else node.op_type)
+    pinned = pinned or pin_of(node)
+    if reason := sort_routes(routes, geometry, program.target)[1].get(pinned or ""):
+        raise BackendError(f"node {node.name!r} is pinned to route {pinned}, which cannot serve it here: {reason}")
+    most = 1 if rows == 1 else max(program.bound(rows), 2)
+    route, reasons = decide(routes, geometry, program.target, rows=most, pinned=pinned)
+    if route is None:
+        raise Unsupported(list(reasons.values())[-1])
+    program.choices[node.name or ""] = Choice(route.name, reasons)
     return route
 
 
-def region_buffers(site: Site, regions: Iterable[Region]) -> dict[str, Buffer]:
-    storage = site.program.target.storage
-    return {r.name: Buffer(storage(r.dtype), r.count, "persistent" if r.persistent else "scratch") for r in regions}
+def region_buffers(site: Site, regions: Sequence[Region]) -> dict[str, Buffer]:
+    """Declare a call's recipe. Its kernels get a buffer for each of their regions, and no other scratch memory."""
+    program, choice = site.program, site.program.choices[site.node.name or ""]
+    try:
+        sizes = recipe_bytes(regions, program.target, program.limits)
+    except OverflowError as reason:
+        raise TooLargeError(f"node {site.node.name!r}: {reason}; use a shorter input") from None
+    choice.regions = {region.name: (sizes[region.name], region.lifetime) for region in regions}
+    return {
+        region.name: Buffer(
+            program.target.storage(region.dtype), region.count, "zeroed" if region.zeroed else "scratch"
+        )
+        for region in regions
+        if region.lifetime == "transient" or region.zeroed
+    }

@@ -18,6 +18,7 @@ from runtime.graph.facts import Unknown
 from runtime.ops.table import ELEMENTWISE
 
 _NUMPY = {"f": np.float32, "i": np.int64, "b": np.bool_}
+BYTES = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.FLOAT8E4M3FN)  # which are moved, but not computed in
 _SMALL = 1 << 20  # larger integers stay out of index arithmetic, which is 32 bits wide
 
 
@@ -30,7 +31,7 @@ class Buffer:
     """`count` elements, stored as `dtype`.
 
     A `scratch` buffer lives in the arena. A `constant` one holds `parts`, joined along their first axis, and is shared
-    by `key`. A `persistent` one starts as zeros and keeps its contents between runs. An `external` one is supplied,
+    by `key`. A `zeroed` one starts as zeros, and every kernel leaves it so. An `external` one is supplied,
     under its `key`, by whoever runs the plan.
     """
 
@@ -131,7 +132,7 @@ def convert(value: Scalar, kind: str) -> Scalar:
 def cast(value: Scalar, dtype: ir.DataType) -> Scalar:
     """Convert, and round or wrap as storing in `dtype` would."""
     value = convert(value, kind_of(dtype))
-    narrow = dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.INT32)
+    narrow = dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.FLOAT8E4M3FN, ir.DataType.INT32)
     if value.op == "constant" and narrow:
         with np.errstate(all="ignore"):
             return constant(np.asarray(value.data).astype(dtype.numpy()), value.kind)

@@ -11,11 +11,12 @@ from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.graph.facts import Index
 from runtime.ops.dsa import OP_TYPE, Geometry, Slot, Status
+from runtime.ops.gqa.routes import NORMED
 from runtime.ops.table import REDUCTIONS
 from runtime.plan import scalar
 from runtime.plan.kernel import Array, Kernel, Store, map_kernel, reader, writer
 from runtime.plan.lower_indexing import rotated, writable_copy
-from runtime.plan.lower_rows import Rows
+from runtime.plan.lower_rows import Rows, normalised_heads
 from runtime.plan.scalar import Buffer, Scalar, apply
 from runtime.plan.site import Site
 from runtime.plan.tensor import Tensor
@@ -36,7 +37,7 @@ def _outside(value: Scalar, low: Dim, high: Dim) -> Scalar:
 class SparseCall:
     def __init__(self, site: Site, geometry: Geometry, regions: dict[str, Buffer]) -> None:
         self.site, self.program, self.g = site, site.program, geometry
-        self.prepared, self._candidates = regions["prepared"], regions["candidates"]
+        self.prepared, self._candidates, self._regions = regions["prepared"], regions["candidates"], regions
         self.batch, self.sequence, _ = site.shape
         self.tokens, self.selected = self.batch * self.sequence, site.op.shape(Slot.INDICES)[1]
         self.capacity = (site.results[1].shape or ())[2]
@@ -74,10 +75,7 @@ class SparseCall:
             (at[0], (first + at[1]) * g.head_size + at[2]), (self.tokens, source.shape[2])
         )
         if slot != Slot.VALUE and (gain := given.get(Slot(Slot.Q_NORM + slot))):
-            rows, (normalised, buffer) = Rows(shape, [2]), self.program.result(shape, _FLOAT)
-            functions = {"element": rows.reader(read), "put": rows.writer(buffer, lambda at, x: x * gain.at(at[2:]))}
-            rows.kernel(self.program, "norm", f"{OP_TYPE} (norm)", functions, centred=False, epsilon=g.epsilon)
-            read = normalised.at
+            read = normalised_heads(self.program, OP_TYPE, shape, read, gain, g.epsilon, self._regions[NORMED[slot]])
 
         def element(at: Index) -> Scalar:
             token, head, d = at
@@ -123,7 +121,7 @@ class SparseCall:
             tests = [(apply("IsNaN", x), apply("IsInf", x, one, one), apply("LessOrEqual", x, zero)) for x in scales]
             return scalar.convert(_any(*tests[0], *tests[1]), "i")
 
-        rows, found = Rows(self._sources[3].shape, [0]), self.program.scratch(_INT32, 1)
+        rows, found = Rows(self._sources[3].shape, [0]), self._regions["bad_scales"]
         rows.reduce(self.program, f"{OP_TYPE} (scales)", rows.reader(is_bad), found, lambda count: count)
         return scalar.load(found, 0, "b")
 

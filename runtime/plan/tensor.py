@@ -81,6 +81,15 @@ class RangeCheck:
     offsets: bool = False  # they must also rise from 0 to the greatest index
 
 
+@dataclass
+class Choice:
+    """A node's route, why each other one is not taken, and the bytes and the lifetime of each region of its recipe."""
+
+    route: str
+    ruled_out: dict[str, str]
+    regions: dict[str, tuple[int, str]] = field(default_factory=dict)
+
+
 def from_buffer(buffer: Buffer, shape: Shape, dtype: ir.DataType, layout: Shape | None = None) -> Tensor:
     return Tensor(shape, dtype, lambda at: scalar.load(buffer, expr.ravel(at, layout or shape), kind_of(dtype)))
 
@@ -94,7 +103,7 @@ class Program:
     limits: Mapping[str, int]
     steps: list[Step] = field(default_factory=list)
     checks: list[RangeCheck] = field(default_factory=list)
-    routes: dict[str, str] = field(default_factory=dict)
+    choices: dict[str, Choice] = field(default_factory=dict)
     updated: set[Buffer] = field(default_factory=set)  # state that a kernel has already overwritten with its successor
     _constants: dict[object, Buffer] = field(default_factory=dict)
 

@@ -11,6 +11,7 @@ typedef int i32;
 typedef unsigned u32;
 typedef long long whole;
 typedef signed char i8;
+typedef unsigned char u8;
 template <class T> using atomic = T;
 template <class T> DEVICE T atomicLoad(const T* at) { return *at; }
 template <class T> DEVICE void atomicStore(T* at, T value) { *at = value; }
@@ -35,6 +36,19 @@ struct bf16 {
 #endif
   }
   DEVICE explicit operator f32() const { return from_bits(u32(bits) << 16); }
+};
+
+// float8e4m3fn, which saturates. Scaled by 2^-120, a float32 has its exponent and mantissa.
+DEVICE f32 round_to_f8(f32 x) {
+  const u32 bits = to_bits(fminf(fmaxf(x, -448.0f), 448.0f));
+  return !(fabsf(x) >= 0.015625f) ? rintf(x * 512.0f) / 512.0f : from_bits((bits + 0x7ffffu + (bits >> 20 & 1u)) >> 20 << 20);
+}
+struct f8 {
+  u8 bits;
+  DEVICE explicit f8(f32 x) { const u32 word = to_bits(round_to_f8(x) * 0x1p-120f); bits = (word >> 24 & 0x80u) | (word >> 20 & 0x7fu); }
+  DEVICE explicit operator f32() const {
+    return (bits & 0x7fu) == 0x7fu ? from_bits(0x7fc00000u) : from_bits((bits & 0x80u) << 24 | (bits & 0x7fu) << 20) * 0x1p120f;
+  }
 };
 
 // The numbers in one 16-byte load.

@@ -12,8 +12,8 @@
   const int kv = team / HEAD_TILES % {{ g.kv_heads }}, b = team / (HEAD_TILES * {{ g.kv_heads }});
   const int first_head = kv * GROUP + head_tile * HEADS, heads = min(HEADS, GROUP - head_tile * HEADS);
   const int channel = thread % LANES * 8, slot = thread / LANES;
-  T* const key_rows = keys + size_t(b * {{ g.kv_heads }} + kv) * KEY_CAPACITY * D;
-  T* const value_rows = values + size_t(b * {{ g.kv_heads }} + kv) * VALUE_CAPACITY * D;
+  auto* const key_rows = keys + size_t(b * {{ g.kv_heads }} + kv) * KEY_CAPACITY * D;
+  auto* const value_rows = values + size_t(b * {{ g.kv_heads }} + kv) * VALUE_CAPACITY * D;
 {% if not early %}
   wait_for_inputs();
 {% endif %}
@@ -49,7 +49,9 @@
     } else {
       const T new_key = T(key(b, kv, d)), new_value = T(value(b, kv, d));
       newest[0][d] = new_key, newest[1][d] = new_value;
+{% if not g.borrows %}
       if (split == 0 && head_tile == 0 && stored < length) key_rows[stored * D + d] = new_key, value_rows[stored * D + d] = new_value;
+{% endif %}
     }
   }
   __syncthreads();

@@ -27,6 +27,7 @@ fn round_mantissa(x: f32, dropped: u32) -> f32 {
   return select(from_bits((bits + (1u << (dropped - 1u)) - 1u + ((bits >> dropped) & 1u)) >> dropped << dropped), x, is_nan(x));
 }
 fn round_to_bf16(x: f32) -> f32 { return round_mantissa(x, 16u); }
+fn round_to_f8(x: f32) -> f32 { return select(round_mantissa(clamp(x, -448.0, 448.0), 20u), round(x * 512.0) / 512.0, abs(x) < 0.015625); }
 fn round_to_f16(x: f32) -> f32 {
   let normal = select(round_mantissa(x, 13u), round(x * 16777216.0) / 16777216.0, abs(x) < 6.103515625e-5);
   return select(normal, from_bits((to_bits(x) & 0x80000000u) | 0x7f800000u), abs(x) >= 65520.0);

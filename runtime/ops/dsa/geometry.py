@@ -40,6 +40,7 @@ class Geometry:
     interleaved: bool = False
     epsilon: float = 1e-6
     smooth: bool = False
+    normalises: bool = False
 
     @property
     def group(self) -> int:
@@ -99,6 +100,7 @@ def geometry_of(op: Op) -> Geometry:
         interleaved=bool(op.attr("rotary_interleaved", 0)),
         epsilon=op.attr("qk_norm_epsilon", 1e-6),
         smooth=bool(op.attr("smooth_softmax", 0)),
+        normalises=op.has(Slot.Q_NORM) or op.has(Slot.K_NORM),
     )
 
 

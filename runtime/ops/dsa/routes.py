@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.ops.dsa.geometry import Geometry
-from runtime.ops.gqa.routes import MAX_SPLITS, WORKGROUP_BYTES
-from runtime.ops.routing import DECODE, Region, Route, Target
+from runtime.ops.gqa.routes import MAX_SPLITS, WORKGROUP_BYTES, head_norm_regions
+from runtime.ops.routing import Region, Route, Target
 
 TILE = 64  # candidates that a workgroup takes at once
+_SPLIT_TOKENS = 128  # more tokens than these occupy a device without being split
 _SUMS = 160  # that a CUDA thread can keep in registers
 
 
@@ -50,10 +52,10 @@ def _fits_workgroup(geometry: Geometry, _target: Target) -> str | None:
 
 
 ROUTES: tuple[Route[Geometry], ...] = (
-    Route("split_decode", "cuda", when=DECODE, obstacle=_tensor_cores),
+    Route("split_decode", "cuda", most_rows=1, obstacle=_tensor_cores),
     Route("grouped_prefill", "cuda", obstacle=_tensor_cores),
     Route("generic", "cuda", obstacle=_fits_workgroup),
-    Route("split_decode", "webgpu", when=DECODE, obstacle=_fits_workgroup),
+    Route("split_decode", "webgpu", most_rows=1, obstacle=_fits_workgroup),
     Route("grouped_prefill", "webgpu", obstacle=_fits_workgroup),
 )
 
@@ -63,12 +65,16 @@ def teams(route: Route[Geometry], geometry: Geometry) -> int:
     return geometry.kv_heads * -(-geometry.group // heads_at_once(route, geometry))
 
 
+def most_splits(geometry: Geometry, selected: int) -> int:
+    return max(1, min(MAX_SPLITS, -(-(selected + geometry.window) // TILE)))
+
+
 def split_count(route: Route[Geometry], geometry: Geometry, target: Target, *, tokens: int, selected: int) -> int:
     """Enough shares of the candidates to occupy the device twice over, but none shorter than a tile."""
-    if route.name == "grouped_prefill":
+    if route.name == "grouped_prefill" or tokens > _SPLIT_TOKENS:
         return 1
     wanted = 2 * target.multiprocessors // (max(tokens, 1) * teams(route, geometry))
-    return max(1, min(MAX_SPLITS, wanted, -(-(selected + geometry.window) // TILE)))
+    return max(1, min(wanted, most_splits(geometry, selected)))
 
 
 def recipe(
@@ -81,9 +87,12 @@ def recipe(
     g, tokens = geometry, batch * sequence
     numbers = (tokens * (g.heads + 2 * g.kv_heads) + 2 * g.kv_heads * g.quantized) * g.head_size + g.heads
     regions = [
-        Region("prepared", g.dtype if on_tensor_cores(route) else ir.DataType.FLOAT, numbers),
-        Region("candidates", ir.DataType.INT32, 1 + tokens * (2 + selected + g.window)),
+        Region("prepared", g.dtype if on_tensor_cores(route) else ir.DataType.FLOAT, numbers, "preparation"),
+        Region("candidates", ir.DataType.INT32, 1 + tokens * (2 + selected + g.window), "preparation"),
+        *(head_norm_regions(tokens, g.heads, g.kv_heads, g.head_size) if g.normalises else ()),
+        *[Region("bad_scales", ir.DataType.INT32, 1, "preparation")] * g.quantized,
     ]
     if route.name == "grouped_prefill" or splits == 1:
         return regions
-    return [*regions, Region("partials", ir.DataType.FLOAT, tokens * g.heads * splits * (g.head_size + 2))]
+    rows = expr.minimum(tokens, _SPLIT_TOKENS) * g.heads * splits
+    return [*regions, Region("partials", ir.DataType.FLOAT, rows * (g.head_size + 2))]

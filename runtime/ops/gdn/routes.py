@@ -39,7 +39,7 @@ def _chunked(geometry: Geometry, target: Target) -> str | None:
 
 
 ROUTES: tuple[Route[Geometry], ...] = (
-    Route("chunked", "cuda", when="sequence > 16", obstacle=_chunked),
+    Route("chunked", "cuda", _chunked, least_rows=17, hungry=True),
     Route("recurrent", "cuda", obstacle=_in_registers),
     Route("recurrent", "webgpu", obstacle=_in_registers),
 )
@@ -53,6 +53,6 @@ def recipe(
         return []
     chunks = ((batch * sequence if tokens is None else tokens) // CHUNK + batch) * geometry.heads
     return [
-        Region("triangles", geometry.dtype, chunks * 2 * CHUNK * CHUNK),
-        Region("factors", ir.DataType.FLOAT, chunks * FACTORS),
+        Region("triangles", geometry.dtype, chunks * 2 * CHUNK * CHUNK, "preparation"),
+        Region("factors", ir.DataType.FLOAT, chunks * FACTORS, "preparation"),
     ]

@@ -13,6 +13,8 @@ from runtime.graph.facts import Fact, Op, Unknown
 
 OP_TYPE = "GroupQueryAttention"
 
+_CACHE_BITS = {ir.DataType.INT8: 8, ir.DataType.FLOAT8E4M3FN: 8, ir.DataType.UINT8: 4}
+
 Slot = IntEnum(
     "Slot",
     "QUERY KEY VALUE PAST_KEY PAST_VALUE SEQLENS_K TOTAL COS SIN POSITIONS BIAS SINK K_SCALE V_SCALE Q_NORM K_NORM"
@@ -33,22 +35,50 @@ class Geometry:
     softcap: float = 0.0
     rotary: int = 0  # rotated channels of each head
     interleaved: bool = False
-    unsupported: str | None = None  # a feature of the schema that no GPU route has
+    cache_dtype: ir.DataType | None = None  # of a quantized cache
+    cache_bits: int = 0
+    normalises: bool = False  # queries and new keys, before they are rotated
+    evicts: bool = False  # the cache holds only the latest tokens
+    borrows: bool = False  # there are no new keys: the past already holds those of the queries' tokens
+    scores: int = 0  # an output of the scores before (1) or after (2) the softmax
+
+    @property
+    def unsupported(self) -> str | None:
+        """A combination that the schema does not define."""
+        return (
+            "qk_output or borrowed keys with sliding_window_cache"
+            if self.evicts and (self.scores or self.borrows)
+            else None
+        )
+
+    @property
+    def stored(self) -> ir.DataType:
+        return self.cache_dtype or self.dtype
+
+    @property
+    def row_size(self) -> int:
+        """The cache's elements for each token and head."""
+        return (self.head_size + 1) // 2 if self.cache_bits == 4 else self.head_size
 
     @property
     def group(self) -> int:
         return self.heads // self.kv_heads
 
 
-def _unsupported(op: Op) -> str | None:
-    features = {
-        "a quantized cache": op.has(Slot.K_SCALE) or (op.has(Slot.PAST_KEY) and op.dtype(Slot.PAST_KEY) != op.dtype()),
-        "QK norm inside the node": op.has(Slot.Q_NORM),
-        "sliding_window_cache": op.attr("sliding_window_cache", 0),
-        "qk_output": op.attr("qk_output", 0),
-        "keys of another length than the queries": op.has(Slot.KEY) and op.shape(Slot.KEY)[1] == 0,
-    }
-    return next((feature for feature, used in features.items() if used), None)
+def _cache_bits(op: Op) -> int:
+    """0 for a cache of the queries' type."""
+    cache = op.dtype(Slot.PAST_KEY) if op.has(Slot.PAST_KEY) else op.dtype()
+    kinds = {op.attr(name, "NONE") for name in ("k_quant_type", "v_quant_type")}
+    if cache == op.dtype() and kinds == {"NONE"}:
+        return 0
+    bits = op.attr("kv_cache_bit_width", 0) or _CACHE_BITS.get(cache)
+    if bits is None or _CACHE_BITS.get(cache) != bits or not kinds <= {"PER_TENSOR", "PER_CHANNEL"}:
+        raise Mismatch(
+            "a quantized cache is a past of 8 bits in int8 or float8e4m3fn, or of 4 in uint8, with both quant types"
+        )
+    if not (op.has(Slot.K_SCALE) and op.has(Slot.V_SCALE)):
+        raise Mismatch("a quantized cache needs k_scale and v_scale")
+    return int(bits)
 
 
 def geometry_of(op: Op) -> Geometry:
@@ -64,7 +94,7 @@ def geometry_of(op: Op) -> Geometry:
     size = width // packed
     if width % packed or not size or rotary > size:
         raise Mismatch(f"a query of width {width} does not hold {packed} heads with {rotary} rotated channels")
-    window = op.attr("local_window_size", -1)
+    window, bits = op.attr("local_window_size", -1), _cache_bits(op)
     return Geometry(
         op.dtype(),
         heads,
@@ -76,37 +106,39 @@ def geometry_of(op: Op) -> Geometry:
         softcap=op.attr("softcap", 0.0),
         rotary=rotary,
         interleaved=bool(op.attr("rotary_interleaved", 0)),
-        unsupported=_unsupported(op),
+        cache_dtype=op.dtype(Slot.PAST_KEY) if bits else None,
+        cache_bits=bits,
+        normalises=op.has(Slot.Q_NORM),
+        evicts=bool(op.attr("sliding_window_cache", 0)),
+        borrows=op.has(Slot.KEY) and op.shape(Slot.KEY)[1] == 0 and op.shape()[1] != 0,
+        scores=op.attr("qk_output", 0) if len(op.node.outputs) > 3 else 0,
     )
 
 
 def output_facts(op: Op) -> list[Fact]:
-    geometry = geometry_of(op)
-    batch, sequence, _ = op.shape()
-    output = Fact(geometry.dtype, (batch, sequence, geometry.heads * geometry.head_size))
-    has_past = op.has(Slot.PAST_KEY)
-    past = op.shape(Slot.PAST_KEY)[2] if has_past else 0
+    g, (batch, sequence, _) = geometry_of(op), op.shape()
+    output = Fact(g.dtype, (batch, sequence, g.heads * g.head_size))
+    past = op.shape(Slot.PAST_KEY)[2] if op.has(Slot.PAST_KEY) else 0
     known = op.fact(Slot.TOTAL).contents is not None
-    total = op.values(Slot.TOTAL)[0] if known else past + sequence
-    if geometry.unsupported:
-        like = (
-            op.fact(Slot.PAST_KEY)
-            if has_past
-            else Fact(geometry.dtype, (batch, geometry.kv_heads, 0, geometry.head_size))
-        )
-        shape = like.shape or ()
-        length = past if op.attr("sliding_window_cache", 0) else expr.maximum(past, total)
-        present = Fact(like.dtype, (*shape[:2], length, *shape[3:]))
-    else:
-        for slot in (Slot.KEY, Slot.VALUE):
-            op.require(slot, batch, sequence, geometry.kv_heads * geometry.head_size)
-        for slot in (Slot.PAST_KEY, Slot.PAST_VALUE):
-            op.require(slot, batch, geometry.kv_heads, past, geometry.head_size)
-        op.require(Slot.SINK, geometry.heads)
-        op.require(Slot.QUERY_SEQLENS, batch)
-        op.dims.equal(expr.product(op.shape(Slot.SEQLENS_K)), batch)
-        present = Fact(geometry.dtype, (batch, geometry.kv_heads, expr.maximum(past, total), geometry.head_size))
-        if op.has(Slot.BIAS):
-            op.dims.broadcast((batch, geometry.heads), op.shape(Slot.BIAS)[:2])
-            op.require(Slot.BIAS, *op.shape(Slot.BIAS)[:2], sequence, total if known else op.shape(Slot.BIAS)[-1])
-    return [output, present, present, Fact(geometry.dtype, (batch, geometry.heads, sequence, total))]
+    total = op.values(Slot.TOTAL)[0] if known else past if g.borrows else past + sequence
+    for slots, shape in (
+        ((Slot.KEY, Slot.VALUE), (batch, 0 if g.borrows else sequence, g.kv_heads * g.head_size)),
+        ((Slot.PAST_KEY, Slot.PAST_VALUE), (batch, g.kv_heads, past, g.row_size)),
+        ((Slot.Q_NORM, Slot.K_NORM), (g.head_size,)),
+    ):
+        if op.has(slots[0]) != op.has(slots[1]):
+            raise Mismatch(f"inputs {int(slots[0])} and {int(slots[1])} are given together or not at all")
+        for slot in slots:
+            op.require(slot, *shape)
+    for slot, name in ((Slot.K_SCALE, "k_quant_type"), (Slot.V_SCALE, "v_quant_type")) if g.cache_bits else ():
+        op.dims.equal(expr.product(op.shape(slot)), 1 if op.attr(name) == "PER_TENSOR" else g.kv_heads * g.head_size)
+    if g.evicts and (not g.window or op.dims.holds(past - g.window) is False):
+        raise Mismatch("sliding_window_cache needs a local_window_size, and a past with room for that many tokens")
+    op.require(Slot.SINK, g.heads)
+    op.require(Slot.QUERY_SEQLENS, batch)
+    op.dims.equal(expr.product(op.shape(Slot.SEQLENS_K)), batch)
+    present = Fact(g.stored, (batch, g.kv_heads, past if g.evicts else expr.maximum(past, total), g.row_size))
+    if op.has(Slot.BIAS):
+        op.dims.broadcast((batch, g.heads), op.shape(Slot.BIAS)[:2])
+        op.require(Slot.BIAS, *op.shape(Slot.BIAS)[:2], sequence, total if known else op.shape(Slot.BIAS)[-1])
+    return [output, present, present, Fact(g.dtype, (batch, g.heads, sequence, total))]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
 from runtime.ops.gqa.geometry import Geometry
@@ -29,16 +31,24 @@ def attend(
     sin: np.ndarray | None = None,
     bias: np.ndarray | None = None,
     sink: np.ndarray | None = None,
+    gains: Sequence[np.ndarray] = (),
+    epsilon: float = 1e-6,
+    stored: Sequence[Callable[[np.ndarray], np.ndarray]] = (),
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """One request: output, keys and values.
 
     New tokens are `[tokens, heads * size]`, the past is `[kv_heads, past, size]`, the tables have a row for each new
-    token, and the bias broadcasts to `[heads, tokens, past + tokens]`.
+    token, and the bias broadcasts to `[heads, tokens, past + tokens]`. `gains` normalise queries and keys.
+    `stored` gives new keys and values as a quantized cache reads them back.
     """
     q, k, v = (x.astype(np.float64).reshape(len(x), -1, geometry.head_size) for x in (query, key, value))
+    if gains:
+        q, k = (x * w / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) for x, w in zip((q, k), gains, strict=True))
     if cos is not None and sin is not None:
         tables = {"cos": cos.astype(np.float64), "sin": sin.astype(np.float64)}
         q, k = (rotate(x, **tables, interleaved=geometry.interleaved) for x in (q, k))
+    if stored:
+        k, v = stored[0](k), stored[1](v)
     keys = np.concatenate([past_key.astype(np.float64), k.swapaxes(0, 1)], axis=1)
     values = np.concatenate([past_value.astype(np.float64), v.swapaxes(0, 1)], axis=1)
 

@@ -6,11 +6,14 @@ import onnx_ir as ir
 
 from runtime.graph.expr import Dim
 from runtime.ops.gqa.geometry import Geometry
-from runtime.ops.routing import DECODE, Region, Route, Target
+from runtime.ops.routing import Region, Route, Target
 
 MAX_SPLITS = 64
 _DECODE_HEADS = 4  # heads of a group that one CUDA block keeps in registers
 WORKGROUP_BYTES = 16 << 10
+NORMED, STAGED = ("normed_query", "normed_key"), ("staged_keys", "staged_values")
+_LEAST_TILE = 32
+_FLOAT = ir.DataType.FLOAT
 
 
 def flash_shared_bytes(geometry: Geometry) -> int:
@@ -23,6 +26,8 @@ def decode_head_tiles(geometry: Geometry) -> int:
 
 
 def _vector_heads(geometry: Geometry, _target: Target) -> str | None:
+    if geometry.cache_bits:
+        return "the cache is quantized"
     if geometry.head_size % 8 or geometry.head_size > 256:
         return f"head size {geometry.head_size} is not a multiple of 8 up to 256"
     return None
@@ -43,28 +48,56 @@ def _fits_workgroup(geometry: Geometry, _target: Target) -> str | None:
     return None if fits else "a group's queries do not fit in 16 KiB of workgroup memory"
 
 
+def _cuda_decode(geometry: Geometry, target: Target) -> str | None:
+    return "qk_output needs the queries in memory" if geometry.scores else _vector_heads(geometry, target)
+
+
 ROUTES: tuple[Route[Geometry], ...] = (
-    Route("split_decode", "cuda", when=DECODE, obstacle=_vector_heads),
-    Route("flash_prefill", "cuda", obstacle=_flash),
+    Route("split_decode", "cuda", _cuda_decode, most_rows=1),
+    Route("generic_decode", "cuda", _fits_workgroup, most_rows=1),
+    Route("flash_prefill", "cuda", _flash),
     Route("generic", "cuda"),
-    Route("split_decode", "webgpu", when=DECODE, obstacle=_fits_workgroup),
+    Route("split_decode", "webgpu", _fits_workgroup, most_rows=1),
     Route("tiled_prefill", "webgpu"),
 )
 
 
-def split_count(geometry: Geometry, target: Target, *, batch: int, context: int, tile: int) -> int:
+def is_one_launch(route: Route[Geometry]) -> bool:
+    """Whether the attention kernel itself rotates, appends and merges."""
+    return (route.backend, route.name) == ("cuda", "split_decode")
+
+
+def most_splits(geometry: Geometry, keys: int, tile: int = _LEAST_TILE) -> int:
+    """The count that is taken also depends on the batch and the device, and not monotonically. It is never more."""
+    return max(1, min(MAX_SPLITS, -(-min(keys, geometry.window or keys) // tile)))
+
+
+def split_count(route: Route[Geometry], geometry: Geometry, target: Target, *, batch: int, keys: int, tile: int) -> int:
     """Enough pieces of the cache to occupy the device twice over, but none shorter than a tile."""
-    blocks = batch * geometry.kv_heads * (decode_head_tiles(geometry) if target.backend == "cuda" else 1)
-    return max(1, min(MAX_SPLITS, 2 * target.multiprocessors // blocks, -(-context // tile)))
+    blocks = batch * geometry.kv_heads * (decode_head_tiles(geometry) if is_one_launch(route) else 1)
+    return max(1, min(2 * target.multiprocessors // blocks, most_splits(geometry, keys, max(tile, _LEAST_TILE))))
 
 
-def recipe(route: Route[Geometry], geometry: Geometry, *, batch: Dim, sequence: Dim, splits: Dim) -> list[Region]:
-    query = Region("query", geometry.dtype, batch * sequence * geometry.heads * geometry.head_size)
-    if route.name != "split_decode":
-        return [query]
-    rows = batch * geometry.heads * splits
-    partials = Region("partials", ir.DataType.FLOAT, rows * (geometry.head_size + 2))  # sums, then maximum and weight
-    if route.backend == "webgpu":
-        return [query, partials]
-    tickets = Region("tickets", ir.DataType.INT32, batch * geometry.kv_heads * decode_head_tiles(geometry), True)
-    return [partials, tickets]
+def head_norm_regions(tokens: Dim, heads: int, kv_heads: int, size: int) -> list[Region]:
+    return [
+        Region(name, _FLOAT, tokens * n * size, "preparation")
+        for name, n in zip(NORMED, (heads, kv_heads), strict=True)
+    ]
+
+
+def recipe(
+    route: Route[Geometry], geometry: Geometry, *, batch: Dim, sequence: Dim, keys: Dim, splits: Dim
+) -> list[Region]:
+    """`keys` counts the tokens so far or, with a cache that evicts, that cache's rows."""
+    g, tokens = geometry, batch * sequence
+    regions = head_norm_regions(tokens, g.heads, g.kv_heads, g.head_size) if g.normalises else []
+    for name in STAGED if g.evicts else ():  # the cache, and after it the new tokens
+        regions.append(Region(name, g.stored, batch * g.kv_heads * (keys + sequence) * g.row_size, "preparation"))
+    if is_one_launch(route):
+        teams = batch * g.kv_heads * decode_head_tiles(g)
+        regions.append(Region("tickets", ir.DataType.INT32, teams, lifetime="persistent", zeroed=True))
+    else:
+        regions.append(Region("query", g.dtype, tokens * g.heads * g.head_size, "preparation"))
+    if route.most_rows == 1:  # sums, then the greatest score and the total weight
+        regions.append(Region("partials", _FLOAT, batch * g.heads * splits * (g.head_size + 2)))
+    return regions + [Region("scores", _FLOAT, tokens * g.heads * keys)] * bool(g.scores)
