@@ -7,6 +7,7 @@ import json
 import platform
 import sys
 import tempfile
+import warnings
 from dataclasses import asdict
 from fnmatch import fnmatch
 from importlib import import_module
@@ -19,6 +20,11 @@ from runtime.terminal import guarded
 ROWS = {
     "cuda-decode-135m": ("cuda", "decode", "smollm2-135m"),
     "cuda-decode-1b": ("cuda", "decode", "llama-3.2-1b"),
+    **{
+        f"cuda-gqa-{work}": ("cuda", "attention", work)
+        for kind, sizes in (("prefill", "2k 8k 2047 h64 h256 bf16 padded"), ("decode", "4k 32k b8 b32 h64 h256"))
+        for work in (f"{kind}-{size}" for size in sizes.split())
+    },
     "cuda-gdn-prefill-2k": ("cuda", "recurrence", "cuda-2k"),
     "cuda-gdn-prefill-8k": ("cuda", "recurrence", "cuda-8k"),
     "cuda-gdn-decode": ("cuda", "recurrence", "cuda-decode"),
@@ -27,6 +33,9 @@ ROWS = {
     "cuda-dsa-decode-8k": ("cuda", "sparse", "cuda-decode-8k"),
     "cuda-dsa-decode-128k": ("cuda", "sparse", "cuda-decode-128k"),
     "cuda-dsa-prefill": ("cuda", "sparse", "cuda-prefill"),
+    **{f"webgpu-matmul-{rows}": ("webgpu", "products", rows) for rows in ("m1", "m16", "m128", "m2048")},
+    "webgpu-splitk-encoder": ("webgpu", "products", "encoder"),
+    "webgpu-gqa-prefill-2k": ("webgpu", "attention", "webgpu-prefill-2k"),
     "webgpu-gdn-prefill-2k": ("webgpu", "recurrence", "webgpu-2k"),
     "webgpu-gdn-decode": ("webgpu", "recurrence", "webgpu-decode"),
     "webgpu-dsa-decode": ("webgpu", "sparse", "webgpu-decode"),
@@ -41,6 +50,7 @@ def _run(pattern: str, json_path: Path | None) -> int:
     names = [name for name in ROWS if any(fnmatch(name, f"*{part.strip()}*") for part in pattern.split(","))]
     if not names:
         raise ValueError(f"no row matches {pattern!r}; the rows are {', '.join(ROWS)}")
+    warnings.filterwarnings("ignore", "the route and recipe metadata")  # single ops are built without it
     device_name, rows = f"CPU ({platform.machine()})", {}
     for name in names:
         backend, module, shape = ROWS[name]

@@ -20,7 +20,7 @@ from runtime.graph.loading import load
 PROMPT, NEW_TOKENS, REPEATS = 992, 64, 7  # the contexts of the timed tokens are centred on 1024
 
 
-def microseconds_per_token(tokens: Iterable[int]) -> float:
+def microseconds_per_token(tokens: Iterable[object]) -> float:
     """From the second token to the last, so that the prompt and start-up stay out."""
     times = [time.perf_counter() for _ in tokens]
     return 1e6 * (times[-1] - times[1]) / (len(times) - 2)

@@ -14,7 +14,7 @@ from onnx import helper
 
 import runtime
 from benchmarks.row import Measurement
-from benchmarks.timing import Arrays, chained, model_of, on_webgpu, peer_replayed, peer_session, replayed
+from benchmarks.timing import Arrays, chained, model_of, on_card, on_webgpu, peer_replayed, peer_session, replayed
 from runtime.accuracy import relative_error
 from runtime.graph.facts import MICROSOFT
 from runtime.ops.gdn.reference import recur
@@ -57,7 +57,6 @@ def _node(names: dict[str, str], outputs: list[str]) -> onnx.NodeProto:
 
 
 def _on_cuda(batch: int, tokens: int, calls: int) -> Measurement:
-    import torch
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 
     sets = [_operands(seed, batch, tokens, HEADS // 2, ml_dtypes.bfloat16) for seed in range(calls)]
@@ -68,13 +67,6 @@ def _on_cuda(batch: int, tokens: int, calls: int) -> Measurement:
     )
     error = _error(sets[0], session.run(["output0"], {})[0])
     ours = replayed(session, calls)
-
-    def on_card(array: np.ndarray) -> Any:
-        return (
-            torch.from_numpy(array.astype(np.float32))
-            .cuda()
-            .to(torch.float32 if array.dtype == np.float32 else torch.bfloat16)
-        )
 
     rule = chunk_gated_delta_rule if tokens > 1 else fused_recurrent_gated_delta_rule
     names = ("q", "k", "v", "g", "beta", "initial_state")

@@ -32,7 +32,7 @@ def model_of(nodes: list[onnx.NodeProto], weights: Arrays, outputs: list[str], i
     return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
 
 
-def _microseconds(run: Callable[[], object]) -> float:
+def microseconds(run: Callable[[], object]) -> float:
     times = []
     for _ in range(REPEATS + 2):
         started = time.perf_counter()
@@ -43,7 +43,7 @@ def _microseconds(run: Callable[[], object]) -> float:
 
 def _queued(launch: Callable[[], object], wait: Callable[[], object], calls: int) -> float:
     """A call's share of ten launches that are queued together."""
-    return _microseconds(lambda: ([launch() for _ in range(10)], wait())) / (10 * calls)
+    return microseconds(lambda: ([launch() for _ in range(10)], wait())) / (10 * calls)
 
 
 def peer_session(model: bytes) -> Any:
@@ -89,10 +89,17 @@ def chained(open_session: Callable[[bytes], Any], chain: Callable[[int], tuple[b
     def timed(length: int) -> float:
         model, feeds = chain(length)
         session = open_session(model)
-        return _microseconds(lambda: session.run(None, feeds))
+        return microseconds(lambda: session.run(None, feeds))
 
     return (timed(2 + calls) - timed(2)) / calls
 
 
 def on_webgpu(model: bytes) -> runtime.InferenceSession:
     return runtime.InferenceSession(model, "webgpu", strict=True)
+
+
+def on_card(array: np.ndarray) -> Any:
+    """As a PyTorch tensor, which cannot be made from NumPy's bfloat16."""
+    import torch
+
+    return torch.from_numpy(array.astype(np.float32)).cuda().to(getattr(torch, array.dtype.name))

@@ -31,6 +31,4 @@ def annotate(analysis: Analysis, *, pins: Mapping[str, str], max_batch: int, max
     for node in (node for node in analysis.model.graph.all_nodes() if node.op_type in product.OP_TYPES):
         node.metadata_props.pop(ROUTE_KEY, None)
         if pinned := pins.get(product.OP_TYPE):
-            if pinned == "cublas" and node.op_type == "MatMulNBits":
-                raise FeedError(f"route {pinned} cannot serve node {node.name!r}: the weight is quantised")
             node.metadata_props[ROUTE_KEY] = json.dumps({"version": METADATA_VERSION, "pinned": pinned})

@@ -20,7 +20,6 @@ def _parser() -> argparse.ArgumentParser:
         "--inputs", type=Path, metavar="FEEDS.npz", help="one array for each input (default: seeded samples)"
     )
     run.add_argument("--outputs", type=Path, metavar="OUT.npz", help="where to save the outputs")
-    run.add_argument("--profile", action="store_true", help="time a second run, and show launches, memory and routes")
     generate = commands.add_parser("generate", help="stream text from a prompt")
     generate.add_argument("--prompt", required=True, metavar="TEXT")
     generate.add_argument("--raw", action="store_true", help="do not put the prompt into the chat template")
@@ -38,6 +37,8 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--strict", action="store_true", help="fail where a node would run on the host")
         command.add_argument("--budget", metavar="SIZE", help="the most device memory to allocate, such as 8GiB")
         add_route_option(command)
+        command.add_argument("--profile", action="store_true", help="show each launch's time and share of the limit")
+        command.add_argument("--trace", type=Path, metavar="FILE.json", help="profile, and write a trace for Perfetto")
     commands.add_parser("devices", help="list the backends that are present")
     return parser
 

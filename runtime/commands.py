@@ -7,7 +7,7 @@ import time
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from runtime.arrays import read_npz, sample_feeds, write_npz
 from runtime.backends import open_device
@@ -16,6 +16,7 @@ from runtime.files import refuse_overwrite
 from runtime.generation.generator import DEFAULT_NEW_TOKENS, Generator
 from runtime.generation.text import Text
 from runtime.graph.loading import load, weight_files
+from runtime.profiling import Profile
 from runtime.session import InferenceSession
 from runtime.terminal import printable
 
@@ -33,10 +34,18 @@ def _options(args: Namespace) -> dict[str, Any]:
     return {"strict": args.strict, "routes": dict(args.route), "memory_budget": args.budget}
 
 
+def _show(profile: Profile, trace: Path | None, file: TextIO) -> None:
+    print(*profile.lines(), sep="\n", file=file)
+    if trace:
+        profile.write_trace(trace)
+        print(f"wrote {trace}", file=file)
+
+
 def run(args: Namespace) -> int:
     model = load(args.model)
-    if args.outputs:
-        refuse_overwrite([args.outputs], [args.model, *weight_files(model), *([args.inputs] if args.inputs else [])])
+    inputs = [args.model, *weight_files(model), *filter(None, [args.inputs])]
+    refuse_overwrite(list(filter(None, [args.outputs])), inputs)
+    refuse_overwrite(list(filter(None, [args.trace])), [*inputs, *filter(None, [args.outputs])])
     feeds = read_npz(args.inputs, model) if args.inputs else sample_feeds(model)
     session = InferenceSession(model, args.backend, **_options(args))
     results = dict(zip((output.name for output in session.get_outputs()), session.run(None, feeds), strict=True))
@@ -48,13 +57,12 @@ def run(args: Namespace) -> int:
         print(f"{printable(name)}: {array.dtype} {list(array.shape)}")
     if len(results) > _SHOWN_OUTPUTS:
         print(f"and {len(results) - _SHOWN_OUTPUTS} more outputs")
-    if args.profile:
+    if args.profile or args.trace:
         started = time.perf_counter()
         session.run(None, feeds)
-        print(f"a second run took {1e3 * (time.perf_counter() - started):.2f} ms with its copies: ", end="")
-        print(f"{report['launches']} launches, {report['device_bytes'] / 2**20:.1f} MiB on the device")
-        for node, route in report["routes"].items():
-            print(f"  {printable(node)}: {route}")
+        print(f"a second run took {1e3 * (time.perf_counter() - started):.2f} ms with its copies")
+        if report["backend"] != "cpu" or args.trace:
+            _show(session._profile(feeds), args.trace, sys.stdout)
     if args.outputs:
         write_npz(args.outputs, results)
         print(f"wrote {args.outputs}")
@@ -64,6 +72,13 @@ def run(args: Namespace) -> int:
 def generate(args: Namespace) -> int:
     if not args.model.is_file():
         load(args.model)  # which says what is wrong with the path
+    if args.trace:
+        beside = [
+            path
+            for path in args.model.parent.glob("*.json")
+            if path.name.endswith(("config.json", "tokenizer.json", "map.json"))
+        ]
+        refuse_overwrite([args.trace], [args.model, *weight_files(load(args.model)), *beside])
     text = Text(Path(args.model).parent)
     prompt = text.encode(args.prompt, chat=not args.raw)
     wanted = DEFAULT_NEW_TOKENS if args.max_new_tokens is None else max(args.max_new_tokens, 1)
@@ -88,6 +103,8 @@ def generate(args: Namespace) -> int:
     if len(times) > 2:
         summary += f", then {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens per second"
     print(summary, file=sys.stderr)
+    if (args.profile or args.trace) and len(times) > 1:
+        _show(generator._profile(len(prompt), len(prompt) + len(times) - 2), args.trace, sys.stderr)
     return 0
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from runtime.backends import open_device
 from runtime.backends.base import Device
-from runtime.errors import FeedError, ModelError
+from runtime.errors import BackendError, FeedError, ModelError
 from runtime.feeds import NodeArg, check_feeds, pick_outputs
 from runtime.graph.host import HostError, HostRegion
 from runtime.graph.loading import ModelSource, load
@@ -16,6 +16,7 @@ from runtime.ops.contracts import CONTRACTS
 from runtime.options import apply_options
 from runtime.plan.graph import Graph
 from runtime.plan.tensor import Choice
+from runtime.profiling import Profile
 from runtime.stages import StagedRun
 from runtime.workspace import Tally, Workspace
 
@@ -86,6 +87,14 @@ class InferenceSession:
         with self._lock:
             self._tally = Tally()
             return self._engine.run(feeds, wanted, self._tally)
+
+    def _profile(self, input_feed: Mapping[str, Any]) -> Profile:
+        """Of one more run. Its later launches may read what repeated runs have overwritten, so it gives no results."""
+        if self._device is None or isinstance(self._engine, HostRegion):
+            raise BackendError("only the cuda and webgpu backends have launches to profile")
+        with self._lock:
+            self._engine.run(check_feeds(self._graph, input_feed, self._device), [], tally := Tally(timings=[]))
+        return Profile(self._device, {"run": tally.timings or []})
 
     def report(self) -> dict[str, Any]:
         """How the last run went. `host_nodes` lists what a GPU backend left to the host, each with the reason."""

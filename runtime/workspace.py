@@ -17,6 +17,7 @@ from runtime.plan.footprint import Footprint, largest_recipe
 from runtime.plan.planner import Plan
 from runtime.plan.scalar import Buffer
 from runtime.plan.tensor import Choice
+from runtime.profiling import Timing, timed
 from runtime.sizes import shown_size
 
 Values = dict[ir.Value, Any]
@@ -27,6 +28,7 @@ class Tally:
     launches: int = 0
     host_nodes: list[dict[str, str]] = field(default_factory=list)
     choices: dict[str, Choice] = field(default_factory=dict)
+    timings: list[Timing] | None = None  # collected only if it is a list
 
     def report(self, device: Device | None) -> dict[str, Any]:
         return {
@@ -80,7 +82,10 @@ class Workspace:
     def launch(self, executable: Executable, sizes: dict[str, int]) -> None:
         if executable.plan.launches:
             executable.set_lengths(sizes)
-            executable.runner.run(sizes)
+            if self.tally.timings is None:
+                executable.runner.run(sizes)
+            else:
+                self.tally.timings += timed(executable, sizes)
         self.tally.launches += len(executable.plan.launches)
         self.tally.choices |= executable.plan.choices
 

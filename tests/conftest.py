@@ -53,6 +53,12 @@ def nvrtc():
     return need("nvrtc")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    """The user's compiled kernels and measured choices are neither read nor changed."""
+    os.environ["FUSEWRIGHT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def poisoned_arenas(monkeypatch):
     """Every output and scratch buffer starts as NaN, so that an element that no kernel wrote shows."""

@@ -1,5 +1,6 @@
 """Seeded cases for the kernels. Each gives a model, its feeds and the float64 results; every backend runs them all."""
 
+import json
 from dataclasses import dataclass
 
 import numpy as np
@@ -126,6 +127,11 @@ ATTENTION = [
     AttentionCase(F32, 4, 2, 72, 33, (5, 40), rotary=48, window=20, softcap=5.0, sink=True, bias="general"),
     AttentionCase(F32, 2, 1, 20, 5, (31,)),
     AttentionCase(F32, 2, 1, 320, 1, (31,)),
+    AttentionCase(F16, 9, 1, 128, 1, (127, 128, 700), window=300, sink=True),
+    AttentionCase(BFLOAT16, 6, 2, 128, 300, (0, 333), window=200, softcap=3.0, sink=True),
+    AttentionCase(F16, 48, 8, 64, 385, (0,), causal=False),
+    AttentionCase(F16, 2, 1, 192, 130, (200,)),
+    AttentionCase(F16, 4, 1, 128, 65, (0, 190), bias="padding", route="flash_prefill"),
 ]
 
 
@@ -138,9 +144,10 @@ class ProductCase:
     k: int
     n: int
     layer: bool = False
+    route: str | None = None
 
     def __str__(self):
-        return f"{np.dtype(self.dtype).name}-{self.m}x{self.k}x{self.n}{'-layer' * self.layer}"
+        return f"{np.dtype(self.dtype).name}-{self.m}x{self.k}x{self.n}{'-layer' * self.layer}-{self.route}"
 
     def build(self):
         random, g = np.random.default_rng(self.k), Graph()
@@ -153,7 +160,9 @@ class ProductCase:
         g.like("x", x)
         (up, u), (gate, w) = (normal(self.k, self.n, scale=self.k**-0.5) for _ in range(2))
         if not self.layer:
-            return g.model(g.MatMul("x", up)), {"x": x}, [exact @ u]
+            result = g.MatMul("x", up)
+            g.nodes[-1].metadata_props.add(key=ROUTE_KEY, value=json.dumps({"version": 1, "pinned": self.route}))
+            return g.model(result), {"x": x}, [exact @ u]
         (down, d), (gain, c), (bias, b) = normal(self.n, self.k, scale=self.n**-0.5), normal(self.k), normal(self.k)
         normed = g.SimplifiedLayerNormalization("x", gain, epsilon=1e-5)
         gated = g.MatMul(normed, gate)
@@ -173,7 +182,7 @@ class QuantisedCase:
     zero_points: bool
 
     def __str__(self):
-        return f"int{self.bits}-{self.m}x{self.k}x{self.n}"
+        return f"{np.dtype(self.dtype).name}-int{self.bits}-{self.m}x{self.k}x{self.n}"
 
     def build(self):
         random, g, blocks = np.random.default_rng(self.k), Graph(), -(-self.k // self.block)
@@ -212,6 +221,15 @@ PRODUCTS = [
     ProductCase(BFLOAT16, 5, 1544, 264, layer=True),
     ProductCase(F32, 1, 264, 72, layer=True),
     ProductCase(BFLOAT16, 70, 72, 100, layer=True),
+    ProductCase(F16, 16, 520, 1030, layer=True),
+    ProductCase(F32, 17, 1100, 70, layer=True),
+    ProductCase(F16, 300, 36, 16_500, route="tiled"),
+    ProductCase(F16, 33, 1001, 70, route="split_k"),
+    QuantisedCase(F16, 9, 4160, 131, 4, 64, True),
+    QuantisedCase(BFLOAT16, 2, 256, 40, 4, 128, False),
+    QuantisedCase(F16, 3, 272, 35, 8, 16, True),
+    QuantisedCase(F32, 1, 1056, 67, 4, 32, True),
+    QuantisedCase(F16, 33, 96, 48, 4, 32, False),
     QuantisedCase(F16, 1, 96, 33, 4, 32, False),
     QuantisedCase(F32, 3, 100, 7, 4, 16, True),
     QuantisedCase(F32, 70, 160, 65, 8, 32, True),

@@ -109,6 +109,7 @@ LENGTHS = (1, 63, 64, 65, 1000)
 RECURRENCES = [
     *(RecurrenceCase(F32, (length,)) for length in LENGTHS),
     *(RecurrenceCase(F16, (length,), route="chunked") for length in LENGTHS),
+    *(RecurrenceCase(F16, (length,)) for length in LENGTHS[1:]),
     RecurrenceCase(F16, (65,), route="recurrent"),
     RecurrenceCase(BFLOAT16, (130, 130), (1, 2, 128, 128), strong=True),
     RecurrenceCase(F16, (70, 0, 1, 129), (3, 3, 96, 192), layout="ragged", gate="softplus", normalises=True),

@@ -24,6 +24,9 @@ class Idle(Runner):
     def replay(self, mailbox):
         return self.run({}, mailbox)
 
+    def time_launches(self, sizes):
+        raise NotImplementedError
+
 
 class DescribedCard(Device):
     """Computes nothing, and keeps what it is asked to launch."""

@@ -45,7 +45,7 @@ def test_long_context(tokens, past, gpu):
     [
         (ATTENTION[0], {"cuda": "split_decode", "webgpu": "split_decode"}),
         (ATTENTION[5], {"cuda": "generic", "webgpu": "split_decode"}),
-        (ATTENTION[6], {"cuda": "flash_prefill", "webgpu": "tiled_prefill"}),
+        (ATTENTION[8], {"cuda": "flash_prefill", "webgpu": "tiled_prefill"}),
         (ATTENTION[12], {"cuda": "generic", "webgpu": "tiled_prefill"}),
     ],
     ids=str,

@@ -163,7 +163,7 @@ def test_a_size_that_no_kernel_can_index_is_unknown_and_not_zero(exports):
 
 def test_a_product_declares_each_lifetime():
     cublas = next(route for route in product.ROUTES if route.name == "cublas")
-    regions = product.recipe(cublas, product.Geometry(ir.DataType.FLOAT16, 96, 64))
+    regions = product.recipe(cublas, product.Geometry(ir.DataType.FLOAT16, 99, 96, 64), rows=99, splits=1)
     assert [(r.name, r.lifetime, r.size(DEVICES["h100"])) for r in regions] == [
         ("packed_weight", "persistent", 12288),
         ("staging", "initialisation", 12288),

@@ -24,7 +24,8 @@ def test_matches_float64_and_onnxruntime(case, gpu):
     assert_close(first, wanted, case)
     assert all(a.tobytes() == b.tobytes() for a, b in zip(first, second, strict=True))
     chunked = gpu == "cuda" and case.dtype is not F32 and case.route != "recurrent"
-    assert list(session.report()["routes"].values()) == ["chunked" if chunked else "recurrent"]
+    (route,) = session.report()["routes"].values()
+    assert route.removeprefix("hopper_") == ("chunked" if chunked else "recurrent")
     if case.dtype is not BFLOAT16:
         assert_close(first[:2], on_onnxruntime(model, feeds)[:2], case)
 

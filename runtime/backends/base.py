@@ -34,8 +34,13 @@ class Runner(ABC):
     def replay(self, mailbox: Span) -> Fetch:
         """The same with the grids of the plan's limits, as cheaply as the backend can."""
 
+    @abstractmethod
+    def time_launches(self, sizes: Mapping[str, int]) -> list[float]:
+        """Run with no launch overlapping another, and give the microseconds of each by the device's clock."""
+
 
 class Device(ABC):
+    product_rate: float | None = None  # operations a microsecond in 16-bit matrix products, where that is known
     name: str
     target: Target
 

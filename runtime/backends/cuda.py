@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
-from itertools import accumulate
+from functools import lru_cache, partial
+from importlib.resources import files
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -24,13 +25,15 @@ try:
     from cuda.bindings import driver
 
     from runtime.backends.cublas import Cublas
-    from runtime.backends.nvrtc import checked, compile_all
+    from runtime.backends.nvrtc import checked, compile_all, compile_source
 except ImportError as error:
     raise BackendError(
         "the cuda backend needs cupy; install the extra: pip install '.[cuda13]' or '.[cuda12]'"
     ) from error
 
 _DLPACK_CUDA = 2
+_OPERATIONS_PER_CLOCK = {70: 1024, 75: 1024, 80: 2048, 86: 1024, 89: 1024, 90: 4096}  # of a multiprocessor, at most
+_TIMED_AT_ONCE, _CYCLES_TO_QUEUE = 128, 80_000  # launches, and the most that the host needs for each
 _WORDS = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
 
 
@@ -69,6 +72,8 @@ class CudaDevice(Device):
             "cuda", architecture, properties["multiProcessorCount"], properties["sharedMemPerBlockOptin"]
         )
         self.cublas: Cublas | None = None
+        if each := _OPERATIONS_PER_CLOCK.get(architecture):
+            self.product_rate = each * self.target.multiprocessors * self.card.attributes["ClockRate"] / 1e3
 
     def allocate(self, size: int) -> Span:
         self.card.use()
@@ -162,12 +167,33 @@ class CudaDevice(Device):
         return _Runner(self, launches, spans, limits)
 
 
+def _tensor_map(span: Span, width: int, rows: int) -> Any:
+    """16-bit numbers in rows of `width`, which the copy engine fetches as hopper.cu's panels of `rows` rows."""
+    return checked(
+        driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            2,
+            _address(span),
+            [driver.cuuint64_t(width), driver.cuuint64_t(span.size // (2 * width))],
+            [driver.cuuint64_t(2 * width)],
+            [driver.cuuint32_t(64), driver.cuuint32_t(rows)],
+            [driver.cuuint32_t(1), driver.cuuint32_t(1)],
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+
+
 class _Kernel:
-    def __init__(self, device: CudaDevice, launch: Launch, binary: bytes, addresses: list[int], overlaps: bool) -> None:
+    def __init__(self, device: CudaDevice, launch: Launch, binary: bytes, spans: list[Span], overlaps: bool) -> None:
         self._loaded = _function(binary, device.card.id, launch.shared_bytes)
         self._function = driver.CUfunction(self._loaded.ptr)
-        self._values = np.array(addresses, np.uint64)
-        self._pointers = np.array([self._values.ctypes.data + 8 * slot for slot in range(len(addresses))], np.uint64)
+        self._values = np.array(list(map(_address, spans)), np.uint64)
+        self._maps = [_tensor_map(spans[slot], width, rows) for slot, width, rows in launch.tiled]
+        places = [self._values.ctypes.data + 8 * slot for slot in range(len(spans))]
+        self._pointers = np.array(places + [each.getPtr() for each in self._maps], np.uint64)
         self._arguments = self._pointers.ctypes.data
         config = self._config = driver.CUlaunchConfig()
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
@@ -202,8 +228,8 @@ class _Runner(Runner):
             if isinstance(launch, Launch):
                 # The first kernel waits for all earlier work, so the others may read that work's results early.
                 overlaps = architecture >= 90 and index > 0 and isinstance(launches[index - 1], Launch)
-                addresses = [_address(spans[buffer]) for buffer in launch.buffers]
-                self._calls.append(_Kernel(device, launch, binaries[launch.source], addresses, overlaps))
+                bound = [spans[buffer] for buffer in launch.buffers]
+                self._calls.append(_Kernel(device, launch, binaries[launch.source], bound, overlaps))
             else:
                 assert device.cublas is not None
                 self._calls.append(_library_call(device.cublas, launch, spans))
@@ -229,6 +255,25 @@ class _Runner(Runner):
             self._graph = graph
         self._graph.launch(stream)
         return self._fetch(mailbox)
+
+    def time_launches(self, sizes: Mapping[str, int]) -> list[float]:
+        device, times = self._device, []
+        source = files("runtime").joinpath("kernels/cuda/pause.cu").read_text().partition("#}")[2]
+        pause = _function(compile_source(source, device.target.architecture), device.card.id, 0)
+        calls = [
+            partial(call, int(expr.evaluate(n, sizes))) for call, n in zip(self._calls, self._extents, strict=True)
+        ]
+        for start in range(0, len(calls), _TIMED_AT_ONCE):
+            batch = calls[start : start + _TIMED_AT_ONCE]
+            marks = [cupy.cuda.Event() for _ in range(len(batch) + 1)]
+            pause((1,), (1,), (np.int64(_CYCLES_TO_QUEUE * len(marks)),), stream=device.stream)
+            marks[0].record(device.stream)
+            for call, mark in zip(batch, marks[1:], strict=True):
+                call()
+                mark.record(device.stream)
+            marks[-1].synchronize()
+            times += [1e3 * cupy.cuda.get_elapsed_time(*pair) for pair in pairwise(marks)]
+        return times
 
     def _fetch(self, mailbox: Span | None) -> Fetch:
         done = cupy.cuda.Event(disable_timing=True)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 from cuda.bindings import nvrtc
 
+from runtime.caching import recall, remember
 from runtime.errors import BackendError
 
 
@@ -21,9 +23,19 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 @lru_cache(maxsize=1024)
 def compile_source(source: str, architecture: int) -> bytes:
+    card = f"sm_{architecture}{'a' * (architecture == 90)}"  # with the instructions that only Hopper has
+    options = [f"--gpu-architecture={card}".encode(), b"--std=c++17", b"--disable-warnings"]
+    key = f"{nvrtc.nvrtcVersion()[1:]} {options} {source}"
+    if (binary := recall("kernels", key)) is None:
+        binary = _compile(source, options, architecture)
+        with suppress(OSError):
+            remember("kernels", key, binary)
+    return binary
+
+
+def _compile(source: str, options: list[bytes], architecture: int) -> bytes:
     program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:
-        options = [f"--gpu-architecture=sm_{architecture}".encode(), b"--std=c++17", b"--disable-warnings"]
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
             log = b" " * checked(nvrtc.nvrtcGetProgramLogSize(program))
             checked(nvrtc.nvrtcGetProgramLog(program, log))

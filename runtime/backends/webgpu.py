@@ -25,6 +25,7 @@ from runtime.plan.scalar import Buffer
 _GROUPS_PER_AXIS = 65535
 _PREFERENCE = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 _UPLOAD_BYTES = 64 << 20
+_TIMED_AT_ONCE = 1024
 
 
 @cache
@@ -41,7 +42,7 @@ def adapters() -> list[Any]:
 
 @cache
 def _shared_device(adapter: Any) -> Any:
-    features = [name for name in ("shader-f16", "subgroup") if name in adapter.features]
+    features = [name for name in ("shader-f16", "subgroup", "timestamp-query") if name in adapter.features]
     return adapter.request_device_sync(required_features=features, required_limits=adapter.limits)
 
 
@@ -177,6 +178,36 @@ class _Runner(Runner):
 
     def replay(self, mailbox: Span) -> Fetch:
         return self._submit(self._full, mailbox)
+
+    def time_launches(self, sizes: Mapping[str, int]) -> list[float]:
+        from wgpu.backends.wgpu_native import _ffi  # wgpu does not wrap the length of a tick
+
+        gpu, times, usage = self._gpu, [], wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC
+        if "timestamp-query" not in gpu.features:
+            raise BackendError("this adapter has no timestamps, so its launches cannot be timed")
+        tick = _ffi.lib.wgpuQueueGetTimestampPeriod(gpu.queue._internal) / 1e3
+        work = list(zip(self._dispatches, self._groups, strict=True))
+        for start in range(0, len(work), _TIMED_AT_ONCE):
+            batch, encoder = work[start : start + _TIMED_AT_ONCE], gpu.create_command_encoder()
+            marks, ticks = (
+                gpu.create_query_set(type="timestamp", count=2 * len(batch)),
+                gpu.create_buffer(size=16 * len(batch), usage=usage),
+            )
+            for n, ((pipeline, bindings), groups) in enumerate(batch):
+                writes = {
+                    "query_set": marks,
+                    "beginning_of_pass_write_index": 2 * n,
+                    "end_of_pass_write_index": 2 * n + 1,
+                }
+                compute = encoder.begin_compute_pass(timestamp_writes=writes)
+                compute.set_pipeline(pipeline)
+                compute.set_bind_group(0, bindings)
+                compute.dispatch_workgroups(*_grid(int(expr.evaluate(groups, sizes))))
+                compute.end()
+            encoder.resolve_query_set(marks, 0, 2 * len(batch), ticks, 0)
+            gpu.queue.submit([encoder.finish()])
+            times += (np.diff(np.frombuffer(gpu.queue.read_buffer(ticks), np.int64))[::2] * tick).tolist()
+        return times
 
     def _submit(self, grids: list[tuple[int, int]], mailbox: Span | None) -> Fetch:
         encoder = self._gpu.create_command_encoder()

@@ -27,6 +27,7 @@ from runtime.graph.loading import load, model_path
 from runtime.options import apply_options
 from runtime.plan.graph import Graph
 from runtime.plan.scalar import Unsupported
+from runtime.profiling import Profile
 from runtime.session import InferenceSession
 
 DEFAULT_NEW_TOKENS = 256
@@ -143,6 +144,18 @@ class Generator:
         report: dict[str, Any] = engine.report() | {"fallback": self._fallback}
         report["device_bytes"] += sum(other.size for other in self._engines if other is not engine)
         return report
+
+    def _profile(self, length: int, total: int) -> Profile:
+        if not isinstance(self._last, ResidentEngine):
+            raise BackendError(
+                "only steps that stay on a cuda or webgpu device can be profiled; try `runtime run --profile`"
+            )
+        self._turn = object()
+        return self._last.profile(length, total)
+
+    def _steps(self, prompts: list[list[int]], steps: int) -> Iterator[dict[int, int]]:
+        """A greedy batch, step by step, for the benchmarks."""
+        return self._run(_request(prompts, _seeds(0, len(prompts)), steps, Sampling(0.0)), frozenset())
 
     def _ends(self, end_tokens: Collection[int] | None) -> frozenset[int]:
         if end_tokens is not None and not isinstance(end_tokens, Collection):

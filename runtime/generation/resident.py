@@ -14,6 +14,7 @@ from runtime.generation.request import Request
 from runtime.generation.step_plan import RING_STEPS, StepPlan
 from runtime.graph import expr
 from runtime.graph.interface import PAST, SEQUENCE
+from runtime.profiling import Profile, timed
 from runtime.workspace import Tally
 
 
@@ -79,6 +80,14 @@ class ResidentEngine:
             yield pending().view(np.int32)[total % RING_STEPS * batch :][:batch].tolist()
             if more:
                 pending = queued or queue(total)
+
+    def profile(self, length: int, total: int) -> Profile:
+        """Of the first chunk of a prompt, and of the step that ends with `total` tokens. It spoils the state."""
+        steps = {}
+        for title, past, sequence in (("prefill", 0, min(length, self.plans.chunk)), ("decode", total - 1, 1)):
+            executable = self._load(self.plans.step(past, sequence))
+            steps[f"{title} of {sequence} after {past}"] = timed(executable, {PAST: past, SEQUENCE: sequence})
+        return Profile(self._device, steps)
 
     def logits(self) -> np.ndarray:
         """Those of the step that was queued last."""

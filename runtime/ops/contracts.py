@@ -17,9 +17,9 @@ from runtime.ops.gqa import routes as gqa_routes
 from runtime.ops.routing import ALIGNMENT, METADATA_VERSION, Region, Route, Target, decide, recipe_bytes, sort_routes
 
 FUSED_OPS = {"gqa": gqa.OP_TYPE, "dsa": dsa.OP_TYPE, "gdn": gdn.OP_TYPE}
-# Between them, a backend's most and least able devices reach every route that any device reaches.
+# Between them, these devices reach every route that any device reaches.
 _DEVICES = {
-    "cuda": (Target("cuda"), Target("cuda", 75, shared_bytes=64 << 10)),
+    "cuda": (Target("cuda"), Target("cuda", 80), Target("cuda", 75, shared_bytes=64 << 10)),
     "webgpu": (Target("webgpu", float16=False, shared_bytes=16 << 10),),  # without float16 it needs the most room
 }
 

@@ -85,6 +85,7 @@ class Route(Generic[Geometry]):
 
     A call has rows: new tokens for each request, or those of a product. A route cannot take more than `most_rows`, and
     is not worth taking for fewer than `least_rows`. A `hungry` one needs much more memory than those after it.
+    `drawback` names any other reason to prefer a later route.
     """
 
     name: str
@@ -93,6 +94,7 @@ class Route(Generic[Geometry]):
     most_rows: int | None = None
     least_rows: int = 1
     hungry: bool = False
+    drawback: Callable[[Geometry, Target], str | None] = lambda _geometry, _target: None
 
     @property
     def when(self) -> str:
@@ -126,6 +128,8 @@ def decide(
             reasons[route.name] = f"pays only for rows >= {route.least_rows}"
         elif route is not possible[-1] and route.hungry and target.lean:
             reasons[route.name] = "does not fit the memory budget"
+        elif route is not possible[-1] and (drawback := route.drawback(geometry, target)):
+            reasons[route.name] = drawback
         else:
             chosen = route
     return chosen, reasons

@@ -203,8 +203,11 @@ class AttentionCall:
         return scalar.convert(x, "f") * self._scale(which, head, d) if bits else x
 
     def prepare(self) -> None:
-        """Rotate the queries into their region, and append the keys and values."""
-        g, shape = self.geometry, tuple(self.token_extents().values())
+        """Append the keys and values, and rotate the queries into their region unless they can be read as they are."""
+        g, source = self.geometry, self.tensors[Slot.QUERY]
+        as_given = not (g.rotary or g.normalises) and Slot.KEY in self.tensors and self.program.held(source, exact=True)
+        self.queries: Buffer = as_given or self.regions["query"]
+        shape = (self.batch, self.sequence, g.kv_heads if as_given else g.heads, g.head_size)
 
         def stores(i: Dim) -> list[Store]:
             b, s, head, d = expr.unravel(i, shape)
@@ -212,7 +215,7 @@ class AttentionCall:
             t = scalar.as_index(self.total(b) - self.fresh(b) + scalar.dim(s), self.bound)
             real = apply("And", scalar.less(head, g.kv_heads), apply("Less", scalar.dim(s), self.fresh(b)))
             real = apply("And", real, scalar.less(d, g.row_size))
-            return [Store(self.regions["query"], i, self.new(Slot.QUERY, b, s, head, d))] + [
+            return [Store(self.queries, i, self.new(Slot.QUERY, b, s, head, d))] * (not as_given) + [
                 Store(rows.buffer, self._offset(which, b, kv, t, column), self._encoded(which, b, s, kv, column), real)
                 for which, rows in enumerate([] if g.borrows else self.caches)
             ]
@@ -220,7 +223,7 @@ class AttentionCall:
         self.program.steps.append(map_kernel("rotate and append", expr.product(shape), stores))
 
     def query(self, *at: Dim) -> Scalar:
-        return scalar.load(self.regions["query"], expr.ravel(at, tuple(self.token_extents().values())))
+        return scalar.load(self.queries, expr.ravel(at, tuple(self.token_extents().values())))
 
     def bias(self, b: Dim, h: Dim, s: Dim, t: Dim) -> Scalar:
         given, shape = self.tensors.get(Slot.BIAS), (self.batch, self.geometry.heads, self.sequence, self._longest)
@@ -246,6 +249,14 @@ class AttentionCall:
         options = {"g": g, "has_bias": "bias" in functions, "has_sink": self.has_sink}
         kernel = Kernel(template, f"{OP_TYPE} ({route})", groups, threads, functions, options=options)
         kernel.sizes = {"BATCH": self.batch, "SEQUENCE": self.sequence}
+        if route != "merge":
+            keys = expr.minimum(self.bound, self.sequence + g.window - 1) if g.window else self.bound
+            seen = expr.minimum(
+                self.bound - self.sequence // 2 * g.causal, g.window or self.bound
+            )  # by an average query
+            channels = self.batch * self.sequence * g.heads * g.head_size
+            rows = 2 * self.batch * g.kv_heads * keys * g.row_size * (self.caches[0].buffer.dtype.bitwidth // 8)
+            kernel.moved, kernel.operations = rows + channels * (g.dtype.bitwidth // 4), 4 * channels * seen
         self.program.steps.append(kernel)
         return kernel
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 
 import jinja2
@@ -17,6 +17,7 @@ from runtime.ops.routing import Target
 from runtime.ops.table import ELEMENTWISE
 from runtime.plan.kernel import Function, Kernel, Store
 from runtime.plan.scalar import Buffer, Scalar, Unsupported, kind_of
+from runtime.plan.vectorise import LANES, width_of, within_vector
 
 _KINDS = {"f": "f32", "i": "whole", "b": "bool"}
 _TYPES = {
@@ -48,6 +49,12 @@ class Launch:
     groups: Dim
     threads: int
     shared_bytes: int
+    tiled: tuple[tuple[int, int, int], ...] = ()  # for each tensor map: its binding, and that array's `tile`
+    kernel: Kernel | None = field(default=None, compare=False)
+
+    @property
+    def work(self) -> tuple[Dim, Dim]:
+        return self.kernel.work if self.kernel else (0, 0)
 
 
 @cache
@@ -104,9 +111,9 @@ class _Source:
         ]
 
     def function(self, name: str, function: Function) -> str:
-        body = _Body(self)
-        for store in function.stores:
-            body.store(store)
+        body = _Body(self, function.vectors)
+        for start in range(0, len(function.stores), lanes := LANES if function.vectors else 1):
+            body.store_run(function.stores[start : start + lanes])
         returns = None
         if function.result is not None:
             returns = "f32" if function.result.kind == "f" else "whole" if function.wide else "i32"
@@ -124,12 +131,12 @@ class _Source:
 class _Body:
     """Straight-line code in which each distinct expression is computed once."""
 
-    def __init__(self, source: _Source) -> None:
-        self._source = source
+    def __init__(self, source: _Source, vectors: bool = False) -> None:
+        self._source, self._vectors = source, vectors
         self.lines: list[str] = []
-        self._names: dict[Scalar | Atom, str] = {}
+        self._names: dict[Hashable, str] = {}
 
-    def _let(self, key: Scalar | Atom, text: str) -> str:
+    def _let(self, key: Hashable, text: str) -> str:
         name = self._names[key] = f"v{len(self.lines)}"
         self.lines.append(f"let {name} = {text};")
         return name
@@ -177,6 +184,10 @@ class _Body:
         match value.op:
             case "dim":
                 return f"whole({self.dim(value.data)})"
+            case "load" if self._vectors and (place := within_vector(*value.data)):
+                key = value.data[0], place[0]
+                vector = self._names.get(key) or self._let(key, self._vector(*key, "const "))
+                return f"{_KINDS[value.kind]}({vector}.at[{place[1]}])"
             case "load":
                 *earlier, (_, text) = self._source.element(value.data[0], self.dim(value.data[1]))
                 for inside, element in reversed(earlier):
@@ -192,8 +203,23 @@ class _Body:
         assert snippet is not None
         return snippet.format(*args)
 
-    def store(self, store: Store) -> None:
-        condition = store.condition
+    def _vector(self, buffer: Buffer, index: Dim, qualifier: str = "") -> str:
+        vector = f"Vector<{_TYPES[buffer.dtype]}, {width_of(buffer)}>"
+        return f"(({qualifier}{vector}*){self._source.binding(buffer)})[{self.dim(index)}]"
+
+    def _stored(self, store: Store) -> str:
+        value, kind = self.scalar(store.value), kind_of(store.buffer.dtype)
+        return f"{_TYPES[store.buffer.dtype]}({value if store.value.kind == kind else f'{_KINDS[kind]}({value})'})"
+
+    def store_run(self, run: Sequence[Store]) -> None:
+        """Stores to one buffer. They go as vectors where they fill those, under one condition."""
+        first, width = run[0], width_of(run[0].buffer)
+        place, condition = within_vector(first.buffer, first.offset), first.condition
+        together = all((store.offset - first.offset, store.condition) == (n, condition) for n, store in enumerate(run))
+        if len(run) > 1 and not (together and place and place[1] == 0):
+            for store in run:
+                self.store_run([store])
+            return
         if condition is not None and condition.op == "constant":
             if not condition.data:
                 return
@@ -201,16 +227,21 @@ class _Body:
         if condition is not None:
             self.lines.append(f"if ({self.scalar(condition)}) {{")
         outer = dict(self._names)
-        offset, value = self.dim(store.offset), self.scalar(store.value)
-        if store.value.kind != kind_of(store.buffer.dtype):
-            value = f"{_KINDS[kind_of(store.buffer.dtype)]}({value})"
-        pieces = [
-            (test, f"{to} = {_TYPES[store.buffer.dtype]}({value});")
-            for test, to in self._source.element(store.buffer, offset)
-        ]
-        self.lines.append(
-            pieces[0][1] if len(pieces) == 1 else " else ".join(f"if ({test}) {{ {line} }}" for test, line in pieces)
-        )
+        values = [self._stored(store) for store in run]
+        if place and len(run) > 1:
+            for start in range(0, len(run), width):
+                vector = self._vector(first.buffer, place[0] + start // width)
+                self.lines.append(f"{vector} = {{{{{', '.join(values[start : start + width])}}}}};")
+        else:
+            pieces = [
+                (test, f"{to} = {values[0]};")
+                for test, to in self._source.element(first.buffer, self.dim(first.offset))
+            ]
+            self.lines.append(
+                pieces[0][1]
+                if len(pieces) == 1
+                else " else ".join(f"if ({test}) {{ {line} }}" for test, line in pieces)
+            )
         if condition is not None:
             self.lines.append("}")
             self._names = outer
@@ -241,6 +272,7 @@ def generate(
     context = {"threads": kernel.threads, "cuda": source.cuda, "shared": declare_shared, **types, **kernel.options}
     body = _templates().get_template(kernel.template).render(context)
     written = kernel.writes()
+    tiled = tuple((slot, *array.tile) for slot, array in enumerate(kernel.arrays.values()) if array.tile)
     # WebGPU cannot bind one buffer both ways in a dispatch, and all scratch is one buffer.
     writable = tuple(buffer in written or buffer.kind == "scratch" for _, buffer, _ in source.bindings)
     text = (
@@ -248,6 +280,7 @@ def generate(
         .get_template("cuda/frame.cu" if source.cuda else "webgpu/frame.wgsl")
         .render(
             bindings=[(n, _TYPES[b.dtype], w, flag) for (n, b, w), flag in zip(source.bindings, writable, strict=True)],
+            maps=[name for name, array in kernel.arrays.items() if array.tile],
             lengths=lengths,
             sizes=sizes.lines,
             functions=functions,
@@ -259,4 +292,6 @@ def generate(
     )
     buffers = tuple(buffer for _, buffer, _ in source.bindings)
     starts = tuple(source.starts.get(name, 0) for name, _, _ in source.bindings)
-    return Launch(kernel.label, text, buffers, writable, starts, kernel.groups, kernel.threads, kernel.shared_bytes)
+    return Launch(
+        kernel.label, text, buffers, writable, starts, kernel.groups, kernel.threads, kernel.shared_bytes, tiled, kernel
+    )

@@ -15,7 +15,7 @@ from runtime.plan.product import Product
 from runtime.plan.scalar import Buffer, Scalar
 from runtime.plan.tensor import Step
 
-_MAX_PARTS, _MAX_JOINED_BUFFERS = 2, 8
+_MAX_JOINED_BUFFERS = 8
 
 
 def live_steps(steps: list[Step], outputs: Collection[Buffer]) -> list[Step]:
@@ -56,15 +56,7 @@ def _joined(first: Kernel, second: Kernel, target: Target) -> Kernel | None:
 
 
 def _rebuilt(kernel: Kernel, change: scalar.Substitution) -> tuple[Store, ...]:
-    return tuple(
-        Store(
-            store.buffer,
-            change.dim(store.offset),
-            change.scalar(store.value),
-            store.condition and change.scalar(store.condition),
-        )
-        for store in kernel.functions["element"].stores
-    )
+    return tuple(store.rebuilt(change) for store in kernel.functions["element"].stores)
 
 
 def fuse(steps: list[Step], outputs: Collection[Buffer], target: Target) -> list[Step]:
@@ -79,8 +71,8 @@ def fuse(steps: list[Step], outputs: Collection[Buffer], target: Target) -> list
         return buffer.kind == "scratch" and buffer not in outputs and len(readers[buffer]) == len(writers[buffer]) == 1
 
     moved: dict[Step, Step | None] = {}  # what runs in a step's place
-    for product in (step for step in steps if isinstance(step, Product) and not step.uses_library):
-        if is_private(product.x) and product.is_vectorised:
+    for product in (step for step in steps if isinstance(step, Product) and step.most_parts):
+        if is_private(product.x) and product.takes_norm:
             (before,) = writers[product.x]
             if isinstance(before, Kernel) and before.plain_norm and before.plain_norm.width == product.k:
                 product.x, product.norm, moved[before] = before.plain_norm.source, before.plain_norm, None
@@ -113,7 +105,7 @@ def _absorb(product: Product, kernel: Kernel, target: Target) -> bool:
     )
     stores = _rebuilt(kernel, rebuilt)
     parts = tuple(shift for shift in shifts if isinstance(shift, int) and 0 <= shift <= product.n - columns)
-    if not parts or len(parts) != len(shifts) or len(parts) > (_MAX_PARTS if product.is_matvec else 1):
+    if not parts or len(parts) != len(shifts) or len(parts) > product.most_parts:
         return False
     arguments = tuple(scalar.argument(f"a{slot}") for slot in range(len(parts)))
     product.fused, product.parts, product.columns = (

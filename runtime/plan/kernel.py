@@ -21,6 +21,10 @@ class Store:
     value: Scalar
     condition: Scalar | None = None
 
+    def rebuilt(self, change: scalar.Substitution) -> Store:
+        condition = self.condition and change.scalar(self.condition)
+        return Store(self.buffer, change.dim(self.offset), change.scalar(self.value), condition)
+
 
 @dataclass(frozen=True)
 class Function:
@@ -31,6 +35,7 @@ class Function:
     result: Scalar | None = None
     stores: tuple[Store, ...] = ()
     wide: bool = False  # an integer result keeps the backend's full width, instead of the 32 bits of an index
+    vectors: bool = False  # its stores come in runs of neighbouring elements, which may be loaded and stored together
 
     def scalars(self) -> list[Scalar]:
         found = [] if self.result is None else [self.result]
@@ -58,6 +63,7 @@ class Array:
     buffer: Buffer
     written: bool = False
     width: int = 1
+    tile: tuple[int, int] | None = None  # for the copy engine: the length of its rows, and how many make a tile
 
 
 @dataclass(eq=False)
@@ -75,6 +81,21 @@ class Kernel:
     shared_bytes: int = 0
     loop_turns: Dim = 0  # an upper bound for one invocation, where it can be large
     plain_norm: PlainNorm | None = None
+    moved: Dim | None = None  # the bytes that it must read and write, where `work` would count them wrongly
+    elements: Dim | None = None  # of a map
+    operations: Dim = 0  # of its matrix products
+
+    @property
+    def work(self) -> tuple[Dim, Dim]:
+        """Bytes and operations. Of a table that data indexes, only as much counts as the kernel has elements."""
+        values = scalar.walk(*(value for function in self.functions.values() for value in function.scalars()))
+        tables = {v.data[0] for v in values if v.op == "load" and any(s.payload for s in expr.symbols(v.data[1]))}
+        elements = self.elements or self.sizes.get("ROWS", 1) * self.sizes.get("WIDTH", self.groups)
+        moved: Dim = 0
+        for buffer in self.reads() | self.writes():
+            count = expr.minimum(buffer.count, elements) if self.elements or buffer in tables else buffer.count
+            moved += count * (buffer.dtype.bitwidth // 8)
+        return moved if self.moved is None else self.moved, self.operations
 
     def reads(self) -> set[Buffer]:
         loaded = scalar.buffers_of(*(value for function in self.functions.values() for value in function.scalars()))
@@ -99,7 +120,13 @@ def map_kernel(label: str, count: Dim, stores: Callable[[Dim], Iterable[Store]])
     """One invocation for each of `count` elements."""
     functions = {"element": writer({"i": count}, stores, kinds="")}
     return Kernel(
-        "portable/map.wgsl", label, expr.ceil_div(count, MAP_THREADS), MAP_THREADS, functions, sizes={"COUNT": count}
+        "portable/map.wgsl",
+        label,
+        expr.ceil_div(count, MAP_THREADS),
+        MAP_THREADS,
+        functions,
+        sizes={"COUNT": count},
+        elements=count,
     )
 
 
@@ -114,6 +141,10 @@ class Gemm:
     m: Dim
     n: int
     k: int
+
+    @property
+    def work(self) -> tuple[Dim, Dim]:
+        return self.x.size + self.weight.size + self.out.size, 2 * self.m * self.n * self.k
 
     def reads(self) -> set[Buffer]:
         return {self.x, self.weight}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.graph.facts import MICROSOFT, Index
 from runtime.ops.gqa import OP_TYPE, Geometry, Slot, geometry_of, routes
+from runtime.ops.routing import Target
 from runtime.plan import scalar
 from runtime.plan.attention_call import AttentionCall
 from runtime.plan.kernel import MAP_THREADS, Array, Store, reader, writer
@@ -21,11 +23,12 @@ from runtime.plan.site import Lowering, Site
 from runtime.plan.tensor import Tensor
 
 _PORTABLE_KEYS, _PORTABLE_QUERIES, _FLASH_QUERIES = 64, 32, 64
-DECODE_THREADS, DECODE_DEPTH = 256, 4
+DECODE_THREADS = 256
 
 
 def _cuda_decode(call: AttentionCall, out: Buffer, splits: int) -> None:
-    g, tiles = call.geometry, routes.decode_head_tiles(call.geometry)
+    g, target = call.geometry, call.program.target
+    tiles = routes.decode_head_tiles(g, target)
     kernel = call.kernel(
         "cuda/split_decode.cu", "split_decode", call.batch * g.kv_heads * tiles * splits, DECODE_THREADS
     )
@@ -38,15 +41,16 @@ def _cuda_decode(call: AttentionCall, out: Buffer, splits: int) -> None:
     lengths = scalar.buffers_of(*kernel.functions["total"].scalars(), *kernel.functions["fresh"].scalars())
     # The cache can be read before the previous kernel ends if no kernel of this step writes it or its lengths.
     kernel.options["early"] = not lengths and all(rows.is_state for rows in call.caches)
-    kernel.options |= {"splits": splits, "head_tiles": tiles, "lanes": _decode_lanes(g), "depth": _decode_depth(g)}
+    kernel.options |= {"splits": splits, "head_tiles": tiles, "tile": _decode_tile(g, target)}
+    kernel.options["tensor_cores"] = routes.decodes_on_tensor_cores(g, target)
 
 
-def _decode_lanes(geometry: Geometry) -> int:
-    return 1 << math.ceil(math.log2(geometry.head_size / 8))
-
-
-def _decode_depth(geometry: Geometry) -> int:
-    return max(DECODE_DEPTH * 16 // geometry.dtype.bitwidth, 1)
+def _decode_tile(geometry: Geometry, target: Target) -> int:
+    """The keys that a CUDA block has in flight: 16 for each warp, or 128 bytes for each thread."""
+    if routes.decodes_on_tensor_cores(geometry, target):
+        return DECODE_THREADS // 2
+    lanes = 1 << math.ceil(math.log2(geometry.head_size / 8))
+    return DECODE_THREADS // lanes * 64 // geometry.dtype.bitwidth
 
 
 def _portable_decode(call: AttentionCall, route: str, out: Buffer, splits: int) -> None:
@@ -67,8 +71,24 @@ def _portable_decode(call: AttentionCall, route: str, out: Buffer, splits: int) 
 def _flash(call: AttentionCall, out: Buffer) -> None:
     groups = call.batch * call.geometry.heads * expr.ceil_div(call.sequence, _FLASH_QUERIES)
     kernel = call.kernel("cuda/flash_prefill.cu", "flash_prefill", groups, 128)
-    call.with_arrays(kernel, appends=False, queries=Array(call.regions["query"]), out=Array(out, True))
+    call.with_arrays(kernel, appends=False, queries=Array(call.queries), out=Array(out, True))
     kernel.shared_bytes = routes.flash_shared_bytes(call.geometry)
+
+
+def _hopper(call: AttentionCall, out: Buffer) -> None:
+    g, (keys, stages) = call.geometry, routes.hopper_tiles(call.geometry)
+    pieces = call.batch * g.heads * expr.ceil_div(call.sequence, 128)
+    kernel = call.kernel(
+        "cuda/hopper_prefill.cu", "hopper_prefill", expr.minimum(pieces, call.program.target.multiprocessors), 384
+    )
+    call.with_arrays(
+        kernel, appends=False, queries=Array(call.queries, tile=(g.heads * g.head_size, 128)), out=Array(out, True)
+    )
+    kernel.arrays |= {name: replace(kernel.arrays[name], tile=(g.head_size, keys)) for name in ("keys", "values")}
+    extents = (call.batch, g.heads, call.sequence, call.bound)
+    b, h, s, t = (expr.index(name, size) for name, size in zip("bhst", extents, strict=True))
+    kernel.options |= {"tile_keys": keys, "stages": stages, "by_key": call.bias(b, h, s, t) is call.bias(b, h, 0, t)}
+    kernel.shared_bytes = routes.hopper_shared_bytes(g)
 
 
 def _tiled(call: AttentionCall, route: str, out: Buffer) -> None:
@@ -84,6 +104,7 @@ def _scores(call: AttentionCall) -> Tensor:
     g, program, dots = call.geometry, call.program, call.regions["scores"]
     shape, keys, teams = (call.batch, g.heads, call.sequence, call.bound), call.bound, call.batch * g.heads
     product = tiled_kernel(
+        program,
         f"{OP_TYPE} (scores)",
         (teams, call.sequence, keys, g.head_size),
         lambda team, s, d: call.query(team // g.heads, s, team % g.heads, d),
@@ -120,11 +141,14 @@ def _scores(call: AttentionCall) -> Tensor:
     return result
 
 
+_ON_TENSOR_CORES = {"flash_prefill": _flash, "hopper_prefill": _hopper}
+
+
 def _lower(site: Site) -> list[Tensor | None]:
     g, program, (batch, sequence, _) = geometry_of(site.op), site.program, site.shape
     route, total = choose_route(site, routes.ROUTES, g, sequence), site.op.values(Slot.TOTAL)[0]
     keys, alone = site.op.shape(Slot.PAST_KEY)[2] if g.evicts else total, routes.is_one_launch(route)
-    tile = _decode_depth(g) * DECODE_THREADS // _decode_lanes(g) if alone else _PORTABLE_KEYS
+    tile = _decode_tile(g, program.target) if alone else _PORTABLE_KEYS
     splits = routes.split_count(
         route, g, program.target, batch=program.bound(batch), keys=program.bound(keys), tile=tile
     )
@@ -136,8 +160,8 @@ def _lower(site: Site) -> list[Tensor | None]:
         call.prepare()
         if route.most_rows == 1:
             _portable_decode(call, route.name, out, splits)
-        elif route.name == "flash_prefill":
-            _flash(call, out)
+        elif route.name in _ON_TENSOR_CORES:
+            _ON_TENSOR_CORES[route.name](call, out)
         else:
             _tiled(call, route.name, out)
     return [result, call.present(0), call.present(1), _scores(call) if g.scores else None]

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 import onnx_ir as ir
 
 from runtime.graph import expr
-from runtime.graph.dims import Mismatch
 from runtime.graph.expr import Dim
 from runtime.graph.facts import MICROSOFT, Index, op_name
 from runtime.ops import product as contract
 from runtime.plan import scalar
 from runtime.plan.kernel import Store, writer
 from runtime.plan.product import Product, tiled_kernel
+from runtime.plan.quantised import Quantised, constants_of, quantised
 from runtime.plan.routing import choose_route, region_buffers
 from runtime.plan.scalar import Buffer, Scalar, Unsupported
 from runtime.plan.site import Lowering, Site
-from runtime.plan.tensor import Program, Tensor
-
-Weight = Buffer | Callable[[Dim, Dim], Scalar]
+from runtime.plan.tensor import Tensor
 
 
 def _weight_of(site: Site, node: ir.Node) -> np.ndarray | None:
@@ -32,42 +31,65 @@ def _weight_of(site: Site, node: ir.Node) -> np.ndarray | None:
     return array if node.attributes.get_int("transB", 0) else array.T
 
 
-def _project(site: Site, weights: Sequence[tuple[Weight, int]], k: int) -> Callable[[Index, int], Scalar]:
+def _project(site: Site, weights: Sequence[tuple[Buffer | Quantised, int]], k: int) -> Callable[[Index, int], Scalar]:
     """Multiply the first input by weights laid end to end. The result reads an index, shifted by a column."""
-    program, source = site.program, site.input(0)
+    program, source, (sample, _) = site.program, site.input(0), weights[0]
     x, rows, total = program.dense(source), source.shape[:-1], sum(n for _, n in weights)
     m, first = expr.product(rows), 0
-    geometry = contract.Geometry(source.dtype, total, k, quantised=not isinstance(weights[0][0], Buffer))
+    packing = (sample.bits, sample.words is not None) if isinstance(sample, Quantised) else (0, k % 8 == 0)
+    geometry = contract.Geometry(source.dtype, max(program.bound(m), 1), total, k, *packing)
     route, out = choose_route(site, contract.ROUTES, geometry, m), program.scratch(source.dtype, m * total)
-    region_buffers(site, contract.recipe(route, geometry))
+    splits = max(contract.split_count(geometry, program.target), 2) if route.name == "split_k" else 1
+    regions = region_buffers(site, contract.recipe(route, geometry, rows=m, splits=splits))
     for weight, n in weights:
-        program.steps.append(
-            Product(site.node.op_type, route.name, x, weight, out, m, program.bound(m), n, k, first, total)
+        if isinstance(weight, Quantised) and (unpacked := regions.get("unpacked")):
+            program.copy(Tensor((n, k), source.dtype, weight.at, label="unpack"), unpacked)
+            weight = unpacked
+        step = Product(
+            site.node.op_type, route.name, x, weight, out, m, n, k, first, total, regions.get("partials"), splits
         )
+        program.steps.append(step)
         first += n
     return lambda at, shift: scalar.load(out, expr.ravel(at[:-1], rows) * total + shift + at[-1])
 
 
+def _siblings(site: Site, size_of: Callable[[ir.Node], int | None]) -> list[ir.Node]:
+    """This node, and the later products of its input that can join it. `size_of` gives such a weight's bytes."""
+    found, source = [site.node], site.node.inputs[0]
+    assert source is not None
+    room = site.program.target.binding_bytes - (size_of(site.node) or site.program.target.binding_bytes)
+    for node in site.planner.pending_readers(source):
+        if node is not site.node and node.inputs[0] is source and (size := size_of(node)) and size <= room:
+            found.append(node)
+            room -= size
+    return found
+
+
+def _share(site: Site, widths: dict[ir.Node, int], read: Callable[[Index, int], Scalar]) -> None:
+    """Give each sibling its columns of one product. The first holds the regions for them all."""
+    choices = site.program.choices
+    for node, first in zip(widths, accumulate(widths.values(), initial=0), strict=False):
+        choices.setdefault(node.name or "", replace(choices[site.node.name or ""], regions={}))
+        site.planner.products[node] = lambda at, shift=first: read(at, shift)  # type: ignore[misc]
+
+
 def _with_weight(site: Site, own: np.ndarray) -> Tensor:
-    program, planner, dtype = site.program, site.planner, site.dtype
-    if site.node not in planner.products:
-        source = site.node.inputs[0]
-        assert source is not None
-        siblings = {site.node: own}
-        room = program.target.binding_bytes * 8 // program.target.storage(dtype).bitwidth - own.size
-        for node in planner.pending_readers(source):
-            weight = _weight_of(site, node) if node.inputs[0] is source and node is not site.node else None
-            if weight is not None and weight.shape[1] == own.shape[1] and weight.size <= room:
-                siblings[node], room = weight, room - weight.size
+    program, dtype, k = site.program, site.dtype, own.shape[1]
+
+    def size_of(node: ir.Node) -> int | None:
+        weight = _weight_of(site, node)
+        return (
+            None
+            if weight is None or weight.shape[1] != k
+            else weight.size * program.target.storage(dtype).bitwidth // 8
+        )
+
+    if site.node not in site.planner.products:
+        siblings = {node: weight for node in _siblings(site, size_of) if (weight := _weight_of(site, node)) is not None}
         blocks = [list(siblings.values())] if len(siblings) > 1 else [[rows] for rows in program.row_blocks(own, dtype)]
-        read = _project(site, [(program.constant_buffer(b, dtype), sum(map(len, b))) for b in blocks], own.shape[1])
-        first = 0
-        for node, weight in siblings.items():
-            own_choice = program.choices[site.node.name or ""]  # which holds the regions for them all
-            program.choices.setdefault(node.name or "", replace(own_choice, regions={}))
-            planner.products[node] = lambda at, shift=first: read(at, shift)  # type: ignore[misc]
-            first += len(weight)
-    return Tensor(site.shape, dtype, planner.products[site.node])
+        read = _project(site, [(program.constant_buffer(b, dtype), sum(map(len, b))) for b in blocks], k)
+        _share(site, {node: len(weight) for node, weight in siblings.items()}, read)
+    return Tensor(site.shape, dtype, site.planner.products[site.node])
 
 
 def _of_activations(site: Site, transposed: Sequence[bool] = (False, False)) -> Tensor:
@@ -91,6 +113,7 @@ def _of_activations(site: Site, transposed: Sequence[bool] = (False, False)) -> 
     result, buffer = program.result(site.shape, site.dtype)
     count = expr.product(batches)
     kernel = tiled_kernel(
+        program,
         site.node.op_type,
         (count, m, n, k),
         lambda *at: element(a, transposed[0], *at),
@@ -119,48 +142,35 @@ def _scaled(site: Site, product: Tensor, bias: Tensor | None, alpha: float = 1.0
     return site.computed(at, [product, bias]) if bias or alpha != 1 else product
 
 
-def _packed(program: Program, packed: np.ndarray, width: int) -> Callable[[Dim], Scalar]:
-    """Read unsigned fields of `width` bits from bytes, the lowest first, without expanding them."""
-    raw = packed.reshape(-1)
-    words = (np.pad(raw, (0, -raw.size % 4)) if raw.size % 4 else raw).view(np.int32)
-    table, fields = program.constant(words, ir.DataType.INT32), 32 // width
-    return lambda field: scalar.convert(scalar.bits(table.at((field // fields,)), field % fields * width, width), "f")
-
-
-def _dequantiser(site: Site, slots: tuple[int, int, int], n: int, k: int, block: int) -> Callable[[Dim, Dim], Scalar]:
-    """Element `(n, k)` of a weight quantised in blocks along `k`. `slots` hold its data, scales and zero points."""
-    program, width, blocks = site.program, site.op.attr("bits", 4), -(-k // block)
-    data, zeros = (site.planner.graph.array(site.node.inputs[s]) if site.op.has(s) else None for s in slots[::2])
-    scales = site.input(slots[1])
-    if data is None or data.dtype != np.uint8 or width not in (2, 4, 8) or (site.op.has(slots[2]) and zeros is None):
-        raise Unsupported("its weights are not constant bytes of 2, 4 or 8 bits a value")
-    row, zero_row = data.size // n * 8 // width, -(-blocks * width // 8) * 8 // width
-    zero_count = n * (zero_row * width // 8 if zeros is not None and zeros.dtype == np.uint8 else blocks)
-    if row < k or scales.count != n * blocks or (zeros is not None and zeros.size != zero_count):
-        raise Mismatch("the sizes of its weights, scales and zero points do not agree")
-    level = _packed(program, data, width)
-    packed_zero = _packed(program, zeros, width) if zeros is not None and zeros.dtype == np.uint8 else None
-
-    def element(column: Dim, depth: Dim) -> Scalar:
-        at = (column, depth // block)
-        if packed_zero is not None:
-            zero = packed_zero(column * zero_row + at[1])
-        else:
-            zero = (
-                scalar.constant(1 << (width - 1)) if zeros is None else site.input(slots[2]).reshaped(at, (n, blocks))
-            )
-        return (level(column * row + depth) - zero) * scales.reshaped(at, (n, blocks))
-
-    return element
-
-
 def _matmul_nbits(site: Site) -> Tensor:
-    op = site.op
+    op, slots = site.op, (1, 2, 3)
     if op.has(4) or op.attr("weight_prepacked", 0):
         raise Unsupported("no kernel takes g_idx or prepacked weights")
-    n, k = op.required("N"), op.required("K")
-    read = _project(site, [(_dequantiser(site, (1, 2, 3), n, k, op.required("block_size")), n)], k)
-    return _scaled(site, Tensor(site.shape, site.dtype, lambda at: read(at, 0)), site.optional(5))
+
+    def layout(node: ir.Node) -> Hashable:
+        """Equal for weights whose arrays can be laid end to end; None for one that cannot."""
+        arrays, n = constants_of(site, node, slots), node.attributes.get_int("N", 0)
+        given = [value is not None for value in (*node.inputs[1:5], None, None)[:4]]
+        if op_name(node) != op_name(site.node) or not n or given != [*(a is not None for a in arrays), False]:
+            return None
+        if any(array is not None and array.nbytes % 4 for array in arrays):
+            return None
+        names = ("K", "bits", "block_size", "weight_prepacked")
+        return (*map(node.attributes.get_int, names), *(a is not None and (a.dtype, a.size / n) for a in arrays))
+
+    def size_of(node: ir.Node) -> int | None:
+        alike = (own := layout(site.node)) is not None and layout(node) == own
+        return getattr(constants_of(site, node, slots)[0], "nbytes", None) if alike else None
+
+    if site.node not in site.planner.products:
+        widths = {node: node.attributes.get_int("N") or op.required("N") for node in _siblings(site, size_of)}
+        n, k = sum(widths.values()), op.required("K")
+        _share(
+            site,
+            widths,
+            _project(site, [(quantised(site, list(widths), slots, n, k, op.required("block_size")), n)], k),
+        )
+    return _scaled(site, Tensor(site.shape, site.dtype, site.planner.products[site.node]), site.optional(5))
 
 
 def _gather_quantized(site: Site) -> Tensor:
@@ -171,7 +181,7 @@ def _gather_quantized(site: Site) -> Tensor:
     )
     if not plain or not isinstance(rows, int) or not isinstance(width, int):
         raise Unsupported("no kernel gathers other than whole rows of a matrix")
-    element = _dequantiser(site, (0, 2, 3), rows, width, op.attr("block_size", 128))
+    element = quantised(site, [site.node], (0, 2, 3), rows, width, op.attr("block_size", 128))
     return site.computed(lambda at: element(site.program.index(picks.at(at[:-1]), rows, site.node), at[-1]), [picks])
 
 

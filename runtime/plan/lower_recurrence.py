@@ -194,8 +194,10 @@ def _recurrent(call: _Call, out: Buffer, past: Buffer | None, present: Buffer, u
     program.steps.append(kernel)
 
 
-def _chunked(call: _Call, out: Buffer, past: Buffer | None, present: Buffer, regions: dict[str, Buffer]) -> None:
-    g, label = call.geometry, f"{OP_TYPE} (chunked)"
+def _chunked(
+    call: _Call, route: str, out: Buffer, past: Buffer | None, present: Buffer, regions: dict[str, Buffer]
+) -> None:
+    g, label = call.geometry, f"{OP_TYPE} ({route})"
     rows = {
         plural: Array(call.program.dense(call.tensors[name]))
         for plural, name in (("queries", "query"), ("keys", "key"))
@@ -207,11 +209,18 @@ def _chunked(call: _Call, out: Buffer, past: Buffer | None, present: Buffer, reg
     solve.arrays = rows | {name: Array(buffer, True) for name, buffer in regions.items()}
     solve.sizes, solve.options, solve.shared_bytes = {"CHUNKS": chunks}, {"g": g}, 2 * routes.chunk_tile_bytes(g)
     groups = call.requests * g.heads * expr.ceil_div(g.value_size, _SCAN_COLUMNS)
-    scan = Kernel(
-        "cuda/delta_chunk_scan.cu", label, groups, 128, call.readers("value") | {"put": call.output_writer(out)}
-    )
-    scan.arrays = rows | {name: Array(buffer) for name, buffer in regions.items()}
-    scan.options, scan.shared_bytes = {"g": g}, routes.scan_shared_bytes(g)
+    arrays = rows | {name: Array(buffer) for name, buffer in regions.items()}
+    if route == "hopper_chunked":
+        arrays |= {"values": Array(call.program.dense(call.tensors["value"])), "out": Array(out, True)}
+        scan = Kernel(
+            "cuda/delta_hopper_scan.cu", label, groups, 256, call.readers(), shared_bytes=routes.hopper_shared_bytes(g)
+        )
+    else:
+        functions = call.readers("value") | {"put": call.output_writer(out)}
+        scan = Kernel(
+            "cuda/delta_chunk_scan.cu", label, groups, 128, functions, shared_bytes=routes.scan_shared_bytes(g)
+        )
+    scan.arrays, scan.options = arrays, {"g": g}
     _with_state(scan, past, present, vectors=False)
     call.program.steps += [solve, scan]
 
@@ -230,7 +239,7 @@ def _lower(site: Site) -> list[Tensor | None]:
         past = program.dense(site.input(Slot.STATE))
     recipe = routes.recipe(route, geometry, batch=call.requests, sequence=call.longest, tokens=call.count)
     if regions := region_buffers(site, recipe):
-        _chunked(call, out, past, present, regions)
+        _chunked(call, route.name, out, past, present, regions)
     else:
         _recurrent(call, out, past, present, update)
     return [result, state, captured]

@@ -139,6 +139,11 @@ def _attend(
             main.functions[name] = _rows(call, which, as_dense.kv_heads // g.kv_heads, addresses=fast)
         if program.can_bind(main):
             break
+    row_bytes = g.kv_heads * g.head_size * g.cache_dtype.bitwidth // (8 if _values_are_keys(call) else 4)
+    main.moved = (
+        expr.minimum(call.tokens * most, call.batch * (call.capacity + call.auxiliary)) * row_bytes + 2 * out.size
+    )
+    main.operations = 4 * expr.product(shape) * most
     program.steps.append(main)
     if partials:
         groups = expr.ceil_div(expr.product(shape), MAP_THREADS)

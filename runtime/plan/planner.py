@@ -34,10 +34,11 @@ from runtime.plan.codegen import STORABLE, Launch, generate
 from runtime.plan.fusion import fuse, live_steps, merge_maps
 from runtime.plan.graph import Graph
 from runtime.plan.kernel import Gemm, Kernel
-from runtime.plan.product import Product, choose_kernel
+from runtime.plan.product import Product, kernels_of
 from runtime.plan.scalar import Buffer, Scalar, Unsupported
 from runtime.plan.site import Site
 from runtime.plan.tensor import Choice, Program, RangeCheck, Tensor
+from runtime.plan.vectorise import widened
 
 LENGTHS = "lengths"  # the key of the buffer that holds the symbols' values
 LOWERINGS = {
@@ -163,12 +164,14 @@ class Planner:
         program, target = self.program, self.program.target
         slots = {name: slot for slot, name in enumerate(program.limits)}
         kernels: list[Kernel | Gemm] = []
-        for step in merge_maps(fuse(live_steps(program.steps, outputs), outputs, target), target):
-            kernel = choose_kernel(step, target) if isinstance(step, Product) else step
+        steps = merge_maps(fuse(live_steps(program.steps, outputs), outputs, target), target)
+        for kernel in (
+            k for step in steps for k in (kernels_of(step, program) if isinstance(step, Product) else [step])
+        ):
             assert isinstance(kernel, Kernel | Gemm)
             if isinstance(kernel, Kernel) and program.bound(kernel.loop_turns) > target.loop_turns:
                 raise Unsupported(f"{kernel.label} would loop for longer than this adapter allows")
-            kernels.append(kernel)
+            kernels.append(widened(kernel, program) if isinstance(kernel, Kernel) else kernel)
         launches = [
             generate(k, target, slots, self.lengths, self._size, {}) if isinstance(k, Kernel) else k for k in kernels
         ]

@@ -1,4 +1,4 @@
-"""A product of activations with a weight, and the choice of its kernel."""
+"""A product of activations with a weight, and the kernels of each of its routes."""
 
 from __future__ import annotations
 
@@ -7,50 +7,55 @@ from dataclasses import dataclass
 
 from runtime.graph import expr
 from runtime.graph.expr import Dim
+from runtime.ops.product import tile_shape
 from runtime.ops.routing import Target
 from runtime.plan import scalar
-from runtime.plan.kernel import Array, Function, Gemm, Kernel, PlainNorm, Store, reader, writer
+from runtime.plan.kernel import MAP_THREADS, Array, Function, Gemm, Kernel, PlainNorm, Store, reader, writer
+from runtime.plan.quantised import Quantised
 from runtime.plan.scalar import Buffer, Scalar
-
-TILE = 64
+from runtime.plan.tensor import Program
 
 
 @dataclass(eq=False)
 class Product:
     """Columns `first .. first + n` of `out[m, stride]` are `x[m, k] @ weight[n, k].T`.
 
-    The weight is a buffer, or a function of `(n, k)` that unpacks it. After fusion, `finish` receives the products at
-    columns `column + parts[0]`, `column + parts[1]`, ... for each of `columns` columns, and `norm` is applied to `x`.
+    After fusion, `finish` receives the products at columns `column + parts[0]`, `column + parts[1]`, ... for each of
+    `columns` columns, and `norm` is applied to `x`.
     """
 
     label: str
     route: str
     x: Buffer
-    weight: Buffer | Callable[[Dim, Dim], Scalar]
+    weight: Buffer | Quantised
     out: Buffer
     m: Dim
-    most_rows: int
     n: int
     k: int
     first: int
     stride: int
+    partials: Buffer | None = None
+    splits: int = 1
     fused: Function | None = None
     parts: tuple[int, ...] = (0,)
     columns: int | None = None
     norm: PlainNorm | None = None
 
     @property
-    def is_matvec(self) -> bool:
-        return self.route == "matvec"
+    def vectors(self) -> Buffer | None:
+        """The weight's buffer, if a matrix-vector kernel can read it 16 bytes at a time."""
+        return self.weight.words if isinstance(self.weight, Quantised) else self.weight if self.k % 8 == 0 else None
 
     @property
-    def is_vectorised(self) -> bool:
-        dense = isinstance(self.weight, Buffer) and self.weight.dtype == self.x.dtype
-        return self.is_matvec and dense and self.k % 8 == 0
+    def takes_norm(self) -> bool:
+        return self.route == "matvec" and self.vectors is not None
 
     @property
-    def uses_library(self) -> bool:
-        return self.route == "cublas"
+    def most_parts(self) -> int:
+        return {"cublas": 0, "tiled": 1}.get(self.route, 2)
+
+    def x_at(self, row: Dim, k: Dim) -> Scalar:
+        return scalar.load(self.x, row * self.k + k)
 
     def weight_at(self, n: Dim, k: Dim) -> Scalar:
         return scalar.load(self.weight, n * self.k + k) if isinstance(self.weight, Buffer) else self.weight(n, k)
@@ -62,65 +67,114 @@ class Product:
         )
 
     def reads(self) -> set[Buffer]:
-        return {self.x} | scalar.buffers_of(*self.finish().scalars())
+        return {self.x} | scalar.buffers_of(
+            self.weight_at(expr.index("n", self.n), expr.index("k", self.k)), *self.finish().scalars()
+        )
 
     def writes(self) -> set[Buffer]:
         return {store.buffer for store in self.finish().stores}
 
 
-def choose_kernel(product: Product, target: Target) -> Kernel | Gemm:
-    if product.uses_library:
-        assert isinstance(product.weight, Buffer)
-        return Gemm(
-            f"{product.label} (cublas)", product.x, product.weight, product.out, product.m, product.n, product.k
-        )
-    columns = product.columns or product.n
-    if not product.is_matvec:
-        return tiled_kernel(
-            product.label,
-            (1, product.m, columns, product.k),
-            lambda _, row, k: scalar.load(product.x, row * product.k + k),
-            lambda _, k, column: product.weight_at(column + product.parts[0], k),
-            product.finish(),
-        )
-    kernel = Kernel("portable/matvec.wgsl", f"{product.label} (matvec)", 0, 256, {"finish": product.finish()})
-    kernel.sizes = {"M": product.m}
-    kernel.options = {"most_rows": product.most_rows, "columns": columns, "k": product.k, "parts": product.parts}
-    kernel.options |= {"epsilon": product.norm.epsilon if product.norm else None, "vector": product.is_vectorised}
-    if product.is_vectorised:
-        assert isinstance(product.weight, Buffer)
-        buffers = {"x": product.x, "weight": product.weight, **({"gain": product.norm.gain} if product.norm else {})}
-        kernel.arrays = {name: Array(buffer, width=4) for name, buffer in buffers.items()}
+def kernels_of(product: Product, program: Program) -> list[Kernel | Gemm]:
+    p = product
+    if p.route == "cublas":
+        assert isinstance(p.weight, Buffer)
+        return [Gemm(f"{p.label} (cublas)", p.x, p.weight, p.out, p.m, p.n, p.k)]
+    return [_matvec(p, program)] if "matvec" in p.route else [*_tiled(p, program)]
+
+
+def _matvec(p: Product, program: Program) -> Kernel:
+    target, columns, rows, quantised = (
+        program.target,
+        p.columns or p.n,
+        program.bound(p.m),
+        isinstance(p.weight, Quantised),
+    )
+    kernel = Kernel("portable/matvec.wgsl", f"{p.label} ({p.route})", 0, 256, {"finish": p.finish()}, sizes={"M": p.m})
+    kernel.options = {"most_rows": rows, "columns": columns, "k": p.k, "parts": p.parts, "shuffles": target.subgroups}
+    kernel.options |= {"epsilon": p.norm.epsilon if p.norm else None, "bits": 0}
+    extents, step = {"column": p.n, "k": p.k}, 1
+    if p.vectors is None:
+        kernel.functions |= {"x": reader({"row": p.m, "k": p.k}, p.x_at), "weight": reader(extents, p.weight_at)}
     else:
-        kernel.functions["x"] = reader(
-            {"row": product.m, "k": product.k}, lambda row, k: scalar.load(product.x, row * product.k + k)
-        )
-        kernel.functions["weight"] = reader({"column": product.n, "k": product.k}, product.weight_at)
-    if product.is_vectorised and target.backend == "cuda":
-        kernel.template = "cuda/matvec.cu"
-        kernel.threads, lanes, loads, each = cuda_matvec_shape(product, target)
-        kernel.options |= {"loads": loads, "each": each}
+        buffers = {"x": p.x, "weight": p.vectors, **({"gain": p.norm.gain} if p.norm else {})}
+        kernel.arrays, step = {name: Array(buffer, width=4) for name, buffer in buffers.items()}, 4
+        if isinstance(p.weight, Quantised):
+            kernel.functions |= {"scale": reader(extents, p.weight.scale), "zero": reader(extents, p.weight.zero)}
+            kernel.options["bits"], step = p.weight.bits, 128 // p.weight.bits
+    if p.route == "tensor_matvec":
+        _shape_for_tensor_cores(kernel, p, target)
+    elif p.vectors is not None and target.backend == "cuda" and not quantised:
+        _shape_for_cuda(kernel, p, target)
     else:
-        lanes, each = (64 if product.k >= 2048 else 32 if product.k >= 256 else 8), 1
-    kernel.options["lanes"], kernel.loop_turns = lanes, product.k // lanes + lanes * product.most_rows
-    kernel.groups = expr.ceil_div(columns, kernel.threads // lanes * each)
+        chunks, each = p.k // step, 2 if quantised and len(p.parts) == 1 and rows <= 2 else 1
+        wanted = chunks // (1 if quantised else 4)
+        lanes = next(lanes for lanes in (128, 64, 32, 16, 8) if lanes <= max(wanted, 8))
+        while lanes > 32 and columns // each * lanes > 4096 * target.multiprocessors:
+            lanes //= 2
+        kernel.options |= {
+            "lanes": lanes,
+            "each": each,
+            "step": step,
+            "unroll": 1 if quantised else min(-(-chunks // lanes), 4),
+        }
+        kernel.groups, kernel.loop_turns = expr.ceil_div(columns, kernel.threads // lanes * each), chunks // lanes + 1
     return kernel
 
 
-def cuda_matvec_shape(product: Product, target: Target) -> tuple[int, int, int, int]:
-    """Threads of a block, threads of a column, 16-byte loads that each has in flight per column, and its columns."""
-    chunks = product.k * product.x.dtype.bitwidth // 128
+def _shape_for_cuda(kernel: Kernel, p: Product, target: Target) -> None:
+    """Threads of a column, the 16-byte loads that each has in flight for a column, and its columns."""
+    chunks, rows, columns = p.k * p.x.dtype.bitwidth // 128, kernel.options["most_rows"], p.columns or p.n
     # One row is fastest spread as thinly as it goes. Several rows pay for their reductions, so a thread takes more.
-    wanted, in_flight = (1, 2) if product.most_rows == 1 else (4, 8)
+    wanted, in_flight = (1, 2) if rows == 1 else (4, 8)
     lanes = next((lanes for lanes in (32, 64, 128) if lanes * wanted >= chunks), 256)
-    loads, threads = min(-(-chunks // lanes), 8 // len(product.parts)), 256
-    each = max(min(in_flight // (loads * len(product.parts)), 32 // product.most_rows, 4), 1)
-    while each > 1 and (product.columns or product.n) * lanes < each * threads * 2 * target.multiprocessors:
+    loads = min(-(-chunks // lanes), 8 // len(p.parts))
+    each = max(min(in_flight // (loads * len(p.parts)), 32 // rows, 4), 1)
+    while each > 1 and columns * lanes < each * kernel.threads * 2 * target.multiprocessors:
         each //= 2
-    return threads, lanes, loads, each
+    kernel.template, kernel.groups = "cuda/matvec.cu", expr.ceil_div(columns, kernel.threads // lanes * each)
+    kernel.options |= {"lanes": lanes, "loads": loads, "each": each}
+
+
+def _shape_for_tensor_cores(kernel: Kernel, p: Product, target: Target) -> None:
+    """The fewer the blocks, the more warps share `k` in each."""
+    bits, blocks = kernel.options["bits"] or 16, -(-(p.columns or p.n) * len(p.parts) // 16)
+    rounds = -(-p.k * bits // 512)  # in which a warp reads 64 bytes of each column
+    warps = min(16 if blocks < 2 * target.multiprocessors else 8 if blocks < 8 * target.multiprocessors else 4, rounds)
+    kernel.template, kernel.groups, kernel.threads = "cuda/tensor_matvec.cu", blocks, 32 * warps
+    kernel.options |= {"bits": bits, "loads": min(-(-rounds // warps), 4 if bits < 16 else 8)}
+
+
+def _tiled(p: Product, program: Program) -> list[Kernel]:
+    """With `partials`, slices of `k` are multiplied apart. A second kernel sums them in order, and finishes."""
+    columns, shift, finish, partials = p.columns or p.n, p.parts[0], p.finish(), p.partials
+    if partials is not None:
+        columns, shift = p.n, 0
+        finish = writer({"row": p.splits * p.m, "column": p.n}, lambda row, n, x: [Store(partials, row * p.n + n, x)])
+    extents = (p.splits, p.m, columns, p.k)
+    kernel = tiled_kernel(
+        program, p.label, extents, lambda _, *at: p.x_at(*at), lambda _, k, n: p.weight_at(n + shift, k), finish
+    )
+    kernel.label, kernel.options["splits"], kernel.options["shift"] = f"{p.label} ({p.route})", p.splits, shift
+    for name, buffer in (("left", p.x), ("right", p.weight)):
+        if isinstance(buffer, Buffer) and p.k % 4 == 0 and program.bound(buffer.size) <= program.target.binding_bytes:
+            kernel.arrays[f"{name}_rows"] = Array(buffer, width=4)
+            del kernel.functions[name]
+    kernel.options["in_vectors"], kernel.operations = list(kernel.arrays), 2 * p.m * columns * p.k
+    if partials is None:
+        return [kernel]
+    columns = p.columns or p.n
+    partial = reader({"row": p.splits * p.m, "column": p.n}, lambda row, n: scalar.load(partials, row * p.n + n))
+    total = Kernel(
+        "portable/split_sum.wgsl", f"{p.label} (sum of splits)", expr.ceil_div(p.m * columns, MAP_THREADS), MAP_THREADS
+    )
+    total.functions, total.sizes = {"sliced": partial, "finish": p.finish()}, {"M": p.m}
+    total.options = {"columns": columns, "splits": p.splits, "parts": p.parts}
+    return [kernel, total]
 
 
 def tiled_kernel(
+    program: Program,
     label: str,
     extents: tuple[Dim, Dim, Dim, Dim],
     left: Callable[[Dim, Dim, Dim], Scalar],
@@ -134,6 +188,9 @@ def tiled_kernel(
         "right": reader({"batch": batch, "k": k, "column": n}, right),
         "finish": finish,
     }
-    groups = batch * expr.ceil_div(m, TILE) * expr.ceil_div(n, TILE)
-    sizes = {"M": m, "N": n, "K": k}
-    return Kernel("portable/matmul.wgsl", f"{label} (tiled)", groups, 256, functions, sizes=sizes, loop_turns=k // 2)
+    height, width = tile_shape(program.bound(m), program.bound(n), program.target)
+    groups = batch * expr.ceil_div(m, height) * expr.ceil_div(n, width)
+    kernel = Kernel("portable/matmul.wgsl", f"{label} (tiled)", groups, min(height * width // 16, 256), functions)
+    kernel.sizes, kernel.loop_turns, kernel.operations = {"M": m, "N": n, "K": k}, k // 2, 2 * batch * m * n * k
+    kernel.options = {"height": height, "width": width, "splits": 1, "in_vectors": ()}
+    return kernel

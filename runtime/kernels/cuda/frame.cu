@@ -4,9 +4,10 @@
 #define workgroupBarrier __syncthreads
 #define storageBarrier __syncthreads
 #define subgroupShuffleXor(value, distance) __shfl_xor_sync(~0u, value, distance)
-#define vec4f make_float4
+#define vec4f(...) make_float4(__VA_ARGS__)
 #define DEVICE __device__ __forceinline__
 typedef float f32;
+typedef float4 vec4f;
 typedef int i32;
 typedef unsigned u32;
 typedef long long whole;
@@ -45,11 +46,24 @@ DEVICE f32 round_to_f8(f32 x) {
 }
 struct f8 {
   u8 bits;
+  f8() = default;
   DEVICE explicit f8(f32 x) { const u32 word = to_bits(round_to_f8(x) * 0x1p-120f); bits = (word >> 24 & 0x80u) | (word >> 20 & 0x7fu); }
   DEVICE explicit operator f32() const {
     return (bits & 0x7fu) == 0x7fu ? from_bits(0x7fc00000u) : from_bits((bits & 0x80u) << 24 | (bits & 0x7fu) << 20) * 0x1p120f;
   }
 };
+
+template <class T, int WIDTH> struct __align__(sizeof(T) * WIDTH) Vector { T at[WIDTH]; };
+struct __align__(64) TensorMap { unsigned char opaque[128]; };
+
+template <class T> DEVICE vec4f quad(const T* array, int index) {
+  const Vector<T, 4> four = ((const Vector<T, 4>*)array)[index];
+  return vec4f(f32(four.at[0]), f32(four.at[1]), f32(four.at[2]), f32(four.at[3]));
+}
+DEVICE vec4f operator*(f32 a, vec4f b) { return vec4f(a * b.x, a * b.y, a * b.z, a * b.w); }
+DEVICE vec4f operator*(vec4f a, vec4f b) { return vec4f(a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w); }
+DEVICE void operator+=(vec4f& a, vec4f b) { a.x += b.x, a.y += b.y, a.z += b.z, a.w += b.w; }
+DEVICE f32 dot(vec4f a, vec4f b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
 
 // The numbers in one 16-byte load.
 template <class T> DEVICE void unpack(uint4 raw, f32* numbers) {
@@ -95,8 +109,9 @@ DEVICE void let_next_kernel_start() {
 #endif
 }
 
-extern "C" __global__ void __launch_bounds__({{ threads }}) kernel(
+extern "C" __global__ void __launch_bounds__({{ threads }}{{ ", 1" if maps else "" }}) kernel(
 {%- for name, type, width, writable in bindings %}{{ "" if writable else "const " }}{{ type }}* {{ name }}{{ "" if loop.last else ", " }}{% endfor -%}
+{%- for name in maps %}, const __grid_constant__ TensorMap {{ name }}_map{% endfor -%}
 ) {
   let_next_kernel_start();
   const int group = blockIdx.x, thread = threadIdx.x;

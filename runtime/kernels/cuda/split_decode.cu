@@ -1,17 +1,16 @@
 // One new token a request: rotates it, appends it, and attends, in one launch and in float32.
 // keys and values are [batch, kv heads, capacity, D], and out is [batch, heads, D]. A block owns every SPLITS-th tile
-// of one key head and reads it once for up to four query heads; LANES threads own a key, eight channels each.
+// of one key head and reads it once for HEADS query heads.
 // partials is [batch, heads, SPLITS, D + 2]. The block that finishes last joins them, always in the same order.
-{% from "portable/macros.wgsl" import score, first_key, HIDDEN, FLOOR %}
+{% from "portable/macros.wgsl" import first_key, FLOOR %}
+{% import "cuda/decode_tensor_cores.cu" if tensor_cores else "cuda/decode_lanes.cu" as way %}
   using T = {{ keys_type }};
   constexpr int D = {{ g.head_size }}, GROUP = {{ g.group }}, HEAD_TILES = {{ head_tiles }}, HEADS = (GROUP + HEAD_TILES - 1) / HEAD_TILES;
-  constexpr int THREADS = {{ threads }}, LANES = {{ lanes }}, DEPTH = {{ depth }}, SPLITS = {{ splits }};
-  constexpr int PASS = THREADS / LANES, TILE = PASS * DEPTH, WORDS = sizeof(T) / 2, WARPS = THREADS / 32;
+  constexpr int THREADS = {{ threads }}, WARPS = THREADS / 32, TILE = {{ tile }}, SPLITS = {{ splits }};
   if (group >= GROUPS) return;
   const int split = group % SPLITS, team = group / SPLITS, head_tile = team % HEAD_TILES;
   const int kv = team / HEAD_TILES % {{ g.kv_heads }}, b = team / (HEAD_TILES * {{ g.kv_heads }});
   const int first_head = kv * GROUP + head_tile * HEADS, heads = min(HEADS, GROUP - head_tile * HEADS);
-  const int channel = thread % LANES * 8, slot = thread / LANES;
   auto* const key_rows = keys + size_t(b * {{ g.kv_heads }} + kv) * KEY_CAPACITY * D;
   auto* const value_rows = values + size_t(b * {{ g.kv_heads }} + kv) * VALUE_CAPACITY * D;
 {% if not early %}
@@ -21,20 +20,7 @@
   const int used = max(min((length - low + TILE - 1) / TILE, SPLITS), 1);
   if (split >= used) return;
 
-  uint4 k[DEPTH][WORDS], v[DEPTH][WORDS];
-  auto request = [&](int start) {
-#pragma unroll
-    for (int pass = 0; pass < DEPTH; pass++)
-#pragma unroll
-      for (int word = 0; word < WORDS; word++) {
-        const int t = start + pass * PASS + slot;
-        k[pass][word] = v[pass][word] = make_uint4(0, 0, 0, 0);
-        if (t < stored && channel < D) {
-          k[pass][word] = __ldcg((const uint4*)(key_rows + t * D + channel) + word);
-          v[pass][word] = __ldcg((const uint4*)(value_rows + t * D + channel) + word);
-        }
-      }
-  };
+{{ way.requests(keys_type) }}
   request(low + split * TILE);
 {% if early %}
   wait_for_inputs();
@@ -56,79 +42,8 @@
   }
   __syncthreads();
 
-  f32 q[HEADS][8], sums[HEADS][8] = {}, peak[HEADS], mass[HEADS] = {};
-#pragma unroll
-  for (int head = 0; head < HEADS; head++) {
-    peak[head] = {{ FLOOR }};
-#pragma unroll
-    for (int i = 0; i < 8; i++) q[head][i] = channel < D ? queries[head][channel + i] : 0.0f;
-  }
-  for (int start = low + split * TILE; start < length;) {
-    f32 scores[DEPTH][HEADS], numbers[8];
-#pragma unroll
-    for (int pass = 0; pass < DEPTH; pass++) {
-      const int t = start + pass * PASS + slot;
-#pragma unroll
-      for (int word = 0; word < WORDS; word++) {
-        if (t == stored && t < length && channel < D) {
-          k[pass][word] = ((const uint4*)(newest[0] + channel))[word];
-          v[pass][word] = ((const uint4*)(newest[1] + channel))[word];
-        }
-        unpack<T>(k[pass][word], numbers + 4 * word);
-      }
-#pragma unroll
-      for (int head = 0; head < HEADS; head++) {
-        f32 dot = 0.0f;
-#pragma unroll
-        for (int i = 0; i < 8; i++) dot += q[head][i] * numbers[i];
-#pragma unroll
-        for (int distance = LANES / 2; distance; distance /= 2) dot += __shfl_xor_sync(~0u, dot, distance);
-        scores[pass][head] = t < length ? {{ score("dot", g, has_bias, "b, first_head + min(head, heads - 1), 0, t") }} : {{ HIDDEN }};
-      }
-    }
-#pragma unroll
-    for (int head = 0; head < HEADS; head++) {
-      f32 higher = peak[head];
-#pragma unroll
-      for (int pass = 0; pass < DEPTH; pass++) higher = max(higher, scores[pass][head]);
-      const f32 factor = __expf(peak[head] - higher);
-      peak[head] = higher, mass[head] *= factor;
-#pragma unroll
-      for (int i = 0; i < 8; i++) sums[head][i] *= factor;
-    }
-#pragma unroll
-    for (int pass = 0; pass < DEPTH; pass++) {
-#pragma unroll
-      for (int word = 0; word < WORDS; word++) unpack<T>(v[pass][word], numbers + 4 * word);
-#pragma unroll
-      for (int head = 0; head < HEADS; head++) {
-        const f32 weight = __expf(scores[pass][head] - peak[head]);
-        mass[head] += weight;
-#pragma unroll
-        for (int i = 0; i < 8; i++) sums[head][i] += weight * numbers[i];
-      }
-    }
-    start += SPLITS * TILE;
-    if (start < length) request(start);
-  }
-
   __shared__ f32 warps[WARPS][HEADS][D + 2];
-#pragma unroll
-  for (int head = 0; head < HEADS; head++) {
-    f32 higher = peak[head];
-#pragma unroll
-    for (int distance = LANES; distance < 32; distance *= 2) higher = max(higher, __shfl_xor_sync(~0u, higher, distance));
-    const f32 factor = __expf(peak[head] - higher);
-    f32* const row = warps[thread / 32][head];
-#pragma unroll
-    for (int i = 0; i < 9; i++) {
-      f32 sum = factor * (i < 8 ? sums[head][i % 8] : mass[head]);
-#pragma unroll
-      for (int distance = LANES; distance < 32; distance *= 2) sum += __shfl_xor_sync(~0u, sum, distance);
-      if (i < 8 && thread % 32 < LANES && channel < D) row[channel + i] = sum;
-      if (i == 8 && thread % 32 == 0) row[D] = higher, row[D + 1] = sum;
-    }
-  }
+{{ way.attend(g, has_bias) }}
   __syncthreads();
 
   auto put = [&](int head, int d, f32 sum, f32 greatest, f32 weight) {

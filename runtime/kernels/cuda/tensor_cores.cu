@@ -30,12 +30,13 @@
 {% endfor %}
   // Adds a 16 x 16 by 16 x 16 product to two neighbouring sums. load_right reads a tile whose rows are the result's
   // columns, and load_right_transposed one whose rows are summed over.
-  auto multiply = [](f32 (*sums)[4], const u32* left, const u32* right) {
-#pragma unroll
-    for (int i = 0; i < 2; i++)
-      asm("mma.sync.aligned.m16n8k16.row.col.f32.{{ type }}.{{ type }}.f32 { %0, %1, %2, %3}, { %4, %5, %6, %7}, { %8, %9}, { %0, %1, %2, %3};"
-          : "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
-          : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[2 * i]), "r"(right[2 * i + 1]));
+  auto multiply_half = [](f32* sums, const u32* left, u32 first, u32 second) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.{{ type }}.{{ type }}.f32 { %0, %1, %2, %3}, { %4, %5, %6, %7}, { %8, %9}, { %0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(first), "r"(second));
+  };
+  auto multiply = [&](f32 (*sums)[4], const u32* left, const u32* right) {
+    multiply_half(sums[0], left, right[0], right[1]), multiply_half(sums[1], left, right[2], right[3]);
   };
   auto pack = [](f32 low, f32 high) {
     u32 pair;

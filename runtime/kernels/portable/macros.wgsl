@@ -42,3 +42,8 @@
 {% macro first_key(g, position) -%}
   {{ "max(%s - %d, 0)" % (position, g.window - 1) if g.window is not none else "0" }}
 {%- endmacro %}
+
+{# Vector `index` of an array that is bound in vectors of four, as float32. #}
+{% macro quad(array, index, cuda) -%}
+  {{ ("quad(%s, %s)" if cuda else "vec4f(%s[%s])") % (array, index) }}
+{%- endmacro %}

@@ -38,7 +38,22 @@ def _chunked(geometry: Geometry, target: Target) -> str | None:
     return next((reason for reason, applies in obstacles.items() if applies), _in_registers(geometry, target))
 
 
+def hopper_shared_bytes(geometry: Geometry) -> int:
+    """Three stages, each with queries, keys, the two triangles, values and factors; two results; room to align."""
+    return 3 * (256 * (-(-geometry.key_size // 64) * 64) + 3 * 8192 + 1024) + 2 * 8192 + 1024
+
+
+def _hopper(geometry: Geometry, target: Target) -> str | None:
+    if reason := _chunked(geometry, target):
+        return reason
+    if target.architecture != 90:
+        return "needs compute capability 9.0"
+    fits = geometry.key_size <= 128 and geometry.value_size % 8 == 0
+    return None if fits else "needs key heads of up to 128, and value heads that are a multiple of 8"
+
+
 ROUTES: tuple[Route[Geometry], ...] = (
+    Route("hopper_chunked", "cuda", _hopper, least_rows=17, hungry=True),
     Route("chunked", "cuda", _chunked, least_rows=17, hungry=True),
     Route("recurrent", "cuda", obstacle=_in_registers),
     Route("recurrent", "webgpu", obstacle=_in_registers),
@@ -49,7 +64,7 @@ def recipe(
     route: Route[Geometry], geometry: Geometry, *, batch: Dim, sequence: Dim, tokens: Dim | None = None
 ) -> list[Region]:
     """`tokens` is their total, where requests differ in length."""
-    if route.name != "chunked":
+    if route.name == "recurrent":
         return []
     chunks = ((batch * sequence if tokens is None else tokens) // CHUNK + batch) * geometry.heads
     return [

@@ -9,7 +9,6 @@ from runtime.ops.gqa.geometry import Geometry
 from runtime.ops.routing import Region, Route, Target
 
 MAX_SPLITS = 64
-_DECODE_HEADS = 4  # heads of a group that one CUDA block keeps in registers
 WORKGROUP_BYTES = 16 << 10
 NORMED, STAGED = ("normed_query", "normed_key"), ("staged_keys", "staged_values")
 _LEAST_TILE = 32
@@ -21,8 +20,25 @@ def flash_shared_bytes(geometry: Geometry) -> int:
     return 3 * 64 * (2 * (-(-geometry.head_size // 16) * 16) + 16)
 
 
-def decode_head_tiles(geometry: Geometry) -> int:
-    return -(-geometry.group // _DECODE_HEADS)
+def hopper_tiles(geometry: Geometry) -> tuple[int, int]:
+    """The keys of a tile, and the pairs of tiles in the ring."""
+    return (64, 2) if geometry.head_size > 128 else (128, 2 if geometry.head_size == 128 else 4)
+
+
+def hopper_shared_bytes(geometry: Geometry) -> int:
+    """128 queries and the ring, with room to align them and for the barriers."""
+    keys, stages = hopper_tiles(geometry)
+    return 2 * geometry.head_size * (128 + 2 * stages * keys) + 1280
+
+
+def decodes_on_tensor_cores(geometry: Geometry, target: Target) -> bool:
+    return geometry.dtype.bitwidth == 16 and target.architecture >= 80 and geometry.head_size % 64 == 0
+
+
+def decode_head_tiles(geometry: Geometry, target: Target | None = None) -> int:
+    """The CUDA blocks that share a group's heads. Without a device, the most on any."""
+    wide = target is not None and decodes_on_tensor_cores(geometry, target) and geometry.head_size <= 128
+    return -(-geometry.group // (8 if wide else 4))
 
 
 def _vector_heads(geometry: Geometry, _target: Target) -> str | None:
@@ -43,6 +59,15 @@ def _flash(geometry: Geometry, target: Target) -> str | None:
     return _vector_heads(geometry, target)
 
 
+def _hopper(geometry: Geometry, target: Target) -> str | None:
+    if reason := _flash(geometry, target):
+        return reason
+    if target.architecture != 90:
+        return "needs compute capability 9.0"
+    fits = geometry.head_size % 64 == 0 and geometry.scale > 0
+    return None if fits else "needs a head size that is a multiple of 64, and a positive scale"
+
+
 def _fits_workgroup(geometry: Geometry, _target: Target) -> str | None:
     fits = 4 * geometry.group * (geometry.head_size + 64 + 3) <= WORKGROUP_BYTES
     return None if fits else "a group's queries do not fit in 16 KiB of workgroup memory"
@@ -55,6 +80,7 @@ def _cuda_decode(geometry: Geometry, target: Target) -> str | None:
 ROUTES: tuple[Route[Geometry], ...] = (
     Route("split_decode", "cuda", _cuda_decode, most_rows=1),
     Route("generic_decode", "cuda", _fits_workgroup, most_rows=1),
+    Route("hopper_prefill", "cuda", _hopper),
     Route("flash_prefill", "cuda", _flash),
     Route("generic", "cuda"),
     Route("split_decode", "webgpu", _fits_workgroup, most_rows=1),
@@ -74,7 +100,7 @@ def most_splits(geometry: Geometry, keys: int, tile: int = _LEAST_TILE) -> int:
 
 def split_count(route: Route[Geometry], geometry: Geometry, target: Target, *, batch: int, keys: int, tile: int) -> int:
     """Enough pieces of the cache to occupy the device twice over, but none shorter than a tile."""
-    blocks = batch * geometry.kv_heads * (decode_head_tiles(geometry) if is_one_launch(route) else 1)
+    blocks = batch * geometry.kv_heads * (decode_head_tiles(geometry, target) if is_one_launch(route) else 1)
     return max(1, min(2 * target.multiprocessors // blocks, most_splits(geometry, keys, max(tile, _LEAST_TILE))))
 
 

@@ -1,0 +1,45 @@
+"""Wider maps: an invocation takes several neighbouring elements, so that it can load and store 16 bytes at once."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from runtime.graph import expr
+from runtime.graph.expr import Dim
+from runtime.plan import scalar
+from runtime.plan.kernel import MAP_THREADS, Function, Kernel, Store
+from runtime.plan.scalar import Buffer
+from runtime.plan.tensor import Program
+
+LANES = 8
+_LEAST_COUNT = 1 << 16  # a smaller map is over sooner with an invocation for each element
+_MOST_STEPS = 400  # of one element: longer code is not bound by memory
+
+
+def width_of(buffer: Buffer) -> int:
+    return min(LANES, 128 // buffer.dtype.bitwidth)
+
+
+def within_vector(buffer: Buffer, offset: Dim) -> tuple[Dim, int] | None:
+    """The aligned vector that holds an element, and the element's place in it, if that place is a constant."""
+    width, terms = width_of(buffer), expr.terms(offset)
+    if any(coefficient % width for monomial, coefficient in terms.items() if monomial):
+        return None
+    return offset // width, terms.get((), 0) % width
+
+
+def widened(kernel: Kernel, program: Program) -> Kernel:
+    """The kernel as it is, unless it is a large map for CUDA."""
+    if kernel.template != "portable/map.wgsl" or program.target.backend != "cuda":
+        return kernel
+    count, element = kernel.sizes["COUNT"], kernel.functions["element"]
+    fewer, rest = expr.divide(count, LANES)
+    if rest != 0 or program.bound(count) < _LEAST_COUNT or len(list(scalar.walk(*element.scalars()))) > _MOST_STEPS:
+        return kernel
+    old, new = expr.as_atom(expr.index("i", count)), expr.index("i", fewer)
+    lanes = [scalar.Substitution({old: new * LANES + lane}, lambda *_: None) for lane in range(LANES)]
+    stores: tuple[Store, ...] = tuple(store.rebuilt(lane) for store in element.stores for lane in lanes)
+    if not any(within_vector(store.buffer, store.offset) for store in stores):
+        return kernel
+    functions = {"element": Function(("i",), stores=stores, vectors=True)}
+    return replace(kernel, groups=expr.ceil_div(fewer, MAP_THREADS), functions=functions, sizes={"COUNT": fewer})
