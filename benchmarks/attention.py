@@ -145,13 +145,13 @@ def _stack(work: Work, tables: Arrays, layers: int, path: Path) -> runtime.Gener
     )
     model.graph.input.extend(declare(f"past_{name}", dtype, ["b", KV_HEADS, "p", work.size]) for name in state)
     compiler.optimize(model).save(path)
-    return runtime.Generator(path, "cuda", work.tokens + NEW_TOKENS, strict=True)
+    return runtime.Generator(path, "cuda", work.tokens + 1, strict=True)
 
 
 def _decode(work: Work, folder: Path) -> Measurement:
     """A cache is updated in place only under `Generator`: this is the difference between a deep and a shallow stack."""
     tables, times = _operands(work, VOCABULARY), []
-    prompts = np.random.default_rng(0).integers(0, VOCABULARY, (work.batch, work.tokens - NEW_TOKENS // 2)).tolist()
+    prompts = np.random.default_rng(0).integers(0, VOCABULARY, (work.batch, work.tokens - NEW_TOKENS + 1)).tolist()
     for layers in (work.calls, 2 * work.calls):
         generator = _stack(work, tables, layers, folder / f"{layers}.onnx")
         tokens = prompts[0] + generator.generate_batch(prompts, NEW_TOKENS)[0][:-1]

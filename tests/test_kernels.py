@@ -29,14 +29,14 @@ def test_reference_agrees_with_onnxruntime(case):
     assert relative_error(on_onnxruntime(model, feeds)[0], wanted[0]) < TOLERANCES[F32]
 
 
-@pytest.mark.parametrize(("tokens", "past"), [(1, 20_000), (3, 12_000), (3, 20_000)])
+@pytest.mark.parametrize(("tokens", "past"), [(1, 20_000), (3, 60_000), (3, 70_000)])
 def test_long_context(tokens, past, gpu):
     """Mesa's software adapter cuts long loops short, so there the last case has to go to the host."""
     model, feeds, wanted = AttentionCase(F32, 2, 1, 128, tokens, (past,)).build()
     session = runtime.InferenceSession(model, gpu)
     assert relative_error(session.run(None, feeds)[0], wanted[0]) < 1e-5
     assert bool(session.report()["host_nodes"]) == (
-        "llvmpipe" in session.report()["device"] and (tokens, past) == (3, 20_000)
+        "llvmpipe" in session.report()["device"] and (tokens, past) == (3, 70_000)
     )
 
 

@@ -15,6 +15,7 @@ import numpy as np
 import wgpu
 
 from runtime.backends.base import Device, Fetch, Runner, Span
+from runtime.backends.wgpu_native import dispatch, microseconds_per_tick, trusted_module
 from runtime.errors import BackendError
 from runtime.graph import expr
 from runtime.ops.routing import Target
@@ -57,7 +58,7 @@ def _pipeline(gpu: Any, source: str, writable: tuple[bool, ...]) -> tuple[Any, A
         for slot, flag in enumerate(writable)
     ]
     layout = gpu.create_bind_group_layout(entries=entries)
-    stage = {"module": gpu.create_shader_module(code=source), "entry_point": "main"}
+    stage = {"module": trusted_module(gpu, source), "entry_point": "main"}
     return gpu.create_compute_pipeline(
         layout=gpu.create_pipeline_layout(bind_group_layouts=[layout]), compute=stage
     ), layout
@@ -180,12 +181,10 @@ class _Runner(Runner):
         return self._submit(self._full, mailbox)
 
     def time_launches(self, sizes: Mapping[str, int]) -> list[float]:
-        from wgpu.backends.wgpu_native import _ffi  # wgpu does not wrap the length of a tick
-
         gpu, times, usage = self._gpu, [], wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC
         if "timestamp-query" not in gpu.features:
             raise BackendError("this adapter has no timestamps, so its launches cannot be timed")
-        tick = _ffi.lib.wgpuQueueGetTimestampPeriod(gpu.queue._internal) / 1e3
+        tick = microseconds_per_tick(gpu)
         work = list(zip(self._dispatches, self._groups, strict=True))
         for start in range(0, len(work), _TIMED_AT_ONCE):
             batch, encoder = work[start : start + _TIMED_AT_ONCE], gpu.create_command_encoder()
@@ -193,17 +192,17 @@ class _Runner(Runner):
                 gpu.create_query_set(type="timestamp", count=2 * len(batch)),
                 gpu.create_buffer(size=16 * len(batch), usage=usage),
             )
-            for n, ((pipeline, bindings), groups) in enumerate(batch):
+            for n, (each, groups) in enumerate(batch):
                 writes = {
                     "query_set": marks,
                     "beginning_of_pass_write_index": 2 * n,
                     "end_of_pass_write_index": 2 * n + 1,
                 }
-                compute = encoder.begin_compute_pass(timestamp_writes=writes)
-                compute.set_pipeline(pipeline)
-                compute.set_bind_group(0, bindings)
-                compute.dispatch_workgroups(*_grid(int(expr.evaluate(groups, sizes))))
-                compute.end()
+                dispatch(
+                    encoder.begin_compute_pass(timestamp_writes=writes),
+                    [each],
+                    [_grid(int(expr.evaluate(groups, sizes)))],
+                )
             encoder.resolve_query_set(marks, 0, 2 * len(batch), ticks, 0)
             gpu.queue.submit([encoder.finish()])
             times += (np.diff(np.frombuffer(gpu.queue.read_buffer(ticks), np.int64))[::2] * tick).tolist()
@@ -211,12 +210,7 @@ class _Runner(Runner):
 
     def _submit(self, grids: list[tuple[int, int]], mailbox: Span | None) -> Fetch:
         encoder = self._gpu.create_command_encoder()
-        compute = encoder.begin_compute_pass()
-        for (pipeline, bindings), grid in zip(self._dispatches, grids, strict=True):
-            compute.set_pipeline(pipeline)
-            compute.set_bind_group(0, bindings)
-            compute.dispatch_workgroups(*grid)
-        compute.end()
+        dispatch(encoder.begin_compute_pass(), self._dispatches, grids)
         if mailbox is None:
             self._gpu.queue.submit([encoder.finish()])
             return lambda: np.zeros(0, np.uint8)

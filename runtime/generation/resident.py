@@ -98,7 +98,8 @@ class ResidentEngine:
 
     @property
     def size(self) -> int:
-        return sum(span.size for span in self._spans.values()) + (self._scratch.size if self._scratch else 0)
+        own = sum(span.size for key, span in self._spans.items() if key != "ring")  # which the host may hold
+        return own + (self._scratch.size if self._scratch else 0)
 
     def report(self) -> dict[str, Any]:
         """Before any step, it tells of the decode step, and allocates nothing."""

@@ -23,7 +23,7 @@ from runtime.plan.site import Lowering, Site
 from runtime.plan.tensor import Tensor
 
 _PORTABLE_KEYS, _PORTABLE_QUERIES, _FLASH_QUERIES = 64, 32, 64
-DECODE_THREADS = 256
+DECODE_THREADS, DECODE_AHEAD = 256, 2
 
 
 def _cuda_decode(call: AttentionCall, out: Buffer, splits: int) -> None:
@@ -42,7 +42,7 @@ def _cuda_decode(call: AttentionCall, out: Buffer, splits: int) -> None:
     # The cache can be read before the previous kernel ends if no kernel of this step writes it or its lengths.
     kernel.options["early"] = not lengths and all(rows.is_state for rows in call.caches)
     kernel.options |= {"splits": splits, "head_tiles": tiles, "tile": _decode_tile(g, target)}
-    kernel.options["tensor_cores"] = routes.decodes_on_tensor_cores(g, target)
+    kernel.options |= {"tensor_cores": routes.decodes_on_tensor_cores(g, target), "ahead": DECODE_AHEAD}
 
 
 def _decode_tile(geometry: Geometry, target: Target) -> int:
@@ -94,9 +94,16 @@ def _hopper(call: AttentionCall, out: Buffer) -> None:
 def _tiled(call: AttentionCall, route: str, out: Buffer) -> None:
     groups = call.batch * call.geometry.heads * expr.ceil_div(call.sequence, _PORTABLE_QUERIES)
     kernel = call.kernel("portable/attention.wgsl", route, groups, 64)
-    call.with_readers(kernel)
+    g, program = call.geometry, call.program
+    largest = max(program.bound(buffer.size) for buffer in (call.queries, *(rows.buffer for rows in call.caches)))
+    kernel.options["in_vectors"] = g.head_size % 4 == 0 and not g.cache_bits and largest <= program.target.binding_bytes
+    if kernel.options["in_vectors"]:
+        call.with_arrays(kernel, appends=False, queries=Array(call.queries))
+        kernel.arrays = {name: replace(array, width=4) for name, array in kernel.arrays.items()}
+    else:
+        call.with_readers(kernel)
     kernel.functions["put"] = call.output_writer(out)
-    kernel.loop_turns = (call.reach // 32 + 2) * (38 * -(-call.geometry.head_size // 32) + 2)
+    kernel.loop_turns = (call.reach // 32 + 2) * (7 * -(-g.head_size // 32) + 3)
 
 
 def _scores(call: AttentionCall) -> Tensor:

@@ -107,11 +107,8 @@ def _matvec(p: Product, program: Program) -> Kernel:
     elif p.vectors is not None and target.backend == "cuda" and not quantised:
         _shape_for_cuda(kernel, p, target)
     else:
-        chunks, each = p.k // step, 2 if quantised and len(p.parts) == 1 and rows <= 2 else 1
-        wanted = chunks // (1 if quantised else 4)
-        lanes = next(lanes for lanes in (128, 64, 32, 16, 8) if lanes <= max(wanted, 8))
-        while lanes > 32 and columns // each * lanes > 4096 * target.multiprocessors:
-            lanes //= 2
+        chunks = p.k // step
+        lanes, each = _portable_shape(p, chunks, rows, target)
         kernel.options |= {
             "lanes": lanes,
             "each": each,
@@ -120,6 +117,16 @@ def _matvec(p: Product, program: Program) -> Kernel:
         }
         kernel.groups, kernel.loop_turns = expr.ceil_div(columns, kernel.threads // lanes * each), chunks // lanes + 1
     return kernel
+
+
+def _portable_shape(p: Product, chunks: int, rows: int, target: Target) -> tuple[int, int]:
+    """The invocations that share a column, and the columns that each owns."""
+    quantised = isinstance(p.weight, Quantised)
+    each = 2 if quantised and len(p.parts) == 1 and rows <= 2 else 1
+    lanes = next(lanes for lanes in (128, 64, 32, 16, 8) if lanes <= max(chunks // (1 if quantised else 4), 8))
+    while lanes > 32 and (p.columns or p.n) // each * lanes > 4096 * target.multiprocessors:
+        lanes //= 2
+    return lanes, each
 
 
 def _shape_for_cuda(kernel: Kernel, p: Product, target: Target) -> None:

@@ -74,6 +74,7 @@
       }
     }
     start += SPLITS * TILE;
+    announce(start + AHEAD * SPLITS * TILE);
     if (start < length) request(start);
   }
 

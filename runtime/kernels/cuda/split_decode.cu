@@ -20,8 +20,17 @@
   const int used = max(min((length - low + TILE - 1) / TILE, SPLITS), 1);
   if (split >= used) return;
 
+  // Registers hold one tile. The L2 cache is asked for those after it.
+  constexpr int AHEAD = {{ ahead }};
+  auto announce = [&](int start) {
+#if __CUDA_ARCH__ >= 900
+    if (AHEAD && thread < 2 && start < stored)
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"((thread ? value_rows : key_rows) + start * D), "r"(int(min(stored - start, TILE) * D * sizeof(T))));
+#endif
+  };
 {{ way.requests(keys_type) }}
   request(low + split * TILE);
+  for (int tile = 1; tile <= AHEAD; tile++) announce(low + (split + tile * SPLITS) * TILE);
 {% if early %}
   wait_for_inputs();
 {% endif %}
@@ -78,26 +87,27 @@
   int ticket = 0;
   if (thread == 0) asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(ticket) : "l"(tickets + team), "r"(used - 1) : "memory");
   if (!__syncthreads_or(thread == 0 && ticket == used - 1)) return;
-  for (int i = thread; i < heads * D; i += THREADS) {
+  for (int i = 2 * thread; i < heads * D; i += 2 * THREADS) {
     const int head = i / D, d = i % D;
     constexpr int AT_ONCE = SPLITS < 16 ? SPLITS : 16;
-    f32 greatest = {{ FLOOR }}, sum = 0.0f, weight = 0.0f;
+    f32 greatest = {{ FLOOR }}, sums[2] = {}, weight = 0.0f;
     for (int base = 0; base < used; base += AT_ONCE) {
-      f32 part[AT_ONCE], higher = greatest;
-      float2 about[AT_ONCE];
+      f32 higher = greatest;
+      float2 part[AT_ONCE], about[AT_ONCE];
 #pragma unroll
       for (int j = 0; j < AT_ONCE; j++) {
         const f32* const row = own + (head * SPLITS + min(base + j, used - 1)) * (D + 2);
-        part[j] = __ldcg(row + d), about[j] = __ldcg((const float2*)(row + D));
+        part[j] = __ldcg((const float2*)(row + d)), about[j] = __ldcg((const float2*)(row + D));
       }
 #pragma unroll
       for (int j = 0; j < AT_ONCE; j++) higher = max(higher, about[j].x);
-      sum *= __expf(greatest - higher), weight *= __expf(greatest - higher), greatest = higher;
+      const f32 faded = __expf(greatest - higher);
+      sums[0] *= faded, sums[1] *= faded, weight *= faded, greatest = higher;
 #pragma unroll
       for (int j = 0; j < AT_ONCE; j++) {
         const f32 factor = base + j < used ? __expf(about[j].x - greatest) : 0.0f;
-        sum += factor * part[j], weight += factor * about[j].y;
+        sums[0] += factor * part[j].x, sums[1] += factor * part[j].y, weight += factor * about[j].y;
       }
     }
-    put(head, d, sum, greatest, weight);
+    put(head, d, sums[0], greatest, weight), put(head, d + 1, sums[1], greatest, weight);
   }

@@ -99,9 +99,16 @@ def most_splits(geometry: Geometry, keys: int, tile: int = _LEAST_TILE) -> int:
 
 
 def split_count(route: Route[Geometry], geometry: Geometry, target: Target, *, batch: int, keys: int, tile: int) -> int:
-    """Enough pieces of the cache to occupy the device twice over, but none shorter than a tile."""
+    """Enough pieces of the cache to occupy the device, but none shorter than a tile."""
     blocks = batch * geometry.kv_heads * (decode_head_tiles(geometry, target) if is_one_launch(route) else 1)
-    return max(1, min(2 * target.multiprocessors // blocks, most_splits(geometry, keys, max(tile, _LEAST_TILE))))
+    # With the registers that large heads take on tensor cores, a multiprocessor holds one block.
+    alone = is_one_launch(route) and decodes_on_tensor_cores(geometry, target) and geometry.head_size > 64
+    return max(
+        1,
+        min(
+            (1 if alone else 2) * target.multiprocessors // blocks, most_splits(geometry, keys, max(tile, _LEAST_TILE))
+        ),
+    )
 
 
 def head_norm_regions(tokens: Dim, heads: int, kv_heads: int, size: int) -> list[Region]:
