@@ -23,14 +23,14 @@ from runtime.plan.site import Lowering, Site
 from runtime.plan.tensor import Tensor
 
 _PORTABLE_KEYS, _PORTABLE_QUERIES, _FLASH_QUERIES = 64, 32, 64
-DECODE_THREADS, DECODE_AHEAD = 256, 2
+_DECODE_THREADS = 256
 
 
 def _cuda_decode(call: AttentionCall, out: Buffer, splits: int) -> None:
     g, target = call.geometry, call.program.target
     tiles = routes.decode_head_tiles(g, target)
     kernel = call.kernel(
-        "cuda/split_decode.cu", "split_decode", call.batch * g.kv_heads * tiles * splits, DECODE_THREADS
+        "cuda/split_decode.cu", "split_decode", call.batch * g.kv_heads * tiles * splits, _DECODE_THREADS
     )
     regions = {name: Array(call.regions[name], True) for name in ("partials", "tickets")}
     call.with_arrays(kernel, appends=not g.borrows, out=Array(out, True), **regions)
@@ -42,15 +42,15 @@ def _cuda_decode(call: AttentionCall, out: Buffer, splits: int) -> None:
     # The cache can be read before the previous kernel ends if no kernel of this step writes it or its lengths.
     kernel.options["early"] = not lengths and all(rows.is_state for rows in call.caches)
     kernel.options |= {"splits": splits, "head_tiles": tiles, "tile": _decode_tile(g, target)}
-    kernel.options |= {"tensor_cores": routes.decodes_on_tensor_cores(g, target), "ahead": DECODE_AHEAD}
+    kernel.options |= {"tensor_cores": routes.decodes_on_tensor_cores(g, target)}
 
 
 def _decode_tile(geometry: Geometry, target: Target) -> int:
     """The keys that a CUDA block has in flight: 16 for each warp, or 128 bytes for each thread."""
     if routes.decodes_on_tensor_cores(geometry, target):
-        return DECODE_THREADS // 2
+        return _DECODE_THREADS // 2
     lanes = 1 << math.ceil(math.log2(geometry.head_size / 8))
-    return DECODE_THREADS // lanes * 64 // geometry.dtype.bitwidth
+    return _DECODE_THREADS // lanes * 64 // geometry.dtype.bitwidth
 
 
 def _portable_decode(call: AttentionCall, route: str, out: Buffer, splits: int) -> None:

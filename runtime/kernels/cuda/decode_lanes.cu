@@ -74,7 +74,6 @@
       }
     }
     start += SPLITS * TILE;
-    announce(start + AHEAD * SPLITS * TILE);
     if (start < length) request(start);
   }
 

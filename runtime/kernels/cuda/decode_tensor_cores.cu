@@ -34,7 +34,6 @@
   }
   f32 sums[D / 8][2] = {}, peak = {{ FLOOR }}, mass = 0.0f;
   for (int start = low + split * TILE; start < length; start += SPLITS * TILE) {
-    announce(start + (AHEAD + 1) * SPLITS * TILE);
     if (stored < length && start + TILE > stored) {
 #pragma unroll
       for (int i = 0; i < D / 16; i++) {

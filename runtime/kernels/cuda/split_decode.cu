@@ -20,17 +20,8 @@
   const int used = max(min((length - low + TILE - 1) / TILE, SPLITS), 1);
   if (split >= used) return;
 
-  // Registers hold one tile. The L2 cache is asked for those after it.
-  constexpr int AHEAD = {{ ahead }};
-  auto announce = [&](int start) {
-#if __CUDA_ARCH__ >= 900
-    if (AHEAD && thread < 2 && start < stored)
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"((thread ? value_rows : key_rows) + start * D), "r"(int(min(stored - start, TILE) * D * sizeof(T))));
-#endif
-  };
 {{ way.requests(keys_type) }}
   request(low + split * TILE);
-  for (int tile = 1; tile <= AHEAD; tile++) announce(low + (split + tile * SPLITS) * TILE);
 {% if early %}
   wait_for_inputs();
 {% endif %}
