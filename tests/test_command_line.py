@@ -47,7 +47,7 @@ def test_optimize_inspect_verify(cli, tmp_path):
     assert sorted(os.listdir()) == ["model.onnx", "model.opt.onnx", "model.opt.rewrites.jsonl"]
     layer = json.loads(cli("compiler inspect model.opt.onnx --json")[1])["layers"][0]
     assert (layer["facts"]["kv_heads"], layer["route"]["pinned"]) == (2, "generic")
-    assert layer["recipe"]["backends"]["cuda"]["generic"]["bound"] == 100 * 64 * 4
+    assert layer["recipe"]["backends"]["cuda"]["routes"]["generic"]["bound"] == 100 * 64 * 4
     assert "not flash_prefill: tensor cores need float16" in cli("compiler inspect model.opt.onnx")[1]
     assert cli("compiler inspect model.opt.onnx --missed")[1] == "nothing was missed\n"
     status, out, _ = cli("compiler verify model.onnx model.opt.onnx --backend cpu")
@@ -129,6 +129,7 @@ def test_a_file_that_is_not_a_model(command, contents, cli, model):
         ("compiler optimize model.onnx --role ids=tokens", "the inputs are input_ids"),
         ("compiler inspect model.opt.onnx --html model.opt.onnx", "would be overwritten"),
         ("runtime run model.opt.onnx --outputs model.opt.onnx", "would be overwritten"),
+        ("runtime run model.opt.onnx --trace model.opt.onnx", "would be overwritten"),
         ("runtime run model.opt.onnx --inputs model.onnx", "numpy.savez"),
         ("runtime generate model.opt.onnx --prompt hello", "tokenizer.json is missing"),
     ],
@@ -157,10 +158,25 @@ def test_run_saves_its_outputs(cli, model, backend):
     assert np.load("out.npz")["logits"].shape == (1, 8, 128)
 
 
-def test_generate_uses_the_chat_template(cli, model):
+def save_tokenizer():
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(128)}, unk_token="w0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.save("tokenizer.json")
+
+
+@pytest.mark.parametrize(("command", "tracks"), [("run", 1), ("generate --raw --prompt w5,w6 --max-new-tokens 3", 2)])
+def test_a_trace_has_every_launch(command, tracks, cli, model, gpu):
+    save_tokenizer()
+    status, out, err = cli(f"runtime {command} model.opt.onnx --backend {gpu} --trace trace.json")
+    assert status == 0 and "of limit" in out + err
+    events = json.loads((model.parent / "trace.json").read_text())["traceEvents"]
+    attention = [event for event in events if event["name"].startswith("GroupQueryAttention (")]
+    assert len({event["tid"] for event in attention}) == tracks
+    assert all(event["dur"] > 0 and event["args"]["bytes"] > 0 for event in attention)
+
+
+def test_generate_uses_the_chat_template(cli, model):
+    save_tokenizer()
     template = "{{ bos_token }} {{ messages[0].content }}{% if add_generation_prompt %} w9{% endif %}"
     (model.parent / "tokenizer_config.json").write_text(json.dumps({"bos_token": "w1", "chat_template": template}))
     line = "runtime generate model.opt.onnx --backend cpu --max-new-tokens 6 --prompt"

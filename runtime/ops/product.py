@@ -27,11 +27,6 @@ class Geometry:
     bits: int = 0  # of a quantised weight
     in_vectors: bool = True  # whether the weight can be read 16 bytes at a time, each with one scale and zero point
 
-    @property
-    def key(self) -> str:
-        """What a measured choice of route is remembered under."""
-        return f"{self.dtype.numpy().name} {1 << (self.rows - 1).bit_length()}x{self.k}x{self.n} {self.bits or 'dense'}"
-
 
 def tile_shape(rows: int, columns: int, target: Target) -> tuple[int, int]:
     """The results that a workgroup owns: as many as still leave one for each multiprocessor."""
