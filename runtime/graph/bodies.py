@@ -32,6 +32,8 @@ def _stacked(fact: Fact, axis: int, count: Dim | None) -> Fact:
 
 
 def _scan(op: Op, analyse: Analyser, _outer: Facts) -> list[Fact]:
+    if op.opset < 9:  # with a batch axis and sequence lengths
+        raise Unknown
     body, kept = op.attr("body"), len(op.inputs) - op.required("num_scan_inputs")
     given, length = [_plain(op.fact(slot)) for slot in range(kept)], None
     for slot, axis in enumerate(op.attr("scan_input_axes", [0] * (len(op.inputs) - kept)), kept):

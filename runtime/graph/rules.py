@@ -146,12 +146,17 @@ def _matmul(op: Op) -> list[Fact]:
     return _fact(op.dtype(), (*op.dims.broadcast(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ())))
 
 
+def swapped(shape: Shape, transposed: bool) -> Shape:
+    """With its last two axes exchanged, if `transposed`."""
+    return (*shape[:-2], *shape[-2:][::-1]) if transposed else shape
+
+
 def _gemm(op: Op) -> list[Fact]:
-    (rows, a), (b, columns) = (op.shape(s)[:: -1 if op.attr(n, 0) else 1] for s, n in enumerate(("transA", "transB")))
+    (*rows, a), (b, columns) = (swapped(op.shape(s), op.attr(n, 0)) for s, n in enumerate(("transA", "transB")))
     op.dims.equal(a, b)
     if op.has(2):
-        op.dims.broadcast((rows, columns), op.shape(2))
-    return _fact(op.dtype(), (rows, columns))
+        op.dims.broadcast((*rows, columns), op.shape(2))
+    return _fact(op.dtype(), (*rows, columns))
 
 
 def _matmul_nbits(op: Op) -> list[Fact]:

@@ -139,6 +139,13 @@ class Reduction:
     before: str | None = None
     after: str | None = None
 
+    def of_nothing(self, dtype: np.dtype[Any]) -> float:
+        """A type without infinities has its least and its greatest value in their place."""
+        if dtype.kind not in "biu":
+            return self.start
+        least, greatest = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        return min(max(self.start, least), greatest)
+
 
 REDUCTIONS = {
     "ReduceL1": Reduction(lambda x, **how: np.sum(np.abs(x), **how), "Add", 0, before="Abs"),

@@ -14,6 +14,7 @@ from runtime.plan.site import Lowering, Site
 from runtime.plan.tensor import Tensor, pick
 
 _MAX_TAPS = 32  # products for each output, which are written out one by one
+TAKE_NO_TOKENS = ("CausalConvWithState", f"{MICROSOFT}.CausalConvWithState")  # and still hand on their state
 
 
 def _conv(site: Site) -> Tensor:
@@ -57,7 +58,9 @@ def _causal_conv(site: Site) -> list[Tensor | None]:
 
     def joined(b: Dim, channel: Dim, t: Dim) -> Scalar:
         old = (state[2], lambda i: past.at((b, channel, i)) if past else scalar.constant(0))
-        return pick(t, [*([old] if taps > 1 else []), (source.shape[2], lambda i: source.at((b, channel, i)))])
+        new = (source.shape[2], lambda i: source.at((b, channel, i)))
+        pieces = [piece for piece in (old, new) if piece[0] != 0]
+        return pick(t, pieces) if pieces and 0 not in state[:2] else scalar.constant(0)
 
     def at(index: Index) -> Scalar:
         b, channel, t = index

@@ -114,6 +114,8 @@ def _scatter(
     reduction, program = site.op.attr("reduction", "none"), site.program
     if site.op.attr("mode", "linear") != "linear" or (reduction != "none" and site.dtype in scalar.BYTES):
         raise Unsupported("no kernel scatters in a circle, or reduces bytes")
+    if reduction not in ("none", "add", "mul", "max", "min"):
+        raise Unsupported(f"no kernel scatters with the reduction {reduction!r}")
     for tensor in filter(None, (updates, indices)):
         program.inline(tensor)
     result, buffer, layout = writable_copy(site, site.input(0), 0)

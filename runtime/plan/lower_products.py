@@ -12,6 +12,7 @@ import onnx_ir as ir
 from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.graph.facts import MICROSOFT, Index, op_name
+from runtime.graph.rules import swapped
 from runtime.ops import product as contract
 from runtime.plan import scalar
 from runtime.plan.kernel import Store, writer
@@ -95,8 +96,8 @@ def _with_weight(site: Site, own: np.ndarray) -> Tensor:
 def _of_activations(site: Site, transposed: Sequence[bool] = (False, False)) -> Tensor:
     program = site.program
     a, b = (program.inline(site.input(slot), cheap=True) for slot in (0, 1))
-    left = (1, *a.shape) if len(a.shape) == 1 else a.shape[::-1] if transposed[0] else a.shape
-    right = (*b.shape, 1) if len(b.shape) == 1 else b.shape[::-1] if transposed[1] else b.shape
+    left = (1, *a.shape) if len(a.shape) == 1 else swapped(a.shape, transposed[0])
+    right = (*b.shape, 1) if len(b.shape) == 1 else swapped(b.shape, transposed[1])
     batches, (m, k), n = program.dims.broadcast(left[:-2], right[:-2]), left[-2:], right[-1]
     if k == 0:
         return site.moved(lambda _: scalar.constant(0), [])
@@ -131,7 +132,8 @@ def _matmul(site: Site) -> Tensor:
     product = (
         _of_activations(site, (attr("transA", 0), attr("transB", 0))) if weight is None else _with_weight(site, weight)
     )
-    return _scaled(site, product, site.optional(2), attr("alpha", 1.0), attr("beta", 1.0))
+    beta = attr("beta", 1.0)
+    return _scaled(site, product, site.optional(2) if beta else None, attr("alpha", 1.0), beta)
 
 
 def _scaled(site: Site, product: Tensor, bias: Tensor | None, alpha: float = 1.0, beta: float = 1.0) -> Tensor:

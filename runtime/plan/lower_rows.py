@@ -113,7 +113,7 @@ def _reduce(site: Site) -> Tensor:
         return scalar.convert(scalar.apply(entry.after, total) if entry.after else total, kind_of(site.dtype))
 
     if rows.width == 0:
-        return site.computed(lambda _: scalar.constant(entry.start, kind_of(site.dtype)), [])
+        return site.computed(lambda _: scalar.constant(entry.of_nothing(site.dtype.numpy()), kind_of(site.dtype)), [])
     element = rows.reader(before)
     if element.result is not None and element.result.op == "constant" and (entry.combine, kind) == ("Add", "i"):
         total = element.result * scalar.dim(rows.width)  # the length of a mask of ones needs no kernel

@@ -141,7 +141,9 @@ class Planner:
             raise Unsupported(f"no kernel takes {site.dtype.numpy().name}")
         if site.results[0].view is not None:
             return [self._view(site.input(0), fact) for fact in site.results]
-        if 0 in site.shape:
+        if 0 in site.shape and name not in lower_hybrid.TAKE_NO_TOKENS:
+            if any(site.is_used(slot) and 0 not in (fact.shape or ()) for slot, fact in enumerate(site.results)):
+                raise Unsupported("no kernel carries state past an empty input")
             zero = scalar.constant(0, scalar.kind_of(site.dtype))
             return [Tensor(f.shape or (), f.dtype or site.dtype, lambda _: zero) for f in site.results]
         if site.dtype in scalar.BYTES and name not in lower_indexing.LOWERINGS:

@@ -1,0 +1,54 @@
+"""ONNX's own node tests, for every op that has a kernel."""
+
+import warnings
+from functools import cache
+
+import numpy as np
+import pytest
+from onnx import TensorProto, numpy_helper
+from onnx.backend.test.loader import load_model_tests
+
+import runtime
+from runtime.graph.views import VIEWS
+from runtime.ops.table import ELEMENTWISE
+from runtime.plan.planner import LOWERINGS
+
+OPS = sorted({*ELEMENTWISE, *LOWERINGS, *VIEWS, "Shape", "Size", "Sum", "Scan", "If", "Loop"} - {"Fmod", "GeluTanh"})
+TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL)
+
+
+@cache
+def _cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # some cases overflow on purpose while they compute what to expect
+        found = load_model_tests(kind="node")
+    return [
+        case
+        for case in found
+        if len(case.model.graph.node) == 1
+        and "expanded" not in case.name
+        and not any(
+            a.name == "reduction" and a.s == b"mean" for a in case.model.graph.node[0].attribute
+        )  # a stated limit
+        and all(v.type.tensor_type.elem_type in TYPES for v in (*case.model.graph.input, *case.model.graph.output))
+    ]
+
+
+def _array(value):
+    return numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value)
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if "." not in op and op != "SimplifiedLayerNormalization"])
+def test_node(op, gpu):
+    cases = [case for case in _cases() if case.model.graph.node[0].op_type == op]
+    assert cases
+    for case in cases:
+        session = runtime.InferenceSession(case.model, gpu)
+        for inputs, outputs in case.data_sets:
+            feeds = {value.name: _array(given) for value, given in zip(case.model.graph.input, inputs, strict=True)}
+            for actual, wanted in zip(session.run(None, feeds), map(_array, outputs), strict=True):
+                assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape), case.name
+                if wanted.dtype.kind == "f":
+                    np.testing.assert_allclose(actual, wanted, case.rtol, case.atol, err_msg=case.name)
+                else:
+                    np.testing.assert_array_equal(actual, wanted, case.name)
