@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import argparse
 import sys
-from importlib import import_module
 from pathlib import Path
+from typing import Any
 
-from runtime.terminal import BACKENDS, add_route_option, guarded, pair
+from runtime.terminal import BACKENDS, FEEDS, add_route_option, pair, run_command_line
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="python -m compiler", description="Fuse the attention in ONNX language models."
-    )
-    commands = parser.add_subparsers(dest="command", required=True)
+def add_commands(commands: Any) -> str:
 
     optimize = commands.add_parser("optimize", help="write MODEL.opt.onnx and its rewrite log")
     optimize.add_argument("model", type=Path)
@@ -45,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("optimized", type=Path)
     verify.add_argument("--backend", choices=BACKENDS, default="auto", help="where the optimized model runs")
     verify.add_argument(
-        "--inputs", type=Path, metavar="FEEDS.npz", help="default: prefill, chunk, decode and padded steps"
+        "--inputs", type=Path, metavar="FILE", help=f"{FEEDS} (default: prefill, chunk, decode and padded steps)"
     )
     verify.add_argument(
         "--rtol", type=float, metavar="X", help="default: 2e-4, or more for 16-bit and quantized models"
@@ -60,12 +55,11 @@ def _parser() -> argparse.ArgumentParser:
     estimate.add_argument("--budget", metavar="SIZE", help="such as 8GiB: exit with 1 if it does not fit")
     add_route_option(estimate)
     estimate.add_argument("--json", action="store_true")
-    return parser
+    return "compiler.commands"
 
 
 def main(argv: list[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
-    return guarded(lambda: getattr(import_module("compiler.commands"), args.command)(args))
+    return run_command_line("python -m compiler", "Fuse the attention in ONNX language models.", argv, add_commands)
 
 
 if __name__ == "__main__":

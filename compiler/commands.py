@@ -9,7 +9,8 @@ from collections.abc import Iterable
 
 from compiler import pipeline, report
 from compiler.result import log_path
-from runtime.files import refuse_overwrite, replacing
+from runtime.files import refuse_overwrite, replacing, require_writable
+from runtime.folders import OPTIMIZED, model_file
 from runtime.sizes import parse_size
 from runtime.terminal import printable
 
@@ -20,13 +21,14 @@ def _show(lines: Iterable[str]) -> None:
 
 
 def optimize(args: Namespace) -> int:
-    name = f"{args.model.name.removesuffix('.onnx')}.opt.onnx"
-    output = (
-        args.model.parent / name if args.output is None else args.output / name if args.output.is_dir() else args.output
-    )
-    refuse_overwrite([output], [args.model])
+    source = model_file(args.model, optimized=False)
+    output = args.output or source.parent
+    output = output / f"{source.name.removesuffix('.onnx')}{OPTIMIZED}" if output.is_dir() else output
+    refuse_overwrite([output], [source])
+    if source.is_file():
+        require_writable(output)
     result = pipeline.optimize(
-        args.model,
+        source,
         skip=[part for part in args.skip.split(",") if part.strip()],
         assume_unpadded=args.assume_unpadded,
         routes=dict(args.route),
@@ -44,7 +46,7 @@ def optimize(args: Namespace) -> int:
 
 
 def inspect(args: Namespace) -> int:
-    found = report.inspection(args.model)
+    found = report.inspection(model_file(args.model))
     if args.html:
         from compiler.page import render
 
@@ -61,7 +63,8 @@ def inspect(args: Namespace) -> int:
 def verify(args: Namespace) -> int:
     from compiler.verify import compare
 
-    outcome = compare(args.original, args.optimized, backend=args.backend, inputs=args.inputs, tolerance=args.rtol)
+    original, optimized = model_file(args.original, optimized=False), model_file(args.optimized)
+    outcome = compare(original, optimized, backend=args.backend, inputs=args.inputs, tolerance=args.rtol)
     _show(outcome.lines())
     return 0 if outcome.passed else 1
 

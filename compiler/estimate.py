@@ -19,6 +19,7 @@ from runtime.graph.loading import load, weights
 from runtime.ops.routing import Target
 from runtime.options import pinned
 from runtime.plan.graph import Graph
+from runtime.plan.integers import for_generation
 from runtime.plan.scalar import Unsupported
 from runtime.sizes import shown_size
 
@@ -107,7 +108,7 @@ def estimate(
     try:
         if target is None:
             raise Unsupported("onnxruntime allocates as it goes")
-        fitter = Fitter(graph, interface, pinned(graph, target, routes), batch)
+        fitter = Fitter(graph, interface, for_generation(graph, interface, pinned(graph, target, routes)), batch)
         plans = fitter.usual(found.context)
     except Unsupported as reason:
         found.counts = _as_stored(graph, interface, batch, found.context)

@@ -60,7 +60,8 @@ def optimize(
     pins = checked_pins(routes)
     if max_batch < 1 or max_context < 1:
         raise FeedError("max_batch and max_context must be at least 1")
-    loaded, path = load(model), model_path(model)
+    path = model_path(model, optimized=False)
+    loaded = load(path or model)
     if (opset := loaded.opset_imports.get("", MIN_OPSET)) < MIN_OPSET:
         raise ModelError(f"the model has opset {opset}; export or convert it to opset {MIN_OPSET} or later")
     loaded.opset_imports.setdefault("", 18)

@@ -11,8 +11,9 @@ import onnx_ir as ir
 
 from passes.interface import describe
 from runtime.accuracy import relative_error
-from runtime.arrays import read_npz, sample_feeds, sample_tokens
+from runtime.arrays import sample_feeds, sample_tokens
 from runtime.errors import FeedError, ModelError
+from runtime.feed_files import read_feeds
 from runtime.feeds import check_feeds
 from runtime.graph.host import HostError, HostRegion
 from runtime.graph.inference import analyse
@@ -106,7 +107,7 @@ def compare(original: Path, optimized: Path, *, backend: str, inputs: Path | Non
     interface = Interface.read(after) if KEY in after.metadata_props else describe(analyse(before), {})
     pair = _Pair(before, after, backend, outcome)
     if inputs is not None or interface.obstacle():
-        feeds = read_npz(inputs, before) if inputs else sample_feeds(before, interface)
+        feeds = read_feeds(inputs, before, interface) if inputs else sample_feeds(before, interface)
         check_feeds(before.graph, feeds, None)
         try:
             pair.step("given" if inputs else "sample", feeds, {}, _real_tokens(interface, feeds))

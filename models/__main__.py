@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import argparse
 import sys
 from pathlib import Path
+from typing import Any
+
+from runtime.terminal import run_command_line
 
 _DTYPES = ("float32", "float16", "bfloat16")
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m models", description="Make ONNX models to optimize.")
-    commands = parser.add_subparsers(dest="command", required=True)
+def add_commands(commands: Any) -> str:
     export = commands.add_parser("export", help="export a Hugging Face model")
     export.add_argument("source", metavar="HUB_NAME_OR_FOLDER")
     export.add_argument("--dtype", choices=_DTYPES, default="float32")
@@ -21,31 +21,11 @@ def _parser() -> argparse.ArgumentParser:
     shape.add_argument("--dtype", choices=_DTYPES, default="float16")
     for command in (export, shape):
         command.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
-    return parser
+    return "models.commands"
 
 
-def _run(args: argparse.Namespace) -> Path:
-    if args.command == "export":
-        from models.export import export
-
-        return export(args.source, args.output, dtype=args.dtype, random_weights=args.random_weights)
-    from models.shapes import SHAPES, build
-
-    if args.name not in SHAPES:
-        raise ValueError(f"no shape is named {args.name!r}; choose from {', '.join(SHAPES)}")
-    return build(SHAPES[args.name], args.output, dtype=args.dtype)
-
-
-def main() -> int:
-    try:
-        print(f"wrote {_run(_parser().parse_args())}")
-    except ModuleNotFoundError as error:
-        print(f"error: exporting needs {error.name}; install the extra: pip install '.[export]'", file=sys.stderr)
-        return 2
-    except (ValueError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
-    return 0
+def main(argv: list[str] | None = None) -> int:
+    return run_command_line("python -m models", "Make ONNX models to optimize.", argv, add_commands)
 
 
 if __name__ == "__main__":

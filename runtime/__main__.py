@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import argparse
 import sys
-from importlib import import_module
 from pathlib import Path
+from typing import Any
 
-from runtime.terminal import BACKENDS, add_route_option, guarded
+from runtime.terminal import BACKENDS, FEEDS, add_route_option, run_command_line
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="python -m runtime", description="Run ONNX models on CUDA, WebGPU or the CPU."
-    )
-    commands = parser.add_subparsers(dest="command", required=True)
+def add_commands(commands: Any) -> str:
     run = commands.add_parser("run", help="run a model once")
-    run.add_argument(
-        "--inputs", type=Path, metavar="FEEDS.npz", help="one array for each input (default: seeded samples)"
-    )
+    run.add_argument("--inputs", type=Path, metavar="FILE", help=f"{FEEDS} (default: seeded samples)")
     run.add_argument("--outputs", type=Path, metavar="OUT.npz", help="where to save the outputs")
     generate = commands.add_parser("generate", help="stream text from a prompt")
-    generate.add_argument("--prompt", required=True, metavar="TEXT")
+    prompt = generate.add_mutually_exclusive_group()
+    prompt.add_argument("--prompt", metavar="TEXT", help="default, or -: read standard input")
+    prompt.add_argument("--prompt-file", type=Path, metavar="FILE")
     generate.add_argument("--raw", action="store_true", help="do not put the prompt into the chat template")
     generate.add_argument("--max-new-tokens", type=int, metavar="N", help="default: 256, or what the context allows")
     generate.add_argument("--max-context", type=int, metavar="N", help="default: the prompt and the new tokens")
@@ -40,12 +35,11 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--profile", action="store_true", help="show each launch's time and share of the limit")
         command.add_argument("--trace", type=Path, metavar="FILE.json", help="profile, and write a trace for Perfetto")
     commands.add_parser("devices", help="list the backends that are present")
-    return parser
+    return "runtime.commands"
 
 
 def main(argv: list[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
-    return guarded(lambda: getattr(import_module("runtime.commands"), args.command)(args))
+    return run_command_line("python -m runtime", "Run ONNX models on CUDA, WebGPU or the CPU.", argv, add_commands)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Feeds and results as .npz files, and sample feeds for when there is no file."""
+"""Results as .npz files, and sample feeds for when none are given."""
 
 from __future__ import annotations
 
@@ -15,24 +15,6 @@ from runtime.graph.inference import declared_dims
 from runtime.graph.interface import KEY, Interface, lengths, port_shape, step_feeds
 
 _SAMPLE_LENGTH = 8
-
-
-def read_npz(path: Path, model: ir.Model) -> dict[str, np.ndarray]:
-    try:
-        if not zipfile.is_zipfile(path):
-            raise ValueError("it does not exist" if not path.exists() else "it is not a zip archive")
-        with np.load(path) as archive:
-            arrays = {name: archive[name] for name in archive.files}
-    except (ValueError, zipfile.BadZipFile, EOFError) as error:
-        raise FeedError(
-            f"cannot read feeds from {path}: {error}; write it with numpy.savez, one array for each input"
-        ) from error
-    for value in model.graph.inputs:  # NumPy's format has no bfloat16, so it comes as raw bytes or as float32
-        if value.dtype == ir.DataType.BFLOAT16 and (array := arrays.get(value.name or "")) is not None:
-            arrays[value.name or ""] = (
-                array.view(value.dtype.numpy()) if array.dtype == "V2" else array.astype(value.dtype.numpy())
-            )
-    return arrays
 
 
 def write_npz(path: Path, arrays: Mapping[str, np.ndarray]) -> None:

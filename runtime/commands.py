@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import sys
 import time
 from argparse import Namespace
@@ -9,18 +11,23 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from runtime.arrays import read_npz, sample_feeds, write_npz
+from runtime.arrays import sample_feeds, write_npz
 from runtime.backends import open_device
-from runtime.errors import BackendError
+from runtime.errors import BackendError, FeedError
+from runtime.feed_files import read_feeds
 from runtime.files import refuse_overwrite
+from runtime.folders import companion, model_file
 from runtime.generation.generator import DEFAULT_NEW_TOKENS, Generator
 from runtime.generation.text import Text
 from runtime.graph.loading import load, weight_files
 from runtime.profiling import Profile
 from runtime.session import InferenceSession
 from runtime.terminal import printable
+from runtime.text_files import decoded
 
 _SHOWN_OUTPUTS = 6
+_COMPANIONS = ("config.json", "tokenizer.json", "map.json", "template.json", ".jinja")
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")  # how Python holds a byte of an argument that is not UTF-8
 
 
 def _where(report: dict[str, Any]) -> str:
@@ -42,11 +49,11 @@ def _show(profile: Profile, trace: Path | None, file: TextIO) -> None:
 
 
 def run(args: Namespace) -> int:
-    model = load(args.model)
-    inputs = [args.model, *weight_files(model), *filter(None, [args.inputs])]
+    model = load(path := model_file(args.model))
+    inputs = [path, *weight_files(model), *filter(None, [args.inputs])]
     refuse_overwrite(list(filter(None, [args.outputs])), inputs)
     refuse_overwrite(list(filter(None, [args.trace])), [*inputs, *filter(None, [args.outputs])])
-    feeds = read_npz(args.inputs, model) if args.inputs else sample_feeds(model)
+    feeds = read_feeds(args.inputs, model) if args.inputs else sample_feeds(model)
     session = InferenceSession(model, args.backend, **_options(args))
     results = dict(zip((output.name for output in session.get_outputs()), session.run(None, feeds), strict=True))
     report = session.report()
@@ -69,20 +76,31 @@ def run(args: Namespace) -> int:
     return 0
 
 
+def _prompt(args: Namespace) -> str:
+    """That of a file or of standard input comes without the end of its last line."""
+    if args.prompt not in (None, "-"):
+        text = decoded(os.fsencode(args.prompt), "the prompt") if _STRAY_BYTE.search(args.prompt) else args.prompt
+    elif args.prompt_file not in (None, Path("-")):
+        text = decoded(args.prompt_file.read_bytes(), args.prompt_file).removesuffix("\n")
+    elif sys.stdin is None or (sys.stdin.isatty() and not (args.prompt or args.prompt_file)):
+        text = ""
+    else:
+        text = decoded(sys.stdin.buffer.read(), "standard input").removesuffix("\n")
+    if not text:
+        raise FeedError("the prompt is empty; give it with --prompt, with --prompt-file or on standard input")
+    return text
+
+
 def generate(args: Namespace) -> int:
-    if not args.model.is_file():
-        load(args.model)  # which says what is wrong with the path
+    if not (path := model_file(args.model)).is_file():
+        load(path)  # which says what is wrong with the path
     if args.trace:
-        beside = [
-            path
-            for path in args.model.parent.glob("*.json")
-            if path.name.endswith(("config.json", "tokenizer.json", "map.json"))
-        ]
-        refuse_overwrite([args.trace], [args.model, *weight_files(load(args.model)), *beside])
-    text = Text(Path(args.model).parent)
-    prompt = text.encode(args.prompt, chat=not args.raw)
+        beside = [companion(path, args.trace.name)] * args.trace.name.endswith(_COMPANIONS)
+        refuse_overwrite([args.trace], [path, *weight_files(load(path)), *beside, *filter(None, [args.prompt_file])])
+    text = Text(path)
+    prompt = text.encode(_prompt(args), chat=not args.raw)
     wanted = DEFAULT_NEW_TOKENS if args.max_new_tokens is None else max(args.max_new_tokens, 1)
-    generator = Generator(args.model, args.backend, args.max_context or len(prompt) + wanted, **_options(args))
+    generator = Generator(path, args.backend, args.max_context or len(prompt) + wanted, **_options(args))
     tokens = generator.generate(
         prompt, args.max_new_tokens, args.temperature, top_k=args.top_k, top_p=args.top_p, seed=args.seed
     )

@@ -53,19 +53,38 @@ def check_feeds(graph: ir.Graph, feeds: Mapping[str, Any], device: Device | None
     return {value: _checked(value, feeds[value.name or ""], device) for value in graph.inputs}
 
 
+def as_type(value: ir.Value, feed: Any) -> np.ndarray:
+    """`feed` in the input's type, if that keeps every value. Python's own floats have no type, so they are rounded."""
+    try:
+        array = np.asarray(feed)
+    except (TypeError, ValueError) as error:
+        raise FeedError(f"input {value.name!r} is not an array that this backend can read: {error}") from error
+    if value.dtype is None or value.dtype.is_string() or array.dtype == (wanted := value.dtype.numpy()):
+        return array
+    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
+        raise FeedError(f"input {value.name!r} must hold numbers, as the model takes {wanted}")
+    with np.errstate(all="ignore"):
+        cast = array.astype(wanted)
+        if value.dtype.is_floating_point() and type(feed) in (list, tuple, int, float):
+            kept = np.isfinite(cast) == np.isfinite(array)
+        else:  # the sign too, as a wrapped integer survives the way back
+            kept = (cast.astype(array.dtype) == array) & ((cast < 0) == (array < 0))
+            kept |= np.isnan(cast) & np.isnan(array)
+    if not kept.all():
+        raise FeedError(
+            f"input {value.name!r} is {array.dtype}, and the model takes {wanted}, which cannot hold "
+            f"{array[~kept].flat[0]}; convert it with astype"
+        )
+    return cast
+
+
 def _checked(value: ir.Value, feed: Any, device: Device | None) -> Any:
     if not isinstance(value.type, ir.TensorType):
         return feed
-    wanted = value.type.dtype.numpy()
     array = None if isinstance(feed, np.ndarray) or device is None else device.adopt(feed)
     if array is None:
-        try:
-            array = np.asarray(feed)
-            if isinstance(feed, list | tuple | int | float) and np.can_cast(array.dtype, wanted, "same_kind"):
-                array = array.astype(wanted)
-        except (TypeError, ValueError) as error:
-            raise FeedError(f"input {value.name!r} is not an array that this backend can read: {error}") from error
-    if array.dtype != wanted and not value.type.dtype.is_string():
+        array = as_type(value, feed)
+    elif array.dtype != (wanted := value.type.dtype.numpy()):
         raise FeedError(f"input {value.name!r} is {array.dtype}, and the model takes {wanted}; convert it with astype")
     dims = declared_dims(value)
     fits = len(dims) == array.ndim and all(

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from runtime.backends import open_device
 from runtime.backends.base import Device
@@ -15,6 +18,7 @@ from runtime.graph.loading import ModelSource, load
 from runtime.ops.contracts import CONTRACTS
 from runtime.options import apply_options
 from runtime.plan.graph import Graph
+from runtime.plan.integers import magnitude, may_be_wide
 from runtime.plan.tensor import Choice
 from runtime.profiling import Profile
 from runtime.stages import StagedRun
@@ -25,10 +29,10 @@ class InferenceSession:
     """Runs an ONNX model, optimized or not.
 
     Args:
-        model: A path, or the file's bytes.
+        model: A file, a folder that holds one, or the file's bytes.
         backend: `cuda`, `webgpu`, `cpu`, or `auto` for the best that is present.
         strict: Raise where a GPU backend would compute a node on the host.
-        adapter_limits: Lowers what a WebGPU adapter offers: `bindings`, `binding_bytes`, `float16`, `subgroups`.
+        adapter_limits: Lowers a WebGPU adapter's `bindings`, `binding_bytes`, `float16`, `int64` or `subgroups`.
         routes: Routes to pin, such as `{"gqa": "generic"}`. They override the model's own pins.
         memory_budget: The most device memory to allocate, in bytes or like `"8GiB"`.
     """
@@ -57,6 +61,9 @@ class InferenceSession:
         self._lock, self._tally = threading.Lock(), Tally()
         self._engine: StagedRun | HostRegion
         self._space = Workspace(device, strict=strict, budget=budget) if device else None
+        self._planned, self._narrow = graph, None
+        if device and device.target.backend == "webgpu" and device.target.int64:
+            device.target, self._narrow = replace(device.target, int64=False), set[tuple[int, ...]]()
         if self._space is not None:
             self._engine = StagedRun(graph, self._space)
             return
@@ -85,8 +92,23 @@ class InferenceSession:
                 raise FeedError(f"the model cannot take these inputs: {error}") from error
             return [results[value] for value in wanted]
         with self._lock:
+            self._widen_for(feeds)
             self._tally = Tally()
             return self._engine.run(feeds, wanted, self._tally)
+
+    def _widen_for(self, feeds: Mapping[Any, Any]) -> None:
+        """Change to 64-bit integers, for good, at the first feeds that may need them."""
+        if self._narrow is None or self._space is None:
+            return
+        whole = {v: array for v, array in feeds.items() if isinstance(array, np.ndarray) and array.dtype.kind in "iu"}
+        # The greatest element of an empty array is the least int64.
+        bits = {value: int(magnitude(array)).bit_length() if array.size else 63 for value, array in whole.items()}
+        if tuple(bits.values()) in self._narrow:
+            return
+        self._narrow.add(tuple(bits.values()))
+        if may_be_wide(self._planned, {value: 2.0**count - 1 for value, count in bits.items()}):
+            self._space.device.target, self._narrow = replace(self._space.device.target, int64=True), None
+            self._engine = StagedRun(self._planned, self._space)
 
     def _profile(self, input_feed: Mapping[str, Any]) -> Profile:
         """Of one more run. Its later launches may read what repeated runs have overwritten, so it gives no results."""

@@ -7,8 +7,11 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
+from importlib import import_module
+from typing import Any
 
 BACKENDS = ("auto", "cuda", "webgpu", "cpu")
+FEEDS = "an .npz, .npy or JSON file"
 
 
 def printable(text: object, keep: str = "") -> str:
@@ -42,3 +45,17 @@ def guarded(command: Callable[[], int]) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+
+
+def run_command_line(name: str, about: str, argv: list[str] | None, *sources: Callable[[Any], str]) -> int:
+    """Each source adds subcommands, and names the module with a function for each, which is imported on use."""
+    parser = argparse.ArgumentParser(prog=name, description=about)
+    commands, homes = parser.add_subparsers(dest="command", required=True), dict[str, str]()
+    for add_commands in sources:
+        home = add_commands(commands)
+        homes = dict.fromkeys(commands.choices, home) | homes
+    args = parser.parse_args(argv)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # a console that lacks a character must not end the command
+            stream.reconfigure(errors="backslashreplace")
+    return guarded(lambda: getattr(import_module(homes[args.command]), args.command)(args))

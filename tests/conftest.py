@@ -1,11 +1,14 @@
 """Backends as fixtures. One that is absent is skipped, unless FUSEWRIGHT_REQUIRE names it, as CI does."""
 
 import os
+import shutil
 from functools import cache
 
 import numpy as np
 import pytest
 
+from compiler.__main__ import main as compiler_main
+from runtime.__main__ import main as runtime_main
 from runtime.backends import open_device
 from runtime.backends.base import Device
 from runtime.errors import BackendError
@@ -84,3 +87,23 @@ def exports(tmp_path_factory):
         return folder / "model.onnx", folder / "model.opt.onnx"
 
     return paths
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command line in a folder of its own, and returns the exit status, the output and the errors."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, *more):
+        package, *words = line.split()
+        status = {"compiler": compiler_main, "runtime": runtime_main}[package]([*words, *more])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def model(exports, tmp_path):
+    for path in exports(support.LLAMA)[0].parent.iterdir():
+        shutil.copy(path, tmp_path)
+    return tmp_path / "model.onnx"

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
+import tokenizers
 from onnx import helper, numpy_helper
 
 EXPORTS = Path(__file__).with_name("exports")
@@ -75,3 +76,9 @@ def on_onnxruntime(model, feeds):
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"]).run(None, feeds)
+
+
+def save_tokenizer():
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(128)}, unk_token="w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save("tokenizer.json")

@@ -2,37 +2,13 @@
 
 import json
 import os
-import shutil
 
 import numpy as np
 import onnx
 import pytest
-import tokenizers
 
-from compiler.__main__ import main as compiler_main
-from runtime.__main__ import main as runtime_main
 from tests import support
-from tests.support import LLAMA
-
-
-@pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
-    """Runs a command line in a folder of its own, and returns the exit status, the output and the errors."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(line, *more):
-        package, *words = line.split()
-        status = {"compiler": compiler_main, "runtime": runtime_main}[package]([*words, *more])
-        return status, *capsys.readouterr()
-
-    return run
-
-
-@pytest.fixture
-def model(exports, tmp_path):
-    for path in exports(LLAMA)[0].parent.iterdir():
-        shutil.copy(path, tmp_path)
-    return tmp_path / "model.onnx"
+from tests.support import LLAMA, save_tokenizer
 
 
 def save_external(folder):
@@ -156,12 +132,6 @@ def test_run_saves_its_outputs(cli, model, backend):
     status, out, _ = cli(f"runtime run model.opt.onnx --outputs out.npz --profile --backend {backend}")
     assert status == 0 and f"backend {backend}" in out
     assert np.load("out.npz")["logits"].shape == (1, 8, 128)
-
-
-def save_tokenizer():
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(128)}, unk_token="w0"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer.save("tokenizer.json")
 
 
 @pytest.mark.parametrize(("command", "tracks"), [("run", 1), ("generate --raw --prompt w5,w6 --max-new-tokens 3", 2)])

@@ -83,7 +83,7 @@ def test_a_hybrid_export_is_right_at_any_length(tmp_path):
     (tmp_path / "source" / "generation_config.json").unlink()
     path = export(str(tmp_path / "source"), tmp_path / "out")
     assert all(getattr(modeling_qwen3_5, name) is value for name, value in before.items())
-    assert end_tokens(path.parent) == {2} and b".py" not in onnx.printer.to_text(onnx.load(path)).encode()
+    assert end_tokens(path) == {2} and b".py" not in onnx.printer.to_text(onnx.load(path)).encode()
     assert [len(node.input) for node in onnx.load(path).graph.node if node.op_type == "Scan"] == [1 + 5]
     session = onnxruntime.InferenceSession(path)
     shapes = {port.name: port.shape for port in session.get_inputs()[3:]}

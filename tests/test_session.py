@@ -87,7 +87,7 @@ def test_dlpack_stays_on_the_card(llama):
         (lambda feeds: feeds | {"ids": feeds["input_ids"]}, "no input 'ids'"),
         (lambda feeds: {k: v for k, v in feeds.items() if k != "position_ids"}, "not fed: position_ids"),
         (
-            lambda feeds: feeds | {"input_ids": feeds["input_ids"].astype(np.float32)},
+            lambda feeds: feeds | {"input_ids": feeds["input_ids"].astype(np.float32) / 3},
             "float32, and the model takes int64",
         ),
         (lambda feeds: feeds | {"input_ids": feeds["input_ids"][0]}, r"has shape \[8\]"),
@@ -100,13 +100,6 @@ def test_bad_feeds(change, message, backend, llama):
     path, feeds = llama
     with pytest.raises(ValueError, match=message):
         runtime.InferenceSession(path, backend).run(None, change(feeds))
-
-
-def test_integers_that_webgpu_cannot_hold_are_refused(webgpu):
-    g = Graph()
-    session = runtime.InferenceSession(g.model(g.Neg(g.input("x", np.int64, [1]))), webgpu)
-    with pytest.raises(ValueError, match="32 bits"):
-        session.run(None, {"x": np.array([2**40])})
 
 
 def test_an_unknown_backend(llama):

@@ -8,7 +8,7 @@ from runtime.backends.base import Device
 from runtime.errors import BackendError
 from runtime.terminal import BACKENDS
 
-_LEAST_LIMITS = {"bindings": 8, "binding_bytes": 256, "float16": False, "subgroups": False}
+_LEAST_LIMITS = {"bindings": 8, "binding_bytes": 256, "float16": False, "int64": False, "subgroups": False}
 
 
 def open_device(backend: str, adapter_limits: Mapping[str, int] | None = None) -> Device | None:

@@ -18,9 +18,20 @@ DEVICES = {
     "rtx3090": Target("cuda", 86, 82, 99 << 10),
     "t4": Target("cuda", 75, 40, 64 << 10),
     "webgpu": _WEBGPU,
-    "webgpu-baseline": replace(_WEBGPU, float16=False, subgroups=False, bindings=8, binding_bytes=128 << 20),
+    "webgpu-baseline": replace(
+        _WEBGPU, float16=False, int64=False, subgroups=False, bindings=8, binding_bytes=128 << 20
+    ),
 }
-_FIELDS = ("architecture", "multiprocessors", "shared_bytes", "binding_bytes", "bindings", "float16", "subgroups")
+_FIELDS = (
+    "architecture",
+    "multiprocessors",
+    "shared_bytes",
+    "binding_bytes",
+    "bindings",
+    "float16",
+    "int64",
+    "subgroups",
+)
 
 
 def described(backend: str, description: str = "") -> tuple[str, Target]:

@@ -91,7 +91,7 @@ def store(device: Device, span: Span, stored: np.dtype, array: Any, name: str | 
         device.copy(span, array.span, array.nbytes)
         return
     if array.dtype == np.int64 and stored == np.int32:
-        check_range(name, array, -(2**31), 2**31, "WebGPU's integers have 32 bits; use the cuda or cpu backend")
+        check_range(name, array, -(2**31), 2**31, "this adapter's integers have 32 bits; use the cuda or cpu backend")
     device.write(span, np.ascontiguousarray(array, stored) if isinstance(array, np.ndarray) else array)
 
 

@@ -25,6 +25,7 @@ from runtime.plan.scalar import Buffer
 
 _GROUPS_PER_AXIS = 65535
 _PREFERENCE = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
+_FEATURES = ("shader-f16", "shader-int64", "subgroup", "timestamp-query")
 _UPLOAD_BYTES = 64 << 20
 _TIMED_AT_ONCE = 1024
 
@@ -43,7 +44,7 @@ def adapters() -> list[Any]:
 
 @cache
 def _shared_device(adapter: Any) -> Any:
-    features = [name for name in ("shader-f16", "subgroup", "timestamp-query") if name in adapter.features]
+    features = [name for name in _FEATURES if name in adapter.features]
     return adapter.request_device_sync(required_features=features, required_limits=adapter.limits)
 
 
@@ -80,6 +81,7 @@ class WebGpuDevice(Device):
             multiprocessors=4 if info["adapter_type"] == "CPU" else 128,
             shared_bytes=16 << 10,
             float16="shader-f16" in self.gpu.features,
+            int64="shader-int64" in self.gpu.features,
             subgroups="subgroup" in self.gpu.features,
             binding_bytes=min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]),
             bindings=limits["max-storage-buffers-per-shader-stage"],

@@ -26,6 +26,7 @@ from runtime.graph.interface import BATCH, Interface
 from runtime.graph.loading import load, model_path
 from runtime.options import apply_options
 from runtime.plan.graph import Graph
+from runtime.plan.integers import for_generation
 from runtime.plan.scalar import Unsupported
 from runtime.profiling import Profile
 from runtime.session import InferenceSession
@@ -44,11 +45,11 @@ class Generator:
     """Generates from a model that `compiler.optimize` wrote. One generation runs at a time.
 
     Args:
-        model: The model's path. End tokens are read from the generation files beside it.
+        model: The model's file or folder. End tokens are read from the generation files beside it.
         backend: `cuda`, `webgpu`, `cpu`, or `auto` for the best that is present.
         max_context: The most tokens, prompt included, for which memory is set aside. The model's own limit also holds.
         strict: Raise where a GPU backend would compute a node on the host.
-        adapter_limits: Lowers what a WebGPU adapter offers: `bindings`, `binding_bytes`, `float16`, `subgroups`.
+        adapter_limits: Lowers a WebGPU adapter's `bindings`, `binding_bytes`, `float16`, `int64` or `subgroups`.
         routes: Routes to pin, such as `{"gqa": "generic"}`. They override the model's own pins.
         memory_budget: The most device memory to allocate, in bytes or like `"8GiB"`.
     """
@@ -73,9 +74,11 @@ class Generator:
         self._interface = interface = Interface.read(self._graph.model)
         self._batch, _ = token_shape(interface)
         self._budget = apply_options(self._graph, self._device, routes, memory_budget)
+        if self._device:
+            self._device.target = for_generation(self._graph, interface, self._device.target)
         self._context = min(self._asked_context, interface.max_context or self._asked_context)
         path = model_path(model)
-        self._end_tokens = settings.end_tokens(path.parent) if path else frozenset()
+        self._end_tokens = settings.end_tokens(path) if path else frozenset()
         self._constants = Constants(self._device) if self._device else None
         self._fallback: str | None = None
         self._engines: list[ResidentEngine] = []

@@ -3,39 +3,60 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sized
 from datetime import datetime
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jinja2
 import jinja2.sandbox
 import tokenizers
 
 from runtime.errors import ModelError
+from runtime.folders import companion
 from runtime.generation.settings import read_json
+from runtime.text_files import decoded
+
+_LONGEST = 10_000_000
+_TRAINING_TAG = re.compile(r"{%(-?)\s*(?:end)?generation\s*(-?)%}")  # which marks the assistant's turns
 
 
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Jinja's own sandbox guards attributes and calls, but lets one product or power take all memory."""
+
+    intercepted_binops = frozenset(("*", "**"))
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        a, b = (len(each) if isinstance(each, Sized) else abs(each) for each in (left, right))
+        if (a * b if operator == "*" else float(a) ** b) > _LONGEST:
+            _refuse(f"it computes something larger than {_LONGEST:,}")
+        return super().call_binop(context, operator, left, right)
+
+
 class Text:
-    def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
+    def __init__(self, model: Path) -> None:
+        path = companion(model, "tokenizer.json")
         if not path.is_file():
             raise ModelError(f"{path} is missing; copy the model's tokenizer files beside it")
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+            self._tokenizer = tokenizers.Tokenizer.from_str(decoded(path.read_bytes(), path))
         except Exception as error:  # the library raises nothing narrower
             raise ModelError(f"{path} is not a tokenizer: {error}") from error
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        self._config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-        separate = folder / "chat_template.jinja"
-        template = separate.read_text("utf-8-sig") if separate.is_file() else self._config.get("chat_template")
+        self._config = read_json(companion(model, "special_tokens_map.json"))
+        self._config |= read_json(companion(model, "tokenizer_config.json"))
+        template = (self._config | read_json(companion(model, "chat_template.json"))).get("chat_template")
+        if (separate := companion(model, "chat_template.jinja")).is_file():
+            template = decoded(separate.read_bytes(), separate)
         if isinstance(template, list):
-            template = next((each.get("template") for each in template if each.get("name") == "default"), None)
+            named = (each for each in template if isinstance(each, dict) and each.get("name") == "default")
+            template = next(named, {}).get("template")
         self._template: str | None = template
 
     def encode(self, prompt: str, *, chat: bool) -> list[int]:
@@ -45,9 +66,7 @@ class Text:
         return list(self._tokenizer.encode(self._render(self._template, prompt), add_special_tokens=False).ids)
 
     def _render(self, template: str, prompt: str) -> str:
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
         environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
         special = {
             name: token.get("content") if isinstance(token, dict) else token
@@ -55,14 +74,14 @@ class Text:
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         try:
-            return environment.from_string(template).render(
+            return environment.from_string(_TRAINING_TAG.sub(r"{#\1 \2#}", template)).render(
                 messages=[{"role": "user", "content": prompt}],
                 add_generation_prompt=True,
                 raise_exception=_refuse,
                 strftime_now=lambda form: datetime.now().strftime(form),
                 **special,
             )
-        except (jinja2.TemplateError, TypeError) as error:
+        except Exception as error:  # a template is a program, and may raise anything
             raise ModelError(f"the chat template fails: {error}; pass --raw to do without it") from error
 
     def stream(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:

@@ -16,10 +16,13 @@ from google.protobuf.message import DecodeError
 from onnx_ir.passes import common
 
 from runtime.errors import ModelError
+from runtime.folders import model_file
+from runtime.graph import validation
 from runtime.graph.facts import FOLD_LIMIT, MICROSOFT
 from runtime.graph.rules import RULES
 
 ORIGINAL_OPS = "original_ops"  # in `model.meta`: the op counts of the file, before anything was inlined or lifted
+_LFS = b"version https://git-lfs"
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model
 
 
@@ -43,8 +46,8 @@ class DiskTensor(ir.ExternalTensor):
         return self.mapping[self.offset or 0 :][: self.nbytes].tobytes()
 
 
-def model_path(source: ModelSource) -> Path | None:
-    return Path(source) if isinstance(source, str | os.PathLike) else None
+def model_path(source: ModelSource, *, optimized: bool = True) -> Path | None:
+    return model_file(Path(source), optimized=optimized) if isinstance(source, str | os.PathLike) else None
 
 
 def load(source: ModelSource, *, need_weights: bool = True) -> ir.Model:
@@ -57,22 +60,27 @@ def load(source: ModelSource, *, need_weights: bool = True) -> ir.Model:
     if isinstance(source, ir.Model):
         model = source.clone()
     else:
-        proto = source if isinstance(source, onnx.ModelProto) else _parse(source, label)
+        proto = source if isinstance(source, onnx.ModelProto) else _parse(path or source, label)
         try:
             model = ir.serde.deserialize_model(proto)
         except ir.serde.SerdeError as error:
             raise ModelError(f"{label} is not a valid ONNX model: {_root_cause(error)}") from error
     if not len(model.graph.outputs):
         raise ModelError(f"{label} is not an ONNX model, or is cut short: it has no outputs")
+    validation.check_size(model, label)
     model.meta[ORIGINAL_OPS] = op_counts(model)
     try:
         _prepare(model)
     except ir.passes.PassError as error:
         raise ModelError(f"{label} is not a valid ONNX model: {_root_cause(error)}") from error
+    validation.check_defined(model, label)
+    validation.check_ops(model, label)
+    validation.check_operands(model, label)
+    for value in weights(model):
+        validation.check_weight(value, label)
     if not need_weights and path:
         _stand_in(model, path.parent)
     _attach_weights(model, path)
-    _check_defined(model, label)
     return model
 
 
@@ -85,14 +93,13 @@ def _root_cause(error: BaseException) -> BaseException:
 
 
 def _parse(source: Any, label: str) -> onnx.ModelProto:
-    if path := model_path(source):
-        if not path.is_file():
-            hint = "is a folder; name the .onnx file inside it" if path.is_dir() else "does not exist"
-            raise ModelError(f"{path} {hint}")
-        source = path.read_bytes()
+    if isinstance(source, Path):
+        if not source.is_file():
+            raise ModelError(f"{source} does not exist")
+        source = source.read_bytes()
     if not isinstance(source, bytes):
         raise ModelError(f"a model is a path, bytes, a ModelProto or an onnx_ir.Model, not {type(source).__name__}")
-    if source.startswith(b"version https://git-lfs"):
+    if source.startswith(_LFS):
         raise ModelError(f"{label} is a Git LFS pointer; fetch the model with `git lfs pull`")
     try:
         return onnx.ModelProto.FromString(source)
@@ -170,6 +177,8 @@ def _attach_weights(model: ir.Model, path: Path | None) -> None:
             file = _locate(Path(key[0]), key[1], path)
             files[key] = file, np.memmap(file, np.uint8, "r") if file.stat().st_size else np.zeros(0, np.uint8)
         file, mapping = files[key]
+        if mapping[: len(_LFS)].tobytes() == _LFS:
+            raise ModelError(f"the weights file {file} is a Git LFS pointer; fetch it with `git lfs pull`")
         if not 0 <= (tensor.offset or 0) <= mapping.size - tensor.nbytes:
             raise ModelError(f"the weights file {file} is too short for {value.name!r}; copy or download it again")
         disk = DiskTensor(
@@ -189,10 +198,3 @@ def _locate(folder: Path, location: str, model: Path | None) -> Path:
     if not file.is_file():
         raise ModelError(f"the weights file {folder / location} is missing; it must be beside the model")
     return file
-
-
-def _check_defined(model: ir.Model, label: str) -> None:
-    graph = model.graph
-    for value in (*(value for node in graph for value in node.inputs), *graph.outputs):
-        if value is not None and value.producer() is None and not value.is_graph_input() and not value.is_initializer():
-            raise ModelError(f"{label} is not a valid ONNX model: nothing defines {value.name!r}")

@@ -28,6 +28,7 @@ class Target:
     multiprocessors: int = 132
     shared_bytes: int = 227 << 10  # the most that one workgroup can have
     float16: bool = True  # whether buffers can hold it
+    int64: bool = True  # whether integers have 64 bits, or else 32
     binding_bytes: int = 1 << 62
     bindings: int = 64
     loop_turns: int = 1 << 62  # of all loops of one invocation together
@@ -41,7 +42,8 @@ class Target:
 
     def storage(self, dtype: ir.DataType) -> ir.DataType:
         """The type in which a buffer holds `dtype`."""
-        if self.backend == "cuda" or (dtype == ir.DataType.FLOAT16 and self.float16):
+        offered = {ir.DataType.FLOAT16: self.float16, ir.DataType.INT64: self.int64}
+        if self.backend == "cuda" or offered.get(dtype):
             return dtype
         return ir.DataType.FLOAT if dtype.is_floating_point() else ir.DataType.INT32
 

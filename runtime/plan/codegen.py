@@ -32,6 +32,14 @@ _TYPES = {
     ir.DataType.BOOL: "bool",
 }
 STORABLE = frozenset(_TYPES)
+# Mesa's software adapter orders a 64-bit integer and a constant wrongly, but finds their minimum.
+_WITHOUT_ORDER = {
+    "Less": "min({0}, {1}) != {1}",
+    "LessOrEqual": "min({0}, {1}) == {0}",
+    "Greater": "min({0}, {1}) != {0}",
+    "GreaterOrEqual": "min({0}, {1}) == {1}",
+    "Sign": "clamp({0}, literal(-1), literal(1))",
+}
 
 # For a buffer that has no binding of its own: the stretch of the arena that is bound, and its first element there.
 Windows = Mapping[Buffer, tuple[Buffer, int]]
@@ -83,6 +91,7 @@ class _Source:
         if any(target.pieces(size(array.buffer)) > 1 for array in kernel.arrays.values()):
             raise Unsupported(f"a buffer of {kernel.label} is larger than the adapter can bind")
         self.cuda, self.symbols = target.backend == "cuda", symbols
+        self.int64 = self.cuda or target.int64
         self.bindings: list[tuple[str, Buffer, int]] = [(name, a.buffer, a.width) for name, a in kernel.arrays.items()]
         self.used: set[int] = set()
 
@@ -170,11 +179,12 @@ class _Body:
     def _constant(self, value: Scalar) -> str:
         if value.kind != "i":
             return _float(value.data) if value.kind == "f" else str(value.data).lower()
-        limit = 1 << (63 if self._source.cuda else 31)
+        limit = 1 << (63 if self._source.int64 else 31)
         number = {-(1 << 63): -limit, (1 << 63) - 1: limit - 1}.get(value.data, value.data)  # the integers' infinities
         if not -limit <= number < limit:
-            raise Unsupported(f"the integer {number} does not fit in WebGPU's 32 bits")
-        return f"whole({number})" if number > -limit else f"whole({number + 1} - 1)"
+            raise Unsupported(f"the integer {number} does not fit in this adapter's 32 bits")
+        wrap = "whole" if self._source.cuda else "literal"
+        return f"{wrap}({number})" if number > -limit else f"{wrap}({number + 1} - 1)"
 
     def _spell(self, value: Scalar) -> str:
         if value.op == "address":
@@ -201,6 +211,8 @@ class _Body:
                 return f"whole((u32({args[0]}) >> u32({args[1]})) & {(1 << value.data) - 1}u)"
         snippet = ELEMENTWISE[value.op].snippet(value.args[-1 if value.op == "Where" else 0].kind)
         assert snippet is not None
+        if self._source.int64 and not self._source.cuda and value.args[0].kind == "i":
+            snippet = _WITHOUT_ORDER.get(value.op, snippet)
         return snippet.format(*args)
 
     def _vector(self, buffer: Buffer, index: Dim, qualifier: str = "") -> str:
@@ -281,6 +293,7 @@ def generate(
         .render(
             bindings=[(n, _TYPES[b.dtype], w, flag) for (n, b, w), flag in zip(source.bindings, writable, strict=True)],
             maps=[name for name, array in kernel.arrays.items() if array.tile],
+            int64=source.int64,
             lengths=lengths,
             sizes=sizes.lines,
             functions=functions,

@@ -127,7 +127,7 @@ class Program:
         """Weights are told apart by where they lie, so a tied embedding is uploaded once."""
         stored = self.target.storage(dtype)
         if dtype == ir.DataType.INT64 != stored and any(np.abs(part).max(initial=0) >= 2**31 for part in parts):
-            raise scalar.Unsupported("a constant does not fit in WebGPU's 32-bit integers")
+            raise scalar.Unsupported("a constant does not fit in this adapter's 32-bit integers")
         places = tuple(
             (part.dtype.name, part.tobytes())
             if part.size <= FOLD_LIMIT
