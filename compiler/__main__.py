@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from runtime.terminal import BACKENDS, FEEDS, add_route_option, pair, run_command_line
+from runtime.terminal import FEEDS, add_backend_option, add_route_option, pair, run_command_line
 
 
 def add_commands(commands: Any) -> str:
@@ -38,7 +38,7 @@ def add_commands(commands: Any) -> str:
     verify = commands.add_parser("verify", help="compare an optimized model with its original")
     verify.add_argument("original", type=Path)
     verify.add_argument("optimized", type=Path)
-    verify.add_argument("--backend", choices=BACKENDS, default="auto", help="where the optimized model runs")
+    add_backend_option(verify)
     verify.add_argument(
         "--inputs", type=Path, metavar="FILE", help=f"{FEEDS} (default: prefill, chunk, decode and padded steps)"
     )
@@ -48,7 +48,7 @@ def add_commands(commands: Any) -> str:
 
     estimate = commands.add_parser("estimate", help="show the device memory that generation will take")
     estimate.add_argument("model", type=Path)
-    estimate.add_argument("--backend", choices=BACKENDS, default="auto")
+    add_backend_option(estimate)
     estimate.add_argument("--device", metavar="NAME", help="such as a100 or webgpu-baseline (default: the one present)")
     estimate.add_argument("--batch", type=int, default=1, metavar="N", help="default: 1")
     estimate.add_argument("--context", type=int, default=4096, metavar="N", help="default: 4096")

@@ -22,6 +22,7 @@ from runtime.plan.graph import Graph
 from runtime.plan.integers import for_generation
 from runtime.plan.scalar import Unsupported
 from runtime.sizes import shown_size
+from runtime.terminal import backend_named
 
 PARTS = ("weights", "state", "activations", "workspace", "total")
 _LONGEST = 1 << 22  # tokens: where the search ends for a model that has no limit of its own
@@ -65,13 +66,13 @@ class Estimate:
 
 
 def _target(backend: str, description: str | None) -> tuple[str, Target | None]:
-    if backend == "cpu":
+    if (backend := backend_named(backend)) == "cpu":
         return "onnxruntime", None
     if description is None:
-        with suppress(BackendError):
+        with suppress(*[BackendError] * (":" not in backend)):  # an adapter that is asked for must be there
             device = open_device(backend)
             return (device.name, device.target) if device else ("onnxruntime", None)
-    name, target = described(backend, description or "")
+    name, target = described(backend.partition(":")[0], description or "")
     return f"{'described' if description else 'none is present, so'} as {name}", target
 
 

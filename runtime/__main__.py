@@ -1,4 +1,4 @@
-"""Command line: `python -m runtime run`, `generate` and `devices`."""
+"""Command line: `python -m runtime run`, `generate`, `tune` and `devices`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from runtime.terminal import BACKENDS, FEEDS, add_route_option, run_command_line
+from runtime.terminal import FEEDS, add_backend_option, add_route_option, run_command_line
 
 
 def add_commands(commands: Any) -> str:
@@ -28,12 +28,16 @@ def add_commands(commands: Any) -> str:
     generate.add_argument("--seed", type=int, metavar="N", help="make sampling repeatable")
     for command in (run, generate):
         command.add_argument("model", type=Path)
-        command.add_argument("--backend", choices=BACKENDS, default="auto")
+        add_backend_option(command)
         command.add_argument("--strict", action="store_true", help="fail where a node would run on the host")
         command.add_argument("--budget", metavar="SIZE", help="the most device memory to allocate, such as 8GiB")
         add_route_option(command)
         command.add_argument("--profile", action="store_true", help="show each launch's time and share of the limit")
         command.add_argument("--trace", type=Path, metavar="FILE.json", help="profile, and write a trace for Perfetto")
+    tune = commands.add_parser("tune", help="time a model's products on a WebGPU adapter, and remember the best routes")
+    tune.add_argument("model", type=Path)
+    add_backend_option(tune, "webgpu")
+    tune.add_argument("--max-rows", type=int, default=256, metavar="N", help="the most rows to time (default: 256)")
     commands.add_parser("devices", help="list the backends that are present")
     return "runtime.commands"
 

@@ -1,4 +1,4 @@
-"""Files that save work between processes, such as compiled kernels. Losing them only costs time."""
+"""Files that save work between processes: compiled kernels, and measured routes. Losing them only costs time."""
 
 from __future__ import annotations
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from runtime import tuning
 from runtime.arrays import sample_feeds, write_npz
 from runtime.backends import open_device
 from runtime.errors import BackendError, FeedError
@@ -126,13 +127,23 @@ def generate(args: Namespace) -> int:
     return 0
 
 
+def tune(args: Namespace) -> int:
+    for line in tuning.tune(load(args.model), args.backend, args.max_rows):
+        print(line, flush=True)
+    return 0
+
+
 def devices(_args: Namespace) -> int:
+    from runtime.backends.webgpu import adapters
+
     for backend in ("cuda", "webgpu"):
         try:
             device = open_device(backend)
             print(f"{backend:8}{device and device.name}")
         except BackendError as error:
             print(f"{backend:8}absent: {error}")
+    for place, adapter in list(enumerate(adapters()))[1:]:
+        print(f"webgpu:{place} {adapter.info['device']}")
     chosen = open_device("auto")
     print(f"{'cpu':8}onnxruntime\nauto chooses {chosen.target.backend if chosen else 'cpu'}")
     return 0

@@ -20,7 +20,7 @@ from runtime.options import apply_options
 from runtime.plan.graph import Graph
 from runtime.plan.integers import magnitude, may_be_wide
 from runtime.plan.tensor import Choice
-from runtime.profiling import Profile
+from runtime.profiling import Profile, Timing
 from runtime.stages import StagedRun
 from runtime.workspace import Tally, Workspace
 
@@ -30,7 +30,7 @@ class InferenceSession:
 
     Args:
         model: A file, a folder that holds one, or the file's bytes.
-        backend: `cuda`, `webgpu`, `cpu`, or `auto` for the best that is present.
+        backend: `cuda`, `webgpu`, `webgpu:ADAPTER`, `cpu`, or `auto` for the best that is present.
         strict: Raise where a GPU backend would compute a node on the host.
         adapter_limits: Lowers a WebGPU adapter's `bindings`, `binding_bytes`, `float16`, `int64` or `subgroups`.
         routes: Routes to pin, such as `{"gqa": "generic"}`. They override the model's own pins.
@@ -110,13 +110,18 @@ class InferenceSession:
             self._space.device.target, self._narrow = replace(self._space.device.target, int64=True), None
             self._engine = StagedRun(self._planned, self._space)
 
-    def _profile(self, input_feed: Mapping[str, Any]) -> Profile:
+    def _timings(self, input_feed: Mapping[str, Any]) -> list[Timing]:
         """Of one more run. Its later launches may read what repeated runs have overwritten, so it gives no results."""
         if self._device is None or isinstance(self._engine, HostRegion):
             raise BackendError("only the cuda and webgpu backends have launches to profile")
         with self._lock:
             self._engine.run(check_feeds(self._graph, input_feed, self._device), [], tally := Tally(timings=[]))
-        return Profile(self._device, {"run": tally.timings or []})
+        return tally.timings or []
+
+    def _profile(self, input_feed: Mapping[str, Any]) -> Profile:
+        timings = self._timings(input_feed)
+        assert self._device is not None
+        return Profile(self._device, {"run": timings})
 
     def report(self) -> dict[str, Any]:
         """How the last run went. `host_nodes` lists what a GPU backend left to the host, each with the reason."""

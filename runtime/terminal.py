@@ -10,6 +10,8 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
+from runtime.errors import BackendError
+
 BACKENDS = ("auto", "cuda", "webgpu", "cpu")
 FEEDS = "an .npz, .npy or JSON file"
 
@@ -24,6 +26,18 @@ def pair(text: str) -> tuple[str, str]:
     if not (name and equals and value):
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
     return name.strip(), value.strip()
+
+
+def backend_named(text: str) -> str:
+    name = str(text).strip().lower()
+    if name not in BACKENDS and not name.startswith("webgpu:"):
+        raise BackendError(f"{text!r} is not a backend; choose from {', '.join(BACKENDS)} or webgpu:ADAPTER")
+    return name
+
+
+def add_backend_option(command: argparse.ArgumentParser, default: str = "auto") -> None:
+    about = f"{', '.join(BACKENDS)}, or webgpu:ADAPTER as `devices` lists it (default: {default})"
+    command.add_argument("--backend", type=str.lower, default=default, metavar="B", help=about)
 
 
 def add_route_option(command: argparse.ArgumentParser) -> None:

@@ -58,7 +58,7 @@ def nvrtc():
 
 @pytest.fixture(autouse=True, scope="session")
 def own_cache(tmp_path_factory):
-    """The user's compiled kernels are neither read nor changed."""
+    """The user's compiled kernels and measured routes are neither read nor changed."""
     os.environ["FUSEWRIGHT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 

@@ -9,11 +9,9 @@ from onnx import TensorProto, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
 import runtime
-from runtime.graph.views import VIEWS
-from runtime.ops.table import ELEMENTWISE
-from runtime.plan.planner import LOWERINGS
+from tests.op_list import OPS
 
-OPS = sorted({*ELEMENTWISE, *LOWERINGS, *VIEWS, "Shape", "Size", "Sum", "Scan", "If", "Loop"} - {"Fmod", "GeluTanh"})
+WITHOUT_CASES = ("ConcatFromSequence", "SimplifiedLayerNormalization")
 TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL)
 
 
@@ -38,7 +36,7 @@ def _array(value):
     return numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value)
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if "." not in op and op != "SimplifiedLayerNormalization"])
+@pytest.mark.parametrize("op", [op for op in OPS if "." not in op and op not in WITHOUT_CASES])
 def test_node(op, gpu):
     cases = [case for case in _cases() if case.model.graph.node[0].op_type == op]
     assert cases

@@ -6,15 +6,14 @@ from collections.abc import Mapping
 
 from runtime.backends.base import Device
 from runtime.errors import BackendError
-from runtime.terminal import BACKENDS
+from runtime.terminal import backend_named
 
 _LEAST_LIMITS = {"bindings": 8, "binding_bytes": 256, "float16": False, "int64": False, "subgroups": False}
 
 
 def open_device(backend: str, adapter_limits: Mapping[str, int] | None = None) -> Device | None:
     """The device of a backend, or None for `cpu`. `auto` is CUDA, else a hardware WebGPU adapter, else the CPU."""
-    if backend not in BACKENDS:
-        raise BackendError(f"{backend!r} is not a backend; choose from {', '.join(BACKENDS)}")
+    backend, _, adapter = backend_named(backend).partition(":")
     lowered = dict(adapter_limits or {})
     for name, limit in lowered.items():
         if name not in _LEAST_LIMITS or not isinstance(limit, int) or limit < _LEAST_LIMITS[name]:
@@ -30,7 +29,7 @@ def open_device(backend: str, adapter_limits: Mapping[str, int] | None = None) -
             if name == "webgpu":
                 from runtime.backends.webgpu import WebGpuDevice
 
-                return WebGpuDevice(lowered, hardware_only=backend == "auto")
+                return WebGpuDevice(lowered, adapter, hardware_only=backend == "auto")
         except BackendError:
             if backend != "auto":
                 raise

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, lru_cache
 from itertools import cycle
@@ -16,6 +17,7 @@ import wgpu
 
 from runtime.backends.base import Device, Fetch, Runner, Span
 from runtime.backends.wgpu_native import dispatch, microseconds_per_tick, trusted_module
+from runtime.backends.winners import winners
 from runtime.errors import BackendError
 from runtime.graph import expr
 from runtime.ops.routing import Target
@@ -65,15 +67,39 @@ def _pipeline(gpu: Any, source: str, writable: tuple[bool, ...]) -> tuple[Any, A
     ), layout
 
 
+@contextmanager
+def _reported() -> Iterator[None]:
+    """A lost device and exhausted memory as the project's own error. A later session gets a new device."""
+    try:
+        yield
+    except wgpu.GPUError as error:
+        if "device is lost" in str(error):
+            _shared_device.cache_clear()
+            raise BackendError("the WebGPU device was lost; open the model again") from error
+        if isinstance(error, wgpu.GPUOutOfMemoryError):
+            raise BackendError(
+                "the WebGPU device is out of memory; use a shorter context or a smaller batch"
+            ) from error
+        raise
+
+
 class WebGpuDevice(Device):
-    def __init__(self, lowered: Mapping[str, int], *, hardware_only: bool = False) -> None:
+    def __init__(self, lowered: Mapping[str, int], choice: str = "", *, hardware_only: bool = False) -> None:
+        """`choice` is an adapter's place in `adapters`, or a part of its name."""
         usable = [each for each in adapters() if not hardware_only or each.info["adapter_type"] != "CPU"]
         if not usable:
             raise BackendError(
                 "no WebGPU adapter was found; install a Vulkan, Metal or DirectX 12 driver, or use the cpu backend"
             )
-        self.gpu = _shared_device(usable[0])
-        limits, info = self.gpu.limits, usable[0].info
+        names = [each.info["device"] for each in usable]
+        fitting = (
+            n for n, name in enumerate(names) if (choice == str(n) if choice.isdigit() else choice in name.lower())
+        )
+        if (place := next(fitting, None)) is None:
+            listed = ", ".join(f"webgpu:{n} ({name})" for n, name in enumerate(names))
+            raise BackendError(f"no WebGPU adapter matches {choice!r}; choose from {listed}")
+        self.gpu = _shared_device(usable[place])
+        limits, info = self.gpu.limits, usable[place].info
         self.name = info["device"]
         self.readbacks: WeakKeyDictionary[Any, Iterator[Any]] = WeakKeyDictionary()
         target = Target(
@@ -85,6 +111,7 @@ class WebGpuDevice(Device):
             subgroups="subgroup" in self.gpu.features,
             binding_bytes=min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]),
             bindings=limits["max-storage-buffers-per-shader-stage"],
+            winners=winners(self.name),
             loop_turns=65535 if "llvmpipe" in self.name else 1 << 62,  # Mesa then leaves the loop without a word
         )
         least: dict[str, Any] = {name: min(limit, getattr(target, name)) for name, limit in lowered.items()}
@@ -94,9 +121,9 @@ class WebGpuDevice(Device):
     def allocate(self, size: int) -> Span:
         size, usage = -(-size // 16) * 16, wgpu.BufferUsage
         try:
-            return Span(
-                self.gpu.create_buffer(size=size, usage=usage.STORAGE | usage.COPY_SRC | usage.COPY_DST), 0, size
-            )
+            with _reported():
+                memory = self.gpu.create_buffer(size=size, usage=usage.STORAGE | usage.COPY_SRC | usage.COPY_DST)
+            return Span(memory, 0, size)
         except wgpu.GPUError as error:
             raise BackendError(
                 f"{self.name} cannot allocate {size >> 20} MiB; use a shorter context or a smaller batch"
@@ -108,11 +135,13 @@ class WebGpuDevice(Device):
         self.readbacks[span.memory] = cycle([self.gpu.create_buffer(size=span.size, usage=usage) for _ in range(3)])
         return span
 
+    @_reported()
     def clear(self, span: Span) -> None:
         encoder = self.gpu.create_command_encoder()
         encoder.clear_buffer(span.memory, span.offset, span.size)
         self.gpu.queue.submit([encoder.finish()])
 
+    @_reported()
     def write(self, span: Span, array: Any) -> None:
         raw = array.reshape(-1).view(np.uint8)
         if raw.size:
@@ -120,11 +149,13 @@ class WebGpuDevice(Device):
                 span.memory, span.offset, np.pad(raw, (0, -raw.size % 4)) if raw.size % 4 else raw
             )
 
+    @_reported()
     def copy(self, span: Span, source: Span, size: int) -> None:
         encoder = self.gpu.create_command_encoder()
         encoder.copy_buffer_to_buffer(source.memory, source.offset, span.memory, span.offset, -(-size // 4) * 4)
         self.gpu.queue.submit([encoder.finish()])
 
+    @_reported()
     def read(self, span: Span, dtype: np.dtype, shape: tuple[int, ...], *, to_host: bool = True) -> Any:
         count = int(np.prod(shape))
         raw = (
@@ -132,6 +163,7 @@ class WebGpuDevice(Device):
         )
         return np.frombuffer(raw, dtype, count).reshape(shape).copy()
 
+    @_reported()
     def upload(self, sizes: Mapping[Buffer, int]) -> dict[Buffer, Span]:
         return {buffer: self._upload(buffer, size) for buffer, size in sizes.items()}
 
@@ -144,6 +176,7 @@ class WebGpuDevice(Device):
             self.gpu.queue.submit([])  # frees the staging memory
         return span
 
+    @_reported()
     def load(
         self, launches: Sequence[Launch | Gemm], spans: Mapping[Buffer, Span], limits: Mapping[str, int]
     ) -> Runner:
@@ -210,6 +243,7 @@ class _Runner(Runner):
             times += (np.diff(np.frombuffer(gpu.queue.read_buffer(ticks), np.int64))[::2] * tick).tolist()
         return times
 
+    @_reported()
     def _submit(self, grids: list[tuple[int, int]], mailbox: Span | None) -> Fetch:
         encoder = self._gpu.create_command_encoder()
         dispatch(encoder.begin_compute_pass(), self._dispatches, grids)
@@ -220,6 +254,7 @@ class _Runner(Runner):
         encoder.copy_buffer_to_buffer(mailbox.memory, mailbox.offset, staging, 0, mailbox.size)
         self._gpu.queue.submit([encoder.finish()])
 
+        @_reported()
         def fetch() -> np.ndarray:
             staging.map_sync(wgpu.MapMode.READ)
             contents = np.frombuffer(staging.read_mapped(), np.uint8)

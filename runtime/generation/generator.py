@@ -46,7 +46,7 @@ class Generator:
 
     Args:
         model: The model's file or folder. End tokens are read from the generation files beside it.
-        backend: `cuda`, `webgpu`, `cpu`, or `auto` for the best that is present.
+        backend: `cuda`, `webgpu`, `webgpu:ADAPTER`, `cpu`, or `auto` for the best that is present.
         max_context: The most tokens, prompt included, for which memory is set aside. The model's own limit also holds.
         strict: Raise where a GPU backend would compute a node on the host.
         adapter_limits: Lowers a WebGPU adapter's `bindings`, `binding_bytes`, `float16`, `int64` or `subgroups`.

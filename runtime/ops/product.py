@@ -27,6 +27,12 @@ class Geometry:
     bits: int = 0  # of a quantised weight
     in_vectors: bool = True  # whether the weight can be read 16 bytes at a time, each with one scale and zero point
 
+    @property
+    def key(self) -> str:
+        """What a measured choice of route is remembered under."""
+        kind = self.dtype.numpy().name + f" int{self.bits}" * bool(self.bits)
+        return f"{kind} {1 << (self.rows - 1).bit_length()} x {self.k} x {self.n}"
+
 
 def tile_shape(rows: int, columns: int, target: Target) -> tuple[int, int]:
     """The results that a workgroup owns: as many as still leave one for each multiprocessor."""

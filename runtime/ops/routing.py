@@ -34,6 +34,7 @@ class Target:
     loop_turns: int = 1 << 62  # of all loops of one invocation together
     subgroups: bool = True  # whether neighbouring invocations can swap values
     pins: Mapping[str, str] = field(default_factory=dict)  # routes by op type, which override those of the model
+    winners: Mapping[str, str] = field(default_factory=dict)  # measured routes, by a geometry's `key`
     lean: bool = False  # whether to pass over the routes that buy speed with memory
 
     def pieces(self, size: int) -> int:
@@ -123,6 +124,9 @@ def decide(
     possible = [route for route in candidates if route.name not in reasons]
     if chosen := next((route for route in possible if route.name == pinned), None):
         return chosen, reasons | {r.name: f"{pinned} is pinned" for r in possible if r is not chosen}
+    winner = target.winners.get(getattr(geometry, "key", ""))
+    if chosen := next((r for r in possible if r.name == winner and not (r.hungry and target.lean)), None):
+        return chosen, reasons | {r.name: f"{winner} was measured to be faster" for r in possible if r is not chosen}
     for route in possible:
         if chosen:
             reasons[route.name] = f"{chosen.name} is faster"

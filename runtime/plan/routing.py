@@ -25,7 +25,7 @@ def choose_route(site: Site, routes: Sequence[Route[Geometry]], geometry: Geomet
     route, reasons = decide(routes, geometry, program.target, rows=most, pinned=pinned)
     if route is None:
         raise Unsupported(list(reasons.values())[-1])
-    program.choices[node.name or ""] = Choice(route.name, reasons)
+    program.choices[node.name or ""] = Choice(route.name, reasons, geometry=geometry)
     return route
 
 

@@ -88,6 +88,7 @@ class Choice:
     route: str
     ruled_out: dict[str, str]
     regions: dict[str, tuple[int, str]] = field(default_factory=dict)
+    geometry: object = None
 
 
 def from_buffer(buffer: Buffer, shape: Shape, dtype: ir.DataType, layout: Shape | None = None) -> Tensor:

@@ -1,0 +1,35 @@
+"""The table in docs/ops.md. `python -m tests.op_list` prints it."""
+
+from collections import defaultdict
+
+from runtime.graph.bodies import BODY_RULES
+from runtime.graph.views import VIEWS
+from runtime.ops.table import ELEMENTWISE, REDUCTIONS
+from runtime.plan import lower_indexing
+from runtime.plan.planner import LOWERINGS
+
+_KINDS = {"f": "floats", "i": "integers", "b": "bool"}
+_ROWS_ONLY = ("Fmod", "GeluTanh")  # forms of Mod and Gelu
+_ANY = {*VIEWS, *BODY_RULES, *lower_indexing.LOWERINGS, "Cast", "CastLike", "Shape", "Size"}
+_NUMBERS = {*REDUCTIONS, "ArgMax", "ArgMin", "Clip", "CumSum", "Range", "Sum", "TopK"}
+OPS = sorted({*ELEMENTWISE, *LOWERINGS, *_ANY, *_NUMBERS} - set(_ROWS_ONLY))
+
+
+def _types(op):
+    if op in ELEMENTWISE:
+        return ", ".join(name for kind, name in _KINDS.items() if ELEMENTWISE[op].snippet(kind))
+    if op in _NUMBERS:
+        return "floats, integers"
+    return "floats, integers, bool" if op in _ANY and "Rotary" not in op else "floats"
+
+
+def table():
+    groups = defaultdict(list)
+    for op in OPS:
+        groups[op.rpartition(".")[0] or "ONNX", _types(op)].append(op.rpartition(".")[2])
+    rows = (f"| {domain} | {types} | {', '.join(ops)} |" for (domain, types), ops in sorted(groups.items()))
+    return "\n".join(["| Domain | Types | Ops |", "|---|---|---|", *rows])
+
+
+if __name__ == "__main__":
+    print(table())
