@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from compiler.result import Result
 from passes.attention.fuse import AttentionFusion
+from passes.branches import decoder_branches, fuse_branch
 from passes.builder import MIN_OPSET, tidy
 from passes.check import Checker
 from passes.interface import describe
@@ -70,11 +71,15 @@ def optimize(
     with suppress(ModelError):
         earlier = Interface.read(loaded)
 
-    build = normalise(loaded)
+    build, log = normalise(loaded), list[Record]()
+    branches = [] if FUSED_OPS["gqa"] in skipped else decoder_branches(loaded)
+    for place, branch in enumerate(branches):
+        log += fuse_branch(loaded, branch, f"branch{place}", assume_unpadded=assume_unpadded)
+    build = normalise(loaded) if branches else build
     interface = describe(build.analysis, _known_roles(earlier) | dict(roles or {}))
     prober = Prober(build.analysis, interface)
     checker = Checker(prober)
-    log = list(fuse_norms(build, checker))
+    log += fuse_norms(build, checker)
 
     def bar(layers: list[Any]) -> Iterable[Any]:
         return tqdm(layers, "fusing", unit="layer", delay=1, leave=False, disable=None if progress else True)
@@ -93,7 +98,8 @@ def optimize(
         sparse = SparseFusion(build, prober, checker, assume_unpadded=assume_unpadded).run(bar)
         log += sparse.values()
     if FUSED_OPS["gqa"] not in skipped:
-        log += AttentionFusion(build, prober, checker, assume_unpadded=assume_unpadded).run(bar, sparse)
+        taken = {*sparse, *(node for branch in branches for node in branch.all_nodes())}
+        log += AttentionFusion(build, prober, checker, assume_unpadded=assume_unpadded).run(bar, taken)
     tidy(loaded.graph)
 
     build = normalise(loaded)
@@ -132,7 +138,7 @@ def _declare_shapes(analysis: Analysis) -> None:
 
 def _keep_only_removed(log: list[Record], model: ir.Model) -> None:
     """List each replaced node once, and only if it is gone: layers share their mask."""
-    spoken_for = {node.name for node in model.graph}
+    spoken_for = {node.name for node in model.graph.all_nodes()}
     for entry in log:
         if "replaced" in entry:
             entry["replaced"] = [

@@ -15,7 +15,7 @@ from runtime.graph.facts import op_name
 from runtime.graph.inference import Analysis, declared_dims
 from runtime.graph.interface import BATCH, PAST, ROLES, SEQUENCE, TOTAL, Interface, Port, blocks_of_past
 from runtime.graph.views import VIEWS
-from runtime.graph.walk import ancestors, operands
+from runtime.graph.walk import ancestors, operands, subgraphs
 from runtime.ops import dsa
 from runtime.ops.gqa import OP_TYPE, Slot
 
@@ -71,6 +71,8 @@ def _carried_from(value: ir.Value) -> list[ir.Value]:
     node = value.producer()
     if node is None or node.op_type in ("Shape", "Size"):
         return []
+    if op_name(node) == "If":
+        return [branch.outputs[value.index() or 0] for branch in subgraphs(node)]
     if node.op_type in _PAST_SLOTS and value.index() in (1, 2):
         slot = _PAST_SLOTS[node.op_type] + (value.index() or 0) - 1
         return [past for past in node.inputs[slot : slot + 1] if past is not None]
@@ -164,6 +166,8 @@ def _role(analysis: Analysis, value: ir.Value, rows: int | None) -> str:
         return "unknown"
     if fact.dtype.is_floating_point():
         return "mask" if len(fact.shape) == 2 and "mask" in name else "unknown"
+    if fact.dtype == ir.DataType.BOOL and len(fact.shape) < 2:
+        return "past_length" if _chooses_the_past(value) else "unknown"
     if len(fact.shape) < 2:
         return "past_length" if fact.shape in ((), (1,)) else "positions" if "pos" in name else "unknown"
     if rows is not None:
@@ -182,6 +186,18 @@ def _role(analysis: Analysis, value: ir.Value, rows: int | None) -> str:
     reaches = any(node.op_type in ("Softmax", *_PAST_SLOTS) for node, _ in _readers(value, _MIXING))
     rivals = [v for v in analysis.model.graph.inputs if v is not value and "mask" in (v.name or "").lower()]
     return "mask" if "mask" in name or (reaches and not rivals) else "unknown"
+
+
+def _chooses_the_past(flag: ir.Value) -> bool:
+    """Whether it is a merged decoder's switch: true takes the branch that reads more inputs."""
+
+    def inputs_of(node: ir.Node, side: str) -> int:
+        read = {value for inner in node.attributes[side].as_graph() for value in operands(inner)}
+        return sum(value.is_graph_input() for value in read)
+
+    return all(
+        op_name(n) == "If" and inputs_of(n, "then_branch") > inputs_of(n, "else_branch") for n in flag.consumers()
+    )
 
 
 def _growth(analysis: Analysis, output: str, axis: int) -> str:

@@ -54,7 +54,7 @@ class AttentionFusion:
         for anchor in progress([node for node in anchors(self._build) if node not in taken]):
             yield self._fuse(anchor)
         for node in graph.all_nodes():
-            if node.graph is not graph and op_name(node) in ("Softmax", *OPERATORS):
+            if node.graph is not graph and node not in taken and op_name(node) in ("Softmax", *OPERATORS):
                 miss = Miss("it is inside the body of an If, Loop or Scan", "export the decoder with a past, unmerged")
                 yield _missed(node, miss)
 

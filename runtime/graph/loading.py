@@ -117,10 +117,10 @@ def _prepare(model: ir.Model) -> None:
     passes: list[ir.passes.PassBase] = [common.InlinePass()] if model.functions else []
     passes += [common.NameFixPass(), common.RemoveInitializersFromInputsPass(), common.TopologicalSortPass()]
     ir.passes.Sequential(*passes)(model)
-    _lift_constants(model.graph)
+    lift_constants(model.graph)
 
 
-def _lift_constants(graph: ir.Graph) -> None:
+def lift_constants(graph: ir.Graph) -> None:
     for node in [node for node in graph if node.op_type == "Constant" and not node.domain]:
         old = node.outputs[0]
         if not node.attributes.keys().isdisjoint(("sparse_value", "value_string", "value_strings")):
