@@ -82,3 +82,10 @@ def save_tokenizer():
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(128)}, unk_token="w0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.save("tokenizer.json")
+
+
+def run_twice(session, feeds):
+    """The results, which must have the same bits on a second run."""
+    first, second = session.run(None, feeds), session.run(None, feeds)
+    assert all(a.tobytes() == b.tobytes() for a, b in zip(first, second, strict=True))
+    return first

@@ -7,18 +7,17 @@ import runtime
 from runtime.accuracy import relative_error
 from tests import op_cases
 from tests.kernel_cases import ATTENTION, F32, PRODUCTS, AttentionCase, ProductCase
-from tests.support import TOLERANCES, on_onnxruntime
+from tests.support import TOLERANCES, on_onnxruntime, run_twice
 
 
 @pytest.mark.parametrize("case", [*ATTENTION, *PRODUCTS], ids=str)
 def test_matches_float64(case, gpu):
     model, feeds, wanted = case.build()
     session = runtime.InferenceSession(model, gpu, strict=True)
-    first, second = session.run(None, feeds), session.run(None, feeds)
-    for actual, again, exact in zip(first, second, wanted, strict=True):
+    first = run_twice(session, feeds)
+    for actual, exact in zip(first, wanted, strict=True):
         assert actual.dtype == case.dtype
         assert relative_error(actual, exact) < TOLERANCES[case.dtype]
-        assert actual.tobytes() == again.tobytes()
 
 
 @pytest.mark.parametrize(

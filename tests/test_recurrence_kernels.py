@@ -6,7 +6,7 @@ import pytest
 import runtime
 from runtime.accuracy import relative_error
 from tests.recurrence_cases import F16, F32, RECURRENCES, RecurrenceCase
-from tests.support import BFLOAT16, TOLERANCES, on_onnxruntime
+from tests.support import BFLOAT16, TOLERANCES, on_onnxruntime, run_twice
 
 BASELINE = {"bindings": 8, "float16": False, "subgroups": False}
 
@@ -20,9 +20,8 @@ def assert_close(results, wanted, case):
 def test_matches_float64_and_onnxruntime(case, gpu):
     model, feeds, wanted = case.build()
     session = runtime.InferenceSession(model, gpu, strict=True)
-    first, second = session.run(None, feeds), session.run(None, feeds)
+    first = run_twice(session, feeds)
     assert_close(first, wanted, case)
-    assert all(a.tobytes() == b.tobytes() for a, b in zip(first, second, strict=True))
     chunked = gpu == "cuda" and case.dtype is not F32 and case.route != "recurrent"
     (route,) = session.report()["routes"].values()
     assert route.removeprefix("hopper_") == ("chunked" if chunked else "recurrent")

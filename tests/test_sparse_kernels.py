@@ -7,7 +7,7 @@ import runtime
 from runtime.accuracy import relative_error
 from runtime.ops.dsa import Slot
 from tests.sparse_cases import EVERYTHING, F32, LOCAL, SELECTIONS, SparseCase, sparse_model
-from tests.support import TOLERANCES
+from tests.support import TOLERANCES, run_twice
 
 NAN = float("nan")
 
@@ -25,9 +25,8 @@ def assert_matches(results, wanted, case):
 def test_matches_float64(case, backend):
     model, feeds, wanted = case.build()
     session = runtime.InferenceSession(model, backend, strict=True)
-    first, second = session.run(None, feeds), session.run(None, feeds)
+    first = run_twice(session, feeds)
     assert_matches(first, wanted, case)
-    assert all(a.tobytes() == b.tobytes() for a, b in zip(first, second, strict=True))
     generic = backend == "cuda" and (case.dtype is F32 or "int8" in case.features or "output" in case.features)
     route = "generic" if generic else "split_decode" if case.tokens == 1 else "grouped_prefill"
     assert list(session.report()["routes"].values()) == ["numpy" if backend == "cpu" else route]

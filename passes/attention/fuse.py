@@ -29,6 +29,7 @@ from runtime.graph.expr import Dim
 from runtime.graph.facts import Unknown, op_name
 from runtime.graph.walk import ancestors, cone, operands
 from runtime.ops.gqa import OP_TYPE, Geometry
+from runtime.ops.heads import head_facts
 
 _PASS = "attention"
 _CACHES = {
@@ -211,11 +212,7 @@ def _facts(attention: Attention) -> dict[str, Any]:
     geometry, mask = attention.geometry, attention.mask
     rotary = "interleaved" if geometry.interleaved else "half"
     return {
-        "dtype": geometry.dtype.numpy().name,
-        "heads": geometry.heads,
-        "kv_heads": geometry.kv_heads,
-        "head_size": geometry.head_size,
-        "scale": geometry.scale,
+        **head_facts(geometry),
         "mask": "causal" if mask.causal else "bidirectional",
         "window": mask.window,
         "bias": "key padding" if mask.padding else "general" if mask.bias else None,

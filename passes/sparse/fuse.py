@@ -27,6 +27,7 @@ from runtime.graph import expr
 from runtime.graph.facts import MICROSOFT, Unknown
 from runtime.graph.walk import cone
 from runtime.ops.dsa import OP_TYPE, Slot, geometry_of
+from runtime.ops.heads import head_facts
 
 _PASS = "sparse"
 _ENDLESS = 1 << 20  # tokens: a list that still grows at this length has no fixed size
@@ -127,11 +128,7 @@ class SparseFusion:
         geometry, slots = geometry_of(self._analysis.op(node)), self._analysis.shape(listing.indices)[1]
         most = [expr.interval(slots, {s.name: n for s in expr.symbols(slots)})[1] for n in (_ENDLESS, 2 * _ENDLESS)]
         return {
-            "dtype": geometry.dtype.numpy().name,
-            "heads": geometry.heads,
-            "kv_heads": geometry.kv_heads,
-            "head_size": geometry.head_size,
-            "scale": geometry.scale,
+            **head_facts(geometry),
             "selection": listing.form,
             "selected": most[0] if most[0] == most[1] else None,
             "window": listing.window,

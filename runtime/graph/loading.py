@@ -120,12 +120,16 @@ def _prepare(model: ir.Model) -> None:
     lift_constants(model.graph)
 
 
+def literal(node: ir.Node) -> ir.TensorProtocol | None:
+    """What a Constant node holds, if it is a dense tensor of numbers."""
+    if not node.attributes.keys().isdisjoint(("sparse_value", "value_string", "value_strings")):
+        return None
+    return ir.convenience.get_const_tensor(node.outputs[0])
+
+
 def lift_constants(graph: ir.Graph) -> None:
     for node in [node for node in graph if node.op_type == "Constant" and not node.domain]:
-        old = node.outputs[0]
-        if not node.attributes.keys().isdisjoint(("sparse_value", "value_string", "value_strings")):
-            continue
-        tensor = ir.convenience.get_const_tensor(old)
+        old, tensor = node.outputs[0], literal(node)
         if tensor is None or old.is_graph_output():
             continue
         new = ir.Value(

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 
 import onnx
 import onnx_ir as ir
 
 from runtime.errors import ModelError
+from runtime.graph.walk import subgraphs
 
 MOST_NODES = 1_000_000  # once local functions are inlined
 MOST_DEPTH = 30  # of subgraphs and calls of local functions, together
-
-
-def _subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
-    for attribute in node.attributes.values():
-        if not attribute.is_ref() and attribute.type == ir.AttributeType.GRAPH:
-            yield attribute.as_graph()
 
 
 def check_size(model: ir.Model, label: str) -> None:
@@ -31,7 +26,7 @@ def check_size(model: ir.Model, label: str) -> None:
             called = [
                 model.functions[node.op_identifier()] for node in graph if node.op_identifier() in model.functions
             ]
-            inner = [*called, *(body for node in graph for body in _subgraphs(node))]
+            inner = [*called, *(body for node in graph for body in subgraphs(node))]
             sizes[key] = len(graph) + sum(size(each, depth + 1) for each in inner)
         return sizes[key]
 

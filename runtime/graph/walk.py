@@ -10,6 +10,8 @@ import onnx_ir as ir
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     found: list[ir.Graph] = []
     for attribute in node.attributes.values():
+        if attribute.is_ref():  # in a function's body, where the caller supplies it
+            continue
         if attribute.type == ir.AttributeType.GRAPH:
             found.append(attribute.value)
         elif attribute.type == ir.AttributeType.GRAPHS:

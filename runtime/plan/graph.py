@@ -10,15 +10,9 @@ import onnx_ir as ir
 from runtime.graph.facts import Fact, op_name
 from runtime.graph.folding import fold
 from runtime.graph.inference import Analysis, analyse
+from runtime.graph.loading import literal
 from runtime.graph.views import RESHAPES
 from runtime.graph.walk import cone, operands
-
-
-def _literal(node: ir.Node) -> ir.TensorProtocol | None:
-    """What a Constant node holds, if it is a dense tensor of numbers."""
-    if not node.attributes.keys().isdisjoint(("sparse_value", "value_string", "value_strings")):
-        return None
-    return ir.convenience.get_const_tensor(node.outputs[0])
 
 
 class Graph:
@@ -49,7 +43,7 @@ class Graph:
         return Fact(fact.dtype, fact.shape, fact.contents)
 
     def _fold(self, node: ir.Node) -> bool:
-        if self.is_body and op_name(node) == "Constant" and (tensor := _literal(node)) is not None:
+        if self.is_body and op_name(node) == "Constant" and (tensor := literal(node)) is not None:
             self._arrays[node.outputs[0]] = tensor.numpy()
             return True
         if not operands(node) or not all(map(self.is_constant, operands(node))):

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from runtime.graph import expr
 from runtime.graph.dims import Mismatch
 from runtime.graph.facts import Fact, Op, Unknown
+from runtime.ops.heads import head_counts
 
 OP_TYPE = "DynamicSparseAttention"
 _MODES = {("selected_only", "main"): False, ("local_plus_selected", "auxiliary"): True}
@@ -64,11 +65,7 @@ def _window(op: Op) -> int:
 
 
 def geometry_of(op: Op) -> Geometry:
-    heads, kv_heads = op.required("num_heads"), op.required("kv_num_heads")
-    if heads < 1 or kv_heads < 1 or heads % kv_heads:
-        raise Mismatch(f"{heads} heads cannot share {kv_heads} key heads")
-    if len(op.shape()) != 3:
-        raise Mismatch("the query must have rank 3")
+    heads, kv_heads = head_counts(op)
     for key in (Slot.KEY, Slot.PAST_KEY, Slot.K_SCALE):
         if op.has(key) != op.has(key + 1):
             raise Mismatch(f"inputs {int(key)} and {key + 1} are given together or not at all")

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from runtime.graph import expr
 from runtime.graph.dims import Mismatch
 from runtime.graph.facts import Fact, Op, Unknown
+from runtime.ops.heads import head_counts
 
 OP_TYPE = "GroupQueryAttention"
 
@@ -82,11 +83,7 @@ def _cache_bits(op: Op) -> int:
 
 
 def geometry_of(op: Op) -> Geometry:
-    heads, kv_heads = op.required("num_heads"), op.required("kv_num_heads")
-    if heads < 1 or kv_heads < 1 or heads % kv_heads:
-        raise Mismatch(f"{heads} heads cannot share {kv_heads} key heads")
-    if len(op.shape()) != 3:
-        raise Mismatch("the query must have rank 3")
+    heads, kv_heads = head_counts(op)
     width, packed = op.shape()[2], heads if op.has(Slot.KEY) else heads + 2 * kv_heads
     rotary = 2 * op.shape(Slot.COS)[1] if op.attr("do_rotary", 0) else 0
     if not isinstance(width, int) or not isinstance(rotary, int):
