@@ -18,8 +18,11 @@ from runtime.terminal import guarded
 
 # The backend that a row needs, the module that measures it, and the work that it is given.
 ROWS = {
-    "cuda-decode-135m": ("cuda", "decode", "smollm2-135m"),
-    "cuda-decode-1b": ("cuda", "decode", "llama-3.2-1b"),
+    "cuda-decode-135m": ("cuda", "decode", "cuda decode smollm2-135m"),
+    "cuda-decode-1b": ("cuda", "decode", "cuda decode llama-3.2-1b"),
+    "cuda-decode-8b": ("cuda", "decode", "cuda decode llama-3.1-8b"),
+    "cuda-prefill-1b": ("cuda", "decode", "cuda prefill llama-3.2-1b"),
+    "cuda-decode-hybrid": ("cuda", "decode", "cuda decode qwen3.5-0.8b"),
     **{
         f"cuda-gqa-{work}": ("cuda", "attention", work)
         for kind, sizes in (("prefill", "2k 8k 2047 h64 h256 bf16 padded"), ("decode", "4k 32k b8 b32 h64 h256"))
@@ -33,6 +36,8 @@ ROWS = {
     "cuda-dsa-decode-8k": ("cuda", "sparse", "cuda-decode-8k"),
     "cuda-dsa-decode-128k": ("cuda", "sparse", "cuda-decode-128k"),
     "cuda-dsa-prefill": ("cuda", "sparse", "cuda-prefill"),
+    "webgpu-decode-135m": ("webgpu", "decode", "webgpu decode smollm2-135m"),
+    "webgpu-decode-1b-int4": ("webgpu", "decode", "webgpu int4 llama-3.2-1b"),
     **{f"webgpu-matmul-{rows}": ("webgpu", "products", rows) for rows in ("m1", "m16", "m128", "m2048")},
     "webgpu-splitk-encoder": ("webgpu", "products", "encoder"),
     "webgpu-gqa-prefill-2k": ("webgpu", "attention", "webgpu-prefill-2k"),

@@ -41,6 +41,14 @@ class Work:
     dtype: Any = np.float16
     padding: int = 0  # on the left of the last request
 
+    @property
+    def least(self) -> tuple[int, int]:
+        """A call's bytes and operations."""
+        queries, lengths = 1 if self.kind == "decode" else self.tokens, [self.tokens] * self.batch
+        lengths[-1] -= self.padding
+        pairs = sum(n if queries == 1 else n * n // 2 for n in lengths)
+        return 4 * self.size * self.batch * (KV_HEADS * self.tokens + HEADS * queries), 4 * HEADS * self.size * pairs
+
 
 WORK = {
     "prefill-2k": Work("prefill", 2048, 4),
@@ -117,7 +125,7 @@ def _prefill(work: Work, _folder: Path) -> Measurement:
         model_of(nodes, weights | feeds, [f"out{n}" for n in range(work.calls)]), "cuda", True
     )
     error = _prefill_error(work, given, session.run(["out0"], {})[0])
-    return Measurement(replayed(session, work.calls), _cudnn(work, work.tokens), error)
+    return Measurement(replayed(session, work.calls), _cudnn(work, work.tokens), error, *work.least)
 
 
 def _stack(work: Work, tables: Arrays, layers: int, path: Path) -> runtime.Generator:
@@ -159,7 +167,7 @@ def _decode(work: Work, folder: Path) -> Measurement:
     assert generator._last is not None
     exact = _exact(work, tables["query"][tokens[-1:]], tables["key"][tokens], tables["value"][tokens])
     error = relative_error(generator._last.logits()[0], exact[0, :VOCABULARY])
-    return Measurement(float(times[1] - times[0]) / work.calls, _cudnn(work, 1), error)
+    return Measurement(float(times[1] - times[0]) / work.calls, _cudnn(work, 1), error, *work.least)
 
 
 def _on_webgpu(work: Work, _folder: Path) -> Measurement:
@@ -182,7 +190,8 @@ def _on_webgpu(work: Work, _folder: Path) -> Measurement:
         ), feeds
 
     error = _prefill_error(work, given, on_webgpu(chain(1, "all")[0]).run(None, feeds)[0])
-    return Measurement(chained(on_webgpu, chain, work.calls), chained(peer_session, chain, work.calls), error)
+    ours, peer = (chained(session, chain, work.calls) for session in (on_webgpu, peer_session))
+    return Measurement(ours, peer, error, *work.least)
 
 
 def measure(name: str, folder: Path) -> Measurement:

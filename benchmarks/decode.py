@@ -1,23 +1,28 @@
-"""A token of a whole model at context 1024, read back, through `Generator`."""
+"""Whole models through `Generator`: a token at context 1024, or the first token after a long prompt, read back."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import compiler
 import runtime
+from benchmarks import int4
 from benchmarks.row import Measurement
-from models.shapes import SHAPES, build
+from benchmarks.timing import microseconds
+from models.shapes import SHAPES, DecoderShape, build
 from runtime.accuracy import relative_error
 from runtime.graph.host import HostRegion
 from runtime.graph.interface import Interface, step_feeds
 from runtime.graph.loading import load
 
 PROMPT, NEW_TOKENS, REPEATS = 992, 64, 7  # the contexts of the timed tokens are centred on 1024
+LONG_PROMPT = 2048
 
 
 def microseconds_per_token(tokens: Iterable[object]) -> float:
@@ -36,20 +41,56 @@ def unfused_logits(original: Path, optimized: Path, tokens: list[int]) -> np.nda
     return region.run({value: feeds[value.name or ""] for value in model.graph.inputs})[0][0]
 
 
-def measure(shape_name: str, folder: Path) -> Measurement:
-    from benchmarks.torch_decoder import CompiledDecoder
+def _peer(shape: DecoderShape, backend: str, quantised: bool, context: int) -> Any:
+    if backend == "webgpu":
+        return import_module("benchmarks.ort_decoder").FusedDecoder(shape, context, quantised=quantised)
+    if shape.recurrent_layers:
+        return import_module("benchmarks.torch_hybrid").HybridDecoder(shape, context)
+    return import_module("benchmarks.torch_decoder").CompiledDecoder(shape, context)
 
-    shape, optimized = SHAPES[shape_name], folder / "model.opt.onnx"
+
+def _least_work(shape: DecoderShape, tokens: int, context: int, weight_bytes: float) -> tuple[int, int]:
+    """The bytes and the operations of a step that ends at `context`."""
+    attention, width = shape.layers // (shape.recurrent_layers + 1), shape.heads * shape.head_size
+    recurrent, channels = shape.layers - attention, 128 * shape.recurrent_heads
+    columns = attention * ((2 + bool(recurrent)) * width + 2 * shape.kv_heads * shape.head_size)
+    columns += recurrent * 5 * channels + shape.layers * 3 * shape.intermediate
+    state = attention * 4 * shape.kv_heads * shape.head_size * context + recurrent * 8 * 128 * channels
+    products = 2 * shape.hidden * (columns * tokens + shape.vocabulary)
+    scores = attention * 4 * width * tokens * (context - tokens // 2)
+    return int(shape.hidden * (columns + shape.vocabulary) * weight_bytes) + state, products + scores
+
+
+def _in_turns(ours: Callable[[], float], theirs: Callable[[], float]) -> tuple[float, float]:
+    """So that both see the same clocks."""
+    medians = np.median([(ours(), theirs()) for _ in range(REPEATS)], axis=0)
+    return float(medians[0]), float(medians[1])
+
+
+def measure(work: str, folder: Path) -> Measurement:
+    backend, kind, shape_name = work.split()
+    shape, optimized, quantised = SHAPES[shape_name], folder / "model.opt.onnx", kind == "int4"
+    length, steps = (LONG_PROMPT, 1) if kind == "prefill" else (PROMPT, NEW_TOKENS)
     original = build(shape, folder)
+    original = int4.with_int4_weights(original, folder / "int4.onnx") if quantised else original
     compiler.optimize(original).save(optimized)
-    generator = runtime.Generator(optimized, "cuda", max_context=PROMPT + NEW_TOKENS, strict=True)
-    prompt = np.random.default_rng(0).integers(0, shape.vocabulary, PROMPT).tolist()
-    tokens = list(generator.generate(prompt, NEW_TOKENS))
+    generator = runtime.Generator(optimized, backend, max_context=length + steps, strict=True)
+    prompt = np.random.default_rng(0).integers(0, shape.vocabulary, length).tolist()
+    tokens = list(generator.generate(prompt, steps))
     assert generator._last is not None
     error = relative_error(generator._last.logits()[0], unfused_logits(original, optimized, prompt + tokens[:-1])[-1])
-    peer = CompiledDecoder(shape, PROMPT + NEW_TOKENS)
-    ours, theirs = [], []
-    for _ in range(REPEATS):  # in turns, so that both see the same clocks
-        ours.append(microseconds_per_token(generator.generate(prompt, NEW_TOKENS)))
-        theirs.append(microseconds_per_token(peer.generate(PROMPT, NEW_TOKENS)))
-    return Measurement(float(np.median(ours)), float(np.median(theirs)), error)
+    peer = _peer(shape, backend, quantised, length + steps)
+    if kind == "prefill":
+        peer.first_token(prompt)
+        times = _in_turns(
+            lambda: microseconds(lambda: list(generator.generate(prompt, 1))),
+            lambda: microseconds(lambda: peer.first_token(prompt)),
+        )
+        return Measurement(*times, error, *_least_work(shape, length, length, 2))
+    list(peer.generate(length, 2))
+    times = _in_turns(
+        lambda: microseconds_per_token(generator.generate(prompt, steps)),
+        lambda: microseconds_per_token(peer.generate(length, steps)),
+    )
+    weight_bytes = int4.BYTES_PER_WEIGHT if quantised else 2
+    return Measurement(*times, error, *_least_work(shape, 1, length + steps // 2, weight_bytes))

@@ -49,7 +49,8 @@ def _pairs(rows: int, width: int, inner: int, calls: int, turns: int) -> Measure
 
     exact = given["x"][:8].astype(np.float64) @ given["there0"].astype(np.float64) @ given["back0"].astype(np.float64)
     error = relative_error(on_webgpu(chain(1)[0]).run(None, feeds)[0], exact)
-    return Measurement(chained(on_webgpu, chain, calls), chained(peer_session, chain, calls), error)
+    ours, peer = (chained(session, chain, calls) for session in (on_webgpu, peer_session))
+    return Measurement(ours, peer, error, 4 * (width * inner + rows * (width + inner)), 4 * rows * width * inner)
 
 
 def _encoder() -> tuple[bytes, Arrays]:
@@ -94,9 +95,9 @@ def _split_k() -> Measurement:
         {graph.inputs[0]: feeds["x"]}
     )
     error = relative_error(ours.run(None, feeds)[0], exact)
-    return Measurement(
-        microseconds(lambda: ours.run(None, feeds)), microseconds(lambda: unsplit.run(None, feeds)), error
-    )
+    split, whole = (microseconds(partial(session.run, None, feeds)) for session in (ours, unsplit))
+    weights = LAYERS * WIDTH * (4 * WIDTH + 2 * INNER)
+    return Measurement(split, whole, error, 2 * weights, 2 * TOKENS * weights)
 
 
 def measure(work: str, _folder: Path) -> Measurement:

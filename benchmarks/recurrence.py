@@ -51,6 +51,12 @@ def _error(given: Arrays, output: np.ndarray) -> float:
     return relative_error(output[0, :, :group], recur(**own, state=given["state"][0, :group], scale=SIZE**-0.5)[0])
 
 
+def _least(given: Arrays) -> tuple[int, int]:
+    """A call's bytes, and its operations token by token."""
+    moved = sum(array.nbytes for array in (*given.values(), given["value"], given["state"]))
+    return moved, 6 * SIZE * given["value"].size
+
+
 def _node(names: dict[str, str], outputs: list[str]) -> onnx.NodeProto:
     inputs = [names.get(role, "") for role in ("query", "key", "value", "", "decay", "beta", "state")]
     return helper.make_node("GatedDeltaNet", inputs, outputs, domain=MICROSOFT)
@@ -72,7 +78,7 @@ def _on_cuda(batch: int, tokens: int, calls: int) -> Measurement:
     names = ("q", "k", "v", "g", "beta", "initial_state")
     arguments = [dict(zip(names, map(on_card, each.values()), strict=True)) for each in sets]
     peer = peer_replayed([partial(rule, **each, output_final_state=True) for each in arguments])
-    return Measurement(ours, peer, error)
+    return Measurement(ours, peer, error, *_least(sets[0]))
 
 
 def _chain(
@@ -106,7 +112,8 @@ def _on_webgpu(batch: int, tokens: int, calls: int) -> Measurement:
         )
 
     ours = chained(on_webgpu, partial(_chain, _node, given), calls)
-    return Measurement(ours, chained(peer_session, partial(_chain, linear_attention, packed), calls), error)
+    peer = chained(peer_session, partial(_chain, linear_attention, packed), calls)
+    return Measurement(ours, peer, error, *_least(given))
 
 
 def measure(work: str, _folder: Path) -> Measurement:

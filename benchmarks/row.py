@@ -7,8 +7,13 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Measurement:
-    """Median times in microseconds, and the relative error of the timed code against a float32 reference."""
+    """Median times in microseconds, and the relative error of the timed code against a more precise reference.
+
+    `moved` counts the bytes that any implementation must read and write, and `operations` those of its products.
+    """
 
     ours_us: float
     peer_us: float
     error: float
+    moved: int = 0
+    operations: int = 0

@@ -95,6 +95,12 @@ def _error(given: Arrays, output: np.ndarray) -> float:
     return relative_error(output[0, -1], attend(query, key=key, value=value, sink=sink, scale=SIZE**-0.5).ravel())
 
 
+def _least(given: Arrays) -> tuple[int, int]:
+    """A call's bytes, with each row that any query selects counted once, and its operations."""
+    rows = len(np.unique(given["indices0"]))
+    return 4 * rows * KV_HEADS * SIZE + 2 * given["query"].nbytes, 4 * given["query"].size * SELECTED
+
+
 def _on_cuda(given: Arrays, calls: int, caches: int) -> Measurement:
     import torch
 
@@ -112,7 +118,8 @@ def _on_cuda(given: Arrays, calls: int, caches: int) -> Measurement:
         query = held["query"].view(len(rows), HEADS, 1, SIZE)
         return torch.nn.functional.scaled_dot_product_attention(query, key, value, enable_gqa=True)
 
-    return Measurement(ours, peer_replayed([partial(gather_and_attend, call) for call in range(calls)]), error)
+    peer = peer_replayed([partial(gather_and_attend, call) for call in range(calls)])
+    return Measurement(ours, peer, error, *_least(given))
 
 
 def _on_webgpu(given: Arrays, calls: int, caches: int) -> Measurement:
@@ -133,7 +140,7 @@ def _on_webgpu(given: Arrays, calls: int, caches: int) -> Measurement:
     model, feeds = chain(_fused, 1)
     error = _error(given, on_webgpu(model).run(None, feeds)[0])
     ours = chained(on_webgpu, partial(chain, _fused), calls - 2)
-    return Measurement(ours, chained(peer_session, partial(chain, _gathered), calls - 2), error)
+    return Measurement(ours, chained(peer_session, partial(chain, _gathered), calls - 2), error, *_least(given))
 
 
 def measure(work: str, _folder: Path) -> Measurement:

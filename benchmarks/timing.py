@@ -46,7 +46,7 @@ def _queued(launch: Callable[[], object], wait: Callable[[], object], calls: int
     return microseconds(lambda: ([launch() for _ in range(10)], wait())) / (10 * calls)
 
 
-def peer_session(model: bytes) -> Any:
+def peer_session(model: bytes, **settings: str) -> Any:
     import onnxruntime
     import onnxruntime_ep_webgpu as plugin
 
@@ -56,7 +56,7 @@ def peer_session(model: bytes) -> Any:
     if not adapters():
         onnxruntime.register_execution_provider_library("webgpu", plugin.get_library_path())
     options = onnxruntime.SessionOptions()
-    options.add_provider_for_devices(adapters()[:1], {})
+    options.add_provider_for_devices(adapters()[:1], settings)
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     return onnxruntime.InferenceSession(model, options)
 

@@ -1,17 +1,15 @@
-"""The peer for whole models: a minimal float16 decoder under torch.compile and a CUDA graph.
-
-It has packed projections, a static cache written by position, coordinate descent tuning, and sampling on the device.
-Like `Generator`, it queues the next step before it reads a token.
-"""
+"""The peer for whole models: a minimal float16 decoder with packed projections and a cache written by position."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional
 
+from benchmarks.torch_replay import ReplayedDecoder, attend_to_cache, captured
 from models.shapes import DecoderShape
 
 
@@ -25,10 +23,10 @@ def _rotate(x: Any, cos: Any, sin: Any) -> Any:
     return x * cos + torch.cat([-second, first], -1) * sin
 
 
-class CompiledDecoder:
+class CompiledDecoder(ReplayedDecoder):
     def __init__(self, shape: DecoderShape, context: int) -> None:
+        super().__init__(context)
         self._shape = shape
-        torch.manual_seed(0)
 
         def random(*size: int, scale: float = shape.hidden**-0.5) -> Any:
             return torch.randn(size, device="cuda", dtype=torch.float16) * scale
@@ -50,56 +48,45 @@ class CompiledDecoder:
             }
             for _ in range(shape.layers)
         ]
-        self._slots = torch.arange(context, device="cuda")
         angles = self._slots[:, None] * shape.rope_theta ** -(torch.arange(0, size, 2, device="cuda") / size).repeat(2)
         self._cos, self._sin = angles.cos().half(), angles.sin().half()
-        self._token, self._position = (torch.zeros(1, dtype=torch.long, device="cuda") for _ in range(2))
-        self._mailbox = torch.zeros(2, 1, dtype=torch.long).pin_memory()
-        step = torch.compile(self._step, fullgraph=True, dynamic=False, options={"coordinate_descent_tuning": True})
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.no_grad():
-            for _ in range(3):
-                step()
-            with torch.cuda.graph(self._graph):
-                step()
+        self._prompt: Any = None
 
-    def _step(self) -> None:
-        shape, position = self._shape, self._position
-        x, cos, sin, hidden = (
-            self._embedding[self._token],
-            self._cos[position],
-            self._sin[position],
-            self._slots > position,
-        )
+    def _forward(self, tokens: Any, positions: Any, attend: Callable[[Any, Any, Any, Any], Any]) -> None:
+        shape, x, count = self._shape, self._embedding[tokens], len(tokens)
+        cos, sin = self._cos[positions], self._sin[positions]
         for layer in self._layers:
-            heads = functional.linear(_norm(x, layer["attention_gain"]), layer["qkv"]).view(-1, shape.head_size)
-            q, k, v = heads.split([shape.heads, shape.kv_heads, shape.kv_heads])
-            layer["keys"][:, position] = _rotate(k, cos, sin)[:, None]
-            layer["values"][:, position] = v[:, None]
-            q = _rotate(q, cos, sin).view(shape.kv_heads, -1, 1, shape.head_size)
-            scores = (q.float() * layer["keys"][:, None]).sum(-1) * shape.head_size**-0.5
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
-            attended = (weights[..., None] * layer["values"][:, None]).sum(-2).half()
-            x = x + functional.linear(attended.view(1, -1), layer["out"])
+            heads = functional.linear(_norm(x, layer["attention_gain"]), layer["qkv"]).view(count, -1, shape.head_size)
+            q, k, v = heads.transpose(0, 1).split([shape.heads, shape.kv_heads, shape.kv_heads])
+            q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
+            layer["keys"][:, positions], layer["values"][:, positions] = k, v
+            x = x + functional.linear(attend(q, k, v, layer).reshape(count, -1), layer["out"])
             normed = _norm(x, layer["mlp_gain"])
             gated = functional.silu(functional.linear(normed, layer["gate"])) * functional.linear(normed, layer["up"])
             x = x + functional.linear(gated, layer["down"])
-        self._token.copy_(functional.linear(_norm(x, self._gain), self._head).argmax(-1))
-        position.add_(1)
+        self._token.copy_(functional.linear(_norm(x[-1:], self._gain), self._head).argmax(-1))
 
-    def _queue(self, step: int) -> Any:
-        self._graph.replay()
-        self._mailbox[step % 2].copy_(self._token, non_blocking=True)
-        done = torch.cuda.Event()
-        done.record()
-        return done
+    def _step(self) -> None:
+        hidden = self._slots > self._position
+        self._forward(
+            self._token,
+            self._position,
+            lambda q, _k, _v, layer: attend_to_cache(q[:, 0], layer["keys"], layer["values"], hidden),
+        )
+        self._position.add_(1)
 
-    def generate(self, past: int, count: int) -> Iterator[int]:
-        """Decode after `past` tokens, whose keys and values are random."""
-        self._position.fill_(past - 1)
-        pending = self._queue(0)
-        for step in range(count):
-            queued = self._queue(step + 1) if step + 1 < count else None
-            pending.synchronize()
-            yield int(self._mailbox[step % 2])
-            pending = queued
+    def _fill(self) -> None:
+        def attend(q: Any, k: Any, v: Any, _layer: Any) -> Any:
+            mixed = functional.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True, enable_gqa=True)
+            return mixed[0].transpose(0, 1)
+
+        self._forward(self._prompt, self._slots[: len(self._prompt)], attend)
+
+    def first_token(self, prompt: list[int]) -> int:
+        """Every prompt must be as long as the first."""
+        if self._prompt is None:
+            self._prompt = torch.tensor(prompt, device="cuda")
+            self._prefill = captured(self._fill)
+        self._prompt.copy_(torch.from_numpy(np.array(prompt)))
+        self._prefill.replay()
+        return int(self._token)
