@@ -17,12 +17,14 @@ from benchmarks.row import Measurement
 from benchmarks.timing import microseconds
 from models.shapes import SHAPES, DecoderShape, build
 from runtime.accuracy import relative_error
-from runtime.graph.host import HostRegion
+from runtime.graph.host import HostRegion, host_type
 from runtime.graph.interface import Interface, step_feeds
 from runtime.graph.loading import load
+from runtime.graph.walk import cone, operands
 
 PROMPT, NEW_TOKENS, REPEATS = 992, 64, 7  # the contexts of the timed tokens are centred on 1024
 LONG_PROMPT = 2048
+_NODES_AT_ONCE = 300  # of the reference, whose float32 weights then need not all fit in memory
 
 
 def microseconds_per_token(tokens: Iterable[object]) -> float:
@@ -35,10 +37,14 @@ def unfused_logits(original: Path, optimized: Path, tokens: list[int]) -> np.nda
     """The logits at every position, from the unfused graph in float32."""
     model, ids = load(original), np.array([tokens])
     feeds = step_feeds(model, Interface.read(load(optimized)), ids, np.ones(ids.shape, bool), {})
-    region = HostRegion(
-        model, {value: value.dtype for value in model.graph.inputs}, model.graph.outputs[:1], widen=True
-    )
-    return region.run({value: feeds[value.name or ""] for value in model.graph.inputs})[0][0]
+    values, logits = {value: feeds[value.name or ""] for value in model.graph.inputs}, model.graph.outputs[0]
+    nodes = cone([logits])[0]
+    for end in range(_NODES_AT_ONCE, len(nodes) + _NODES_AT_ONCE, _NODES_AT_ONCE):
+        later = {logits, *(value for node in nodes[end:] for value in operands(node))}
+        wanted = [value for node in nodes[end - _NODES_AT_ONCE : end] for value in node.outputs if value in later]
+        region = HostRegion(model, {value: host_type(array) for value, array in values.items()}, wanted, widen=True)
+        values |= zip(wanted, region.run(values), strict=True)
+    return values[logits][0]
 
 
 def _peer(shape: DecoderShape, backend: str, quantised: bool, context: int) -> Any:

@@ -15,6 +15,7 @@ from runtime.graph.facts import MICROSOFT
 from runtime.stages import StagedRun
 
 REPEATS = 15
+_WARM_UP_SECONDS = 0.1  # in which the clocks settle
 
 Arrays = dict[str, np.ndarray]
 
@@ -33,12 +34,15 @@ def model_of(nodes: list[onnx.NodeProto], weights: Arrays, outputs: list[str], i
 
 
 def microseconds(run: Callable[[], object]) -> float:
-    times = []
-    for _ in range(REPEATS + 2):
+    run()
+    times, warm = [], time.perf_counter() + _WARM_UP_SECONDS
+    while time.perf_counter() < warm:
+        run()
+    for _ in range(REPEATS):
         started = time.perf_counter()
         run()
         times.append(time.perf_counter() - started)
-    return 1e6 * float(np.median(times[2:]))
+    return 1e6 * float(np.median(times))
 
 
 def _queued(launch: Callable[[], object], wait: Callable[[], object], calls: int) -> float:

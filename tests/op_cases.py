@@ -113,6 +113,16 @@ CASES = {
         g.ScatterElements("x", g.Unsqueeze("i", [2]), g.Expand("y", [5, 7, 1]), axis=2),
         g.ScatterND("x", np.array([[4, 1], [0, -1]]), g.Neg(g.Slice(g.Gather("x", 0), [0], [2]))),
     ],
+    "scatters to slices": lambda g: [
+        *(
+            g.ScatterND("x", np.array(rows)[:, None], g.Neg(g.Slice("x", [0], [len(rows)])))
+            for rows in ([1, 3], [4], [0, 1, 2], [0, 1, 3], [3, 1], [-2, -1])
+        ),
+        *(
+            g.ScatterElements("x", g.Expand(place, shape), g.Expand(g.Gather("y", 2), shape), axis=1)
+            for place, shape in ((3, [5, 1, 33]), (-1, [5, 1, 33]), (3, [4, 1, 33]))
+        ),
+    ],
     "pad and trilu": lambda g: [
         g.Pad("x", [0, 2, -3, 1, 0, 4], 1.5),
         g.Pad("x", [1, 2], None, [1], mode="edge"),

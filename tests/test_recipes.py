@@ -58,7 +58,7 @@ def drawn(chance):
 def test_the_bound_holds_for_every_route_and_shape(described):  # noqa: F811
     """What the planner allocates on described devices, against the metadata for limits that cover the call."""
     chance, card, seen = random.Random(0), described(90), set()
-    for _ in range(150):
+    for _ in range(260):
         case, batch, length = drawn(chance)
         card.target, (model, feeds, _) = chance.choice(list(DEVICES.values())), case.build()
         loaded = load(model)

@@ -176,6 +176,25 @@ def test_an_invalid_call_gives_its_code_and_zeros_and_keeps_the_cache(code, vali
     assert [key, value] == [valid.get(name, [[0, 0]] * 3) for name in ("PAST_KEY", "PAST_VALUE")]
 
 
+@pytest.mark.parametrize(
+    ("code", "slot", "place", "value"),
+    [
+        (1, "COUNTS", 0, 334),
+        (2, "COUNTS", 0, 300),
+        (3, "INDICES", (0, 332), -(2**31)),
+        (4, "INDICES", (0, 7), 2**31 - 1),
+        (5, "INDICES", (0, [3, 330]), 700),
+        (7, "SEQLENS_K", 0, 2**31 - 1),
+        (7, "SEQLENS_K", 0, -5),
+    ],
+)
+def test_a_fault_in_a_half_precision_decode(code, slot, place, value, backend):
+    model, feeds, _ = SELECTIONS[0].build()
+    feeds[slot][place] = value
+    output, key, _, status = runtime.InferenceSession(model, backend).run(None, feeds)
+    assert status.tolist() == [code] and not output.any() and np.array_equal(key, feeds["PAST_KEY"])
+
+
 def test_a_repeat_far_into_a_long_cache(backend):
     case = SELECTIONS[-2]
     model, feeds, _ = case.build()

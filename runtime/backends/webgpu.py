@@ -1,4 +1,4 @@
-"""WebGPU through wgpu. Pipelines and bind groups are made once, and a run is one submit."""
+"""WebGPU through wgpu. Pipelines and bind groups are made once, and a replay is one submit."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ import numpy as np
 import wgpu
 
 from runtime.backends.base import Device, Fetch, Runner, Span
-from runtime.backends.wgpu_native import dispatch, microseconds_per_tick, trusted_module
+from runtime.backends.wgpu_native import dispatch, microseconds_per_tick, read_after, submit, trusted_module
 from runtime.backends.winners import winners
 from runtime.errors import BackendError
 from runtime.graph import expr
@@ -30,6 +30,7 @@ _PREFERENCE = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
 _FEATURES = ("shader-f16", "shader-int64", "subgroup", "timestamp-query")
 _UPLOAD_BYTES = 64 << 20
 _TIMED_AT_ONCE = 1024
+_RUN_AT_ONCE = 64  # dispatches, which the device runs while the next are encoded
 
 
 @cache
@@ -210,10 +211,12 @@ class _Runner(Runner):
             self._dispatches.append((pipeline, gpu.create_bind_group(layout=layout, entries=entries)))
 
     def run(self, sizes: Mapping[str, int], mailbox: Span | None = None) -> Fetch:
-        return self._submit([_grid(int(expr.evaluate(groups, sizes))) for groups in self._groups], mailbox)
+        return self._submit(
+            [_grid(int(expr.evaluate(groups, sizes))) for groups in self._groups], mailbox, _RUN_AT_ONCE
+        )
 
     def replay(self, mailbox: Span) -> Fetch:
-        return self._submit(self._full, mailbox)
+        return self._submit(self._full, mailbox, len(self._full))
 
     def time_launches(self, sizes: Mapping[str, int]) -> list[float]:
         gpu, times, usage = self._gpu, [], wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC
@@ -244,21 +247,25 @@ class _Runner(Runner):
         return times
 
     @_reported()
-    def _submit(self, grids: list[tuple[int, int]], mailbox: Span | None) -> Fetch:
-        encoder = self._gpu.create_command_encoder()
-        dispatch(encoder.begin_compute_pass(), self._dispatches, grids)
+    def _submit(self, grids: list[tuple[int, int]], mailbox: Span | None, at_once: int) -> Fetch:
+        gpu, encoder = self._gpu, self._gpu.create_command_encoder()
+        for start in range(0, len(grids), max(at_once, 1)):
+            if start:
+                submit(gpu, encoder.finish())
+                encoder = gpu.create_command_encoder()
+            part = slice(start, start + at_once)
+            dispatch(encoder.begin_compute_pass(), self._dispatches[part], grids[part])
         if mailbox is None:
-            self._gpu.queue.submit([encoder.finish()])
+            submit(gpu, encoder.finish())
             return lambda: np.zeros(0, np.uint8)
         staging = next(self._readbacks[mailbox.memory])
         encoder.copy_buffer_to_buffer(mailbox.memory, mailbox.offset, staging, 0, mailbox.size)
-        self._gpu.queue.submit([encoder.finish()])
+        submission = submit(gpu, encoder.finish())
 
         @_reported()
         def fetch() -> np.ndarray:
-            staging.map_sync(wgpu.MapMode.READ)
-            contents = np.frombuffer(staging.read_mapped(), np.uint8)
-            staging.unmap()
-            return contents
+            if (contents := read_after(gpu, submission, staging)) is None:
+                raise wgpu.GPUError("the device is lost")
+            return np.frombuffer(contents, np.uint8)
 
         return fetch

@@ -32,5 +32,32 @@ def dispatch(compute: Any, dispatches: Iterable[tuple[Any, Any]], grids: Iterabl
     compute.end()
 
 
+def submit(gpu: Any, commands: Any) -> int:
+    """Queue a command buffer, and return its number."""
+    return int(_api.libf.wgpuQueueSubmitForIndex(gpu.queue._internal, 1, [commands._internal]))
+
+
+@ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)")
+def _note_mapping(status: int, _message: Any, outcome: Any, _unused: Any) -> None:
+    ffi.cast("int *", outcome)[0] = status
+
+
+def read_after(gpu: Any, submission: int, staging: Any) -> bytes | None:
+    """A buffer's bytes, or None if it cannot be mapped. wgpu's own mapping would wait for later submissions too."""
+    outcome, native = ffi.new("int *"), _api.libf
+    mode, index = lib.WGPUCallbackMode_AllowProcessEvents, ffi.new("WGPUSubmissionIndex *", submission)
+    callback = {"mode": mode, "callback": _note_mapping, "userdata1": outcome}
+    native.wgpuBufferMapAsync(staging._internal, lib.WGPUMapMode_Read, 0, staging.size, callback)
+    try:
+        while not outcome[0]:
+            native.wgpuDevicePoll(gpu._internal, True, index)
+        if outcome[0] != lib.WGPUMapAsyncStatus_Success:
+            return None
+        return bytes(ffi.buffer(native.wgpuBufferGetMappedRange(staging._internal, 0, staging.size), staging.size))
+    finally:
+        if outcome[0] in (0, lib.WGPUMapAsyncStatus_Success):  # also ends a mapping that an interrupt left pending
+            native.wgpuBufferUnmap(staging._internal)
+
+
 def microseconds_per_tick(gpu: Any) -> float:
     return float(lib.wgpuQueueGetTimestampPeriod(gpu.queue._internal)) / 1e3

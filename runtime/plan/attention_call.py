@@ -202,6 +202,18 @@ class AttentionCall:
         x = scalar.bits(x, d % 2 * 4, 4) - scalar.dim(8) if bits == 4 else x
         return scalar.convert(x, "f") * self._scale(which, head, d) if bits else x
 
+    def appending(self, b: Dim, s: Dim, head: Dim, d: Dim) -> list[Store]:
+        """What puts an element of a new key and value in the caches. A head or channel past their end does nothing."""
+        g = self.geometry
+        kv, column = expr.clamp(head, g.kv_heads), expr.clamp(d, g.row_size)
+        t = scalar.as_index(self.total(b) - self.fresh(b) + scalar.dim(s), self.bound)
+        real = apply("And", scalar.less(head, g.kv_heads), apply("Less", scalar.dim(s), self.fresh(b)))
+        real = apply("And", real, scalar.less(d, g.row_size))
+        return [
+            Store(rows.buffer, self._offset(which, b, kv, t, column), self._encoded(which, b, s, kv, column), real)
+            for which, rows in enumerate([] if g.borrows else self.caches)
+        ]
+
     def prepare(self) -> None:
         """Append the keys and values, and rotate the queries into their region unless they can be read as they are."""
         g, source = self.geometry, self.tensors[Slot.QUERY]
@@ -210,15 +222,8 @@ class AttentionCall:
         shape = (self.batch, self.sequence, g.kv_heads if as_given else g.heads, g.head_size)
 
         def stores(i: Dim) -> list[Store]:
-            b, s, head, d = expr.unravel(i, shape)
-            kv, column = expr.clamp(head, g.kv_heads), expr.clamp(d, g.row_size)
-            t = scalar.as_index(self.total(b) - self.fresh(b) + scalar.dim(s), self.bound)
-            real = apply("And", scalar.less(head, g.kv_heads), apply("Less", scalar.dim(s), self.fresh(b)))
-            real = apply("And", real, scalar.less(d, g.row_size))
-            return [Store(self.queries, i, self.new(Slot.QUERY, b, s, head, d))] * (not as_given) + [
-                Store(rows.buffer, self._offset(which, b, kv, t, column), self._encoded(which, b, s, kv, column), real)
-                for which, rows in enumerate([] if g.borrows else self.caches)
-            ]
+            at = expr.unravel(i, shape)
+            return [Store(self.queries, i, self.new(Slot.QUERY, *at))] * (not as_given) + self.appending(*at)
 
         self.program.steps.append(map_kernel("rotate and append", expr.product(shape), stores))
 
@@ -246,7 +251,7 @@ class AttentionCall:
         bias = reader({"b": self.batch, "h": g.heads, "s": self.sequence, "t": self.bound}, self.bias)
         functions |= {} if bias.result is scalar.constant(0) else {"bias": bias}
         functions |= {"sink": reader({"h": g.heads}, self.sink)} if self.has_sink else {}
-        options = {"g": g, "has_bias": "bias" in functions, "has_sink": self.has_sink}
+        options = {"g": g, "has_bias": "bias" in functions, "has_sink": self.has_sink, "sums": []}
         kernel = Kernel(template, f"{OP_TYPE} ({route})", groups, threads, functions, options=options)
         kernel.sizes = {"BATCH": self.batch, "SEQUENCE": self.sequence}
         if route != "merge":
@@ -265,11 +270,15 @@ class AttentionCall:
         kernel.arrays = {"keys": Array(keys.buffer, appends), "values": Array(values.buffer, appends)} | arrays
         kernel.sizes |= {"KEY_CAPACITY": keys.capacity, "VALUE_CAPACITY": values.capacity}
 
-    def with_readers(self, kernel: Kernel) -> None:
+    def with_cache_readers(self, kernel: Kernel) -> None:
         cache = {"b": self.batch, "h": self.geometry.kv_heads, "t": self.bound, "d": self.geometry.head_size}
         for which, name in enumerate(("key", "value")):
             kernel.functions[name] = reader(cache, partial(self.cached, which))
-        kernel.functions["query"] = reader(self.token_extents(), self.query)
+
+    def head_extents(self, slot: int) -> dict[str, Dim]:
+        """Of a single new token's queries, keys or values."""
+        g = self.geometry
+        return {"b": self.batch, "h": g.kv_heads if slot else g.heads, "d": g.head_size}
 
     def token_extents(self) -> dict[str, Dim]:
         return {"b": self.batch, "s": self.sequence, "h": self.geometry.heads, "d": self.geometry.head_size}

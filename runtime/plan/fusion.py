@@ -15,7 +15,7 @@ from runtime.plan.product import Product
 from runtime.plan.scalar import Buffer, Scalar
 from runtime.plan.tensor import Step
 
-_MAX_JOINED_BUFFERS = 8
+_MAX_JOINED_BUFFERS = {"cuda": 40, "webgpu": 8}
 
 
 def live_steps(steps: list[Step], outputs: Collection[Buffer]) -> list[Step]:
@@ -28,7 +28,7 @@ def live_steps(steps: list[Step], outputs: Collection[Buffer]) -> list[Step]:
 
 
 def _is_map(step: Step | None) -> TypeGuard[Kernel]:
-    return isinstance(step, Kernel) and step.template == "portable/map.wgsl"
+    return isinstance(step, Kernel) and step.is_map
 
 
 def merge_maps(steps: list[Step], target: Target) -> list[Step]:
@@ -45,7 +45,7 @@ def _joined(first: Kernel, second: Kernel, target: Target) -> Kernel | None:
     count, touched = first.sizes["COUNT"], first.reads() | first.writes()
     if count != second.sizes["COUNT"] or touched & second.writes():
         return None
-    if len(touched | second.reads() | second.writes()) >= min(target.bindings, _MAX_JOINED_BUFFERS):
+    if len(touched | second.reads() | second.writes()) >= min(target.bindings, _MAX_JOINED_BUFFERS[target.backend]):
         return None
     stores = first.functions["element"].stores
     known = {(s.buffer, s.offset): scalar.cast(s.value, s.buffer.dtype) for s in stores if s.condition is None}

@@ -84,6 +84,13 @@ class Kernel:
     moved: Dim | None = None  # the bytes that it must read and write, where `work` would count them wrongly
     elements: Dim | None = None  # of a map
     operations: Dim = 0  # of its matrix products
+    is_sum: bool = False  # of floats, along rows
+    by_head: dict[str, int] = field(default_factory=dict)  # functions that may take over a norm, with the head's size
+    takes_map: bool = False  # whether `put` is called once for each result, so that it may take over a map
+
+    @property
+    def is_map(self) -> bool:
+        return self.template == "portable/map.wgsl"
 
     @property
     def work(self) -> tuple[Dim, Dim]:

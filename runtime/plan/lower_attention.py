@@ -33,11 +33,12 @@ def _cuda_decode(call: AttentionCall, out: Buffer, splits: int) -> None:
         "cuda/split_decode.cu", "split_decode", call.batch * g.kv_heads * tiles * splits, _DECODE_THREADS
     )
     regions = {name: Array(call.regions[name], True) for name in ("partials", "tickets")}
-    call.with_arrays(kernel, appends=not g.borrows, out=Array(out, True), **regions)
+    call.with_arrays(kernel, appends=not g.borrows, **regions)
+    kernel.functions["put"], kernel.takes_map = call.output_writer(out), True
+    kernel.by_head = dict.fromkeys(("query", "key"), g.head_size)
     kernel.functions["fresh"] = reader({"b": call.batch}, call.appended)
     for slot, name in enumerate(("query", "key", "value")):
-        extents = {"b": call.batch, "h": g.kv_heads if slot else g.heads, "d": g.head_size}
-        kernel.functions[name] = reader(extents, lambda b, h, d: call.new(slot, b, 0, h, d))  # noqa: B023
+        kernel.functions[name] = reader(call.head_extents(slot), lambda b, h, d: call.new(slot, b, 0, h, d))  # noqa: B023
     lengths = scalar.buffers_of(*kernel.functions["total"].scalars(), *kernel.functions["fresh"].scalars())
     # The cache can be read before the previous kernel ends if no kernel of this step writes it or its lengths.
     kernel.options["early"] = not lengths and all(rows.is_state for rows in call.caches)
@@ -54,18 +55,30 @@ def _decode_tile(geometry: Geometry, target: Target) -> int:
 
 
 def _portable_decode(call: AttentionCall, route: str, out: Buffer, splits: int) -> None:
-    g, partials = call.geometry, call.regions["partials"]
-    kernel = call.kernel("portable/split_decode.wgsl", route, call.batch * g.kv_heads * splits, _PORTABLE_KEYS)
-    call.with_readers(kernel)
+    """Where the bindings allow it, the attention kernel also rotates and appends."""
+    g, program, partials = call.geometry, call.program, call.regions["partials"]
+    kernel = call.kernel("portable/split_decode.wgsl", route, call.batch * g.kv_heads * splits, _DECODE_THREADS)
+    call.with_cache_readers(kernel)
     kernel.arrays = {"partials": Array(partials, True)}
-    kernel.options |= {"splits": splits, "listed": False, "finishes": False}
-    kernel.loop_turns = (call.reach // (_PORTABLE_KEYS * splits) + 2) * (g.head_size + 56)
+    kernel.loop_turns = routes.portable_decode_turns(g, call.reach // splits)
     kernel.functions.pop("sink", None)
+    kernel.functions["query"] = reader(call.head_extents(0), lambda b, h, d: call.new(0, b, 0, h, d))
+    kernel.functions["append"] = writer(call.head_extents(1), lambda b, h, d: call.appending(b, 0, h, d), "")
+    if appends := not g.scores and program.can_bind(kernel) and routes.has_room_to_append(g):
+        kernel.by_head = dict.fromkeys(("query", "append"), g.head_size)
+    else:
+        program.steps.pop()
+        call.prepare()
+        program.steps.append(kernel)
+        del kernel.functions["append"]
+        kernel.functions["query"] = reader(call.head_extents(0), lambda b, h, d: call.query(b, 0, h, d))
+    kernel.options |= {"splits": splits, "listed": False, "finishes": False, "appends": appends}
+    kernel.options["shuffles"] = program.target.subgroups
     groups = expr.ceil_div(call.batch * g.heads * g.head_size, MAP_THREADS)
     merge = call.kernel("portable/merge_splits.wgsl", "merge", groups, MAP_THREADS)
     merge.arrays, merge.options["splits"] = {"partials": Array(partials)}, splits
     merge.functions.pop("bias", None)
-    merge.functions["put"] = call.output_writer(out)
+    merge.functions["put"], merge.takes_map = call.output_writer(out), True
 
 
 def _flash(call: AttentionCall, out: Buffer) -> None:
@@ -101,7 +114,8 @@ def _tiled(call: AttentionCall, route: str, out: Buffer) -> None:
         call.with_arrays(kernel, appends=False, queries=Array(call.queries))
         kernel.arrays = {name: replace(array, width=4) for name, array in kernel.arrays.items()}
     else:
-        call.with_readers(kernel)
+        call.with_cache_readers(kernel)
+        kernel.functions["query"] = reader(call.token_extents(), call.query)
     kernel.functions["put"] = call.output_writer(out)
     kernel.loop_turns = (call.reach // 32 + 2) * (7 * -(-g.head_size // 32) + 3)
 
@@ -163,11 +177,11 @@ def _lower(site: Site) -> list[Tensor | None]:
     call, (result, out) = AttentionCall(site, g, regions), program.result(site.shape, site.dtype)
     if alone:
         _cuda_decode(call, out, splits)
+    elif route.most_rows == 1:
+        _portable_decode(call, route.name, out, splits)
     else:
         call.prepare()
-        if route.most_rows == 1:
-            _portable_decode(call, route.name, out, splits)
-        elif route.name in _ON_TENSOR_CORES:
+        if route.name in _ON_TENSOR_CORES:
             _ON_TENSOR_CORES[route.name](call, out)
         else:
             _tiled(call, route.name, out)

@@ -141,12 +141,36 @@ def _scatter(
     return result
 
 
+def _overlaid(site: Site, axis: int, places: Sequence[int]) -> Tensor | None:
+    """A scatter to evenly spaced whole slices, which is what assigning to a slice exports as, needs no launch."""
+    source, updates, extent = site.input(0), site.input(2), site.shape[axis]
+    if site.op.attr("reduction", "none") != "none" or not isinstance(extent, int) or source.cache or not places:
+        return None
+    first, step = places[0], places[1] - places[0] if len(places) > 1 else 1
+    even = step > 0 and list(places) == list(range(first, places[-1] + 1, step))
+    if not even or first < 0 or places[-1] >= extent or updates.shape != with_axis(site.shape, axis, len(places)):
+        return None
+
+    def at(index: Index) -> Scalar:
+        slot = expr.minimum(expr.maximum(index[axis] - first, 0) // step, len(places) - 1)
+        hit = scalar.apply("Equal", scalar.dim(first + slot * step), scalar.dim(index[axis]))
+        return scalar.select(hit, lambda: updates.at(with_axis(index, axis, slot)), lambda: source.at(index))
+
+    return site.moved(at, [source, updates])
+
+
 def _scatter_elements(site: Site) -> Tensor:
-    axis = site.op.axis(site.op.attr("axis", 0))
+    axis, indices = site.op.axis(site.op.attr("axis", 0)), site.input(1)
+    place = indices.flat() if indices.count != 0 else None
+    if place and place.op == "constant" and (overlaid := _overlaid(site, axis, [place.data])):
+        return overlaid
     return _scatter(site, site.input(2), partial(_element_index, site), site.input(1), [axis])
 
 
 def _scatter_nd(site: Site) -> Tensor:
+    places = site.input(1).array
+    if places is not None and places.shape[1:] == (1,) and (overlaid := _overlaid(site, 0, places[:, 0].tolist())):
+        return overlaid
     return _scatter(site, site.input(2), partial(_nd_index, site), site.input(1), range(len(site.op.shape(1)) - 1))
 
 
@@ -237,7 +261,7 @@ def rotated(
         inner, pairs = expr.minimum(d, width - 1), width // 2
         pair, second = (inner // 2, inner % 2) if interleaved else (inner % pairs, inner // pairs)
         cos, sin = table(pair)
-        partner = read(2 * pair + 1 - second if interleaved else pair + (1 - second) * pairs) * sin
+        partner = read(expr.clamp(2 * pair + 1 - second if interleaved else pair + (1 - second) * pairs, width)) * sin
         return read(d) * cos + scalar.apply("Where", scalar.less(second, 1), scalar.apply("Neg", partner), partner)
 
     return scalar.select(scalar.less(d, width), turn, lambda: read(d)) if width else read(d)

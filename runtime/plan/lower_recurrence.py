@@ -175,7 +175,9 @@ def _recurrent(call: _Call, out: Buffer, past: Buffer | None, present: Buffer, u
     kernel = Kernel(
         "portable/delta_recurrent.wgsl", f"{OP_TYPE} (recurrent)", call.requests * g.heads * blocks, threads
     )
-    kernel.options = {"g": g, "lanes": lanes, "staged": staged, "shuffles": target.subgroups}
+    kernel.options = {"g": g, "lanes": lanes, "staged": staged, "shuffles": target.subgroups, "sums": []}
+    if call.longest == 1:
+        kernel.by_head = dict.fromkeys(("query", "key"), g.key_size)
     kernel.loop_turns = (call.longest // staged + 1) * (staged + 2)
     _with_state(
         kernel, past, present, vectors=g.key_size % 4 == 0 and program.bound(present.size) <= target.binding_bytes

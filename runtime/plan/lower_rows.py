@@ -86,6 +86,7 @@ class Rows:
         serial, start = program.bound(self.width) <= _SERIAL_WIDTH, None if how.combine in ("Min", "Max") else how.start
         options = {"combine": ELEMENTWISE[how.combine].snippet(kind), "start": start, "serial": serial}
         kernel = self.kernel(program, "reduce", label, functions, type="f32" if kind == "f" else "whole", **options)
+        kernel.is_sum = (how.combine, kind) == ("Add", "f")
         if serial:
             _per_invocation(kernel, self.count)
 
@@ -163,11 +164,10 @@ def _normalise(
     kernel = rows.kernel(program, "norm", site.node.op_type, functions, centred=centred, epsilon=epsilon)
     held = program.held(source)
     if not centred and not bias and held and held.dtype == buffer.dtype and gain.array is not None:
-        narrowed = gain.array.astype(buffer.dtype.numpy())
-        if gain.shape == (rows.width,) and np.array_equal(narrowed, gain.array):
-            kernel.plain_norm = PlainNorm(
-                held, program.constant_buffer([gain.array], buffer.dtype), epsilon, len(narrowed)
-            )
+        exact = np.array_equal(gain.array.astype(buffer.dtype.numpy()), gain.array)
+        if gain.shape == (rows.width,):
+            gains = program.constant_buffer([gain.array], buffer.dtype if exact else ir.DataType.FLOAT)
+            kernel.plain_norm = PlainNorm(held, gains, epsilon, len(gain.array))
     return result
 
 

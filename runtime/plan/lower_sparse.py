@@ -13,6 +13,7 @@ from runtime.graph.facts import MICROSOFT, Index
 from runtime.graph.views import with_axis
 from runtime.ops import gqa
 from runtime.ops.dsa import OP_TYPE, Slot, geometry_of, routes
+from runtime.ops.gqa.routes import portable_decode_turns
 from runtime.plan import scalar
 from runtime.plan.kernel import MAP_THREADS, Array, Function, Kernel, Store, reader, writer
 from runtime.plan.routing import choose_route, region_buffers
@@ -56,8 +57,11 @@ def _caches(call: SparseCall, which: int) -> list[Tensor | None]:
     return [site.optional(Slot.PAST_KEY + which), auxiliary]
 
 
-def _rows(call: SparseCall, which: int, tile_count: int, *, addresses: bool) -> Function:
-    """Keys or values by the row numbers of sparse_check.wgsl. Each key head is counted `tile_count` times."""
+def _rows(call: SparseCall, which: int, tile_count: int, *, addresses: bool, newest: bool = True) -> Function:
+    """Keys or values by the row numbers of sparse_check.wgsl. Each key head is counted `tile_count` times.
+
+    Without `newest`, the new tokens read as zeros.
+    """
     g, program, (past, auxiliary) = call.g, call.program, _caches(call, which)
 
     def element(token: Dim, team: Dim, row: Dim, channel: Dim) -> Scalar:
@@ -72,7 +76,7 @@ def _rows(call: SparseCall, which: int, tile_count: int, *, addresses: bool) -> 
             return x * call.scale(which, head, d) if tensor is past else x
 
         def fresh(s: Dim) -> Scalar:
-            x = call.new(1 + which, b * call.sequence + s, head, d)
+            x = call.new(1 + which, b * call.sequence + s, head, d) if newest else scalar.constant(0)
             return scalar.address(x) if addresses else x
 
         pieces: list[tuple[Dim, Callable[[Dim], Scalar]]] = [
@@ -89,6 +93,31 @@ def _values_are_keys(call: SparseCall) -> bool:
     site = call.site
     changed = call.g.rotary or site.op.has(Slot.K_NORM) or not site.op.has(Slot.KEY)
     return not changed and site.input(Slot.KEY) is site.input(Slot.VALUE) and _caches(call, 0) == _caches(call, 1)
+
+
+def _work(call: SparseCall, out: Buffer) -> tuple[Dim, Dim]:
+    g, most = call.g, call.selected + call.g.window
+    row_bytes = g.kv_heads * g.head_size * g.cache_dtype.bitwidth // (8 if _values_are_keys(call) else 4)
+    rows = expr.minimum(call.tokens * most, call.batch * (call.capacity + call.auxiliary))
+    return rows * row_bytes + 2 * out.size, 4 * out.count * most
+
+
+def _attend_alone(call: SparseCall, out: Buffer) -> None:
+    g, kernel, slots = call.g, call.check(), call.program.bound(call.selected)
+    kernel.template, kernel.label = "cuda/sparse_decode.cu", f"{OP_TYPE} (split_decode)"
+    kernel.groups, kernel.threads = g.kv_heads * routes.CLUSTER, 512 if g.head_size <= 128 else 256
+    for slot, name in enumerate(("query", "new_key", "new_value")):
+        extents = {"h": g.kv_heads if slot else g.heads, "d": g.head_size}
+        kernel.functions[name] = reader(extents, partial(call.new, slot, 0))
+    kernel.functions |= {name: _rows(call, n, 1, addresses=True, newest=False) for n, name in enumerate(_NAMES)}
+    kernel.functions["sink"], kernel.arrays["out"] = reader({"h": g.heads}, call.sink), Array(out, True)
+    kernel.options |= {"g": gqa.Geometry(g.dtype, g.heads, g.kv_heads, g.head_size, g.scale), "lists": False}
+    kernel.options |= {"cluster": routes.CLUSTER, "slots": slots, "has_sink": call.site.op.has(Slot.SINK) or g.smooth}
+    # The cluster's parts, the queries, the new key and value, the warps' parts, and the indices.
+    numbers = (5 * g.group + 1) * g.head_size + kernel.threads // 32 * g.group * (g.head_size + 2)
+    kernel.shared_bytes = 4 * (numbers + slots + kernel.threads)
+    kernel.moved, kernel.operations = _work(call, out)
+    call.program.steps.append(kernel)
 
 
 def _attend(
@@ -118,7 +147,7 @@ def _attend(
             dict(options),
         )
 
-    template, threads = ("cuda/sparse_attention.cu", 128) if fast else ("portable/split_decode.wgsl", routes.TILE)
+    template, threads = ("cuda/sparse_attention.cu", 128) if fast else ("portable/split_decode.wgsl", 256)
     entry = {"entry": reader({"b": call.tokens, "slot": most}, call.entry)}
     main = kernel(template, route.name, call.tokens * teams * splits, threads, entry)
     if fast:
@@ -127,10 +156,11 @@ def _attend(
         main.options |= {"heads": heads, "same": _values_are_keys(call)}
         main.shared_bytes = routes.tile_bytes(g)
     else:
-        main.functions["query"] = reader(tokens, lambda token, _, head, d: call.new(0, token, head, d))
+        main.functions["query"] = reader({"b": call.tokens, "h": g.heads, "d": g.head_size}, partial(call.new, 0))
         main.functions |= {} if partials else ending
-        main.options |= {"listed": True, "finishes": not partials}
-        main.loop_turns = (most // (routes.TILE * splits) + 2) * (g.head_size + 56)
+        main.options |= {"listed": True, "finishes": not partials, "appends": False, "sums": []}
+        main.options["shuffles"] = program.target.subgroups
+        main.loop_turns = portable_decode_turns(as_dense, program.bound(most) // splits)
     main.arrays |= {"partials": Array(partials, True)} if partials else {}
     for cache in (None, *filter(None, _caches(call, 0) + _caches(call, 1))):
         if cache is not None:  # WebGPU promises only 8 bindings
@@ -139,11 +169,7 @@ def _attend(
             main.functions[name] = _rows(call, which, as_dense.kv_heads // g.kv_heads, addresses=fast)
         if program.can_bind(main):
             break
-    row_bytes = g.kv_heads * g.head_size * g.cache_dtype.bitwidth // (8 if _values_are_keys(call) else 4)
-    main.moved = (
-        expr.minimum(call.tokens * most, call.batch * (call.capacity + call.auxiliary)) * row_bytes + 2 * out.size
-    )
-    main.operations = 4 * expr.product(shape) * most
+    main.moved, main.operations = _work(call, out)
     program.steps.append(main)
     if partials:
         groups = expr.ceil_div(expr.product(shape), MAP_THREADS)
@@ -155,14 +181,19 @@ def _attend(
 def _lower(site: Site) -> list[Tensor | None]:
     geometry, program, (batch, sequence, _) = geometry_of(site.op), site.program, site.shape
     route, selected = choose_route(site, routes.ROUTES, geometry, sequence), site.op.shape(Slot.INDICES)[1]
-    splits = routes.split_count(
-        route, geometry, program.target, tokens=program.bound(batch * sequence), selected=program.bound(selected)
+    tokens, most = batch * sequence, program.bound(selected)
+    alone = routes.is_one_launch(route, geometry, program.target, tokens=tokens, selected=most)
+    splits = (
+        1 if alone else routes.split_count(route, geometry, program.target, tokens=program.bound(tokens), selected=most)
     )
     recipe = routes.recipe(route, geometry, batch=batch, sequence=sequence, selected=selected, splits=splits)
     regions = region_buffers(site, recipe)
-    call, (result, out) = SparseCall(site, geometry, regions), program.result(site.shape, site.dtype)
-    call.prepare()
-    _attend(call, route, splits, regions.get("partials"), out)
+    call, (result, out) = SparseCall(site, geometry, regions, alone=alone), program.result(site.shape, site.dtype)
+    if alone:
+        _attend_alone(call, out)
+    else:
+        call.prepare()
+        _attend(call, route, splits, regions.get("partials"), out)
     status = Tensor((1,), ir.DataType.INT32, lambda _: call.status())
     return [result, call.present(0), call.present(1), status]
 

@@ -33,6 +33,7 @@ from runtime.plan import (
 from runtime.plan.codegen import STORABLE, Launch, generate
 from runtime.plan.fusion import fuse, live_steps, merge_maps
 from runtime.plan.graph import Graph
+from runtime.plan.heads import fuse_heads
 from runtime.plan.kernel import Gemm, Kernel
 from runtime.plan.product import Product, kernels_of
 from runtime.plan.scalar import Buffer, Scalar, Unsupported
@@ -166,7 +167,8 @@ class Planner:
         program, target = self.program, self.program.target
         slots = {name: slot for slot, name in enumerate(program.limits)}
         kernels: list[Kernel | Gemm] = []
-        steps = merge_maps(fuse(live_steps(program.steps, outputs), outputs, target), target)
+        steps = fuse_heads(fuse(live_steps(program.steps, outputs), outputs, target), outputs, program)
+        steps = merge_maps(steps, target)
         for kernel in (
             k for step in steps for k in (kernels_of(step, program) if isinstance(step, Product) else [step])
         ):

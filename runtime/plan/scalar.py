@@ -211,11 +211,16 @@ def buffers_of(*roots: Scalar) -> set[Buffer]:
 
 
 class Substitution:
-    """Rebuilds expressions with index variables replaced, and with the loads that `on_load` answers for."""
+    """Rebuilds expressions with other indices and `arguments`, and with the loads that `on_load` answers for."""
 
-    def __init__(self, mapping: Mapping[Any, Dim], on_load: Callable[[Buffer, Dim], Scalar | None]) -> None:
+    def __init__(
+        self,
+        mapping: Mapping[Any, Dim],
+        on_load: Callable[[Buffer, Dim], Scalar | None],
+        arguments: Mapping[Scalar, Scalar] | None = None,
+    ) -> None:
         self._mapping, self._on_load = mapping, on_load
-        self._done: dict[Scalar, Scalar] = {}
+        self._done = dict(arguments or {})
 
     def _atom(self, atom: Atom) -> Dim | None:
         if isinstance(atom, Symbol) and atom.payload is not None and atom.end is not None:

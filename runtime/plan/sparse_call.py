@@ -35,8 +35,9 @@ def _outside(value: Scalar, low: Dim, high: Dim) -> Scalar:
 
 
 class SparseCall:
-    def __init__(self, site: Site, geometry: Geometry, regions: dict[str, Buffer]) -> None:
-        self.site, self.program, self.g = site, site.program, geometry
+    def __init__(self, site: Site, geometry: Geometry, regions: dict[str, Buffer], *, alone: bool) -> None:
+        """A kernel that works `alone` computes the new tokens itself, so they are not prepared."""
+        self.site, self.program, self.g, self._alone = site, site.program, geometry, alone
         self.prepared, self._candidates, self._regions = regions["prepared"], regions["candidates"], regions
         self.batch, self.sequence, _ = site.shape
         self.tokens, self.selected = self.batch * self.sequence, site.op.shape(Slot.INDICES)[1]
@@ -101,6 +102,8 @@ class SparseCall:
         return Tensor(shape, _FLOAT, element, label=f"{OP_TYPE} (prepare)")
 
     def new(self, slot: int, token: Dim, head: Dim, d: Dim) -> Scalar:
+        if self._alone:
+            return self._sources[slot].at((token, head, d))
         return scalar.load(self.prepared, self._starts[slot] + expr.ravel((token, head, d), self._sources[slot].shape))
 
     def scale(self, which: int, head: Dim, d: Dim) -> Scalar:
@@ -110,7 +113,9 @@ class SparseCall:
         return scalar.load(self.prepared, self._starts[3 + which] + head * self.g.head_size + d)
 
     def sink(self, head: Dim) -> Scalar:
-        return scalar.load(self.prepared, self._starts[-1] + head) if Slot.SINK in self._given else scalar.constant(0)
+        if Slot.SINK not in self._given:
+            return scalar.constant(0)
+        return self._sources[-1].at((head,)) if self._alone else scalar.load(self.prepared, self._starts[-1] + head)
 
     def _bad_scales(self) -> Scalar:
         if not self.g.quantized:
@@ -152,8 +157,8 @@ class SparseCall:
             self.program.dense(faults)
         return faults
 
-    def prepare(self) -> None:
-        """Fill both regions. Where the bindings allow it, that is one launch."""
+    def check(self) -> Kernel:
+        """The kernel that validates the call and lists its rows."""
         program, given, faults = self.program, self._given, self._faults()
         threads, most_words = (1024, 8192) if program.target.backend == "cuda" else (256, 4064)
         extent = program.bound(self.auxiliary if self.g.window else self.capacity + 1)
@@ -172,8 +177,14 @@ class SparseCall:
         kernel.arrays = {"candidates": Array(self._candidates, True)}
         kernel.sizes = {"TOKENS": self.tokens, "SEQUENCE": self.sequence, "SELECTED": self.selected}
         kernel.sizes |= {"CAPACITY": self.capacity, "AUXILIARY": self.auxiliary}
-        kernel.options = {"words": words, "window": self.g.window, "prepares": self._roomy, "Status": Status}
+        kernel.options = {"words": words, "window": self.g.window, "Status": Status, "prepares": False, "lists": True}
         kernel.loop_turns = (extent // (32 * words) + 1) * (words + slots) // threads + slots * (slots // threads + 1)
+        return kernel
+
+    def prepare(self) -> None:
+        """Fill both regions. Where the bindings allow it, that is one launch."""
+        program, kernel = self.program, self.check()
+        threads, kernel.options["prepares"] = kernel.threads, self._roomy
         if self._roomy:
             groups = expr.ceil_div(self._sources[0].count, threads)
             kernel.functions["prepare"], kernel.groups = (

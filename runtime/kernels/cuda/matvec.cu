@@ -1,13 +1,14 @@
 // A few rows x[M, K] times weight[n, K], summed in float32, with an RMS norm of x when there is a gain.
 // LANES threads own EACH columns of every part. All their weights are requested before the previous kernel has ended.
   using T = {{ weight_type }};
+  using Gain = {{ weight_type if epsilon is none else gain_type }};
   constexpr int LANES = {{ lanes }}, LOADS = {{ loads }}, EACH = {{ each }}, PARTS = {{ parts | length }}, ROWS = {{ most_rows }};
   constexpr int COLUMNS = {{ columns }}, WIDE = 16 / sizeof(T), CHUNKS = {{ k }} / WIDE;
   constexpr bool NORM = {{ "false" if epsilon is none else "true" }};
   constexpr int SHIFTS[PARTS] = { {{ parts | join(", ") }} };
   const int lane = thread % LANES, first = (group * ({{ threads }} / LANES) + thread / LANES) * EACH;
 
-  uint4 weights[EACH][PARTS][LOADS], gains[LOADS];
+  uint4 weights[EACH][PARTS][LOADS], gains[LOADS][sizeof(Gain) / sizeof(T)];
   auto request = [&](int base) {
 #pragma unroll
     for (int load = 0; load < LOADS; load++) {
@@ -23,7 +24,8 @@
                        : "=r"(to.x), "=r"(to.y), "=r"(to.z), "=r"(to.w) : "l"(from));
         }
 {% if epsilon is not none %}
-      gains[load] = ((const uint4*)gain)[chunk];
+#pragma unroll
+      for (int i = 0; i < sizeof(Gain) / sizeof(T); i++) gains[load][i] = ((const uint4*)((const Gain*)gain + chunk * WIDE))[i];
 {% endif %}
     }
   };
@@ -42,7 +44,8 @@
         f32 inputs[WIDE], factors[WIDE];
         unpack<T>(((const uint4*)x)[min(row, M - 1) * CHUNKS + chunk], inputs);
         if constexpr (NORM) {
-          unpack<T>(gains[load], factors);
+#pragma unroll
+          for (int i = 0; i < sizeof(Gain) / sizeof(T); i++) unpack<Gain>(gains[load][i], factors + 4 * i);
 #pragma unroll
           for (int i = 0; i < WIDE; i++) squares[row] += inputs[i] * inputs[i], inputs[i] *= factors[i];
         }

@@ -1,8 +1,9 @@
 // One new token a request: rotates it, appends it, and attends, in one launch and in float32.
-// keys and values are [batch, kv heads, capacity, D], and out is [batch, heads, D]. A block owns every SPLITS-th tile
+// keys and values are [batch, kv heads, capacity, D]. A block owns every SPLITS-th tile
 // of one key head and reads it once for HEADS query heads.
 // partials is [batch, heads, SPLITS, D + 2]. The block that finishes last joins them, always in the same order.
-{% from "portable/macros.wgsl" import first_key, FLOOR %}
+{% from "portable/macros.wgsl" import first_key, head_sums, summed, FLOOR %}
+{% from "cuda/decode_tensor_cores.cu" import over_warps %}
 {% import "cuda/decode_tensor_cores.cu" if tensor_cores else "cuda/decode_lanes.cu" as way %}
   using T = {{ keys_type }};
   constexpr int D = {{ g.head_size }}, GROUP = {{ g.group }}, HEAD_TILES = {{ head_tiles }}, HEADS = (GROUP + HEAD_TILES - 1) / HEAD_TILES;
@@ -28,12 +29,14 @@
 
   __shared__ __align__(16) f32 queries[HEADS][D];
   __shared__ __align__(16) T newest[2][D];
+  __shared__ f32 parts[32 * (HEADS + 1)];
+{{ head_sums(sums, "parts", threads, g.head_size, (g.group + head_tiles - 1) // head_tiles, ("query", "b, first_head + min(head, heads - 1)"), ("key", "b, kv")) }}
   for (int i = thread; i < (HEADS + 1) * D; i += THREADS) {
     const int head = i / D, d = i % D;
     if (head < HEADS) {
-      queries[head][d] = query(b, first_head + min(head, heads - 1), d);
+      queries[head][d] = query(b, first_head + min(head, heads - 1), d{{ summed(sums, "query", "parts", "head") }});
     } else {
-      const T new_key = T(key(b, kv, d)), new_value = T(value(b, kv, d));
+      const T new_key = T(key(b, kv, d{{ summed(sums, "key", "parts", "HEADS") }})), new_value = T(value(b, kv, d));
       newest[0][d] = new_key, newest[1][d] = new_value;
 {% if not g.borrows %}
       if (split == 0 && head_tile == 0 && stored < length) key_rows[stored * D + d] = new_key, value_rows[stored * D + d] = new_value;
@@ -46,26 +49,18 @@
 {{ way.attend(g, has_bias) }}
   __syncthreads();
 
-  auto put = [&](int head, int d, f32 sum, f32 greatest, f32 weight) {
+  auto finish = [&](int head, int d, f32 sum, f32 greatest, f32 weight) {
 {% if has_sink %}
     const f32 extra = sink(first_head + head), higher = max(greatest, extra), factor = __expf(greatest - higher);
     sum *= factor, weight = weight * factor + __expf(extra - higher);
 {% endif %}
-    out[(b * {{ g.heads }} + first_head + head) * D + d] = T(weight > 0.0f ? sum / weight : 0.0f);
+    put(b, 0, first_head + head, d, weight > 0.0f ? sum / weight : 0.0f);
   };
   f32* const own = partials + (b * {{ g.heads }} + first_head) * SPLITS * (D + 2);
   for (int i = thread; i < heads * D; i += THREADS) {
-    const int head = i / D, d = i % D;
-    f32 greatest = {{ FLOOR }}, sum = 0.0f, weight = 0.0f;
-#pragma unroll
-    for (int warp = 0; warp < WARPS; warp++) greatest = max(greatest, warps[warp][head][D]);
-#pragma unroll
-    for (int warp = 0; warp < WARPS; warp++) {
-      const f32 factor = __expf(warps[warp][head][D] - greatest);
-      sum += factor * warps[warp][head][d], weight += factor * warps[warp][head][D + 1];
-    }
+{{ over_warps() }}
     if (used == 1) {
-      put(head, d, sum, greatest, weight);
+      finish(head, d, sum, greatest, weight);
     } else {
       f32* const row = own + (head * SPLITS + split) * (D + 2);
       row[d] = sum;
@@ -100,5 +95,5 @@
         sums[0] += factor * part[j].x, sums[1] += factor * part[j].y, weight += factor * about[j].y;
       }
     }
-    put(head, d, sums[0], greatest, weight), put(head, d + 1, sums[1], greatest, weight);
+    finish(head, d, sums[0], greatest, weight), finish(head, d + 1, sums[1], greatest, weight);
   }

@@ -1,6 +1,7 @@
 // The delta rule token by token, in float32. The state is [request, head, value channel, key channel].
 // `lanes` invocations own one value channel and keep its state in registers for the whole request, so the past and
 // the present may be one buffer. Queries, keys and gates pass through workgroup memory, `staged` tokens at a time.
+{% from "portable/macros.wgsl" import head_sums, summed %}
 {% set dk, dv, columns = g.key_size, g.value_size, threads // lanes %}
 {% set wide = 4 if vectors else 1 %}
 {% set loads = (dk + wide * lanes - 1) // (wide * lanes) %}
@@ -10,7 +11,7 @@
 {% macro vector(name) %}{{ "((float4*)%s)" % name if cuda else name }}{% endmacro %}
   {{ shared("queries", "f32", staged * padded) }}{{ shared("keys", "f32", staged * padded) }}{{ shared("values", "f32", staged * columns) }}
   {{ shared("decays", "f32", staged * (padded if g.per_key else 1)) }}{{ shared("betas", "f32", staged) }}
-  {{ "" if shuffles else shared("scratch", "f32", threads * totals | length) }}
+  {{ shared("parts", "f32", 64) if sums else "" }}{{ "" if shuffles else shared("scratch", "f32", threads * totals | length) }}
   let lane = thread % {{ lanes }};
   let base = group % {{ (dv + columns - 1) // columns }} * {{ columns }};
   let h = group / {{ (dv + columns - 1) // columns }} % {{ g.heads }};
@@ -37,13 +38,14 @@
 {% endfor %}
   for (var start = begin; start < end; start += {{ staged }}) {
     let count = min(end - start, {{ staged }});
+{{ head_sums(sums, "parts", threads, dk, 1, ("query", "start, h / %d" % g.group), ("key", "start, h / %d" % g.group)) }}
 {# Every load is issued before the first is used. #}
 {% set rounds, value_rounds = (staged * padded + threads - 1) // threads, (staged * columns + threads - 1) // threads %}
 {% for r in range(rounds) %}
     let n{{ r }} = start + min((thread + {{ r * threads }}) / {{ padded }}, count - 1);
     let d{{ r }} = (thread + {{ r * threads }}) % {{ padded }};
-    let query{{ r }} = query(n{{ r }}, h / {{ g.group }}, min(d{{ r }}, {{ dk - 1 }}));
-    let key{{ r }} = key(n{{ r }}, h / {{ g.group }}, min(d{{ r }}, {{ dk - 1 }}));
+    let query{{ r }} = query(n{{ r }}, h / {{ g.group }}, min(d{{ r }}, {{ dk - 1 }}){{ summed(sums, "query", "parts", 0) }});
+    let key{{ r }} = key(n{{ r }}, h / {{ g.group }}, min(d{{ r }}, {{ dk - 1 }}){{ summed(sums, "key", "parts", 1) }});
 {% if g.per_key %}
     let decay{{ r }} = decay(n{{ r }}, h, min(d{{ r }}, {{ dk - 1 }}));
 {% endif %}

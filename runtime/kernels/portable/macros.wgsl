@@ -47,3 +47,29 @@
 {% macro quad(array, index, cuda) -%}
   {{ ("quad(%s, %s)" if cuda else "vec4f(%s[%s])") % (array, index) }}
 {%- endmacro %}
+
+{# The sums that the functions named in `sums` take (see plan/heads.py), in 32 parts for each of `heads` query heads and
+   then for one key head. `queries` and `keys` are a function's name and its indices before the channel. #}
+{% macro head_sums(sums, scratch, threads, size, heads, queries, keys) %}
+{% if sums %}
+  for (var i = thread; i < {{ 32 * (heads + 1) }}; i += {{ threads }}) {
+    let head = i / 32;
+    var part = 0.0f;
+    part = 0.0f;
+{% for name, indices in (queries, keys) if name in sums %}
+    if (head {{ "<" if name == queries[0] else "==" }} {{ heads }}) {
+{% for d in range(0, size, 32) %}
+      part += select(0.0f, {{ name }}_term({{ indices }}, min(i % 32 + {{ d }}, {{ size - 1 }})), i % 32 < {{ size - d }});
+{% endfor %}
+    }
+{% endfor %}
+    {{ scratch }}[i] = part;
+  }
+  workgroupBarrier();
+{% endif %}
+{% endmacro %}
+
+{# That sum as a further argument, if function `name` takes one. #}
+{% macro summed(sums, name, scratch, head) -%}
+  {% for j in range(32) if name in sums %}{{ " + " if j else ", " }}{{ scratch }}[({{ head }}) * 32 + {{ j }}]{% endfor %}
+{%- endmacro %}

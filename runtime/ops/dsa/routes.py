@@ -12,6 +12,8 @@ from runtime.ops.routing import Region, Route, Target
 
 TILE = 64  # candidates that a workgroup takes at once
 _SPLIT_TOKENS = 128  # more tokens than these occupy a device without being split
+CLUSTER = 8  # the blocks that share a key head when a call is one launch
+_CLUSTER_ROWS = 4096
 _SUMS = 160  # that a CUDA thread can keep in registers
 
 
@@ -58,6 +60,13 @@ ROUTES: tuple[Route[Geometry], ...] = (
     Route("split_decode", "webgpu", most_rows=1, obstacle=_fits_workgroup),
     Route("grouped_prefill", "webgpu", obstacle=_fits_workgroup),
 )
+
+
+def is_one_launch(route: Route[Geometry], geometry: Geometry, target: Target, *, tokens: Dim, selected: int) -> bool:
+    """Whether one kernel validates, attends and merges. Each of its blocks validates the whole call."""
+    g, fast = geometry, (route.backend, route.name, target.architecture) == ("cuda", "split_decode", 90)
+    fits = g.head_size in (64, 128, 256) and g.group <= 8 and 0 < selected <= _CLUSTER_ROWS - g.window
+    return fast and fits and tokens == 1
 
 
 def teams(route: Route[Geometry], geometry: Geometry) -> int:

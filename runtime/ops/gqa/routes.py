@@ -73,6 +73,16 @@ def _fits_workgroup(geometry: Geometry, _target: Target) -> str | None:
     return None if fits else "a group's queries do not fit in 16 KiB of workgroup memory"
 
 
+def has_room_to_append(geometry: Geometry) -> bool:
+    """Whether the portable decode kernel can also hold the sum over a key head."""
+    return 4 * (geometry.group * (geometry.head_size + 64 + 3) + 32) <= WORKGROUP_BYTES
+
+
+def portable_decode_turns(geometry: Geometry, keys: int) -> int:
+    """The loop turns of an invocation whose workgroup takes `keys` keys."""
+    return (keys // 64 + 2) * (geometry.head_size // 128 + geometry.group // 4 + 12)
+
+
 def _cuda_decode(geometry: Geometry, target: Target) -> str | None:
     return "qk_output needs the queries in memory" if geometry.scores else _vector_heads(geometry, target)
 
