@@ -16,7 +16,6 @@ import numpy as np
 import onnx_ir as ir
 
 from models.folder import MODEL_FILE, save_model, staged
-from runtime.graph.walk import cone
 
 _POOL_SIZE = 4_000_037  # prime, so that no two rows of a matrix are equal
 
@@ -176,7 +175,9 @@ def _is_matrix_or_gain(value: ir.Value) -> bool:
 
 def _block_nodes(graph: ir.Graph, entries: list[ir.Value], exits: list[ir.Value]) -> list[ir.Node]:
     """The nodes on the way from a hidden state and its pasts to `exits`, with those that only prepare their weights."""
-    inside, needed, nodes = set(entries), set(cone(exits)[0]), []
+    inside, needed, nodes = set(entries), {value.producer() for value in exits}, []
+    for node in reversed(graph):
+        needed.update(node.predecessors() if node in needed else ())
     for node in graph:
         is_past_length = node.op_type == "Shape" and node.inputs[0] in entries[1:]  # which all layers share
         if node in needed and inside.intersection(node.inputs) and not is_past_length:

@@ -46,8 +46,7 @@ def copy_bandwidth(device: Device) -> float:
     spans, times = [device.allocate(_COPY_BYTES) for _ in range(2)], []
     for copies in (1, 1, 1 + _COPIES):
         started = time.perf_counter()
-        for _ in range(copies):
-            device.copy(spans[0], spans[1], _COPY_BYTES)
+        device.copy_at_full_speed(spans[0], spans[1], copies)
         device.read(spans[0], np.dtype(np.int32), (1,))
         times.append(1e6 * (time.perf_counter() - started))
     return 2 * _COPY_BYTES * _COPIES / max(times[2] - times[1], 1)

@@ -67,6 +67,11 @@ class Device(ABC):
     def copy(self, span: Span, source: Span, size: int) -> None:
         """Queue a copy of `size` bytes between two allocations. It may round `size` up to `COPY_ALIGNMENT`."""
 
+    def copy_at_full_speed(self, span: Span, source: Span, times: int) -> None:
+        """Queue copies between two whole allocations of up to 128 MiB, to measure the bandwidth."""
+        for _ in range(times):
+            self.copy(span, source, span.size)
+
     @abstractmethod
     def read(self, span: Span, dtype: np.dtype, shape: tuple[int, ...], *, to_host: bool = True) -> Any: ...
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, lru_cache
+from importlib.resources import files
 from itertools import cycle
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,7 +17,7 @@ import numpy as np
 import wgpu
 
 from runtime.backends.base import Device, Fetch, Runner, Span
-from runtime.backends.wgpu_native import dispatch, microseconds_per_tick, read_after, submit, trusted_module
+from runtime.backends.wgpu_native import Dispatch, dispatch, microseconds_per_tick, read_after, submit, trusted_module
 from runtime.backends.winners import winners
 from runtime.errors import BackendError
 from runtime.graph import expr
@@ -157,6 +158,14 @@ class WebGpuDevice(Device):
         self.gpu.queue.submit([encoder.finish()])
 
     @_reported()
+    def copy_at_full_speed(self, span: Span, source: Span, times: int) -> None:
+        text = files("runtime").joinpath("kernels/webgpu/copy.wgsl").read_text()
+        pipeline, layout = _pipeline(self.gpu, text, (True, False))
+        entries = [{"binding": slot, "resource": {"buffer": each.memory}} for slot, each in enumerate((span, source))]
+        bindings = self.gpu.create_bind_group(layout=layout, entries=entries)
+        submit(self.gpu, [(pipeline, bindings, span.size // 4096, 1)] * times)
+
+    @_reported()
     def read(self, span: Span, dtype: np.dtype, shape: tuple[int, ...], *, to_host: bool = True) -> Any:
         count = int(np.prod(shape))
         raw = (
@@ -195,8 +204,7 @@ class _Runner(Runner):
     ) -> None:
         gpu, most, self._readbacks = device.gpu, device.target.binding_bytes, device.readbacks
         self._gpu, self._groups = gpu, [launch.groups for launch in launches]
-        self._full = [_grid(expr.interval(groups, limits)[1]) for groups in self._groups]
-        self._dispatches = []
+        self._bound = []
         for launch in launches:
             pipeline, layout = _pipeline(gpu, launch.source, launch.writable)
             entries = [
@@ -208,59 +216,59 @@ class _Runner(Runner):
                     zip(launch.starts, map(spans.__getitem__, launch.buffers), strict=True)
                 )
             ]
-            self._dispatches.append((pipeline, gpu.create_bind_group(layout=layout, entries=entries)))
+            self._bound.append((pipeline, gpu.create_bind_group(layout=layout, entries=entries)))
+        self._full = self._with_grids(expr.interval(groups, limits)[1] for groups in self._groups)
+        self._latest: tuple[Mapping[str, int] | None, list[Dispatch]] = None, []
 
+    def _with_grids(self, counts: Iterable[int]) -> list[Dispatch]:
+        return [(*bound, *_grid(count)) for bound, count in zip(self._bound, counts, strict=True)]
+
+    def _fitting(self, sizes: Mapping[str, int]) -> list[Dispatch]:
+        if self._latest[0] != sizes:
+            self._latest = dict(sizes), self._with_grids(int(expr.evaluate(groups, sizes)) for groups in self._groups)
+        return self._latest[1]
+
+    @_reported()
     def run(self, sizes: Mapping[str, int], mailbox: Span | None = None) -> Fetch:
-        return self._submit(
-            [_grid(int(expr.evaluate(groups, sizes))) for groups in self._groups], mailbox, _RUN_AT_ONCE
-        )
+        dispatches, start = self._fitting(sizes), 0
+        while start + _RUN_AT_ONCE < len(dispatches):
+            submit(self._gpu, dispatches[start : (start := start + _RUN_AT_ONCE)])
+        return self._submit(dispatches[start:], mailbox)
 
     def replay(self, mailbox: Span) -> Fetch:
-        return self._submit(self._full, mailbox, len(self._full))
+        return self._submit(self._full, mailbox)
 
     def time_launches(self, sizes: Mapping[str, int]) -> list[float]:
         gpu, times, usage = self._gpu, [], wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC
         if "timestamp-query" not in gpu.features:
             raise BackendError("this adapter has no timestamps, so its launches cannot be timed")
         tick = microseconds_per_tick(gpu)
-        work = list(zip(self._dispatches, self._groups, strict=True))
+        work = self._fitting(sizes)
         for start in range(0, len(work), _TIMED_AT_ONCE):
             batch, encoder = work[start : start + _TIMED_AT_ONCE], gpu.create_command_encoder()
             marks, ticks = (
                 gpu.create_query_set(type="timestamp", count=2 * len(batch)),
                 gpu.create_buffer(size=16 * len(batch), usage=usage),
             )
-            for n, (each, groups) in enumerate(batch):
+            for n, each in enumerate(batch):
                 writes = {
                     "query_set": marks,
                     "beginning_of_pass_write_index": 2 * n,
                     "end_of_pass_write_index": 2 * n + 1,
                 }
-                dispatch(
-                    encoder.begin_compute_pass(timestamp_writes=writes),
-                    [each],
-                    [_grid(int(expr.evaluate(groups, sizes)))],
-                )
+                dispatch(encoder.begin_compute_pass(timestamp_writes=writes), [each])
             encoder.resolve_query_set(marks, 0, 2 * len(batch), ticks, 0)
             gpu.queue.submit([encoder.finish()])
             times += (np.diff(np.frombuffer(gpu.queue.read_buffer(ticks), np.int64))[::2] * tick).tolist()
         return times
 
     @_reported()
-    def _submit(self, grids: list[tuple[int, int]], mailbox: Span | None, at_once: int) -> Fetch:
-        gpu, encoder = self._gpu, self._gpu.create_command_encoder()
-        for start in range(0, len(grids), max(at_once, 1)):
-            if start:
-                submit(gpu, encoder.finish())
-                encoder = gpu.create_command_encoder()
-            part = slice(start, start + at_once)
-            dispatch(encoder.begin_compute_pass(), self._dispatches[part], grids[part])
+    def _submit(self, dispatches: list[Dispatch], mailbox: Span | None) -> Fetch:
         if mailbox is None:
-            submit(gpu, encoder.finish())
+            submit(self._gpu, dispatches)
             return lambda: np.zeros(0, np.uint8)
-        staging = next(self._readbacks[mailbox.memory])
-        encoder.copy_buffer_to_buffer(mailbox.memory, mailbox.offset, staging, 0, mailbox.size)
-        submission = submit(gpu, encoder.finish())
+        gpu, staging = self._gpu, next(self._readbacks[mailbox.memory])
+        submission = submit(gpu, dispatches, (mailbox, staging))
 
         @_reported()
         def fetch() -> np.ndarray:

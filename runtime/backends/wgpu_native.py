@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
 from wgpu.backends.wgpu_native import _api
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
+from runtime.backends.base import Span
+
 RUNTIME_CHECKS = 0
+
+Dispatch = tuple[Any, Any, int, int]  # a pipeline, its bind group, and the grid
 
 
 def trusted_module(gpu: Any, source: str) -> Any:
@@ -22,19 +27,38 @@ def trusted_module(gpu: Any, source: str) -> Any:
     )
 
 
-def dispatch(compute: Any, dispatches: Iterable[tuple[Any, Any]], grids: Iterable[tuple[int, int]]) -> None:
-    """Each dispatch is a pipeline and its bind group. wgpu's wrappers take longer than most dispatches run."""
-    own = compute._internal
-    for (pipeline, bindings), grid in zip(dispatches, grids, strict=True):
-        lib.wgpuComputePassEncoderSetPipeline(own, pipeline._internal)
-        lib.wgpuComputePassEncoderSetBindGroup(own, 0, bindings._internal, 0, ffi.NULL)
-        lib.wgpuComputePassEncoderDispatchWorkgroups(own, *grid, 1)
+def _record(compute: Any, dispatches: Iterable[Dispatch]) -> None:
+    """wgpu's wrappers take longer than most dispatches run."""
+    choose, bind, last = lib.wgpuComputePassEncoderSetPipeline, lib.wgpuComputePassEncoderSetBindGroup, None
+    launch, nothing = lib.wgpuComputePassEncoderDispatchWorkgroups, ffi.NULL
+    for pipeline, bindings, columns, rows in dispatches:
+        if pipeline is not last:
+            choose(compute, (last := pipeline)._internal)
+        bind(compute, 0, bindings._internal, 0, nothing)
+        launch(compute, columns, rows, 1)
+
+
+def dispatch(compute: Any, dispatches: Iterable[Dispatch]) -> None:
+    _record(compute._internal, dispatches)
     compute.end()
 
 
-def submit(gpu: Any, commands: Any) -> int:
-    """Queue a command buffer, and return its number."""
-    return int(_api.libf.wgpuQueueSubmitForIndex(gpu.queue._internal, 1, [commands._internal]))
+def submit(gpu: Any, dispatches: Iterable[Dispatch], copy: tuple[Span, Any] | None = None) -> int:
+    """Queue dispatches, and after them a copy of a span to a buffer. Returns the submission's number."""
+    native = _api.libf
+    with ExitStack() as made:
+        encoder = native.wgpuDeviceCreateCommandEncoder(gpu._internal, ffi.NULL)
+        made.callback(lib.wgpuCommandEncoderRelease, encoder)
+        compute = native.wgpuCommandEncoderBeginComputePass(encoder, ffi.NULL)
+        made.callback(lib.wgpuComputePassEncoderRelease, compute)
+        _record(compute, dispatches)
+        native.wgpuComputePassEncoderEnd(compute)
+        if copy:
+            (memory, offset, size), staging = copy
+            native.wgpuCommandEncoderCopyBufferToBuffer(encoder, memory._internal, offset, staging._internal, 0, size)
+        commands = native.wgpuCommandEncoderFinish(encoder, ffi.NULL)
+        made.callback(lib.wgpuCommandBufferRelease, commands)
+        return int(native.wgpuQueueSubmitForIndex(gpu.queue._internal, 1, [commands]))
 
 
 @ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)")

@@ -300,7 +300,6 @@ def generate(
             shared=shared,
             body=body,
             threads=kernel.threads,
-            cluster=kernel.options.get("cluster"),
             waits_itself=kernel.template.startswith("cuda/"),
         )
     )

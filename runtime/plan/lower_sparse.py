@@ -13,9 +13,9 @@ from runtime.graph.facts import MICROSOFT, Index
 from runtime.graph.views import with_axis
 from runtime.ops import gqa
 from runtime.ops.dsa import OP_TYPE, Slot, geometry_of, routes
-from runtime.ops.gqa.routes import portable_decode_turns
+from runtime.ops.gqa.routes import MERGE_THREADS, portable_decode_turns
 from runtime.plan import scalar
-from runtime.plan.kernel import MAP_THREADS, Array, Function, Kernel, Store, reader, writer
+from runtime.plan.kernel import Array, Function, Kernel, Store, reader, writer
 from runtime.plan.routing import choose_route, region_buffers
 from runtime.plan.scalar import Buffer, Scalar
 from runtime.plan.site import Lowering, Site
@@ -57,10 +57,10 @@ def _caches(call: SparseCall, which: int) -> list[Tensor | None]:
     return [site.optional(Slot.PAST_KEY + which), auxiliary]
 
 
-def _rows(call: SparseCall, which: int, tile_count: int, *, addresses: bool, newest: bool = True) -> Function:
+def _rows(call: SparseCall, which: int, tile_count: int, *, addresses: bool) -> Function:
     """Keys or values by the row numbers of sparse_check.wgsl. Each key head is counted `tile_count` times.
 
-    Without `newest`, the new tokens read as zeros.
+    The new tokens of an unprepared call have no address.
     """
     g, program, (past, auxiliary) = call.g, call.program, _caches(call, which)
 
@@ -76,7 +76,7 @@ def _rows(call: SparseCall, which: int, tile_count: int, *, addresses: bool, new
             return x * call.scale(which, head, d) if tensor is past else x
 
         def fresh(s: Dim) -> Scalar:
-            x = call.new(1 + which, b * call.sequence + s, head, d) if newest else scalar.constant(0)
+            x = call.new(1 + which, b * call.sequence + s, head, d) if not call.unprepared else scalar.constant(0)
             return scalar.address(x) if addresses else x
 
         pieces: list[tuple[Dim, Callable[[Dim], Scalar]]] = [
@@ -102,22 +102,17 @@ def _work(call: SparseCall, out: Buffer) -> tuple[Dim, Dim]:
     return rows * row_bytes + 2 * out.size, 4 * out.count * most
 
 
-def _attend_alone(call: SparseCall, out: Buffer) -> None:
-    g, kernel, slots = call.g, call.check(), call.program.bound(call.selected)
-    kernel.template, kernel.label = "cuda/sparse_decode.cu", f"{OP_TYPE} (split_decode)"
-    kernel.groups, kernel.threads = g.kv_heads * routes.CLUSTER, 512 if g.head_size <= 128 else 256
+def _with_check(kernel: Kernel, call: SparseCall) -> None:
+    """Give the tensor-core kernel a block for each token that validates it, and the new tokens themselves."""
+    g, check, turns = call.g, call.check(), -(-call.program.bound(call.selected) // 128)
+    del kernel.functions["total"], kernel.functions["entry"]
     for slot, name in enumerate(("query", "new_key", "new_value")):
-        extents = {"h": g.kv_heads if slot else g.heads, "d": g.head_size}
-        kernel.functions[name] = reader(extents, partial(call.new, slot, 0))
-    kernel.functions |= {name: _rows(call, n, 1, addresses=True, newest=False) for n, name in enumerate(_NAMES)}
-    kernel.functions["sink"], kernel.arrays["out"] = reader({"h": g.heads}, call.sink), Array(out, True)
-    kernel.options |= {"g": gqa.Geometry(g.dtype, g.heads, g.kv_heads, g.head_size, g.scale), "lists": False}
-    kernel.options |= {"cluster": routes.CLUSTER, "slots": slots, "has_sink": call.site.op.has(Slot.SINK) or g.smooth}
-    # The cluster's parts, the queries, the new key and value, the warps' parts, and the indices.
-    numbers = (5 * g.group + 1) * g.head_size + kernel.threads // 32 * g.group * (g.head_size + 2)
-    kernel.shared_bytes = 4 * (numbers + slots + kernel.threads)
-    kernel.moved, kernel.operations = _work(call, out)
-    call.program.steps.append(kernel)
+        extents = {"b": call.tokens, "h": g.kv_heads if slot else g.heads, "d": g.head_size}
+        kernel.functions[name] = reader(extents, partial(call.new, slot))
+    kernel.functions |= check.functions
+    kernel.arrays, kernel.sizes, kernel.groups = check.arrays, kernel.sizes | check.sizes, kernel.groups + call.tokens
+    kernel.options |= check.options | {"lists": False, "turns": turns, "words": min(check.options["words"], 4096)}
+    kernel.shared_bytes = max(kernel.shared_bytes, 4 * (128 * turns + kernel.options["words"]))
 
 
 def _attend(
@@ -153,8 +148,11 @@ def _attend(
     if fast:
         main.arrays = {"prepared": Array(call.prepared)} | ({} if partials else {"out": Array(out, True)})
         main.functions |= {name: function for name, function in ending.items() if name != "put" and not partials}
-        main.options |= {"heads": heads, "same": _values_are_keys(call)}
+        main.options |= {"heads": heads, "same": _values_are_keys(call), "checks": call.unprepared}
+        main.options["type"] = "f16" if g.dtype == ir.DataType.FLOAT16 else "bf16"
         main.shared_bytes = routes.tile_bytes(g)
+        if call.unprepared:
+            _with_check(main, call)
     else:
         main.functions["query"] = reader({"b": call.tokens, "h": g.heads, "d": g.head_size}, partial(call.new, 0))
         main.functions |= {} if partials else ending
@@ -172,8 +170,8 @@ def _attend(
     main.moved, main.operations = _work(call, out)
     program.steps.append(main)
     if partials:
-        groups = expr.ceil_div(expr.product(shape), MAP_THREADS)
-        merge = kernel("portable/merge_splits.wgsl", "merge", groups, MAP_THREADS, ending)
+        groups = expr.ceil_div(expr.product(shape), MERGE_THREADS)
+        merge = kernel("portable/merge_splits.wgsl", "merge", groups, MERGE_THREADS, ending)
         merge.arrays = {"partials": Array(partials)}
         program.steps.append(merge)
 
@@ -181,19 +179,15 @@ def _attend(
 def _lower(site: Site) -> list[Tensor | None]:
     geometry, program, (batch, sequence, _) = geometry_of(site.op), site.program, site.shape
     route, selected = choose_route(site, routes.ROUTES, geometry, sequence), site.op.shape(Slot.INDICES)[1]
-    tokens, most = batch * sequence, program.bound(selected)
-    alone = routes.is_one_launch(route, geometry, program.target, tokens=tokens, selected=most)
-    splits = (
-        1 if alone else routes.split_count(route, geometry, program.target, tokens=program.bound(tokens), selected=most)
-    )
+    most = {"tokens": program.bound(batch * sequence), "selected": program.bound(selected)}
+    splits = routes.split_count(route, geometry, program.target, **most)
     recipe = routes.recipe(route, geometry, batch=batch, sequence=sequence, selected=selected, splits=splits)
-    regions = region_buffers(site, recipe)
-    call, (result, out) = SparseCall(site, geometry, regions, alone=alone), program.result(site.shape, site.dtype)
-    if alone:
-        _attend_alone(call, out)
-    else:
+    regions, (result, out) = region_buffers(site, recipe), program.result(site.shape, site.dtype)
+    unprepared = splits > 1 and routes.checks_while_attending(route, geometry, **most)
+    call = SparseCall(site, geometry, regions, unprepared=unprepared)
+    if not unprepared:
         call.prepare()
-        _attend(call, route, splits, regions.get("partials"), out)
+    _attend(call, route, splits, regions.get("partials"), out)
     status = Tensor((1,), ir.DataType.INT32, lambda _: call.status())
     return [result, call.present(0), call.present(1), status]
 

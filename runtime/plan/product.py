@@ -113,7 +113,7 @@ def _matvec(p: Product, program: Program) -> Kernel:
             "lanes": lanes,
             "each": each,
             "step": step,
-            "unroll": 1 if quantised else min(-(-chunks // lanes), 4),
+            "unroll": 1 if quantised else min(-(-chunks // lanes), 6 if rows == 1 else 4),
         }
         kernel.groups, kernel.loop_turns = expr.ceil_div(columns, kernel.threads // lanes * each), chunks // lanes + 1
     return kernel
@@ -122,8 +122,10 @@ def _matvec(p: Product, program: Program) -> Kernel:
 def _portable_shape(p: Product, chunks: int, rows: int, target: Target) -> tuple[int, int]:
     """The invocations that share a column, and the columns that each owns."""
     quantised = isinstance(p.weight, Quantised)
-    each = 2 if quantised and len(p.parts) == 1 and rows <= 2 else 1
-    lanes = next(lanes for lanes in (128, 64, 32, 16, 8) if lanes <= max(chunks // (1 if quantised else 4), 8))
+    # Columns of an invocation share its loads of x, which outweigh those of a quantised weight.
+    owned = 1 if not quantised or rows > 2 else 4 if p.n >= 64 * target.multiprocessors else 2
+    each, least_loads = max(owned // len(p.parts), 1), 1 if quantised else 2 if rows == 1 else 4
+    lanes = next(lanes for lanes in (128, 64, 32, 16, 8) if lanes <= max(chunks // least_loads, 8))
     while lanes > 32 and (p.columns or p.n) // each * lanes > 4096 * target.multiprocessors:
         lanes //= 2
     return lanes, each

@@ -11,6 +11,7 @@ from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.graph.facts import Index
 from runtime.ops.dsa import OP_TYPE, Geometry, Slot, Status
+from runtime.ops.dsa.routes import FEW_TOKENS
 from runtime.ops.gqa.routes import NORMED
 from runtime.ops.table import REDUCTIONS
 from runtime.plan import scalar
@@ -23,7 +24,6 @@ from runtime.plan.tensor import Tensor
 
 _FLOAT, _INT32 = ir.DataType.FLOAT, ir.DataType.INT32
 _CACHES = (Slot.PAST_KEY, Slot.PAST_VALUE, Slot.AUXILIARY_KEY, Slot.AUXILIARY_VALUE)
-_FEW_TOKENS = 8  # their faults are compared where they are needed, without a launch
 
 
 def _any(*conditions: Scalar) -> Scalar:
@@ -35,9 +35,9 @@ def _outside(value: Scalar, low: Dim, high: Dim) -> Scalar:
 
 
 class SparseCall:
-    def __init__(self, site: Site, geometry: Geometry, regions: dict[str, Buffer], *, alone: bool) -> None:
-        """A kernel that works `alone` computes the new tokens itself, so they are not prepared."""
-        self.site, self.program, self.g, self._alone = site, site.program, geometry, alone
+    def __init__(self, site: Site, geometry: Geometry, regions: dict[str, Buffer], *, unprepared: bool) -> None:
+        """If the call is `unprepared`, its kernels compute the new tokens where they need them."""
+        self.site, self.program, self.g, self.unprepared = site, site.program, geometry, unprepared
         self.prepared, self._candidates, self._regions = regions["prepared"], regions["candidates"], regions
         self.batch, self.sequence, _ = site.shape
         self.tokens, self.selected = self.batch * self.sequence, site.op.shape(Slot.INDICES)[1]
@@ -102,7 +102,7 @@ class SparseCall:
         return Tensor(shape, _FLOAT, element, label=f"{OP_TYPE} (prepare)")
 
     def new(self, slot: int, token: Dim, head: Dim, d: Dim) -> Scalar:
-        if self._alone:
+        if self.unprepared:
             return self._sources[slot].at((token, head, d))
         return scalar.load(self.prepared, self._starts[slot] + expr.ravel((token, head, d), self._sources[slot].shape))
 
@@ -115,7 +115,7 @@ class SparseCall:
     def sink(self, head: Dim) -> Scalar:
         if Slot.SINK not in self._given:
             return scalar.constant(0)
-        return self._sources[-1].at((head,)) if self._alone else scalar.load(self.prepared, self._starts[-1] + head)
+        return self._sources[-1].at((head,)) if self.unprepared else scalar.load(self.prepared, self._starts[-1] + head)
 
     def _bad_scales(self) -> Scalar:
         if not self.g.quantized:
@@ -195,7 +195,7 @@ class SparseCall:
             for tensor, start in zip(self._sources, self._starts, strict=True):
                 program.copy(tensor, self.prepared, corner=(*[0] * (len(tensor.shape) - 1), start))
         program.steps.append(kernel)
-        if program.bound(self.tokens) > _FEW_TOKENS:
+        if program.bound(self.tokens) > FEW_TOKENS:
             rows = Rows((self.tokens,), [0])
             each = rows.reader(lambda at: scalar.load(self._candidates, 1 + at[0]))
             rows.reduce(program, f"{OP_TYPE} (status)", each, self._candidates, lambda x: x, REDUCTIONS["ReduceMin"])
@@ -209,7 +209,7 @@ class SparseCall:
 
     def status(self) -> Scalar:
         most = self.program.bound(self.tokens)
-        places = [1 + expr.clamp(token, self.tokens) for token in range(most)] if most <= _FEW_TOKENS else [0]
+        places = [1 + expr.clamp(token, self.tokens) for token in range(most)] if most <= FEW_TOKENS else [0]
         first = reduce(partial(apply, "Min"), (scalar.load(self._candidates, place) for place in places))
         return apply("Mod", first, scalar.dim(16))
 

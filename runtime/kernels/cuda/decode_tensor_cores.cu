@@ -1,43 +1,30 @@
 {# The loop of split_decode.cu on tensor cores; see decode_lanes.cu. A warp owns 16 keys of a tile, which go straight to
-   registers: the order of channels is free, so a thread takes 16 bytes in a row. Head lane / 4 is a product's row.
-   With `listed`, for sparse_decode.cu, the keys are the rows that listed_row names, and row CAPACITY is the newest. #}
+   registers: the order of channels is free, so a thread takes 16 bytes in a row. Head lane / 4 is a product's row. #}
 {% from "portable/macros.wgsl" import score, HIDDEN, FLOOR %}
 {% from "cuda/tensor_cores.cu" import tensor_cores %}
-{% macro row(name, listed) -%}
-  {{ ("fetch(t >= 0 ? %s(0, kv, t, piece) : 0)" if listed else "t < stored ? __ldcg((const uint4*)(%s_rows + t * D) + piece) : make_uint4(0, 0, 0, 0)") % name }}
-{%- endmacro %}
-
-{% macro requests(type, listed=false) %}
+{% macro requests(type) %}
 {{ tensor_cores(type) }}
   uint4 k[2][D / 32], v[4][D / 64];
   auto key_at = [&](int start, int i) { return start + warp * 16 + i * 8 + lane / 4; };
   auto value_at = [&](int start, int i) { return start + warp * 16 + i / 2 * 8 + lane % 4 * 2 + i % 2; };
-{% if listed %}
-  int rows[2];  // of this thread's keys; its values' rows are those of other threads' keys
-  auto value_row = [&](int i) { return __shfl_sync(~0u, rows[i / 2], lane % 4 * 8 + i % 2 * 4); };
-  auto fetch = [](whole from) { return from ? __ldcg((const uint4*)from) : make_uint4(0, 0, 0, 0); };
-{% endif %}
   auto request_keys = [&](int start) {
-{% if listed %}
-    rows[0] = listed_row(key_at(start, 0)), rows[1] = listed_row(key_at(start, 1));
-{% endif %}
 #pragma unroll
     for (int i = 0; i < D / 16; i++) {
-      const int t = {{ "rows[i / (D / 32)]" if listed else "key_at(start, i / (D / 32))" }}, piece = i % (D / 32) * 4 + lane % 4;
-      k[i / (D / 32)][i % (D / 32)] = {{ row("key", listed) }};
+      const int t = key_at(start, i / (D / 32));
+      k[i / (D / 32)][i % (D / 32)] = t < stored ? __ldcg((const uint4*)(key_rows + t * D) + i % (D / 32) * 4 + lane % 4) : make_uint4(0, 0, 0, 0);
     }
   };
   auto request_values = [&](int start) {
 #pragma unroll
     for (int i = 0; i < D / 16; i++) {
-      const int t = {{ "value_row(i / (D / 64))" if listed else "value_at(start, i / (D / 64))" }}, piece = i % (D / 64) * 8 + lane / 4;
-      v[i / (D / 64)][i % (D / 64)] = {{ row("value", listed) }};
+      const int t = value_at(start, i / (D / 64));
+      v[i / (D / 64)][i % (D / 64)] = t < stored ? __ldcg((const uint4*)(value_rows + t * D) + i % (D / 64) * 8 + lane / 4) : make_uint4(0, 0, 0, 0);
     }
   };
   auto request = [&](int start) { request_keys(start), request_values(start); };
 {% endmacro %}
 
-{% macro attend(g, has_bias, listed=false) %}
+{% macro attend(g, has_bias) %}
   const int head = min(lane / 4, heads - 1);
   u32 q[D / 8];
 #pragma unroll
@@ -47,11 +34,11 @@
   }
   f32 sums[D / 8][2] = {}, peak = {{ FLOOR }}, mass = 0.0f;
   for (int start = low + split * TILE; start < length; start += SPLITS * TILE) {
-    if ({{ "__any_sync(~0u, rows[0] == CAPACITY || rows[1] == CAPACITY)" if listed else "stored < length && start + TILE > stored" }}) {
+    if (stored < length && start + TILE > stored) {
 #pragma unroll
       for (int i = 0; i < D / 16; i++) {
-        if ({{ "rows[i / (D / 32)] == CAPACITY" if listed else "key_at(start, i / (D / 32)) == stored" }}) k[i / (D / 32)][i % (D / 32)] = ((const uint4*)newest[0])[i % (D / 32) * 4 + lane % 4];
-        if ({{ "value_row(i / (D / 64)) == CAPACITY" if listed else "value_at(start, i / (D / 64)) == stored" }}) v[i / (D / 64)][i % (D / 64)] = ((const uint4*)newest[1])[i % (D / 64) * 8 + lane / 4];
+        if (key_at(start, i / (D / 32)) == stored) k[i / (D / 32)][i % (D / 32)] = ((const uint4*)newest[0])[i % (D / 32) * 4 + lane % 4];
+        if (value_at(start, i / (D / 64)) == stored) v[i / (D / 64)][i % (D / 64)] = ((const uint4*)newest[1])[i % (D / 64) * 8 + lane / 4];
       }
     }
     f32 dots[2][4] = {}, scores[4], higher = peak;
@@ -61,7 +48,7 @@
       multiply_half(dots[i % 2], first, k[i % 2][i / 2].x, k[i % 2][i / 2].y);
       multiply_half(dots[i % 2], second, k[i % 2][i / 2].z, k[i % 2][i / 2].w);
     }
-    {{ "if (start + SPLITS * TILE < length) " if listed else "" }}request_keys(start + SPLITS * TILE);
+    request_keys(start + SPLITS * TILE);
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const int t = value_at(start, i);
@@ -84,7 +71,7 @@
       multiply_half(sum, weights, __byte_perm(words[0], words[1], i % 2 ? 0x7632 : 0x5410), __byte_perm(words[2], words[3], i % 2 ? 0x7632 : 0x5410));
       sums[i][0] = sum[0], sums[i][1] = sum[1];
     }
-    {{ "if (start + SPLITS * TILE < length) " if listed else "" }}request_values(start + SPLITS * TILE);
+    request_values(start + SPLITS * TILE);
   }
   mass += __shfl_xor_sync(~0u, mass, 1);
   mass += __shfl_xor_sync(~0u, mass, 2);
@@ -94,17 +81,4 @@
     for (int i = 0; i < D / 4; i++) row[i / 16 * 64 + lane % 4 * 16 + i % 2 * 8 + i / 2 % 8] = sums[i / 2][i % 2];
     if (lane % 4 == 0) row[D] = peak, row[D + 1] = mass;
   }
-{% endmacro %}
-
-{# Element i of the block's heads, over all its warps. #}
-{% macro over_warps() %}
-    const int head = i / D, d = i % D;
-    f32 greatest = {{ FLOOR }}, sum = 0.0f, weight = 0.0f;
-#pragma unroll
-    for (int warp = 0; warp < WARPS; warp++) greatest = max(greatest, warps[warp][head][D]);
-#pragma unroll
-    for (int warp = 0; warp < WARPS; warp++) {
-      const f32 factor = __expf(warps[warp][head][D] - greatest);
-      sum += factor * warps[warp][head][d], weight += factor * warps[warp][head][D + 1];
-    }
 {% endmacro %}

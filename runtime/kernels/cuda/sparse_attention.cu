@@ -2,54 +2,112 @@
 // A block owns up to HEADS heads of one group, and every SPLITS-th tile of 64 rows, which it copies once for them all.
 // A warp scores 16 rows of a tile, and then sums every fourth run of 16 channels over all 64. key and value give the
 // address of 8 channels, or 0 for zeros. partials is [tokens, heads, SPLITS, D + 2], as merge_splits.wgsl reads it.
+// With `checks`, the first blocks validate while the others attend to rows that they clamp, and compute the new token's
+// queries, key and value themselves. The merge then drops the sums of an invalid call.
 {% from "portable/macros.wgsl" import HIDDEN, FLOOR %}
 {% from "cuda/tensor_cores.cu" import tensor_cores %}
   constexpr int D = {{ g.head_size }}, STEPS = (D + 15) / 16, PITCH = STEPS * 16 + 8, OWN = (STEPS + 3) / 4, GROUP = {{ g.group }};
   constexpr int HEADS = {{ heads }}, TILES = HEADS / 16, HALVES = GROUP > 8 ? 2 : 1, TEAMS = (GROUP + HEADS - 1) / HEADS, SPLITS = {{ splits }};
   constexpr bool SAME = {{ "true" if same else "false" }};  // the values are the keys, so the two tiles take turns
-{{ tensor_cores(prepared_type) }}
+  using T = {{ type }};
+{{ tensor_cores(type) }}
   wait_for_inputs();
   if (group >= GROUPS) return;
-  // Neighbouring blocks read one key head, whose rows then stay in the L2 cache.
-  const int split = group % SPLITS, team = group / SPLITS % TEAMS, b = group / (SPLITS * TEAMS) % BATCH, kv = group / (SPLITS * TEAMS) / BATCH;
-  const int first_head = kv * GROUP + team * HEADS, heads = min(HEADS, GROUP - team * HEADS), count = total(b), column = lane % 4 * 2;
-  if (SPLITS > 1 && split * 64 >= count) return;
   extern __shared__ __align__(16) unsigned char tiles[];
+{% if checks %}
+  if (group < BATCH) {
+    int* const staged = (int*)tiles;
+    u32* const seen = (u32*)staged + {{ turns * 128 }};
+    int own[{{ turns }}];
+#pragma unroll
+    for (int turn = 0; turn < {{ turns }}; turn++) own[turn] = index(group, max(min(turn * 128 + thread, SELECTED - 1), 0));
+#pragma unroll
+    for (int turn = 0; turn < {{ turns }}; turn++) staged[turn * 128 + thread] = own[turn];
+    auto index = [&](int, int slot) { return staged[slot]; };
+{% include "portable/sparse_check.wgsl" %}
+
+    return;
+  }
+{% endif %}
+  // Neighbouring blocks read one key head, whose rows then stay in the L2 cache.
+  const int block = group{{ " - BATCH" if checks else "" }}, split = block % SPLITS, team = block / SPLITS % TEAMS;
+  const int b = block / (SPLITS * TEAMS) % BATCH, kv = block / (SPLITS * TEAMS) / BATCH;
+  const int first_head = kv * GROUP + team * HEADS, heads = min(HEADS, GROUP - team * HEADS), column = lane % 4 * 2;
+{% if checks %}
+  const int old = cached(b) - 1, near = max(min(old + 1, {{ window }}), 0), count = near + max(min(chosen(b), SELECTED), 0);
+  auto entry = [&](int, int slot) {
+    const int picked = index(b, max(min(slot - {{ "near" if window else 0 }}, SELECTED - 1), 0)), t = slot < near ? old - slot : picked;
+{% if window %}
+    if (slot >= near) return AUXILIARY > 0 ? CAPACITY + 1 + max(min(picked, AUXILIARY - 1), 0) : -1;
+{% endif %}
+    return t >= old ? CAPACITY : min(t, CAPACITY);
+  };
+{% else %}
+  const int count = total(b);
+{% endif %}
   const u32 query_tile = __cvta_generic_to_shared(tiles);
   u32 key_tile = query_tile + 2 * HEADS * PITCH, value_tile = key_tile + 128 * PITCH;
   f32* const scores = (f32*)(tiles + 2 * (HEADS + 128) * PITCH);
 
   auto copy = [&](u32 to, whole from) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from ? (const void*)from : (const void*)prepared), "r"(from ? 16 : 0) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from ? (const void*)from : (const void*){{ "partials" if checks else "prepared" }}), "r"(from ? 16 : 0) : "memory");
   };
-  int rows[4], next_rows[4];  // eight threads copy a row
+  int rows[4], next_rows[4] = {};  // eight threads copy a row
   auto look_up = [&](int* found, int start) {
 #pragma unroll
-    for (int i = 0; i < 4; i++) found[i] = start + 16 * i + thread / 8 < count ? entry(b, start + 16 * i + thread / 8) : -1;
+    for (int i = 0; i < 4; i++) {
+      const int slot = start + 16 * i + thread / 8;
+{% if checks %}
+      const int row = entry(b, slot);  // whose load does not wait for the count
+{% endif %}
+      found[i] = slot < count ? {{ "row" if checks else "entry(b, slot)" }} : -1;
+    }
   };
 {% for name in ("key", "value") %}
   auto copy_{{ name }}s = [&](u32 tile, const int* listed) {
 #pragma unroll
     for (int i = 0; i < 4 * OWN; i++) {
       const int piece = i / 4 * 8 + thread % 8, row = listed[i % 4];
-      if (piece < 2 * STEPS) copy(tile + 2 * ((i % 4 * 16 + thread / 8) * PITCH + 8 * piece), row >= 0 && 8 * piece < D ? {{ name }}(b, kv, row, piece) : 0);
+      if (piece < 2 * STEPS{{ " && (row != CAPACITY || 8 * piece >= D)" if checks else "" }})
+        copy(tile + 2 * ((i % 4 * 16 + thread / 8) * PITCH + 8 * piece), row >= 0 && 8 * piece < D ? {{ name }}(b, kv, row, piece) : 0);
     }
+{% if checks %}
+    const int newest = listed[0] == CAPACITY ? 0 : listed[1] == CAPACITY ? 1 : listed[2] == CAPACITY ? 2 : listed[3] == CAPACITY ? 3 : -1;
+    if (newest < 0) return;
+#pragma unroll 16
+    for (int d = 0; d < D; d += 8)
+      ((T*)(tiles + (tile - query_tile)))[(newest * 16 + thread / 8) * PITCH + d + thread % 8] = T(new_{{ name }}(b, kv, d + thread % 8));
+{% endif %}
   };
 {% endfor %}
   look_up(rows, split * 64);
-  for (int i = thread; i < HEADS * 2 * STEPS; i += 128) {
-    const int head = i / (2 * STEPS), channel = i % (2 * STEPS) * 8;
-    copy(query_tile + 2 * (head * PITCH + channel), head < heads && channel < D ? whole(prepared + (b * {{ g.heads }} + first_head + head) * D + channel) : 0);
-  }
+{% if checks %}
+  f32 channels[(GROUP * D + 127) / 128];
+#pragma unroll
+  for (int i = 0; i < GROUP * D; i += 128) channels[i / 128] = query(b, first_head + min((i + thread) / D, GROUP - 1), (i + thread) % D);
+{% endif %}
+  if (SPLITS > 1 && split * 64 >= count) return;
   copy_keys(key_tile, rows);
   if (!SAME) copy_values(value_tile, rows);
+  for (int i = thread; i < HEADS * 2 * STEPS; i += 128) {
+    const int head = i / (2 * STEPS), channel = i % (2 * STEPS) * 8;
+{% if checks %}
+    if (head >= GROUP || channel >= D) copy(query_tile + 2 * (head * PITCH + channel), 0);
+  }
+#pragma unroll
+  for (int i = 0; i < GROUP * D; i += 128)
+    if (i + thread < GROUP * D) ((T*)tiles)[(i + thread) / D * PITCH + (i + thread) % D] = T(channels[i / 128]);
+{% else %}
+    copy(query_tile + 2 * (head * PITCH + channel), head < heads && channel < D ? whole(prepared + (b * {{ g.heads }} + first_head + head) * D + channel) : 0);
+  }
+{% endif %}
 
   f32 sums[TILES][2 * OWN][4] = {}, peak[TILES][2], mass[TILES][2] = {};
 #pragma unroll
   for (int i = 0; i < 2 * TILES; i++) peak[i / 2][i % 2] = {{ FLOOR }};
   for (int start = split * 64; start < count; start += 64 * SPLITS) {
     const bool more = start + 64 * SPLITS < count;
-    look_up(next_rows, start + 64 * SPLITS);
+    if (more) look_up(next_rows, start + 64 * SPLITS);
     arrive();
     if (SAME && more) copy_keys(value_tile, next_rows);
     if (!SAME && start > split * 64) copy_values(value_tile, rows);

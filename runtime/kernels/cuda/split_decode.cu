@@ -3,7 +3,6 @@
 // of one key head and reads it once for HEADS query heads.
 // partials is [batch, heads, SPLITS, D + 2]. The block that finishes last joins them, always in the same order.
 {% from "portable/macros.wgsl" import first_key, head_sums, summed, FLOOR %}
-{% from "cuda/decode_tensor_cores.cu" import over_warps %}
 {% import "cuda/decode_tensor_cores.cu" if tensor_cores else "cuda/decode_lanes.cu" as way %}
   using T = {{ keys_type }};
   constexpr int D = {{ g.head_size }}, GROUP = {{ g.group }}, HEAD_TILES = {{ head_tiles }}, HEADS = (GROUP + HEAD_TILES - 1) / HEAD_TILES;
@@ -58,7 +57,15 @@
   };
   f32* const own = partials + (b * {{ g.heads }} + first_head) * SPLITS * (D + 2);
   for (int i = thread; i < heads * D; i += THREADS) {
-{{ over_warps() }}
+    const int head = i / D, d = i % D;
+    f32 greatest = {{ FLOOR }}, sum = 0.0f, weight = 0.0f;
+#pragma unroll
+    for (int warp = 0; warp < WARPS; warp++) greatest = max(greatest, warps[warp][head][D]);
+#pragma unroll
+    for (int warp = 0; warp < WARPS; warp++) {
+      const f32 factor = __expf(warps[warp][head][D] - greatest);
+      sum += factor * warps[warp][head][d], weight += factor * warps[warp][head][D + 1];
+    }
     if (used == 1) {
       finish(head, d, sum, greatest, weight);
     } else {

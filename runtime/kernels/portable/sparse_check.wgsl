@@ -1,8 +1,8 @@
 // Validates a token's selected indices, and lists the rows that it attends to. A workgroup owns a token.
 // A row is numbered through the old cache, the new tokens and the auxiliary keys, laid end to end. A fault is
 // (token + 1) * 16 + code, so that the least one is the call's. Repeats are found with a bit for each possible index.
-// Unless it `lists`, it is a part of sparse_decode.cu, and gives that kernel its `status`.
-  {{ shared("seen", "atomic<u32>", words) }}{{ shared("lowest", "atomic<i32>", 1) }}
+// Unless it `lists`, it is a part of sparse_attention.cu, and only validates and counts.
+  {{ shared("seen", "atomic<u32>", words) if lists else "" }}{{ shared("lowest", "atomic<i32>", 1) }}
 {% if prepares %}
   if (group >= TOKENS) {
     prepare((group - TOKENS) * {{ threads }} + thread);
@@ -54,12 +54,6 @@
   if (thread == 0) {
     let own = atomicLoad(&lowest[0]) % 16;
     let code = select(before, own, own > 0 && (before == 0 || before == {{ Status.CURSOR.value }}));
-{% if not lists %}
-    status = code;
-    if (blockIdx.x == 0)
-{% endif %}
     candidates[1 + group] = select(select(group, TOKENS, code == {{ Status.CURSOR.value }}), TOKENS + 1, code == 0) * 16 + 16 + code;
-{% if lists %}
     candidates[1 + TOKENS + group] = local + count;
-{% endif %}
   }

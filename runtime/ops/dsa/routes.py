@@ -12,8 +12,8 @@ from runtime.ops.routing import Region, Route, Target
 
 TILE = 64  # candidates that a workgroup takes at once
 _SPLIT_TOKENS = 128  # more tokens than these occupy a device without being split
-CLUSTER = 8  # the blocks that share a key head when a call is one launch
-_CLUSTER_ROWS = 4096
+FEW_TOKENS = 8  # their faults are compared where they are needed, without a launch
+_STAGED_INDICES = 4096
 _SUMS = 160  # that a CUDA thread can keep in registers
 
 
@@ -62,11 +62,10 @@ ROUTES: tuple[Route[Geometry], ...] = (
 )
 
 
-def is_one_launch(route: Route[Geometry], geometry: Geometry, target: Target, *, tokens: Dim, selected: int) -> bool:
-    """Whether one kernel validates, attends and merges. Each of its blocks validates the whole call."""
-    g, fast = geometry, (route.backend, route.name, target.architecture) == ("cuda", "split_decode", 90)
-    fits = g.head_size in (64, 128, 256) and g.group <= 8 and 0 < selected <= _CLUSTER_ROWS - g.window
-    return fast and fits and tokens == 1
+def checks_while_attending(route: Route[Geometry], geometry: Geometry, *, tokens: int, selected: int) -> bool:
+    """Whether validation can run beside a split attention, whose blocks must then compute their own queries."""
+    few = geometry.group <= 16 and geometry.group * geometry.head_size <= 3072
+    return on_tensor_cores(route) and few and tokens <= FEW_TOKENS and 0 < selected <= _STAGED_INDICES
 
 
 def teams(route: Route[Geometry], geometry: Geometry) -> int:
