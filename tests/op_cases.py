@@ -113,6 +113,11 @@ CASES = {
         g.ScatterElements("x", g.Unsqueeze("i", [2]), g.Expand("y", [5, 7, 1]), axis=2),
         g.ScatterND("x", np.array([[4, 1], [0, -1]]), g.Neg(g.Slice(g.Gather("x", 0), [0], [2]))),
     ],
+    "many short rows": lambda g: [
+        result
+        for rows in [g.Tile(g.Mul(g.Reshape("x", [35, 1, 33]), np.tile(GAIN, 2)[:63, None]), [1, 1, 5])]
+        for result in (g.ReduceSum(rows, [2]), g.ReduceMax(rows, [2]), g.LayerNormalization(rows, np.tile(GAIN, 5)))
+    ],
     "scatters to slices": lambda g: [
         *(
             g.ScatterND("x", np.array(rows)[:, None], g.Neg(g.Slice("x", [0], [len(rows)])))

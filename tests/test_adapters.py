@@ -4,13 +4,17 @@ import subprocess
 import sys
 
 import onnx
+import onnx_ir as ir
 import pytest
 
 import runtime
 from runtime import caching
 from runtime.accuracy import relative_error
 from runtime.backends import open_device
+from runtime.backends.vendors import multiprocessors
 from runtime.backends.winners import remember_winners
+from runtime.ops import product
+from runtime.ops.routing import Target, decide
 from tests.kernel_cases import F32, PRODUCTS, ProductCase
 from tests.support import LLAMA, TOLERANCES
 
@@ -69,3 +73,19 @@ def test_tuned_routes_are_taken(case, webgpu, cli):
         assert relative_error(session.run(None, feeds)[0], wanted[0]) < TOLERANCES[case.dtype]
         (reasons,) = session.report()["ruled_out"].values()
         assert set(reasons.values()) == {f"{winner} was measured to be faster"}
+
+
+@pytest.mark.parametrize(
+    ("adapter", "splits"),
+    [
+        ((0x10DE, "DiscreteGPU", "NVIDIA H100"), [True, True, True]),
+        ((0x8086, "DiscreteGPU", "Intel Arc"), [True, True, False]),
+        ((0, "IntegratedGPU", "Apple M2"), [True, True, False]),
+        ((0x8086, "IntegratedGPU", "Intel UHD"), [True, False, False]),
+    ],
+)
+def test_a_smaller_adapter_stops_splitting_sooner(adapter, splits):
+    target = Target("webgpu", multiprocessors=multiprocessors(*adapter))
+    geometries = [product.Geometry(ir.DataType.FLOAT16, rows, 768, 3072) for rows in (32, 64, 256)]
+    routes = [decide(product.ROUTES, each, target, rows=each.rows, pinned=None)[0].name for each in geometries]
+    assert [route == "split_k" for route in routes] == splits

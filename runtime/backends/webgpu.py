@@ -17,6 +17,7 @@ import numpy as np
 import wgpu
 
 from runtime.backends.base import Device, Fetch, Runner, Span
+from runtime.backends.vendors import multiprocessors
 from runtime.backends.wgpu_native import Dispatch, dispatch, microseconds_per_tick, read_after, submit, trusted_module
 from runtime.backends.winners import winners
 from runtime.errors import BackendError
@@ -106,7 +107,7 @@ class WebGpuDevice(Device):
         self.readbacks: WeakKeyDictionary[Any, Iterator[Any]] = WeakKeyDictionary()
         target = Target(
             "webgpu",
-            multiprocessors=4 if info["adapter_type"] == "CPU" else 128,
+            multiprocessors=multiprocessors(info["vendor_id"], info["adapter_type"], self.name),
             shared_bytes=16 << 10,
             float16="shader-f16" in self.gpu.features,
             int64="shader-int64" in self.gpu.features,

@@ -60,11 +60,14 @@ class Rows:
     def kernel(
         self, program: Program, name: str, label: str, functions: dict[str, Function], **options: object
     ) -> Kernel:
-        """Add a kernel with a workgroup for each row."""
+        """Add a kernel with a workgroup for each row or, for a norm or a reduction of many short rows, for several."""
         threads = min(256, max(32, 1 << math.ceil(math.log2(max(program.bound(self.width) // 4, 1)))))
         kernel = Kernel(f"portable/{name}.wgsl", label, self.count, threads, functions, options=options)
         kernel.sizes = {"ROWS": self.count, "WIDTH": self.width}
         kernel.loop_turns = self.width * 3 // threads + 32
+        kernel.options["lanes"] = threads
+        if name in ("norm", "reduce") and program.bound(self.count) > 16 * program.target.multiprocessors:
+            kernel.threads, kernel.groups = MAP_THREADS, expr.ceil_div(self.count, MAP_THREADS // threads)
         program.steps.append(kernel)
         return kernel
 

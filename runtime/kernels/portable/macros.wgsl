@@ -1,16 +1,31 @@
 {# The kernels in this folder keep to the part of WGSL that cuda/frame.cu makes valid C++: `let` and `var` without
    types, conversions written as calls, and float literals that end in f. #}
 
-{# Combine `value` over the workgroup, in a fixed order, and give every invocation the result. #}
-{% macro across(value, combine, scratch, threads) %}
+{# Combine `value` over each run of `lanes` invocations, in a fixed order, and give them all the result. #}
+{% macro across(value, combine, scratch, lanes, cuda=false) %}
+{% if cuda %}
+{% for distance in (16, 8, 4, 2, 1) %}
+  { let other = subgroupShuffleXor({{ value }}, {{ distance }}); {{ value }} = {{ combine.format(value, "other") }}; }
+{% endfor %}
+{% if lanes > 32 %}
   {{ scratch }}[thread] = {{ value }};
   workgroupBarrier();
-  for (var half = {{ threads // 2 }}; half > 0; half = half / 2) {
-    if (thread < half) { {{ scratch }}[thread] = {{ combine.format(scratch ~ "[thread]", scratch ~ "[thread + half]") }}; }
+  {{ value }} = {{ scratch }}[thread - thread % {{ lanes }}];
+{% for warp in range(32, lanes, 32) %}
+  {{ value }} = {{ combine.format(value, "%s[thread - thread %% %d + %d]" % (scratch, lanes, warp)) }};
+{% endfor %}
+  workgroupBarrier();
+{% endif %}
+{% else %}
+  {{ scratch }}[thread] = {{ value }};
+  workgroupBarrier();
+  for (var half = {{ lanes // 2 }}; half > 0; half = half / 2) {
+    if (thread % {{ lanes }} < half) { {{ scratch }}[thread] = {{ combine.format(scratch ~ "[thread]", scratch ~ "[thread + half]") }}; }
     workgroupBarrier();
   }
-  {{ value }} = {{ scratch }}[0];
+  {{ value }} = {{ scratch }}[thread - thread % {{ lanes }}];
   workgroupBarrier();
+{% endif %}
 {% endmacro %}
 
 {# Leave the greatest `best`, and the least `token` that has it, in scores[0] and tokens[0]. #}
