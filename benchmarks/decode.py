@@ -14,7 +14,7 @@ import compiler
 import runtime
 from benchmarks import int4
 from benchmarks.row import Measurement
-from benchmarks.timing import microseconds
+from benchmarks.timing import in_turns
 from models.shapes import SHAPES, DecoderShape, build
 from runtime.accuracy import relative_error
 from runtime.graph.host import HostRegion, host_type
@@ -67,8 +67,8 @@ def _least_work(shape: DecoderShape, tokens: int, context: int, weight_bytes: fl
     return int(shape.hidden * (columns + shape.vocabulary) * weight_bytes) + state, products + scores
 
 
-def _in_turns(ours: Callable[[], float], theirs: Callable[[], float]) -> tuple[float, float]:
-    """So that both see the same clocks."""
+def _medians(ours: Callable[[], float], theirs: Callable[[], float]) -> tuple[float, float]:
+    """They alternate, so that both see the same clocks."""
     medians = np.median([(ours(), theirs()) for _ in range(REPEATS)], axis=0)
     return float(medians[0]), float(medians[1])
 
@@ -88,13 +88,10 @@ def measure(work: str, folder: Path) -> Measurement:
     peer = _peer(shape, backend, quantised, length + steps)
     if kind == "prefill":
         peer.first_token(prompt)
-        times = _in_turns(
-            lambda: microseconds(lambda: list(generator.generate(prompt, 1))),
-            lambda: microseconds(lambda: peer.first_token(prompt)),
-        )
-        return Measurement(*times, error, *_least_work(shape, length, length, 2))
+        ours, theirs = in_turns(lambda: list(generator.generate(prompt, 1)), lambda: peer.first_token(prompt))
+        return Measurement(ours, theirs, error, *_least_work(shape, length, length, 2))
     list(peer.generate(length, 2))
-    times = _in_turns(
+    times = _medians(
         lambda: microseconds_per_token(generator.generate(prompt, steps)),
         lambda: microseconds_per_token(peer.generate(length, steps)),
     )

@@ -11,7 +11,7 @@ from onnx import helper
 
 import runtime
 from benchmarks.row import Measurement
-from benchmarks.timing import Arrays, chained, microseconds, model_of, on_webgpu, peer_session
+from benchmarks.timing import Arrays, chained, in_turns, model_of, on_webgpu, peer_session
 from runtime.accuracy import relative_error
 from runtime.graph.facts import MICROSOFT
 from runtime.graph.host import HostRegion
@@ -95,7 +95,7 @@ def _split_k() -> Measurement:
         {graph.inputs[0]: feeds["x"]}
     )
     error = relative_error(ours.run(None, feeds)[0], exact)
-    split, whole = (microseconds(partial(session.run, None, feeds)) for session in (ours, unsplit))
+    split, whole = in_turns(*(partial(session.run, None, feeds) for session in (ours, unsplit)))
     weights = LAYERS * WIDTH * (4 * WIDTH + 2 * INNER)
     return Measurement(split, whole, error, 2 * weights, 2 * TOKENS * weights)
 

@@ -27,7 +27,7 @@ WORK = {
     "cuda-decode": ("cuda", 1, 1, 64),
     "cuda-decode-b64": ("cuda", 64, 1, 2),
     "webgpu-2k": ("webgpu", 1, 2048, 16),
-    "webgpu-decode": ("webgpu", 1, 1, 200),
+    "webgpu-decode": ("webgpu", 1, 1, 1000),
 }
 
 

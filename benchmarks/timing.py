@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,16 +34,21 @@ def model_of(nodes: list[onnx.NodeProto], weights: Arrays, outputs: list[str], i
     return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
 
 
+def in_turns(*runs: Callable[[], object], repeats: int = REPEATS) -> list[float]:
+    """The median microseconds of each run. They alternate, so that all see the same clocks."""
+    times, warm = list[np.ndarray](), 0.0
+    while len(times) < repeats:
+        marks = [time.perf_counter()]
+        for run in runs:
+            run()
+            marks.append(time.perf_counter())
+        warm = warm or marks[-1] + _WARM_UP_SECONDS
+        times += [np.diff(marks)] * (marks[0] > warm)
+    return list(1e6 * np.median(times, axis=0))
+
+
 def microseconds(run: Callable[[], object]) -> float:
-    run()
-    times, warm = [], time.perf_counter() + _WARM_UP_SECONDS
-    while time.perf_counter() < warm:
-        run()
-    for _ in range(REPEATS):
-        started = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - started)
-    return 1e6 * float(np.median(times))
+    return float(in_turns(run)[0])
 
 
 def _queued(launch: Callable[[], object], wait: Callable[[], object], calls: int) -> float:
@@ -90,12 +96,9 @@ def peer_replayed(calls: list[Callable[[], object]]) -> float:
 def chained(open_session: Callable[[bytes], Any], chain: Callable[[int], tuple[bytes, Arrays]], calls: int) -> float:
     """The difference in wall-clock time between a long chain and a short one, through a session's `run`."""
 
-    def timed(length: int) -> float:
-        model, feeds = chain(length)
-        session = open_session(model)
-        return microseconds(lambda: session.run(None, feeds))
-
-    return (timed(2 + calls) - timed(2)) / calls
+    runs = [partial(open_session(model).run, None, feeds) for model, feeds in map(chain, (2, 2 + calls))]
+    short, long = in_turns(*runs, repeats=3 * REPEATS)
+    return float(long - short) / calls
 
 
 def on_webgpu(model: bytes) -> runtime.InferenceSession:

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from runtime.head_start import start_cuda
 from runtime.terminal import FEEDS, add_backend_option, add_route_option, run_command_line
 
 
@@ -27,6 +28,7 @@ def add_commands(commands: Any) -> str:
     )
     generate.add_argument("--seed", type=int, metavar="N", help="make sampling repeatable")
     for command in (run, generate):
+        command.set_defaults(before_imports=start_cuda)
         command.add_argument("model", type=Path)
         add_backend_option(command)
         command.add_argument("--strict", action="store_true", help="fail where a node would run on the host")

@@ -69,6 +69,7 @@ def run_command_line(name: str, about: str, argv: list[str] | None, *sources: Ca
         home = add_commands(commands)
         homes = dict.fromkeys(commands.choices, home) | homes
     args = parser.parse_args(argv)
+    getattr(args, "before_imports", lambda _: None)(args)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a console that lacks a character must not end the command
             stream.reconfigure(errors="backslashreplace")

@@ -14,7 +14,7 @@ from runtime.ops.gqa import OP_TYPE, Geometry, Slot, geometry_of, routes
 from runtime.ops.routing import Target
 from runtime.plan import scalar
 from runtime.plan.attention_call import AttentionCall
-from runtime.plan.kernel import Array, Store, reader, writer
+from runtime.plan.kernel import MAP_THREADS, Array, Store, reader, writer
 from runtime.plan.lower_rows import Rows
 from runtime.plan.product import tiled_kernel
 from runtime.plan.routing import choose_route, region_buffers
@@ -74,8 +74,8 @@ def _portable_decode(call: AttentionCall, route: str, out: Buffer, splits: int) 
         kernel.functions["query"] = reader(call.head_extents(0), lambda b, h, d: call.query(b, 0, h, d))
     kernel.options |= {"splits": splits, "listed": False, "finishes": False, "appends": appends}
     kernel.options["shuffles"] = program.target.subgroups
-    groups = expr.ceil_div(call.batch * g.heads * g.head_size, routes.MERGE_THREADS)
-    merge = call.kernel("portable/merge_splits.wgsl", "merge", groups, routes.MERGE_THREADS)
+    groups = expr.ceil_div(call.batch * g.heads * g.head_size, MAP_THREADS)
+    merge = call.kernel("portable/merge_splits.wgsl", "merge", groups, MAP_THREADS)
     merge.arrays, merge.options["splits"] = {"partials": Array(partials)}, splits
     merge.functions.pop("bias", None)
     merge.functions["put"], merge.takes_map = call.output_writer(out), True

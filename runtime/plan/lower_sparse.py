@@ -13,9 +13,9 @@ from runtime.graph.facts import MICROSOFT, Index
 from runtime.graph.views import with_axis
 from runtime.ops import gqa
 from runtime.ops.dsa import OP_TYPE, Slot, geometry_of, routes
-from runtime.ops.gqa.routes import MERGE_THREADS, portable_decode_turns
+from runtime.ops.gqa.routes import portable_decode_turns
 from runtime.plan import scalar
-from runtime.plan.kernel import Array, Function, Kernel, Store, reader, writer
+from runtime.plan.kernel import MAP_THREADS, Array, Function, Kernel, Store, reader, writer
 from runtime.plan.routing import choose_route, region_buffers
 from runtime.plan.scalar import Buffer, Scalar
 from runtime.plan.site import Lowering, Site
@@ -170,8 +170,8 @@ def _attend(
     main.moved, main.operations = _work(call, out)
     program.steps.append(main)
     if partials:
-        groups = expr.ceil_div(expr.product(shape), MERGE_THREADS)
-        merge = kernel("portable/merge_splits.wgsl", "merge", groups, MERGE_THREADS, ending)
+        groups = expr.ceil_div(expr.product(shape), MAP_THREADS)
+        merge = kernel("portable/merge_splits.wgsl", "merge", groups, MAP_THREADS, ending)
         merge.arrays = {"partials": Array(partials)}
         program.steps.append(merge)
 

@@ -78,10 +78,15 @@ def most_splits(geometry: Geometry, selected: int) -> int:
 
 
 def split_count(route: Route[Geometry], geometry: Geometry, target: Target, *, tokens: int, selected: int) -> int:
-    """Enough shares of the candidates to occupy the device twice over, but none shorter than a tile."""
+    """Enough shares of the candidates to occupy the device, but none shorter than a tile."""
     if route.name == "grouped_prefill" or tokens > _SPLIT_TOKENS:
         return 1
-    wanted = 2 * target.multiprocessors // (max(tokens, 1) * teams(route, geometry))
+    # A single token is over sooner with a block on each multiprocessor, which leaves half as much to merge.
+    wanted = (
+        (1 if on_tensor_cores(route) and tokens == 1 else 2)
+        * target.multiprocessors
+        // (max(tokens, 1) * teams(route, geometry))
+    )
     return max(1, min(wanted, most_splits(geometry, selected)))
 
 

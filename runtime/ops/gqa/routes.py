@@ -8,7 +8,7 @@ from runtime.graph.expr import Dim
 from runtime.ops.gqa.geometry import Geometry
 from runtime.ops.routing import Region, Route, Target
 
-MAX_SPLITS, MERGE_THREADS = 64, 64
+MAX_SPLITS = 64
 WORKGROUP_BYTES = 16 << 10
 NORMED, STAGED = ("normed_query", "normed_key"), ("staged_keys", "staged_values")
 _LEAST_TILE = 32
