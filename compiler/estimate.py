@@ -15,7 +15,8 @@ from runtime.errors import BackendError, FeedError
 from runtime.generation.budget import Fitter, longest_context
 from runtime.generation.plans import token_shape
 from runtime.graph.interface import BATCH, Interface, lengths, port_shape
-from runtime.graph.loading import load, weights
+from runtime.graph.loading import load
+from runtime.graph.weight_data import weights
 from runtime.ops.routing import Target
 from runtime.options import pinned
 from runtime.plan.graph import Graph

@@ -28,7 +28,8 @@ from passes.sparse.fuse import SparseFusion
 from runtime.errors import FeedError, ModelError
 from runtime.graph.inference import Analysis
 from runtime.graph.interface import Interface
-from runtime.graph.loading import ORIGINAL_OPS, ModelSource, load, model_path, op_counts, weight_files
+from runtime.graph.loading import ORIGINAL_OPS, ModelSource, load, model_path, op_counts
+from runtime.graph.weight_data import weight_files
 from runtime.ops.contracts import FUSED_OPS, checked_pins, op_named
 
 DEFAULT_MAX_BATCH, DEFAULT_MAX_CONTEXT = 1, 4096

@@ -17,9 +17,11 @@ from runtime.feed_files import read_feeds
 from runtime.feeds import check_feeds
 from runtime.graph.host import HostError, HostRegion
 from runtime.graph.inference import analyse
-from runtime.graph.interface import KEY, Interface, step_feeds
-from runtime.graph.loading import load, weights
+from runtime.graph.interface import Interface, step_feeds
+from runtime.graph.loading import load
+from runtime.graph.weight_data import weights
 from runtime.session import InferenceSession
+from runtime.terminal import host_lines
 
 _TOLERANCES = {ir.DataType.FLOAT16: 2e-2, ir.DataType.BFLOAT16: 1e-1, ir.DataType.UINT8: 2e-2, ir.DataType.INT8: 2e-2}
 _TOLERANCE_FLOAT32 = 2e-4
@@ -104,7 +106,7 @@ def compare(original: Path, optimized: Path, *, backend: str, inputs: Path | Non
     types = {value.dtype for value in (*weights(before), *before.graph.inputs)}
     default = max(_TOLERANCES.get(dtype, _TOLERANCE_FLOAT32) for dtype in (*types, None))  # type: ignore[arg-type]
     outcome = Outcome(default if tolerance is None else tolerance)
-    interface = Interface.read(after) if KEY in after.metadata_props else describe(analyse(before), {})
+    interface = Interface.read_if_stored(after) or describe(analyse(before), {})
     pair = _Pair(before, after, backend, outcome)
     if inputs is not None or interface.obstacle():
         feeds = read_feeds(inputs, before, interface) if inputs else sample_feeds(before, interface)
@@ -120,9 +122,7 @@ def compare(original: Path, optimized: Path, *, backend: str, inputs: Path | Non
         raise FeedError(f"the original model rejects every input that was tried ({outcome.notes[0]}); pass --inputs")
     report = pair.session.report()
     outcome.notes.insert(0, f"the optimized model runs on {report['backend']} ({report['device']})")
-    outcome.notes += [
-        f"on the host: {each['op']} node {each['node']!r}: {each['reason']}" for each in report["host_nodes"]
-    ]
+    outcome.notes += host_lines(report)
     return outcome
 
 

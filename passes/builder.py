@@ -7,7 +7,7 @@ spelled so that it is valid from opset 11.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,11 @@ def attribute_key(attributes: Iterable[ir.Attr]) -> Hashable:
         return (value.dtype, tuple(value.shape), value.tobytes()) if hasattr(value, "tobytes") else repr(value)
 
     return tuple(sorted((attribute.name, key(attribute.value)) for attribute in attributes))
+
+
+def by_slot(inputs: Mapping[Any, ir.Value | None]) -> list[ir.Value | None]:
+    """A node's inputs in order, up to the last that is given."""
+    return [inputs.get(slot) for slot in range(max(slot for slot, value in inputs.items() if value is not None) + 1)]
 
 
 def _array_key(array: np.ndarray) -> Hashable:

@@ -20,6 +20,7 @@ from runtime.graph.dims import is_resolved
 from runtime.graph.facts import Unknown, op_name
 from runtime.graph.inference import Analysis, analyse
 from runtime.graph.views import RESHAPES
+from runtime.graph.walk import is_used
 
 # The operand that changes nothing, and the slots in which it may stand.
 _NEUTRAL = {
@@ -45,7 +46,7 @@ def normalise(model: ir.Model) -> Builder:
     for node in list(model.graph):
         twin = build.twin(node)
         for slot, value in enumerate(node.outputs):
-            if value.name and (value.uses() or value.is_graph_output()):
+            if value.name and is_used(value):
                 simpler = twin.outputs[slot]
                 with suppress(Unknown):
                     simpler = _simplify(build, node, value) or simpler

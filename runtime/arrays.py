@@ -12,7 +12,7 @@ import onnx_ir as ir
 from runtime.errors import FeedError
 from runtime.files import replacing
 from runtime.graph.inference import declared_dims
-from runtime.graph.interface import KEY, Interface, lengths, port_shape, step_feeds
+from runtime.graph.interface import Interface, lengths, port_shape, step_feeds
 
 _SAMPLE_LENGTH = 8
 
@@ -32,7 +32,7 @@ def sample_tokens(interface: Interface, batch: int, length: int, seed: int) -> n
 
 def sample_feeds(model: ir.Model, interface: Interface | None = None) -> dict[str, np.ndarray]:
     """A short seeded prompt if the inputs' purposes are known, and else seeded numbers of the declared shapes."""
-    interface = interface or (Interface.read(model) if KEY in model.metadata_props else None)
+    interface = interface or Interface.read_if_stored(model)
     if interface is not None and interface.obstacle() is None:
         tokens = sample_tokens(interface, 1, _SAMPLE_LENGTH, 0)
         return step_feeds(model, interface, tokens, np.ones(tokens.shape, bool), {})

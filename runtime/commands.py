@@ -20,10 +20,11 @@ from runtime.files import refuse_overwrite
 from runtime.folders import companion, model_file
 from runtime.generation.generator import DEFAULT_NEW_TOKENS, Generator
 from runtime.generation.text import Text
-from runtime.graph.loading import load, weight_files
+from runtime.graph.loading import load
+from runtime.graph.weight_data import weight_files
 from runtime.profiling import Profile
 from runtime.session import InferenceSession
-from runtime.terminal import printable
+from runtime.terminal import host_lines, printable
 from runtime.text_files import decoded
 
 _SHOWN_OUTPUTS = 6
@@ -33,7 +34,7 @@ _STRAY_BYTE = re.compile("[\udc80-\udcff]")  # how Python holds a byte of an arg
 
 def _where(report: dict[str, Any]) -> str:
     lines = [f"backend {report['backend']} ({report['device']})"]
-    lines += [f"on the host: {each['op']} node {each['node']!r}: {each['reason']}" for each in report["host_nodes"]]
+    lines += host_lines(report)
     lines += [f"state passes through the host: {report['fallback']}"] if report.get("fallback") else []
     return "\n".join(map(printable, lines))
 

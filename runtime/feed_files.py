@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from runtime.errors import FeedError
 from runtime.feeds import as_type
-from runtime.graph.interface import KEY, Interface, step_feeds
+from runtime.graph.interface import Interface, step_feeds
 from runtime.text_files import decoded
 
 _FORMS = "write one array for each input with numpy.savez or as a JSON object, or a single one with numpy.save"
@@ -31,7 +31,7 @@ def read_feeds(path: Path, model: ir.Model, interface: Interface | None = None) 
         return {name: _typed(inputs[name], given) if name in inputs else given for name, given in found.items()}
     if len(inputs) == 1:
         return {name: _typed(value, found) for name, value in inputs.items()}
-    interface = interface or (Interface.read(model) if KEY in model.metadata_props else None)
+    interface = interface or Interface.read_if_stored(model)
     if interface is None or interface.obstacle():
         raise FeedError(f"{path} holds one array, and the model has {len(inputs)} inputs; {_FORMS}")
     tokens = np.atleast_2d(_typed(inputs[interface.named("tokens")[0]], found))

@@ -21,6 +21,10 @@ def printable(text: object, keep: str = "") -> str:
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in str(text))
 
 
+def host_lines(report: dict[str, Any]) -> list[str]:
+    return [f"on the host: {each['op']} node {each['node']!r}: {each['reason']}" for each in report["host_nodes"]]
+
+
 def pair(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not (name and equals and value):

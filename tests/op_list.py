@@ -6,7 +6,7 @@ from runtime.graph.bodies import BODY_RULES
 from runtime.graph.views import VIEWS
 from runtime.ops.table import ELEMENTWISE, REDUCTIONS
 from runtime.plan import lower_indexing
-from runtime.plan.planner import LOWERINGS
+from runtime.plan.lowerings import LOWERINGS
 
 _KINDS = {"f": "floats", "i": "integers", "b": "bool"}
 _ROWS_ONLY = ("Fmod", "GeluTanh")  # forms of Mod and Gelu
@@ -20,7 +20,7 @@ def _types(op):
         return ", ".join(name for kind, name in _KINDS.items() if ELEMENTWISE[op].snippet(kind))
     if op in _NUMBERS:
         return "floats, integers"
-    return "floats, integers, bool" if op in _ANY and "Rotary" not in op else "floats"
+    return "floats, integers, bool" if op in _ANY else "floats"
 
 
 def table():

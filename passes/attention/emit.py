@@ -11,7 +11,7 @@ from passes.attention.cache import Cache
 from passes.attention.core import Axes
 from passes.attention.mask import Mask
 from passes.axes import Place, extent, gather_axes
-from passes.builder import Builder
+from passes.builder import Builder, by_slot
 from runtime.graph.facts import MICROSOFT
 from runtime.ops.gqa import OP_TYPE, Geometry, Slot
 
@@ -75,9 +75,7 @@ def emit(build: Builder, attention: Attention) -> ir.Node:
     attributes |= {name: value for name, value in optional.items() if value}
     if not geometry.causal:
         attributes["causal"] = 0
-    count = max(slot for slot, value in inputs.items() if value is not None) + 1
-    listed = [inputs.get(Slot(slot)) for slot in range(count)]
-    return build.node(OP_TYPE, listed, domain=MICROSOFT, outputs=3, **attributes)
+    return build.node(OP_TYPE, by_slot(inputs), domain=MICROSOFT, outputs=3, **attributes)
 
 
 def _rotary_inputs(build: Builder, attention: Attention, tables: tuple[ir.Value, ir.Value]) -> dict[Slot, ir.Value]:

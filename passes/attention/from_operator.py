@@ -15,6 +15,7 @@ from runtime.graph.expr import Dim
 from runtime.graph.facts import MICROSOFT, Op
 from runtime.graph.rules import split_heads
 from runtime.graph.views import broadcast_index
+from runtime.graph.walk import used_output
 
 OPERATORS = ("Attention", f"{MICROSOFT}.MultiHeadAttention")
 _KEEP = "none needed: the node stays as it is"
@@ -29,15 +30,10 @@ _STANDARD_ATTRIBUTES = {
 }
 
 
-def _used(node: ir.Node, slot: int) -> ir.Value | None:
-    value = node.outputs[slot] if slot < len(node.outputs) else None
-    return value if value is not None and (value.uses() or value.is_graph_output()) else None
-
-
 def read_operator(build: Builder, node: ir.Node) -> Core:
     op, standard = build.analysis.op(node), not node.domain
     past_slot = 4 if standard else 6
-    if _used(node, 3):
+    if used_output(node, 3):
         raise Miss("the attention scores are also used elsewhere", "export without output_attentions")
     if any(op.has(slot) for slot in range(past_slot + 2, len(op.inputs))):
         raise Miss(f"{node.op_type} is given its own cache lengths", _KEEP)
@@ -79,14 +75,13 @@ def read_operator(build: Builder, node: ir.Node) -> Core:
         softcap=op.attr("softcap", 0.0),
         causal=causal,
     )
+    presents = used_output(node, 1), used_output(node, 2)
     if has_past:
-        return replace(
-            core, past=Past(input_of(node, past_slot), input_of(node, past_slot + 1), _used(node, 1), _used(node, 2))
-        )
-    if _used(node, 1) or _used(node, 2):
+        return replace(core, past=Past(input_of(node, past_slot), input_of(node, past_slot + 1), *presents))
+    if any(presents):
         empty = [build.expand(build.constant(0, op.dtype()), (batch, kv_heads, 0, n)) for n in (size, value_size)]
         key_at, value_at = (found.where(axes.t, axes.s) for found in (core.key, core.value))
-        return replace(core, key=key_at, value=value_at, past=Past(empty[0], empty[1], _used(node, 1), _used(node, 2)))
+        return replace(core, key=key_at, value=value_at, past=Past(empty[0], empty[1], *presents))
     return core
 
 

@@ -9,7 +9,18 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from passes.attention.core import MASKED, Axes, Core, Guard, Term
-from passes.axes import SCALED, Place, earliest_whole, extent, follow, input_of, operand, scalar_of, step_back
+from passes.axes import (
+    SCALED,
+    Place,
+    earliest_whole,
+    extent,
+    follow,
+    input_of,
+    operand,
+    scalar_of,
+    step_back,
+    variables,
+)
 from passes.log import Miss
 from runtime.graph import expr
 from runtime.graph.expr import Dim, Shape
@@ -172,7 +183,7 @@ def _drops_last_column(analysis: Analysis, value: ir.Value, result: ir.Value) ->
     fact = analysis.facts[result]
     if fact.view is None or fact.shape != (*rows, columns - 1):
         return False
-    at = tuple(expr.index(f"i{axis}", size) for axis, size in enumerate(fact.shape))
+    at = variables(fact.shape)
     return fact.view(at) == at
 
 

@@ -22,16 +22,15 @@ from passes.attention.rotary import RotaryFinder
 from passes.axes import MOVES, SCALED, Place, earliest_whole, extent, follow, gather_axes, scatter_axes
 from passes.builder import Builder
 from passes.check import Checker, Verdict
-from passes.log import Miss, Record, record
-from passes.picture import picture
+from passes.log import Miss, Record
+from passes.outcomes import Outcomes, Rewrite
 from passes.probing import SCENARIOS, Probe, Prober, Scenario
 from runtime.graph.expr import Dim
 from runtime.graph.facts import Unknown, op_name
-from runtime.graph.walk import ancestors, cone, operands
+from runtime.graph.walk import ancestors, operands
 from runtime.ops.gqa import OP_TYPE, Geometry
 from runtime.ops.heads import head_facts
 
-_PASS = "attention"
 _CACHES = {
     "none": "without a cache",
     "growing": "with a growing cache",
@@ -44,7 +43,7 @@ class AttentionFusion:
     def __init__(self, build: Builder, prober: Prober, checker: Checker, *, assume_unpadded: bool) -> None:
         self._build, self._analysis, self._checker = build, build.analysis, checker
         self._masks, self._rotary = MaskReader(build, prober), RotaryFinder(build, prober)
-        self._assume_unpadded, self._pictured = assume_unpadded, False
+        self._assume_unpadded, self._outcomes = assume_unpadded, Outcomes(build, "attention", OP_TYPE, STAYS)
         self._order = {node: position for position, node in enumerate(build.graph)}
 
     def run(
@@ -57,13 +56,13 @@ class AttentionFusion:
         for node in graph.all_nodes():
             if node.graph is not graph and node not in taken and op_name(node) in ("Softmax", *OPERATORS):
                 miss = Miss("it is inside the body of an If, Loop or Scan", "export the decoder with a past, unmerged")
-                yield _missed(node, miss)
+                yield self._outcomes.missed(node, miss)
 
     def _fuse(self, anchor: ir.Node) -> Record:
         try:
             return first_fit(cores(self._build, anchor), lambda core: self._replace(anchor, self._complete(core)))
         except Miss as miss:
-            return _missed(anchor, miss)
+            return self._outcomes.missed(anchor, miss)
 
     def _complete(self, core: Core) -> Attention:
         build, axes, size = self._build, core.axes, extent(core.axes.d)
@@ -158,24 +157,11 @@ class AttentionFusion:
             if (add := value.producer()) and add.op_type == "Add" and add not in self._order:
                 boundary[operands(add)[0]] = boundary.pop(value)  # the old op adds this projection bias itself
         verdict = self._check(attention, old, new, list(boundary))
-        about: dict[str, Any] = {
-            "op": OP_TYPE,
-            "anchor": anchor.name,
-            "error": verdict.error,
-            "skipped_probes": verdict.skipped,
-        }
-        if verdict.failure:
-            return record(_PASS, "rejected", verdict.failure, **about, hint=STAYS, facts=_facts(attention))
-        results = [place.value for place, _, _ in swaps]
-        replaced = [each.name for each in cone(results, boundary)[0] if each in self._order]
-        if not self._pictured:
-            self._pictured = True
-            about["picture"] = {"before": picture(results, boundary), "after": picture(node.outputs, boundary)}
-        for (place, _, _), value in zip(swaps, fresh, strict=True):
-            build.replace(place.value, value)
-        facts = _facts(attention)
-        reason = f"{facts['mask']} attention {_CACHES[cache.kind]}"
-        return record(_PASS, "fused", reason, **about, node=node.name, replaced=replaced, facts=facts)
+        stand_ins = {place.value: value for (place, _, _), value in zip(swaps, fresh, strict=True)}
+        rewrite, facts = Rewrite(node, stand_ins, boundary, list(stand_ins), node.outputs), _facts(attention)
+        return self._outcomes.conclude(
+            anchor, rewrite, verdict, f"{facts['mask']} attention {_CACHES[cache.kind]}", facts
+        )
 
     def _check(
         self, attention: Attention, old: list[ir.Value], new: list[ir.Value], boundary: list[ir.Value]
@@ -202,10 +188,6 @@ def _boundary(attention: Attention) -> dict[ir.Value, str]:
         if attention.cache.kind != "outside":
             found[stream.new.value] = label
     return {value: label for value, label in found.items() if not value.is_initializer()}
-
-
-def _missed(anchor: ir.Node, miss: Miss) -> Record:
-    return record(_PASS, "missed", miss.reason, op=OP_TYPE, anchor=anchor.name, hint=miss.hint)
 
 
 def _facts(attention: Attention) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from passes.log import Miss
 from passes.recurrence.core import Axes, Recurrence
 from runtime.graph import expr
 from runtime.graph.expr import Dim
+from runtime.graph.walk import used_output
 
 _ROLES = ("query", "key", "value", "state", "decay", "beta")
 
@@ -39,11 +40,7 @@ def read_operator(build: Builder, node: ir.Node) -> Recurrence:
     channels = {"query": (axes.k, key_size), "key": (axes.k, key_size), "value": (axes.v, value_size)}
     channels |= {"decay": (axes.k, key_size)} if per_key else {}
     operands = {r: state(v) if r == "state" else packed(v, *channels.get(r, (0, 1))) for r, v in given.items()}
-    present = (
-        node.outputs[1]
-        if len(node.outputs) > 1 and (node.outputs[1].uses() or node.outputs[1].is_graph_output())
-        else None
-    )
+    present = used_output(node, 1)
     return Recurrence(
         axes,
         operands,

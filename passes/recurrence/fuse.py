@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from passes.attention.core import TYPES
 from passes.axes import MOVES, SCALED, Place, earliest_whole, extent, follow, gather_axes, group_size, scatter_axes
-from passes.builder import Builder
+from passes.builder import Builder, by_slot
 from passes.check import Checker
 from passes.log import Miss, Record, record
-from passes.picture import picture
+from passes.outcomes import Outcomes, Rewrite
 from passes.probing import Fill, Lengths, Prober, Scenario, TooLarge
 from passes.recurrence.core import Recurrence
 from passes.recurrence.from_operator import read_operator
@@ -27,7 +28,6 @@ from runtime.graph.expr import Dim
 from runtime.graph.facts import MICROSOFT, Unknown
 from runtime.graph.host import HostError
 from runtime.graph.views import with_axis
-from runtime.graph.walk import cone
 from runtime.ops.gdn import OP_TYPE, Slot, geometry_of
 from runtime.ops.gdn.geometry import UPDATE_RULES
 
@@ -38,7 +38,7 @@ _STAYS = "none needed: the recurrence stays as it is"
 class RecurrenceFusion:
     def __init__(self, build: Builder, prober: Prober, checker: Checker) -> None:
         self._build, self._analysis, self._prober, self._checker = build, build.analysis, prober, checker
-        self._original, self._pictured = set(build.graph), False
+        self._outcomes = Outcomes(build, _PASS, OP_TYPE, _STAYS)
 
     def run(self, progress: Callable[[list[Any]], Iterable[Any]]) -> Iterator[Record]:
         finder, graph = RegionFinder(self._prober), self._build.graph
@@ -69,7 +69,7 @@ class RecurrenceFusion:
             reason, hint = miss.reason, miss.hint
         except (HostError, TooLarge, Unknown) as error:
             reason, hint = f"it cannot be evaluated: {str(error) or 'a shape is too large or not known'}", _STAYS
-        return record(_PASS, "missed", reason, op=OP_TYPE, anchor=anchor.name, hint=hint)
+        return self._outcomes.missed(anchor, Miss(reason, hint))
 
     def _tensor(
         self, place: Place, layout: Sequence[Dim], head: Dim, group: int, through: Collection[str] = MOVES
@@ -94,7 +94,7 @@ class RecurrenceFusion:
         key, _ = self._tensor(given["key"], axes.each_token(axes.k), axes.h, group)
         value, _ = self._tensor(given["value"], axes.each_token(axes.v), axes.h, 1)
         dtype = build.facts[value].dtype
-        if dtype not in (_FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
+        if dtype not in TYPES:
             raise Miss("the values are not float32, float16 or bfloat16", "export in one of these types")
         inputs = {slot: build.cast(tensor, dtype) for slot, tensor in zip(Slot, (query, key, value), strict=False)}
         per_key = "decay" in given and axes.k != 0 and expr.mentions(given["decay"].at, axes.k)
@@ -104,9 +104,8 @@ class RecurrenceFusion:
         if Slot.STATE not in inputs:
             inputs[Slot.STATE] = build.expand(build.constant(0, _FLOAT), [extent(axis) for axis in axes.state])
         rule = UPDATE_RULES["decay" in given, "beta" in given]
-        listed = [inputs.get(Slot(slot)) for slot in range(Slot.STATE + 1)]
         return build.node(
-            OP_TYPE, listed, domain=MICROSOFT, outputs=2, update_rule=rule, scale=recurrence.scale * factor
+            OP_TYPE, by_slot(inputs), domain=MICROSOFT, outputs=2, update_rule=rule, scale=recurrence.scale * factor
         )
 
     def _replace(self, anchor: ir.Node, recurrence: Recurrence) -> Record:
@@ -126,24 +125,8 @@ class RecurrenceFusion:
         scenarios = [Scenario(name, 2, length, 0, fills=fills) for name, length in steps]
         lengths = Lengths(extent(axes.b), extent(axes.s), extent(axes.s))
         verdict = self._checker.compare(list(swaps), list(swaps.values()), list(sources), lengths, scenarios)
-        about: Record = {
-            "op": OP_TYPE,
-            "anchor": anchor.name,
-            "error": verdict.error,
-            "skipped_probes": verdict.skipped,
-        }
-        about["facts"] = facts = self._facts(node, recurrence)
-        if verdict.failure:
-            return record(_PASS, "rejected", verdict.failure, **about, hint=_STAYS)
-        replaced = [each.name for each in cone(swaps, sources)[0] if each in self._original]
-        if not self._pictured:
-            self._pictured = True
-            about["picture"] = {"before": picture(list(swaps), sources), "after": picture(node.outputs, sources)}
-        for old, new in swaps.items():
-            build.replace(old, new)
-        return record(
-            _PASS, "fused", f"the {facts['rule']} rule ({recurrence.form})", **about, node=node.name, replaced=replaced
-        )
+        rewrite, facts = Rewrite(node, swaps, sources, list(swaps), node.outputs), self._facts(node, recurrence)
+        return self._outcomes.conclude(anchor, rewrite, verdict, f"the {facts['rule']} rule ({recurrence.form})", facts)
 
     def _common_sources(self, recurrence: Recurrence) -> dict[ir.Value, str]:
         """The values from which both the old region and the node are computed: the ends of the operands' chains."""

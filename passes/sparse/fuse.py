@@ -14,10 +14,10 @@ import onnx_ir as ir
 from passes.attention.core import STAYS, Core
 from passes.attention.reading import anchors, cores, first_fit, sink_of
 from passes.axes import extent, gather_axes, scatter_axes
-from passes.builder import Builder
+from passes.builder import Builder, by_slot
 from passes.check import Checker
-from passes.log import Miss, Record, record
-from passes.picture import picture
+from passes.log import Miss, Record
+from passes.outcomes import Outcomes, Rewrite
 from passes.probing import SCENARIOS, Probe, Prober, Scenario
 from passes.sparse.evidence import Evidence
 from passes.sparse.keys import KeyChooser, Listing
@@ -29,7 +29,6 @@ from runtime.graph.walk import cone
 from runtime.ops.dsa import OP_TYPE, Slot, geometry_of
 from runtime.ops.heads import head_facts
 
-_PASS = "sparse"
 _ENDLESS = 1 << 20  # tokens: a list that still grows at this length has no fixed size
 
 
@@ -38,11 +37,11 @@ class SparseFusion:
         self._build, self._analysis, self._checker = build, build.analysis, checker
         self._finder, self._assume_unpadded = SelectionFinder(build, prober), assume_unpadded
         self._chooser = KeyChooser(build, self._finder, Evidence(prober, checker), assume_unpadded=assume_unpadded)
-        self._original, self._pictured = set(build.graph), False
+        self._outcomes = Outcomes(build, "sparse", OP_TYPE, STAYS)
 
     def run(self, progress: Callable[[list[ir.Node]], Iterable[ir.Node]]) -> dict[ir.Node, Record]:
         """A record for each anchor that selects its keys. The others are left to GroupQueryAttention."""
-        found = anchors(self._build) if any(node.op_type == "TopK" for node in self._original) else []
+        found = anchors(self._build) if any(node.op_type == "TopK" for node in self._outcomes.original) else []
         records = {}
         for anchor in progress(found):
             if selecting := self._readings(anchor, self._selects):
@@ -68,7 +67,7 @@ class SparseFusion:
         try:
             return first_fit(readings, lambda core: self._replace(anchor, core))
         except Miss as miss:
-            return record(_PASS, "missed", miss.reason, op=OP_TYPE, anchor=anchor.name, hint=miss.hint)
+            return self._outcomes.missed(anchor, miss)
 
     def _replace(self, anchor: ir.Node, core: Core) -> Record:
         build, axes = self._build, core.axes
@@ -102,24 +101,15 @@ class SparseFusion:
         cached, beyond = lengths.keys != lengths.sequence, 2 * (facts["selected"] or 0) + (listing.window or 0) + 33
         scenarios += [Scenario("past the selection", 1, 2 if cached else beyond, beyond), *listing.findings.empty]
         verdict = self._checker.compare([old], [new], list(boundary), lengths, scenarios, _real_rows)
-        about: Record = {"op": OP_TYPE, "anchor": anchor.name, "error": verdict.error, "facts": facts}
-        about["skipped_probes"] = verdict.skipped
-        if verdict.failure:
-            return record(_PASS, "rejected", verdict.failure, **about, hint=STAYS)
-        replaced = [each.name for each in cone([place.value], boundary)[0] if each in self._original]
-        if not self._pictured:
-            self._pictured = True
-            about["picture"] = {"before": picture([place.value], boundary), "after": picture([output], boundary)}
-        for value, stand_in in (swaps | {place.value: fresh}).items():
-            build.replace(value, stand_in)
+        rewrite = Rewrite(node, swaps | {place.value: fresh}, boundary, [place.value], [output])
         reason = f"attention over keys selected by a {listing.form}"
-        return record(_PASS, "fused", reason, **about, node=node.name, replaced=replaced)
+        return self._outcomes.conclude(anchor, rewrite, verdict, reason, facts)
 
     def _sources(self, anchor: ir.Node, operands: Operands) -> dict[ir.Value, str]:
         """Where the old region and the new one both start. An op's own cache update and bias lie inside them."""
         found: dict[ir.Value, str] = {}
         for source, label in operands.sources.items():
-            spelled_out = anchor.op_type != "Softmax" and source.producer() not in self._original
+            spelled_out = anchor.op_type != "Softmax" and source.producer() not in self._outcomes.original
             starts = cone([source], set(filter(None, anchor.inputs)))[1] if spelled_out else [source]
             found |= {each: label for each in starts if not each.is_initializer()}
         return found
@@ -169,5 +159,4 @@ def _emit(build: Builder, operands: Operands, listing: Listing, sink: ir.Value |
         attributes["local_window_size"] = listing.window
         if caches[0] == caches[1]:
             attributes["auxiliary_kv_shared"], inputs[Slot.AUXILIARY_VALUE] = 1, None
-    count = max(slot for slot, value in inputs.items() if value is not None) + 1
-    return build.node(OP_TYPE, [inputs.get(slot) for slot in range(count)], domain=MICROSOFT, **attributes)
+    return build.node(OP_TYPE, by_slot(inputs), domain=MICROSOFT, **attributes)

@@ -27,6 +27,10 @@ def constant_fact(tensor: ir.TensorProtocol) -> Fact:
     return Fact(tensor.dtype, tuple(tensor.shape.numpy()), tensor.numpy() if small else None)
 
 
+def initializer_facts(graph: ir.Graph) -> Facts:
+    return {v: constant_fact(v.const_value) for v in graph.initializers.values() if v.const_value is not None}
+
+
 def declared_dims(value: ir.Value) -> list[int | str]:
     """An input's dimensions as sizes and names. An anonymous one is named after its place."""
     dims: list[int | str] = []
@@ -106,7 +110,7 @@ class Analysis:
 
     def _analyse_body(self, body: ir.Graph, inputs: Sequence[Fact]) -> Facts:
         """What a body requires holds only while it runs, so it relates no symbols outside."""
-        own = {v: constant_fact(v.const_value) for v in body.initializers.values() if v.const_value is not None}
+        own = initializer_facts(body)
         dims = copy(self.dims)
         dims.relations = dict(dims.relations)
         inner = Analysis(self.model, self.facts | own | dict(zip(body.inputs, inputs, strict=True)), dims)
@@ -165,7 +169,7 @@ def _infer_with_onnx(
 def analyse(model: ir.Model) -> Analysis:
     """Infer everything, again after each round that finds input dimensions to be related."""
     graph, dims = model.graph, Dims()
-    constants = {v: constant_fact(v.const_value) for v in graph.initializers.values() if v.const_value is not None}
+    constants = initializer_facts(graph)
     inputs = sorted((value for value in graph.inputs if value not in constants), key=_is_float)
     named = _input_symbols(inputs)
     # A cache starts empty. The batch, the first input, and tokens, masks and positions never are.

@@ -72,6 +72,10 @@ class Interface:
         model.metadata_props[KEY] = json.dumps({"version": VERSION, **asdict(self)})
 
     @classmethod
+    def read_if_stored(cls, model: ir.Model) -> Interface | None:
+        return cls.read(model) if KEY in model.metadata_props else None
+
+    @classmethod
     def read(cls, model: ir.Model) -> Interface:
         remedy = "run `python -m compiler optimize` on it"
         if KEY not in model.metadata_props:

@@ -29,6 +29,14 @@ def operands(node: ir.Node) -> list[ir.Value]:
     return found
 
 
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def used_output(node: ir.Node, slot: int) -> ir.Value | None:
+    return node.outputs[slot] if slot < len(node.outputs) and is_used(node.outputs[slot]) else None
+
+
 def cone(outputs: Iterable[ir.Value], boundary: Collection[ir.Value] = ()) -> tuple[list[ir.Node], list[ir.Value]]:
     """The nodes that compute `outputs` from `boundary`, in an order that runs, and the values that they start from."""
     nodes: dict[ir.Node, None] = {}

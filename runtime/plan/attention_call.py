@@ -13,7 +13,7 @@ from runtime.graph.facts import Index
 from runtime.ops.gqa import OP_TYPE, Geometry, Slot, routes
 from runtime.plan import scalar
 from runtime.plan.kernel import Array, Function, Kernel, Store, map_kernel, reader, writer
-from runtime.plan.lower_indexing import rotated
+from runtime.plan.lower_rotary import rotated
 from runtime.plan.lower_rows import normalised_heads
 from runtime.plan.scalar import Buffer, Scalar, apply
 from runtime.plan.site import Site

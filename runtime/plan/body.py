@@ -10,7 +10,7 @@ import onnx_ir as ir
 from runtime.graph import expr
 from runtime.graph.dims import UNRESOLVED, Dims
 from runtime.graph.facts import Fact, Facts
-from runtime.graph.inference import Analysis, constant_fact
+from runtime.graph.inference import Analysis, initializer_facts
 from runtime.plan.graph import Graph
 
 COUNTER = "#"  # starts the name of a symbol that counts iterations
@@ -23,8 +23,7 @@ def counter_fact(value: ir.Value, shape: tuple[int, ...] = ()) -> Fact:
 
 def infer(outer: Graph, body: ir.Graph, given: Mapping[ir.Value, Fact]) -> Analysis:
     """The facts inside `body`, from those of its inputs and of the scopes around it."""
-    own = {v: constant_fact(v.const_value) for v in body.initializers.values() if v.const_value is not None}
-    analysis = Analysis(outer.model, {**outer.analysis.facts, **own, **given}, Dims())
+    analysis = Analysis(outer.model, {**outer.analysis.facts, **initializer_facts(body), **given}, Dims())
     for node in body:
         analysis.add(node)
     return analysis

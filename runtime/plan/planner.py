@@ -18,23 +18,13 @@ from runtime.graph.rules import apply_rule
 from runtime.graph.views import VIEWS
 from runtime.ops.routing import ALIGNMENT, MOST_ELEMENTS, Target
 from runtime.ops.table import elementwise_row
-from runtime.plan import (
-    arena,
-    lower_attention,
-    lower_elementwise,
-    lower_hybrid,
-    lower_indexing,
-    lower_products,
-    lower_recurrence,
-    lower_rows,
-    lower_sparse,
-    scalar,
-)
+from runtime.plan import arena, lower_elementwise, lower_hybrid, lower_indexing, scalar
 from runtime.plan.codegen import STORABLE, Launch, generate
 from runtime.plan.fusion import fuse, live_steps, merge_maps
 from runtime.plan.graph import Graph
 from runtime.plan.heads import fuse_heads
 from runtime.plan.kernel import Gemm, Kernel
+from runtime.plan.lowerings import LOWERINGS
 from runtime.plan.product import Product, kernels_of
 from runtime.plan.scalar import Buffer, Scalar, Unsupported
 from runtime.plan.site import Site
@@ -42,20 +32,6 @@ from runtime.plan.tensor import Choice, Program, RangeCheck, Tensor
 from runtime.plan.vectorise import widened
 
 LENGTHS = "lengths"  # the key of the buffer that holds the symbols' values
-LOWERINGS = {
-    name: lowering
-    for module in (
-        lower_attention,
-        lower_elementwise,
-        lower_hybrid,
-        lower_indexing,
-        lower_products,
-        lower_recurrence,
-        lower_rows,
-        lower_sparse,
-    )
-    for name, lowering in module.LOWERINGS.items()
-}
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A node being lowered, and the registry of lowerings."""
+"""A node being lowered."""
 
 from __future__ import annotations
 

@@ -16,7 +16,8 @@ from runtime.ops.gqa.routes import NORMED
 from runtime.ops.table import REDUCTIONS
 from runtime.plan import scalar
 from runtime.plan.kernel import Array, Kernel, Store, map_kernel, reader, writer
-from runtime.plan.lower_indexing import rotated, writable_copy
+from runtime.plan.lower_indexing import writable_copy
+from runtime.plan.lower_rotary import rotated
 from runtime.plan.lower_rows import Rows, normalised_heads
 from runtime.plan.scalar import Buffer, Scalar, apply
 from runtime.plan.site import Site

@@ -3,6 +3,7 @@
 // Value channels do not meet, so a warp owns 16 of them and keeps their state in registers; every product is computed
 // transposed, with those channels as its rows. The next chunk is copied while this one is multiplied.
 {% from "cuda/tensor_cores.cu" import tensor_cores %}
+{% from "cuda/delta_state.cu" import load_state, keep_state %}
   using T = {{ keys_type }};
   constexpr int DK = {{ g.key_size }}, DV = {{ g.value_size }}, STEPS = (DK + 15) / 16, PITCH = STEPS * 16 + 8, HEADS = {{ g.heads }};
   constexpr int STRIDE = {{ g.key_heads }} * DK, BLOCKS = (DV + 63) / 64;
@@ -29,12 +30,7 @@
 
   // Element i of sums[n] is at value channel `channel + i / 2 * 8`, and key channel or token `n * 8 + column + i % 2`.
   f32 state[2 * STEPS][4] = {};
-  auto place = [&](int i) { return ((b * HEADS + h) * DV + channel + i / 2 % 2 * 8) * DK + i / 4 * 8 + column + i % 2; };
-{% if has_state %}
-#pragma unroll
-  for (int i = 0; i < DK / 2; i++)
-    if (channel + i / 2 % 2 * 8 < DV) state[i / 4][i % 4] = before(place(i));
-{% endif %}
+{{ load_state(has_state) }}
   for (int chunk = 0, start = begin; start < end; chunk++, start += 64) {
     f32 fresh[8][4], recalled[8][4] = {}, read[8][4] = {}, deltas[8][4] = {};
 #pragma unroll
@@ -92,6 +88,4 @@
       if (n < end && (DV % 64 == 0 || v < DV)) put(n, h, v, read[i / 4][i % 4]);
     }
   }
-#pragma unroll
-  for (int i = 0; i < DK / 2; i++)
-    if (channel + i / 2 % 2 * 8 < DV) keep(place(i), state[i / 4][i % 4]);
+{{ keep_state() }}

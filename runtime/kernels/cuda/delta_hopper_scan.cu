@@ -2,6 +2,7 @@
 // of a head. One warpgroup keeps their state in registers and multiplies. The other copies the chunk after the next
 // into a ring of three stages, and writes out the chunk before.
 {% from "cuda/tensor_cores.cu" import tensor_cores %}
+{% from "cuda/delta_state.cu" import load_state, keep_state %}
 {% from "cuda/hopper.cu" import hopper, product, await_products %}
 {% set wide = (g.key_size + 63) // 64 * 64 %}
   using T = {{ keys_type }};
@@ -62,12 +63,7 @@
   // Element i of sums[n] is at value channel `channel + i / 2 * 8`, and key channel or token `n * 8 + column + i % 2`.
   const int channel = left_edge + warp * 16 + lane / 4, column = lane % 4 * 2;
   f32 state[WIDE / 8][4] = {};
-  auto place = [&](int i) { return ((b * HEADS + h) * DV + channel + i / 2 % 2 * 8) * DK + i / 4 * 8 + column + i % 2; };
-{% if has_state %}
-#pragma unroll
-  for (int i = 0; i < DK / 2; i++)
-    if (channel + i / 2 % 2 * 8 < DV) state[i / 4][i % 4] = before(place(i));
-{% endif %}
+{{ load_state(has_state) }}
   // Where a lane points for a transposed 16 x 16 of tokens by this warp's channels, to be laid out as a left operand.
   auto corner = [&](u32 tile, int step) { return swizzled(tile, 64, step * 16 + lane / 16 * 8 + lane % 8, warp * 2 + lane / 8 % 2); };
   for (int chunk = 0; chunk < chunks; chunk++) {
@@ -134,6 +130,4 @@
     hold(state, WIDE / 8);
   }
   meet();
-#pragma unroll
-  for (int i = 0; i < DK / 2; i++)
-    if (channel + i / 2 % 2 * 8 < DV) keep(place(i), state[i / 4][i % 4]);
+{{ keep_state() }}
