@@ -14,6 +14,7 @@ from runtime.terminal import guarded
 
 # For a microsecond: the bytes of a copy, and the rated operations of 16-bit tensor cores (CUDA) and float32 (WebGPU).
 _LIMITS = {"NVIDIA H100 80GB HBM3": (3.02e6, {"cuda": 989e6, "webgpu": 67e6})}
+_LEVEL = 0.995  # the least ratio that is shown as 1.00
 
 
 def _time(microseconds: float) -> str:
@@ -38,9 +39,11 @@ def table(results: dict[str, Any]) -> Iterator[str]:
             f"`{name}`",
             _time(row["ours_us"]),
             _time(row["peer_us"]),
-            f"{ratio:.2f}" + ", slower" * (ratio < 0.995),
+            f"{ratio:.2f}" + ", **slower**" * (ratio < _LEVEL),
+            "" if row["error"] is None else f"{row['error']:.1e}",
+            _share(results["device"], name, row),
         ]
-        yield f"| {' | '.join([*cells, format(row['error'], '.1e'), _share(results['device'], name, row)])} |"
+        yield f"| {' | '.join(cells)} |"
 
 
 def draw(results: dict[str, Any], path: Path) -> None:
@@ -49,7 +52,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
 
     ratios = {name: row["peer_us"] / row["ours_us"] for name, row in reversed(results["rows"].items())}
     axes = (figure := Figure(figsize=(7.5, 0.8 + 0.23 * len(ratios)), layout="constrained")).subplots()
-    colours = ["tab:red" if ratio < 0.995 else "tab:blue" for ratio in ratios.values()]
+    colours = ["tab:red" if ratio < _LEVEL else "tab:blue" for ratio in ratios.values()]
     bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color=colours)
     axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios.values()], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
