@@ -43,17 +43,14 @@ def in_turns(*runs: Callable[[], object], repeats: int = REPEATS) -> list[float]
             run()
             marks.append(time.perf_counter())
         warm = warm or marks[-1] + _WARM_UP_SECONDS
-        times += [np.diff(marks)] * (marks[0] > warm)
-    return list(1e6 * np.median(times, axis=0))
-
-
-def microseconds(run: Callable[[], object]) -> float:
-    return float(in_turns(run)[0])
+        if marks[0] > warm:
+            times.append(np.diff(marks))
+    return [1e6 * float(median) for median in np.median(times, axis=0)]
 
 
 def _queued(launch: Callable[[], object], wait: Callable[[], object], calls: int) -> float:
     """A call's share of ten launches that are queued together."""
-    return microseconds(lambda: ([launch() for _ in range(10)], wait())) / (10 * calls)
+    return in_turns(lambda: ([launch() for _ in range(10)], wait()))[0] / (10 * calls)
 
 
 def peer_session(model: bytes, **settings: str) -> Any:
@@ -95,10 +92,9 @@ def peer_replayed(calls: list[Callable[[], object]]) -> float:
 
 def chained(open_session: Callable[[bytes], Any], chain: Callable[[int], tuple[bytes, Arrays]], calls: int) -> float:
     """The difference in wall-clock time between a long chain and a short one, through a session's `run`."""
-
     runs = [partial(open_session(model).run, None, feeds) for model, feeds in map(chain, (2, 2 + calls))]
     short, long = in_turns(*runs, repeats=3 * REPEATS)
-    return float(long - short) / calls
+    return (long - short) / calls
 
 
 def on_webgpu(model: bytes) -> runtime.InferenceSession:

@@ -233,7 +233,8 @@ class _Runner(Runner):
     def run(self, sizes: Mapping[str, int], mailbox: Span | None = None) -> Fetch:
         dispatches, start = self._fitting(sizes), 0
         while start + _RUN_AT_ONCE < len(dispatches):
-            submit(self._gpu, dispatches[start : (start := start + _RUN_AT_ONCE)])
+            submit(self._gpu, dispatches[start : start + _RUN_AT_ONCE])
+            start += _RUN_AT_ONCE
         return self._submit(dispatches[start:], mailbox)
 
     def replay(self, mailbox: Span) -> Fetch:

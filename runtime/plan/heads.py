@@ -27,21 +27,21 @@ def fuse_heads(steps: list[Step], outputs: Collection[Buffer], program: Program)
     touches.update(outputs)
     done: list[Step] = []
 
-    def joins(position: int, joined: Kernel | None, other: Step, passed: Buffer) -> bool:
-        """Put `joined` in a kernel's place, if `passed` only went between that kernel and `other`."""
+    def joins(joined: Kernel | None, other: Step, passed: Buffer) -> bool:
+        """Put `joined` in the last kernel's place, if `passed` only went between that kernel and `other`."""
         private = passed.kind == "scratch" and touches[passed] == 2
         if joined is None or not private or passed in joined.reads() or not program.can_bind(joined):
             return False
-        for step, change in ((done[position], -1), (other, -1), (joined, 1)):
+        for step, change in ((done[-1], -1), (other, -1), (joined, 1)):
             touches.update(dict.fromkeys(step.reads() | step.writes(), change))
-        done[position] = joined
+        done[-1] = joined
         return True
 
     for step in steps:
         last = done[-1] if done else None
         if isinstance(last, Kernel) and last.takes_map and isinstance(step, Kernel):
-            (store,) = last.functions["put"].stores[:1]
-            if joins(-1, _with_map_after(last, step), step, store.buffer):
+            passed = last.functions["put"].stores[0].buffer
+            if joins(_with_map_after(last, step), step, passed):
                 continue
         done.append(step)
         if not isinstance(step, Kernel) or not step.by_head:
@@ -52,16 +52,15 @@ def fuse_heads(steps: list[Step], outputs: Collection[Buffer], program: Program)
             assert isinstance(kernel, Kernel)
             if isinstance(before, Kernel) and len(before.writes()) == 1 and not before.reads() & overwritten:
                 (passed,) = before.writes()
-                if passed in kernel.reads() and joins(-1, _with_kernel_before(kernel, before), before, passed):
+                if passed in kernel.reads() and joins(_with_kernel_before(kernel, before), before, passed):
                     del done[position]
                     continue
             overwritten |= before.writes()
     return done
 
 
-def _called(scalars: Iterable[Scalar], indices: dict[str, Dim], argument: Scalar | None = None) -> list[Scalar]:
-    change = _calling(scalars := list(scalars), indices, argument)
-    return [change.scalar(value) for value in scalars]
+def _called(value: Scalar, indices: dict[str, Dim], argument: Scalar | None = None) -> Scalar:
+    return _calling([value], indices, argument).scalar(value)
 
 
 def _calling(
@@ -81,8 +80,8 @@ def _calling(
 def _with_map_after(kernel: Kernel, after: Kernel) -> Kernel | None:
     """If a map reads each result only at its own element, `put` can do the map's work."""
     put = kernel.functions["put"]
-    store, *others = put.stores
-    if others or store.condition or not after.is_map or after.sizes["COUNT"] != store.buffer.count:
+    store = _plain_store(put)
+    if store is None or not after.is_map or after.sizes["COUNT"] != store.buffer.count:
         return None
     if after.writes() & (kernel.reads() | kernel.writes()) or after.reads() & kernel.writes() != {store.buffer}:
         return None
@@ -125,7 +124,7 @@ def _mapped(before: Kernel, offsets: set[Dim]) -> dict[Dim, Scalar]:
     store = _plain_store(before.functions["element"])
     if store is None or store.offset != expr.index("i", store.buffer.count):
         return {}
-    return {offset: _called([store.value], {"i": offset})[0] for offset in offsets}
+    return {offset: _called(store.value, {"i": offset}) for offset in offsets}
 
 
 def _summed(before: Kernel, offsets: set[Dim], size: int) -> tuple[Scalar, dict[Dim, Scalar]] | None:
@@ -143,13 +142,13 @@ def _summed(before: Kernel, offsets: set[Dim], size: int) -> tuple[Scalar, dict[
         return None
 
     def read(column: Dim) -> Scalar:
-        return _called(element.scalars(), {"row": row, "column": column})[0]
+        return _called(element.scalars()[0], {"row": row, "column": column})
 
     if not is_norm:
-        return read(d), dict.fromkeys(offsets, _called([store.value], {"row": row}, _TOTAL)[0])
+        return read(d), dict.fromkeys(offsets, _called(store.value, {"row": row}, _TOTAL))
     mean = scalar.apply("Div", _TOTAL, scalar.constant(size)) + scalar.constant(before.options["epsilon"])
     factor = scalar.apply("Reciprocal", scalar.apply("Sqrt", mean))
     return read(d) * read(d), {
-        offset: _called([store.value], {"row": row, "column": offset % size}, read(offset % size) * factor)[0]
+        offset: _called(store.value, {"row": row, "column": offset % size}, read(offset % size) * factor)
         for offset in offsets
     }

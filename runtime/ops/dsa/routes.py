@@ -82,11 +82,8 @@ def split_count(route: Route[Geometry], geometry: Geometry, target: Target, *, t
     if route.name == "grouped_prefill" or tokens > _SPLIT_TOKENS:
         return 1
     # A single token is over sooner with a block on each multiprocessor, which leaves half as much to merge.
-    wanted = (
-        (1 if on_tensor_cores(route) and tokens == 1 else 2)
-        * target.multiprocessors
-        // (max(tokens, 1) * teams(route, geometry))
-    )
+    blocks = target.multiprocessors * (1 if on_tensor_cores(route) and tokens == 1 else 2)
+    wanted = blocks // (max(tokens, 1) * teams(route, geometry))
     return max(1, min(wanted, most_splits(geometry, selected)))
 
 

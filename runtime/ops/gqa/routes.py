@@ -68,14 +68,18 @@ def _hopper(geometry: Geometry, target: Target) -> str | None:
     return None if fits else "needs a head size that is a multiple of 64, and a positive scale"
 
 
+def _portable_decode_bytes(geometry: Geometry) -> int:
+    return 4 * geometry.group * (geometry.head_size + 64 + 3)
+
+
 def _fits_workgroup(geometry: Geometry, _target: Target) -> str | None:
-    fits = 4 * geometry.group * (geometry.head_size + 64 + 3) <= WORKGROUP_BYTES
+    fits = _portable_decode_bytes(geometry) <= WORKGROUP_BYTES
     return None if fits else "a group's queries do not fit in 16 KiB of workgroup memory"
 
 
 def has_room_to_append(geometry: Geometry) -> bool:
     """Whether the portable decode kernel can also hold the sum over a key head."""
-    return 4 * (geometry.group * (geometry.head_size + 64 + 3) + 32) <= WORKGROUP_BYTES
+    return _portable_decode_bytes(geometry) + 4 * 32 <= WORKGROUP_BYTES
 
 
 def portable_decode_turns(geometry: Geometry, keys: int) -> int:
