@@ -132,6 +132,8 @@ ATTENTION = [
     AttentionCase(F16, 48, 8, 64, 385, (0,), causal=False),
     AttentionCase(F16, 2, 1, 192, 130, (200,)),
     AttentionCase(F16, 4, 1, 128, 65, (0, 190), bias="padding", route="flash_prefill"),
+    AttentionCase(F16, 8, 2, 256, 1, (2500,), rotary=64),
+    AttentionCase(F32, 3, 1, 200, 1, (5, 400), sink=True),
 ]
 
 
@@ -209,6 +211,44 @@ class QuantisedCase:
         return g.model(result), {"x": x}, [x.astype(np.float64) @ weight.T]
 
 
+@dataclass(frozen=True)
+class NormCase:
+    """The norm of a sum, which is also an output. With `before="reversed"` the norm reads its rows backwards."""
+
+    dtype: type
+    rows: int
+    width: int
+    centred: bool = False
+    before: str = "sum"
+
+    def __str__(self):
+        return f"{np.dtype(self.dtype).name}-norm-{self.rows}x{self.width}{'-centred' * self.centred}-{self.before}"
+
+    def build(self):
+        random, g = np.random.default_rng(self.width), Graph()
+        x, y = (3 + random.standard_normal((2, self.rows, self.width))).astype(self.dtype)
+        gain, bias = random.standard_normal((2, self.width)).astype(self.dtype)
+        total, exact = g.Add(g.like("x", x), g.like("y", y)), (x + y).astype(np.float64)
+        source, rows = total, exact
+        if self.before == "reversed":
+            source, rows = g.Slice(total, [-1], [-(2**31)], [0], [-1]), exact[::-1]
+        rows = rows - rows.mean(-1, keepdims=True) * self.centred
+        wanted = rows / np.sqrt((rows**2).mean(-1, keepdims=True) + 0.1) * gain + bias * self.centred
+        norm = g.LayerNormalization if self.centred else g.SimplifiedLayerNormalization
+        return (
+            g.model(norm(source, gain, *[bias] * self.centred, epsilon=0.1), total),
+            {"x": x, "y": y},
+            [wanted, exact],
+        )
+
+
+NORMS = [
+    NormCase(F16, 37, 256),
+    NormCase(F32, 5, 264, centred=True),
+    NormCase(BFLOAT16, 131, 1000, before="reversed"),
+    NormCase(F16, 3, 8192, centred=True),
+    NormCase(F32, 2, 8200),
+]
 PRODUCTS = [
     ProductCase(F16, 1, 576, 961),
     ProductCase(F16, 3, 2048, 4099),
@@ -225,6 +265,8 @@ PRODUCTS = [
     ProductCase(F32, 17, 1100, 70, layer=True),
     ProductCase(F16, 300, 36, 16_500, route="tiled"),
     ProductCase(F16, 33, 1001, 70, route="split_k"),
+    ProductCase(F16, 1, 1032, 2101, layer=True),
+    ProductCase(BFLOAT16, 1, 17_000, 259),
     QuantisedCase(F16, 9, 4160, 131, 4, 64, True),
     QuantisedCase(BFLOAT16, 2, 256, 40, 4, 128, False),
     QuantisedCase(F16, 3, 272, 35, 8, 16, True),

@@ -10,7 +10,7 @@ from runtime.backends.base import Device, Runner, Span
 from runtime.ops.routing import Target
 from runtime.plan.codegen import Launch
 from tests import op_cases
-from tests.kernel_cases import ATTENTION, PRODUCTS
+from tests.kernel_cases import ATTENTION, NORMS, PRODUCTS
 from tests.recurrence_cases import RECURRENCES
 from tests.schema_cases import WITH_ONNXRUNTIME, WITH_REFERENCE
 from tests.sparse_cases import SELECTIONS
@@ -108,6 +108,13 @@ def test_older_cards(architecture, prefill, described, nvrtc):
     run_kernel_cases([ATTENTION[3], ATTENTION[8], PRODUCTS[8]])
     assert card.compile()
     assert card.plans[1][-1].label == f"GroupQueryAttention ({prefill})"
+
+
+def test_a_norm_takes_over_the_sum_whose_rows_it_reads(described, nvrtc):
+    card = described(90)
+    run_kernel_cases(NORMS)
+    assert [len(plan) for plan in card.plans] == [1, 1, 2, 1, 2]
+    assert card.compile()
 
 
 @pytest.mark.parametrize("name", [LLAMA, "llama-optimum-sdpa", "phi3-hf-sdpa", "qwen2-genai-fp32"])

@@ -47,6 +47,23 @@ def test_a_long_decode_then_a_shorter_prompt(backend, exports, monkeypatch):
         assert relative_error(generator._last.logits()[0], unfused_logits(*paths, prompt + tokens[:-1])[-1]) < 2e-5
 
 
+@pytest.mark.parametrize(
+    ("name", "products", "tolerance"),
+    [
+        (LLAMA, 5, 2e-5),
+        ("phi3-hf-sdpa", 4, 2e-5),
+        ("gemma2-dynamo-eager-op18", 5, 2e-5),
+        ("gptneox-torchscript-eager-op17", 4, 2e-5),
+        ("cohere-dynamo-sdpa-op18-fp16", 5, 5e-3),  # whose last MLP reads the same norm as the attention beside it
+    ],
+)
+def test_what_follows_the_last_attention_runs_on_one_position(name, products, tolerance, gpu, exports):
+    generator, prompt = runtime.Generator(exports(name)[1], gpu, max_context=40), list(range(3, 36))
+    list(generator.generate(prompt, 1))
+    assert relative_error(generator._last.logits()[0], unfused_logits(*exports(name), prompt)[-1]) < tolerance
+    assert list(generator.report()["routes"].values()).count("matvec") == products
+
+
 def test_a_large_batch(gpu, exports):
     prompts = [[3 + row] * (1 + row % 4) for row in range(11)]
     batch = runtime.Generator(exports(LLAMA)[1], gpu, max_context=16).generate_batch(prompts, 5)

@@ -56,14 +56,22 @@ def recurrence(twist):
         return g.Div(x, g.Gather(size, [1, 0]) if twist == "of other requests" else size)
 
     inputs = unit("q"), unit("k"), "v", None, "decay", g.Sigmoid("decay"), "state"
-    return g.model(*g.GatedDeltaNet(*inputs, outputs=2, **MS)), feeds
+    mixed, state = g.GatedDeltaNet(*inputs, outputs=2, **MS)
+    if twist.startswith("then"):
+        width = {"then over two heads": 2 * SIZE, "then over half a head": SIZE // 2}.get(twist, SIZE)
+        rows = g.Transpose(g.Reshape(mixed, [BATCH, SIZE, -1]), perm=[0, 2, 1]) if twist == "then strided" else mixed
+        norm = g.LayerNormalization if twist == "then centred" else g.SimplifiedLayerNormalization
+        normed = norm(g.Reshape(rows, [BATCH, -1, width]), 1 + normal(9, width), epsilon=0.1)
+        mixed = g.Mul(g.Reshape(normed, [BATCH, 1, HEADS, SIZE]), g.Sigmoid("v"))
+    return g.model(mixed, state), feeds
 
 
-TAKEN = [(attention, ""), (recurrence, ""), (recurrence, "LpNormalization")]
+TAKEN = [(attention, ""), (recurrence, ""), (recurrence, "LpNormalization"), (recurrence, "then a norm")]
 LEFT = [
     *((attention, twist) for twist in ("over two heads", "over half a head", "centred", "strided")),
     *((attention, twist) for twist in ("also an output", "gate of other rows")),
     *((recurrence, twist) for twist in ("greatest", "over heads", "of other requests")),
+    *((recurrence, f"then {twist}") for twist in ("over two heads", "over half a head", "centred", "strided")),
 ]
 
 

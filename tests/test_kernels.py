@@ -6,11 +6,11 @@ import pytest
 import runtime
 from runtime.accuracy import relative_error
 from tests import op_cases
-from tests.kernel_cases import ATTENTION, F32, PRODUCTS, AttentionCase, ProductCase
+from tests.kernel_cases import ATTENTION, F32, NORMS, PRODUCTS, AttentionCase, ProductCase
 from tests.support import TOLERANCES, on_onnxruntime, run_twice
 
 
-@pytest.mark.parametrize("case", [*ATTENTION, *PRODUCTS], ids=str)
+@pytest.mark.parametrize("case", [*ATTENTION, *PRODUCTS, *NORMS], ids=str)
 def test_matches_float64(case, gpu):
     model, feeds, wanted = case.build()
     session = runtime.InferenceSession(model, gpu, strict=True)

@@ -167,15 +167,15 @@ class Generator:
 
     def _checked(self, prompts: Iterable[Iterable[int]], max_new_tokens: int | None) -> tuple[list[list[int]], int]:
         try:
-            lists = [[operator.index(token) for token in prompt] for prompt in prompts]
+            lists = [list(map(operator.index, prompt)) for prompt in prompts]
         except TypeError as error:
             raise FeedError("a prompt is a list of integer token ids; tokenize text first") from error
         vocabulary = self._interface.vocabulary or 2**31
         for prompt in lists:
             if not prompt:
                 raise FeedError("a prompt is empty; give at least one token")
-            if outside := [token for token in prompt if not 0 <= token < vocabulary]:
-                raise FeedError(f"token id {outside[0]} is out of range (0 to {vocabulary - 1}); check the tokenizer")
+            if (outside := min(prompt)) < 0 or (outside := max(prompt)) >= vocabulary:
+                raise FeedError(f"token id {outside} is out of range (0 to {vocabulary - 1}); check the tokenizer")
         longest = max(map(len, lists), default=0)
         room = max(min(DEFAULT_NEW_TOKENS, self._context - longest), 1)
         steps = room if max_new_tokens is None else _whole("max_new_tokens", max_new_tokens, 0)

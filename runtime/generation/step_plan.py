@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from runtime.generation.tail import tail_of
 from runtime.graph import expr
 from runtime.graph.expr import Dim
-from runtime.graph.facts import Index, op_name
+from runtime.graph.facts import Index
 from runtime.graph.interface import PAST, SEQUENCE, TOTAL, Interface, Port, lengths, port_shape
 from runtime.graph.walk import operands
 from runtime.ops.routing import Target
-from runtime.ops.table import ELEMENTWISE
 from runtime.plan import scalar
 from runtime.plan.codegen import STORABLE
 from runtime.plan.graph import Graph
@@ -54,6 +54,11 @@ def plan_step(
     """Raises `Unsupported` if the step cannot stay on the device."""
     planner = Planner(graph, target, {PAST: context - 1, SEQUENCE: chunk}, example)
     return _StepPlanner(planner, interface, kind, context).plan()
+
+
+def _last_position(tensor: Tensor) -> Tensor:
+    *batch, length, width = tensor.shape
+    return Tensor((*batch, 1, width), tensor.dtype, lambda at: tensor.at((*at[:-2], length - 1, at[-1])), (tensor,))
 
 
 class _StepPlanner:
@@ -98,25 +103,21 @@ class _StepPlanner:
 
         return Tensor(shape, dtype, lambda at: scalar.convert(element(at), scalar.kind_of(dtype)))
 
-    def _head(self, logits: ir.Value) -> ir.Node | None:
-        """The product that makes the logits, if all that follows it treats each position alone."""
-        graph, value = self._planner.graph, logits
-        while (node := value.producer()) is not None and graph.uses[value] == 1:
-            varying = {each for each in operands(node) if not graph.is_constant(each)}
-            if len(varying) != 1:
-                break
-            (value,) = varying
-            if node.op_type in ("MatMul", "MatMulNBits"):
-                return node if value is node.inputs[0] and len(value.consumers()) == 1 else None
-            if op_name(node) not in (*ELEMENTWISE, "Cast", "Identity", "Clip"):
-                break
-        return None
+    def _lower(self, nodes: list[ir.Node]) -> None:
+        self._planner.together = set(nodes)
+        for node in nodes:
+            try:
+                self._planner.lower(node)
+            except Unsupported as reason:
+                raise Unsupported(f"{node.op_type} node {node.name!r}: {reason}") from None
 
-    def _last_position(self, tensor: Tensor) -> Tensor:
-        if len(tensor.shape) != 3 or tensor.shape[1] == 1:
-            return tensor
-        batch, length, width = tensor.shape
-        return Tensor((batch, 1, width), tensor.dtype, lambda at: tensor.at((at[0], length - 1, at[2])), (tensor,))
+    def _keep_last_position(self, tail: list[ir.Node]) -> None:
+        planner, inside = self._planner, {value for node in tail for value in node.outputs}
+        read = (value for node in tail for value in operands(node) if value not in inside)
+        shapes = {value: planner.fact(value).shape or () for value in read if not planner.graph.is_constant(value)}
+        if max(map(len, shapes.values()), default=0) == 3:
+            for value in (value for value, shape in shapes.items() if len(shape) > 1 and shape[-2] != 1):
+                planner.bind(value, _last_position(planner.tensor(value)))
 
     def plan(self) -> StepPlan:
         planner, program = self._planner, self._program
@@ -126,15 +127,13 @@ class _StepPlanner:
             planner.bind(value, tensor := self._input(value, port))
             states += [(tensor.cache, port)] if tensor.cache else []
         logits = self._outputs[self._interface.logits]
-        head = self._head(logits)
-        for node in planner.graph.nodes:
-            if node is head and (hidden := node.inputs[0]) is not None:
-                planner.bind(hidden, self._last_position(planner.tensor(hidden)))
-            try:
-                planner.lower(node)
-            except Unsupported as reason:
-                raise Unsupported(f"{node.op_type} node {node.name!r}: {reason}") from None
-        last = self._last_position(planner.tensor(logits))
+        tail = tail_of(planner.graph, logits)
+        late = set(tail)
+        self._lower([node for node in planner.graph.nodes if node not in late])
+        self._keep_last_position(tail)
+        self._lower(tail)
+        every = planner.tensor(logits)
+        last = _last_position(every) if len(every.shape) == 3 and every.shape[1] != 1 else every
         buffer = program.dense(last)
         self._carry(states)
         self._sample(buffer, last.shape[-1])

@@ -16,7 +16,7 @@ from runtime.graph.expr import Atom, Call, Dim, Symbol
 from runtime.ops.routing import Target
 from runtime.ops.table import ELEMENTWISE
 from runtime.plan.kernel import Function, Kernel, Store
-from runtime.plan.scalar import Buffer, Scalar, Unsupported, kind_of
+from runtime.plan.scalar import Buffer, Scalar, Unsupported, kind_of, walk
 from runtime.plan.vectorise import LANES, width_of, within_vector
 
 _KINDS = {"f": "f32", "i": "whole", "b": "bool"}
@@ -119,8 +119,11 @@ class _Source:
             for n in range(pieces)
         ]
 
-    def function(self, name: str, function: Function) -> str:
+    def function(self, name: str, function: Function, in_two_calls: bool) -> str:
         body = _Body(self, function.vectors)
+        body.start_loads([store.value for store in function.stores if store.condition is None])
+        body.start_loads([function.result] if function.result and in_two_calls else [])
+        loads = len(body.lines)
         for start in range(0, len(function.stores), lanes := LANES if function.vectors else 1):
             body.store_run(function.stores[start : start + lanes])
         returns = None
@@ -130,9 +133,13 @@ class _Source:
         parameters = [(index, "i32") for index in function.indices] + [
             (a.data, _KINDS[a.kind]) for a in function.arguments
         ]
+        declared, split = [f"{kind} {each}" for each, kind in parameters], len(function.indices)
+        if in_two_calls:
+            body.lines[loads:] = [f"return [=]({', '.join(declared[split:])}) {{", *body.lines[loads:], "};"]
+            del declared[split:]
         text = "".join(f"    {line}\n" for line in body.lines)
         if self.cuda:
-            return f"  auto {name} = [&]({', '.join(f'{kind} {each}' for each, kind in parameters)}) {{\n{text}  }};"
+            return f"  auto {name} = [&]({', '.join(declared)}) {{\n{text}  }};"
         head = f"fn {name}({', '.join(f'{each}: {kind}' for each, kind in parameters)})"
         return f"{head}{f' -> {returns}' if returns else ''} {{\n{text}}}"
 
@@ -194,19 +201,14 @@ class _Body:
         match value.op:
             case "dim":
                 return f"whole({self.dim(value.data)})"
-            case "load" if self._vectors and (place := within_vector(*value.data)):
-                key = value.data[0], place[0]
-                vector = self._names.get(key) or self._let(key, self._vector(*key, "const "))
-                return f"{_KINDS[value.kind]}({vector}.at[{place[1]}])"
             case "load":
-                *earlier, (_, text) = self._source.element(value.data[0], self.dim(value.data[1]))
-                for inside, element in reversed(earlier):
-                    text = f"select({text}, {element}, {inside})"
-                return f"{_KINDS[value.kind]}({text})"
+                return f"{_KINDS[value.kind]}({self._loaded(*value.data)})"
             case "convert":
                 return f"{_KINDS[value.kind]}({args[0]})"
             case "round":
                 return f"round_to_{_TYPES[value.data]}({args[0]})"
+            case "over_block":
+                return f"over_block({args[0]})"
             case "bits":
                 return f"whole((u32({args[0]}) >> u32({args[1]})) & {(1 << value.data) - 1}u)"
         snippet = ELEMENTWISE[value.op].snippet(value.args[-1 if value.op == "Where" else 0].kind)
@@ -215,6 +217,18 @@ class _Body:
             snippet = _WITHOUT_ORDER.get(value.op, snippet)
         return snippet.format(*args)
 
+    def _loaded(self, buffer: Buffer, offset: Dim) -> str:
+        """An element as it is stored. Converting it would wait for it."""
+        if self._vectors and (place := within_vector(buffer, offset)):
+            key = "vector", buffer, place[0]
+            return f"{self._names.get(key) or self._let(key, self._vector(buffer, place[0], 'const '))}.at[{place[1]}]"
+        if (buffer, offset) not in self._names:
+            *earlier, (_, text) = self._source.element(buffer, self.dim(offset))
+            for inside, element in reversed(earlier):
+                text = f"select({text}, {element}, {inside})"
+            self._let((buffer, offset), text)
+        return self._names[buffer, offset]
+
     def _vector(self, buffer: Buffer, index: Dim, qualifier: str = "") -> str:
         vector = f"Vector<{_TYPES[buffer.dtype]}, {width_of(buffer)}>"
         return f"(({qualifier}{vector}*){self._source.binding(buffer)})[{self.dim(index)}]"
@@ -222,6 +236,12 @@ class _Body:
     def _stored(self, store: Store) -> str:
         value, kind = self.scalar(store.value), kind_of(store.buffer.dtype)
         return f"{_TYPES[store.buffer.dtype]}({value if store.value.kind == kind else f'{_KINDS[kind]}({value})'})"
+
+    def start_loads(self, values: Sequence[Scalar]) -> None:
+        """All at once, since a compiler moves no load ahead of a store or a branch."""
+        for value in (value for value in walk(*values, indices=False) if value.op == "load"):
+            if not any(each.op == "argument" for each in walk(value)):
+                self._loaded(*value.data)
 
     def store_run(self, run: Sequence[Store]) -> None:
         """Stores to one buffer. They go as vectors where they fill those, under one condition."""
@@ -269,7 +289,7 @@ def generate(
 ) -> Launch:
     """`block` holds the value of each symbol, at the slot that `symbols` gives. `size` is a buffer's most bytes."""
     source = _Source(kernel, target, symbols, size, windows)
-    functions = [source.function(name, function) for name, function in kernel.functions.items()]
+    functions = [source.function(name, each, name in kernel.in_two_calls) for name, each in kernel.functions.items()]
     sizes = _Body(source)
     for name, dim in {"GROUPS": kernel.groups, **kernel.sizes}.items():
         sizes.lines.append(f"let {name} = {sizes.dim(dim)};")

@@ -7,13 +7,13 @@ over that head: it then takes the sum of `NAME_term` as an argument, and the tem
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection
 from dataclasses import replace
 
 from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.plan import scalar
-from runtime.plan.kernel import Function, Kernel, Store
+from runtime.plan.kernel import Function, Kernel, calling
 from runtime.plan.scalar import Buffer, Scalar
 from runtime.plan.tensor import Program, Step
 
@@ -41,7 +41,7 @@ def fuse_heads(steps: list[Step], outputs: Collection[Buffer], program: Program)
         last = done[-1] if done else None
         if isinstance(last, Kernel) and last.takes_map and isinstance(step, Kernel):
             passed = last.functions["put"].stores[0].buffer
-            if joins(_with_map_after(last, step), step, passed):
+            if joins(_with_kernel_after(last, step), step, passed):
                 continue
         done.append(step)
         if not isinstance(step, Kernel) or not step.by_head:
@@ -60,37 +60,40 @@ def fuse_heads(steps: list[Step], outputs: Collection[Buffer], program: Program)
 
 
 def _called(value: Scalar, indices: dict[str, Dim], argument: Scalar | None = None) -> Scalar:
-    return _calling([value], indices, argument).scalar(value)
+    return calling([value], indices, argument).scalar(value)
 
 
-def _calling(
-    scalars: Iterable[Scalar],
-    indices: dict[str, Dim],
-    argument: Scalar | None = None,
-    on_load: Callable[[Buffer, Dim], Scalar | None] = lambda *_: None,
-) -> scalar.Substitution:
-    """Gives a function's indices, by name, and its one argument."""
-    offsets = (offset for value in scalar.walk(*scalars) for offset in scalar.offsets_of(value))
-    mapping = {
-        each: indices[each.name] for each in expr.symbols(*offsets) if each.end is not None and each.name in indices
-    }
-    return scalar.Substitution(mapping, on_load, {} if argument is None else {scalar.argument("a0"): argument})
-
-
-def _with_map_after(kernel: Kernel, after: Kernel) -> Kernel | None:
-    """If a map reads each result only at its own element, `put` can do the map's work."""
-    put = kernel.functions["put"]
-    store = _plain_store(put)
-    if store is None or not after.is_map or after.sizes["COUNT"] != store.buffer.count:
+def _with_kernel_after(kernel: Kernel, after: Kernel) -> Kernel | None:
+    """`put` can do the work of a map, or of the norm of a head, that reads each result only at its own element."""
+    put, size = kernel.functions["put"], kernel.takes_norm
+    store = put.plain_store
+    if store is None or after.reads() & kernel.writes() != {store.buffer}:
         return None
-    if after.writes() & (kernel.reads() | kernel.writes()) or after.reads() & kernel.writes() != {store.buffer}:
+    if after.writes() & (kernel.reads() | kernel.writes()):
         return None
-    element, stored = after.functions["element"], scalar.cast(store.value, store.buffer.dtype)
-    change = _calling(
-        element.scalars(), {"i": store.offset}, None, lambda *at: stored if at == (store.buffer, store.offset) else None
-    )
-    stores = tuple(each.rebuilt(change) for each in element.stores)
-    return replace(kernel, functions=kernel.functions | {"put": replace(put, stores=stores)})
+    if after.is_map and after.sizes["COUNT"] == store.buffer.count:
+        indices = {"i": store.offset}
+    elif _is_rms_norm(after) and after.sizes["WIDTH"] == size and after.sizes["ROWS"] * size == store.buffer.count:
+        indices = {"row": store.offset // size, "column": expr.index("d", size)}
+        if expr.mentions([indices["row"]], indices["column"]):
+            return None
+    else:
+        return None
+    own = {(store.buffer, store.offset): scalar.cast(store.value, store.buffer.dtype)}
+    element = after.functions["element"]
+    change = calling(element.scalars(), indices, None, lambda *at: own.get(at))
+    if element.result is None:
+        stores = tuple(each.rebuilt(change) for each in element.stores)
+        return replace(kernel, functions=kernel.functions | {"put": replace(put, stores=stores)})
+    functions = {"normed": replace(put, stores=(), result=change.scalar(element.result))}
+    change = calling(after.functions["put"].scalars(), indices)
+    functions["put"] = replace(put, stores=tuple(each.rebuilt(change) for each in after.functions["put"].stores))
+    options = kernel.options | {"epsilon": after.options["epsilon"]}
+    return replace(kernel, functions=kernel.functions | functions, options=options, takes_norm=0)
+
+
+def _is_rms_norm(kernel: Kernel) -> bool:
+    return kernel.is_norm and not kernel.options["centred"]
 
 
 def _with_kernel_before(kernel: Kernel, before: Kernel) -> Kernel | None:
@@ -115,13 +118,9 @@ def _with_kernel_before(kernel: Kernel, before: Kernel) -> Kernel | None:
     return replace(kernel, functions=functions, options=kernel.options | {"sums": sums})
 
 
-def _plain_store(function: Function) -> Store | None:
-    return function.stores[0] if len(function.stores) == 1 and function.stores[0].condition is None else None
-
-
 def _mapped(before: Kernel, offsets: set[Dim]) -> dict[Dim, Scalar]:
     """What a map leaves at these offsets."""
-    store = _plain_store(before.functions["element"])
+    store = before.functions["element"].plain_store
     if store is None or store.offset != expr.index("i", store.buffer.count):
         return {}
     return {offset: _called(store.value, {"i": offset}) for offset in offsets}
@@ -129,10 +128,10 @@ def _mapped(before: Kernel, offsets: set[Dim]) -> dict[Dim, Scalar]:
 
 def _summed(before: Kernel, offsets: set[Dim], size: int) -> tuple[Scalar, dict[Dim, Scalar]] | None:
     """The term of a head's sum, and what `before` leaves at these offsets, if they all belong to that one head."""
-    is_norm = before.template == "portable/norm.wgsl" and not before.options["centred"]
+    is_norm = _is_rms_norm(before)
     if not (is_norm or before.is_sum) or before.sizes["WIDTH"] != size:
         return None
-    store, element, d = _plain_store(before.functions["put"]), before.functions["element"], expr.index("d", size)
+    store, element, d = before.functions["put"].plain_store, before.functions["element"], expr.index("d", size)
     own = expr.index("row", before.sizes["ROWS"])
     rows = {offset // size if is_norm else offset for offset in offsets}
     if store is None or store.offset != (own * size + expr.index("column", size) if is_norm else own):

@@ -21,6 +21,9 @@ class Store:
     value: Scalar
     condition: Scalar | None = None
 
+    def scalars(self) -> list[Scalar]:
+        return [self.value, scalar.dim(self.offset), *([self.condition] if self.condition else [])]
+
     def rebuilt(self, change: scalar.Substitution) -> Store:
         condition = self.condition and change.scalar(self.condition)
         return Store(self.buffer, change.dim(self.offset), change.scalar(self.value), condition)
@@ -38,10 +41,25 @@ class Function:
     vectors: bool = False  # its stores come in runs of neighbouring elements, which may be loaded and stored together
 
     def scalars(self) -> list[Scalar]:
-        found = [] if self.result is None else [self.result]
-        for store in self.stores:
-            found += [store.value, scalar.dim(store.offset), *([store.condition] if store.condition else [])]
-        return found
+        return ([] if self.result is None else [self.result]) + [x for store in self.stores for x in store.scalars()]
+
+    @property
+    def plain_store(self) -> Store | None:
+        return self.stores[0] if len(self.stores) == 1 and self.stores[0].condition is None else None
+
+
+def calling(
+    scalars: Iterable[Scalar],
+    indices: Mapping[str, Dim],
+    argument: Scalar | None = None,
+    on_load: Callable[[Buffer, Dim], Scalar | None] = lambda *_: None,
+) -> scalar.Substitution:
+    """Gives a function's indices, by name, and its one argument."""
+    offsets = (offset for value in scalar.walk(*scalars) for offset in scalar.offsets_of(value))
+    mapping = {
+        each: indices[each.name] for each in expr.symbols(*offsets) if each.end is not None and each.name in indices
+    }
+    return scalar.Substitution(mapping, on_load, {} if argument is None else {scalar.argument("a0"): argument})
 
 
 def reader(extents: Mapping[str, Dim], element: Callable[..., Scalar], *, wide: bool = False) -> Function:
@@ -87,10 +105,16 @@ class Kernel:
     is_sum: bool = False  # of floats, along rows
     by_head: dict[str, int] = field(default_factory=dict)  # functions that may take over a norm, with the head's size
     takes_map: bool = False  # whether `put` is called once for each result, so that it may take over a map
+    takes_norm: int = 0  # the size of the heads that it owns whole, so that `put` may take over their norm
+    in_two_calls: tuple[str, ...] = ()  # CUDA functions that load when given their indices, and then take arguments
 
     @property
     def is_map(self) -> bool:
         return self.template == "portable/map.wgsl"
+
+    @property
+    def is_norm(self) -> bool:
+        return self.template == "portable/norm.wgsl"
 
     @property
     def work(self) -> tuple[Dim, Dim]:

@@ -35,7 +35,7 @@ def _cuda_decode(call: AttentionCall, out: Buffer, splits: int) -> None:
     regions = {name: Array(call.regions[name], True) for name in ("partials", "tickets")}
     call.with_arrays(kernel, appends=not g.borrows, **regions)
     kernel.functions["put"], kernel.takes_map = call.output_writer(out), True
-    kernel.by_head = dict.fromkeys(("query", "key"), g.head_size)
+    kernel.by_head, kernel.in_two_calls = dict.fromkeys(("query", "key"), g.head_size), ("query", "key", "value", "put")
     kernel.functions["fresh"] = reader({"b": call.batch}, call.appended)
     for slot, name in enumerate(("query", "key", "value")):
         kernel.functions[name] = reader(call.head_extents(slot), lambda b, h, d: call.new(slot, b, 0, h, d))  # noqa: B023

@@ -196,6 +196,26 @@ def _recurrent(call: _Call, out: Buffer, past: Buffer | None, present: Buffer, u
     program.steps.append(kernel)
 
 
+def _is_one_step(call: _Call) -> bool:
+    """Whether a CUDA block can hold a head's whole state, and all heads run at once."""
+    g, target = call.geometry, call.program.target
+    fits = g.key_size % 4 == 0 and max(-(-g.key_size // 32), 2) * -(-g.value_size // 64) <= 16
+    few = call.program.bound(call.requests) * g.heads <= 2 * target.multiprocessors
+    return target.backend == "cuda" and call.longest == 1 and not call.offsets and not g.capture and fits and few
+
+
+def _one_step(call: _Call, out: Buffer, past: Buffer | None, present: Buffer) -> None:
+    g, functions = call.geometry, call.readers(*call.tensors) | {"put": call.output_writer(out)}
+    kernel = Kernel("cuda/delta_step.cu", f"{OP_TYPE} (recurrent)", call.requests * g.heads, 512, functions)
+    # The state can be read before the previous kernel ends if no other kernel writes it.
+    early = past is present or (past is not None and past.kind == "constant")
+    kernel.options, kernel.by_head = {"g": g, "sums": [], "epsilon": None}, dict.fromkeys(("query", "key"), g.key_size)
+    kernel.options["early"] = early
+    kernel.takes_map, kernel.takes_norm, kernel.in_two_calls = True, g.value_size, ("put",)
+    _with_state(kernel, past, present, vectors=True)
+    call.program.steps.append(kernel)
+
+
 def _chunked(
     call: _Call, route: str, out: Buffer, past: Buffer | None, present: Buffer, regions: dict[str, Buffer]
 ) -> None:
@@ -242,6 +262,8 @@ def _lower(site: Site) -> list[Tensor | None]:
     recipe = routes.recipe(route, geometry, batch=call.requests, sequence=call.longest, tokens=call.count)
     if regions := region_buffers(site, recipe):
         _chunked(call, route.name, out, past, present, regions)
+    elif _is_one_step(call):
+        _one_step(call, out, past, present)
     else:
         _recurrent(call, out, past, present, update)
     return [result, state, captured]

@@ -23,6 +23,7 @@ from runtime.plan.codegen import STORABLE, Launch, generate
 from runtime.plan.fusion import fuse, live_steps, merge_maps
 from runtime.plan.graph import Graph
 from runtime.plan.heads import fuse_heads
+from runtime.plan.held_norms import hold_norms
 from runtime.plan.kernel import Gemm, Kernel
 from runtime.plan.lowerings import LOWERINGS
 from runtime.plan.product import Product, kernels_of
@@ -65,7 +66,7 @@ class Planner:
         self.facts: Facts = {}
         self.products: dict[ir.Node, Callable[[Index], Scalar]] = {}  # computed along with a sibling
         self._tensors: dict[ir.Value, Tensor] = {}
-        self._nodes = set(graph.nodes)
+        self.together = set(graph.nodes)  # the nodes that may share a kernel with the one that is lowered
 
     def bind(self, value: ir.Value, tensor: Tensor, fact: Fact | None = None) -> None:
         tensor.uses = self.graph.uses[value]
@@ -86,7 +87,7 @@ class Planner:
         return self._tensors[value]
 
     def pending_readers(self, value: ir.Value) -> list[ir.Node]:
-        return [node for node in value.consumers() if node in self._nodes and node.outputs[0] not in self.facts]
+        return [node for node in value.consumers() if node in self.together and node.outputs[0] not in self.facts]
 
     def lower(self, node: ir.Node) -> None:
         """Raises `Unsupported` if the node must run on the host."""
@@ -144,7 +145,7 @@ class Planner:
         slots = {name: slot for slot, name in enumerate(program.limits)}
         kernels: list[Kernel | Gemm] = []
         steps = fuse_heads(fuse(live_steps(program.steps, outputs), outputs, target), outputs, program)
-        steps = merge_maps(steps, target)
+        steps = hold_norms(merge_maps(steps, target), target)
         for kernel in (
             k for step in steps for k in (kernels_of(step, program) if isinstance(step, Product) else [step])
         ):

@@ -142,7 +142,8 @@ def _shape_for_cuda(kernel: Kernel, p: Product, target: Target) -> None:
     while each > 1 and columns * lanes < each * kernel.threads * 2 * target.multiprocessors:
         each //= 2
     kernel.template, kernel.groups = "cuda/matvec.cu", expr.ceil_div(columns, kernel.threads // lanes * each)
-    kernel.options |= {"lanes": lanes, "loads": loads, "each": each}
+    kernel.options |= {"lanes": lanes, "loads": loads, "each": each, "in_flight": 4}
+    kernel.in_two_calls = ("finish",)
 
 
 def _shape_for_tensor_cores(kernel: Kernel, p: Product, target: Target) -> None:

@@ -55,7 +55,7 @@ class Scalar:
 
     constant (`data`), dim (`data`, a symbolic integer), load (`data`: buffer and offset), argument (`data`: its name),
     convert (to `kind`), round (to the type in `data`), bits (`data` of them from a word, at a shift),
-    address (of a load; CUDA only).
+    and on CUDA address (of a load) and over_block (the sum over a block's threads).
     """
 
     __slots__ = ("__weakref__", "args", "data", "kind", "op", "serial")
@@ -112,6 +112,11 @@ def bits(word: Scalar, shift: Dim, width: int) -> Scalar:
 def address(element: Scalar) -> Scalar:
     """Where a loaded element lies, or 0 for one that is not in memory."""
     return _make("address", "i", (element,)) if element.op == "load" else constant(0, "i")
+
+
+def over_block(term: Scalar) -> Scalar:
+    """Every thread of the block must compute it, so it may not be under a store's condition."""
+    return _make("over_block", "f", (term,))
 
 
 def as_dim(value: Scalar) -> Dim | None:
@@ -193,14 +198,14 @@ def offsets_of(value: Scalar) -> tuple[Dim, ...]:
     return (value.data,) if value.op == "dim" else (value.data[1],) if value.op == "load" else ()
 
 
-def walk(*roots: Scalar) -> Iterator[Scalar]:
-    """Every expression under `roots`, those that compute indices included."""
+def walk(*roots: Scalar, indices: bool = True) -> Iterator[Scalar]:
+    """Every expression under `roots`. Without those that compute `indices`, the order is always the same."""
     seen, pending = set(roots), list(roots)
     while pending:
         value = pending.pop()
         yield value
         computed = (symbol.payload for symbol in expr.symbols(*offsets_of(value)) if symbol.payload is not None)
-        for child in (*value.args, *computed):
+        for child in (*value.args, *(computed if indices else ())):
             if child not in seen:
                 seen.add(child)
                 pending.append(child)

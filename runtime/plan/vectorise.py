@@ -30,7 +30,7 @@ def within_vector(buffer: Buffer, offset: Dim) -> tuple[Dim, int] | None:
 
 def widened(kernel: Kernel, program: Program) -> Kernel:
     """The kernel as it is, unless it is a large map for CUDA."""
-    if not kernel.is_map or program.target.backend != "cuda":
+    if not kernel.is_map or program.target.backend != "cuda" or kernel.functions["element"].vectors:
         return kernel
     count, element = kernel.sizes["COUNT"], kernel.functions["element"]
     fewer, rest = expr.divide(count, LANES)

@@ -27,11 +27,14 @@
 {% macro attend(g, has_bias) %}
   const int head = min(lane / 4, heads - 1);
   u32 q[D / 8];
-#pragma unroll
-  for (int i = 0; i < D / 8; i++) {
-    const float2 pair = *(const float2*)(queries[head] + i / 4 * 32 + lane % 4 * 8 + i % 4 * 2);
+  auto load_query = [&](int i) {
+    float2 pair;
+    asm volatile("ld.shared.v2.f32 { %0, %1 }, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(u32(__cvta_generic_to_shared(queries[head] + i / 4 * 32 + lane % 4 * 8 + i % 4 * 2))) : "memory");
     q[i] = pack(pair.x, pair.y);
-  }
+  };
+  constexpr bool HOLDS_QUERY = D <= 128;  // a larger one would not leave the registers for a tile
+#pragma unroll
+  for (int i = 0; HOLDS_QUERY && i < D / 8; i++) load_query(i);
   f32 sums[D / 8][2] = {}, peak = {{ FLOOR }}, mass = 0.0f;
   for (int start = low + split * TILE; start < length; start += SPLITS * TILE) {
     if (stored < length && start + TILE > stored) {
@@ -44,6 +47,8 @@
     f32 dots[2][4] = {}, scores[4], higher = peak;
 #pragma unroll
     for (int i = 0; i < D / 16; i++) {
+#pragma unroll
+      for (int j = 0; !HOLDS_QUERY && i % 2 == 0 && j < 4; j++) load_query(2 * i + j);
       const u32 first[4] = {q[i / 2 * 4], 0, q[i / 2 * 4 + 1], 0}, second[4] = {q[i / 2 * 4 + 2], 0, q[i / 2 * 4 + 3], 0};
       multiply_half(dots[i % 2], first, k[i % 2][i / 2].x, k[i % 2][i / 2].y);
       multiply_half(dots[i % 2], second, k[i % 2][i / 2].z, k[i % 2][i / 2].w);

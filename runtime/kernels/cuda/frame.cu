@@ -80,6 +80,35 @@ template <class T> DEVICE void unpack(uint4 raw, f32* numbers) {
   }
 }
 
+// 16 bytes of weights. A step reads them once, so they are the first to leave the L2 cache, and state stays there.
+// The load is not marked as read-only, which would let the assembler move it past wait_for_inputs.
+DEVICE uint4 streamed(const uint4* from) {
+  uint4 to;
+#if __CUDA_ARCH__ >= 800
+  asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+               "ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 { %0, %1, %2, %3}, [%4], policy; }"
+               : "=r"(to.x), "=r"(to.y), "=r"(to.z), "=r"(to.w) : "l"(from));
+#else
+  to = __ldcs(from);
+#endif
+  return to;
+}
+
+DEVICE f32 over_warp(f32 value, int lanes = 32) {
+#pragma unroll
+  for (int distance = lanes / 2; distance; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
+  return value;
+}
+
+DEVICE f32 over_block(f32 value) {
+  __shared__ f32 warps[32];
+  value = over_warp(value);
+  __syncthreads();
+  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
+  __syncthreads();
+  return over_warp(threadIdx.x % 32 < {{ threads // 32 }} ? warps[threadIdx.x % 32] : 0.0f);
+}
+
 template <class T> DEVICE T select(T otherwise, T chosen, bool condition) { return condition ? chosen : otherwise; }
 template <class T> DEVICE T floor_div(T a, T b) { T q = a / b; return q - T(q * b != a && (a < 0) != (b < 0)); }
 DEVICE whole floor_mod(whole a, whole b) { return a - b * floor_div(a, b); }
@@ -89,7 +118,7 @@ DEVICE f32 round_even(f32 x) { return rintf(x); }
 DEVICE f32 round_to_f16(f32 x) { return f32(f16(x)); }
 DEVICE f32 round_to_bf16(f32 x) { return f32(bf16(x)); }
 DEVICE whole round_to_i32(whole x) { return i32(x); }
-DEVICE f32 sigmoid(f32 x) { return 1.0f / (1.0f + expf(-x)); }
+DEVICE f32 sigmoid(f32 x) { return __fdividef(1.0f, 1.0f + expf(-x)); }  // whose lack of a branch lets later loads start
 DEVICE f32 softplus(f32 x) { return fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x))); }
 DEVICE f32 hyperbolic(f32 x) { return tanhf(x); }
 DEVICE f32 power(f32 x, f32 y) { return powf(x, y); }

@@ -1,28 +1,26 @@
 // A few rows x[M, K] times weight[n, K], summed in float32, with an RMS norm of x when there is a gain.
-// LANES threads own EACH columns of every part. All their weights are requested before the previous kernel has ended.
+// LANES threads own EACH columns of every part. All their weights are requested before the previous kernel has ended,
+// but a thread has only IN_FLIGHT loads on their way: more would queue ahead of the loads which that kernel waits for.
   using T = {{ weight_type }};
   using Gain = {{ weight_type if epsilon is none else gain_type }};
   constexpr int LANES = {{ lanes }}, LOADS = {{ loads }}, EACH = {{ each }}, PARTS = {{ parts | length }}, ROWS = {{ most_rows }};
-  constexpr int COLUMNS = {{ columns }}, WIDE = 16 / sizeof(T), CHUNKS = {{ k }} / WIDE;
+  constexpr int COLUMNS = {{ columns }}, WIDE = 16 / sizeof(T), CHUNKS = {{ k }} / WIDE, IN_FLIGHT = {{ in_flight }};
   constexpr bool NORM = {{ "false" if epsilon is none else "true" }};
   constexpr int SHIFTS[PARTS] = { {{ parts | join(", ") }} };
   const int lane = thread % LANES, first = (group * ({{ threads }} / LANES) + thread / LANES) * EACH;
 
-  uint4 weights[EACH][PARTS][LOADS], gains[LOADS][sizeof(Gain) / sizeof(T)];
+  uint4 weights[LOADS * EACH * PARTS] = {}, gains[LOADS][sizeof(Gain) / sizeof(T)];
   auto request = [&](int base) {
 #pragma unroll
     for (int load = 0; load < LOADS; load++) {
       const int chunk = base + load * LANES + lane;
       if (CHUNKS % (LOADS * LANES) && chunk >= CHUNKS) continue;
 #pragma unroll
-      for (int each = 0; each < EACH; each++)
-#pragma unroll
-        for (int part = 0; part < PARTS; part++) {
-          const uint4* from = (const uint4*)weight + size_t(min(first + each, COLUMNS - 1) + SHIFTS[part]) * CHUNKS + chunk;
-          uint4& to = weights[each][part][load];
-          asm volatile("ld.global.nc.L1::no_allocate.v4.u32 { %0, %1, %2, %3}, [%4];"
-                       : "=r"(to.x), "=r"(to.y), "=r"(to.z), "=r"(to.w) : "l"(from));
-        }
+      for (int i = 0; i < EACH * PARTS; i++) {
+        const int n = load * EACH * PARTS + i;
+        const u32 zero = n < IN_FLIGHT ? 0 : weights[n - IN_FLIGHT].x & blockIdx.y;  // known once that load has arrived
+        weights[n] = streamed((const uint4*)weight + size_t(min(first + i / PARTS, COLUMNS - 1) + SHIFTS[i % PARTS]) * CHUNKS + chunk + zero);
+      }
 {% if epsilon is not none %}
 #pragma unroll
       for (int i = 0; i < sizeof(Gain) / sizeof(T); i++) gains[load][i] = ((const uint4*)((const Gain*)gain + chunk * WIDE))[i];
@@ -31,6 +29,7 @@
   };
   request(0);
   wait_for_inputs();
+  const auto end = finish(min(lane / EACH, M - 1), min(first + lane % EACH, COLUMNS - 1));
 
   f32 sums[ROWS][EACH][PARTS] = {}, squares[ROWS] = {};
   for (int base = 0; base < CHUNKS; base += LOADS * LANES) {
@@ -53,7 +52,7 @@
         for (int each = 0; each < EACH; each++)
 #pragma unroll
           for (int part = 0; part < PARTS; part++) {
-            unpack<T>(weights[each][part][load], factors);
+            unpack<T>(weights[(load * EACH + each) * PARTS + part], factors);
 #pragma unroll
             for (int i = 0; i < WIDE; i++) sums[row][each][part] += inputs[i] * factors[i];
           }
@@ -62,11 +61,6 @@
   }
 
   // Lane `row * EACH + each` of every warp takes that result's sums, and after them the row's squares.
-  auto over_warp = [](f32 value) {
-#pragma unroll
-    for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(~0u, value, distance);
-    return value;
-  };
   f32 own[PARTS + 1] = {};
 #pragma unroll
   for (int row = 0; row < ROWS; row++) {
@@ -93,5 +87,5 @@
   }
   if (lane < ROWS * EACH && lane / EACH < M && first + lane % EACH < COLUMNS) {
     const f32 scale = NORM ? rsqrtf(own[PARTS] / {{ k }} + {{ (epsilon or 0) | f32 }}) : 1.0f;
-    finish(lane / EACH, first + lane % EACH{% for part in parts %}, own[{{ loop.index0 }}] * scale{% endfor %});
+    end({% for part in parts %}own[{{ loop.index0 }}] * scale{{ "" if loop.last else ", " }}{% endfor %});
   }

@@ -18,9 +18,7 @@
     const int chunk = min(base + load * 4 + lane % 4, CHUNKS - 1);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      uint4& to = weights[load][half];
-      asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 { %0, %1, %2, %3}, [%4];"
-                   : "=r"(to.x), "=r"(to.y), "=r"(to.z), "=r"(to.w) : "l"((const uint4*)weight + size_t(own[half]) * CHUNKS + chunk));
+      weights[load][half] = streamed((const uint4*)weight + size_t(own[half]) * CHUNKS + chunk);
 {% if bits < 16 %}
       const f32 factor = scale(own[half], chunk * EACH), middle = zero(own[half], chunk * EACH) + MAGIC;
       scales[load][half] = pack(factor, factor), zeros[load][half] = pack(-middle, -middle);

@@ -1,0 +1,43 @@
+"""The end of a model, which treats each position alone. Generation needs it only at the last position."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from runtime.graph.facts import MICROSOFT, op_name
+from runtime.graph.walk import operands
+from runtime.ops.table import elementwise_row
+from runtime.plan.graph import Graph
+
+_NORMS = (
+    "LayerNormalization",
+    "RMSNormalization",
+    "SimplifiedLayerNormalization",
+    f"{MICROSOFT}.SkipLayerNormalization",
+    f"{MICROSOFT}.SkipSimplifiedLayerNormalization",
+)
+
+
+def tail_of(graph: Graph, logits: ir.Value) -> list[ir.Node]:
+    """The nodes, in order, that lead to nothing but the logits, and only through one another."""
+    others, tail = set(graph.outputs) - {logits}, list[ir.Node]()
+    needed = set(others)  # at every position
+    for node in reversed(graph.nodes):
+        if needed.isdisjoint(node.outputs) and others.isdisjoint(operands(node)) and _by_position(graph, node):
+            tail.append(node)
+        else:
+            needed.update(operands(node))
+    return tail[::-1]
+
+
+def _by_position(graph: Graph, node: ir.Node) -> bool:
+    """Whether a node on `[batch, position, channel]` computes each position from that position, and in the same way."""
+    name, constants = op_name(node), [value for value in operands(node) if graph.is_constant(value)]
+    shapes = [graph.constant_fact(value).shape or () for value in constants]
+    if name in ("MatMul", f"{MICROSOFT}.MatMulNBits"):
+        return operands(node)[1:] == constants and (name != "MatMul" or len(shapes[0]) == 2)
+    if any(len(shape) > 1 and shape[-2] != 1 for shape in shapes):
+        return False
+    if name in _NORMS or name == "Split":
+        return node.attributes.get_int("axis", 0 if name == "Split" else -1) in (-1, 2)
+    return name in ("Cast", "Identity", "Clip") or elementwise_row(name, lambda _: None) is not None
