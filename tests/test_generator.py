@@ -148,6 +148,8 @@ def test_a_stream_that_was_taken_over_does_not_go_on(backend, exports):
     [
         ({"prompt": [1, 128]}, "token id 128 is out of range"),
         ({"prompt": [-1]}, "token id -1"),
+        ({"prompt": [1, 2**70]}, f"token id {2**70} is out of range"),
+        ({"prompt": [1.0]}, "integer token ids"),
         ({"prompt": []}, "empty"),
         ({"prompt": "text"}, "integer token ids"),
         ({"prompt": [1] * 12, "max_new_tokens": 5}, "max_context = 16"),

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import array
 import numbers
-import operator
 import os
 import secrets
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -165,17 +165,23 @@ class Generator:
             raise FeedError(f"end_tokens is a list of token ids, not {end_tokens!r}")
         return self._end_tokens if end_tokens is None else frozenset(_whole("an end token", t, 0) for t in end_tokens)
 
-    def _checked(self, prompts: Iterable[Iterable[int]], max_new_tokens: int | None) -> tuple[list[list[int]], int]:
+    def _token_ids(self, prompt: Iterable[int]) -> np.ndarray:
+        vocabulary = self._interface.vocabulary or 2**31
         try:
-            lists = [list(map(operator.index, prompt)) for prompt in prompts]
+            ids = np.asarray(array.array("q", tokens := list(prompt)))  # which is far quicker than a loop
+        except OverflowError:
+            ids = np.array(tokens, object)
+        if not ids.size:
+            raise FeedError("a prompt is empty; give at least one token")
+        if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
+            raise FeedError(f"token id {outside[0]} is out of range (0 to {vocabulary - 1}); check the tokenizer")
+        return ids
+
+    def _checked(self, prompts: Iterable[Iterable[int]], max_new_tokens: int | None) -> tuple[list[np.ndarray], int]:
+        try:
+            lists = list(map(self._token_ids, prompts))
         except TypeError as error:
             raise FeedError("a prompt is a list of integer token ids; tokenize text first") from error
-        vocabulary = self._interface.vocabulary or 2**31
-        for prompt in lists:
-            if not prompt:
-                raise FeedError("a prompt is empty; give at least one token")
-            if (outside := min(prompt)) < 0 or (outside := max(prompt)) >= vocabulary:
-                raise FeedError(f"token id {outside} is out of range (0 to {vocabulary - 1}); check the tokenizer")
         longest = max(map(len, lists), default=0)
         room = max(min(DEFAULT_NEW_TOKENS, self._context - longest), 1)
         steps = room if max_new_tokens is None else _whole("max_new_tokens", max_new_tokens, 0)
@@ -246,7 +252,7 @@ def _seeds(seed: int | None, count: int) -> np.ndarray:
     )
 
 
-def _request(prompts: list[list[int]], seeds: np.ndarray, steps: int, sampling: Sampling) -> Request:
+def _request(prompts: Sequence[Any], seeds: np.ndarray, steps: int, sampling: Sampling) -> Request:
     pads = np.array([max(map(len, prompts)) - len(prompt) for prompt in prompts])
-    tokens = np.array([[0] * pad + prompt for pad, prompt in zip(pads, prompts, strict=True)])
+    tokens = np.stack([np.concatenate([np.zeros(pad, np.int64), ids]) for pad, ids in zip(pads, prompts, strict=True)])
     return Request(tokens, pads, seeds, steps, sampling)

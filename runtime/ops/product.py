@@ -58,6 +58,20 @@ def _tensor_cores(geometry: Geometry, target: Target) -> str | None:
     return next((reason for reason, applies in obstacles.items() if applies), None)
 
 
+def _hopper(geometry: Geometry, target: Target) -> str | None:
+    obstacles = {
+        "needs compute capability 9.0": target.architecture != 90,
+        "the weight is quantised": geometry.bits,
+        "the columns are not a multiple of 8": geometry.n % 8,
+    }
+    return _tensor_cores(geometry, target) or next((reason for reason, applies in obstacles.items() if applies), None)
+
+
+def _not_widening(geometry: Geometry, _target: Target) -> str | None:
+    """Only such a product has tiles for the whole device at any length, and an activation whose pass is worth saving."""
+    return None if geometry.n >= max(4 * geometry.k, 4096) else "pays only for 4096 columns or more, and 4 times k"
+
+
 def _too_few_rows(geometry: Geometry, _target: Target) -> str | None:
     return "pays only for 3 rows or more, or a quantised weight" if geometry.rows < 3 and not geometry.bits else None
 
@@ -74,6 +88,7 @@ def _too_few_columns(geometry: Geometry, target: Target) -> str | None:
 ROUTES: tuple[Route[Geometry], ...] = (
     Route("tensor_matvec", "cuda", _tensor_cores, most_rows=16, drawback=_too_few_rows),
     Route("matvec", "cuda", most_rows=8),
+    Route("hopper_tiled", "cuda", _hopper, drawback=_not_widening),
     Route("cublas", "cuda", hungry=True),
     Route("split_k", "cuda", drawback=_busy_without, hungry=True),
     Route("tiled", "cuda"),

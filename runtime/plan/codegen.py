@@ -320,6 +320,7 @@ def generate(
             shared=shared,
             body=body,
             threads=kernel.threads,
+            paired=kernel.paired,
             waits_itself=kernel.template.startswith("cuda/"),
         )
     )

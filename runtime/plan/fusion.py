@@ -88,7 +88,7 @@ def _absorb(product: Product, kernel: Kernel, target: Target) -> bool:
     if len(kernel.reads() | kernel.writes()) + 5 > target.bindings:
         return False
     columns, rest = expr.divide(kernel.sizes["COUNT"], product.m)
-    if rest != 0 or not isinstance(columns, int) or not 1 < columns <= product.n:
+    if rest != 0 or not isinstance(columns, int) or not 1 < columns <= product.n or columns % product.run:
         return False
     row, column = expr.index("row", product.m), expr.index("column", columns)
     shifts: list[Dim] = []

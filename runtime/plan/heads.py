@@ -59,8 +59,8 @@ def fuse_heads(steps: list[Step], outputs: Collection[Buffer], program: Program)
     return done
 
 
-def _called(value: Scalar, indices: dict[str, Dim], argument: Scalar | None = None) -> Scalar:
-    return calling([value], indices, argument).scalar(value)
+def _called(value: Scalar, indices: dict[str, Dim], *arguments: Scalar) -> Scalar:
+    return calling([value], indices, *arguments).scalar(value)
 
 
 def _with_kernel_after(kernel: Kernel, after: Kernel) -> Kernel | None:
@@ -81,7 +81,7 @@ def _with_kernel_after(kernel: Kernel, after: Kernel) -> Kernel | None:
         return None
     own = {(store.buffer, store.offset): scalar.cast(store.value, store.buffer.dtype)}
     element = after.functions["element"]
-    change = calling(element.scalars(), indices, None, lambda *at: own.get(at))
+    change = calling(element.scalars(), indices, on_load=lambda *at: own.get(at))
     if element.result is None:
         stores = tuple(each.rebuilt(change) for each in element.stores)
         return replace(kernel, functions=kernel.functions | {"put": replace(put, stores=stores)})

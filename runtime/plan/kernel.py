@@ -51,15 +51,15 @@ class Function:
 def calling(
     scalars: Iterable[Scalar],
     indices: Mapping[str, Dim],
-    argument: Scalar | None = None,
+    *arguments: Scalar,
     on_load: Callable[[Buffer, Dim], Scalar | None] = lambda *_: None,
 ) -> scalar.Substitution:
-    """Gives a function's indices, by name, and its one argument."""
+    """Gives a function's indices, by name, and its arguments."""
     offsets = (offset for value in scalar.walk(*scalars) for offset in scalar.offsets_of(value))
     mapping = {
         each: indices[each.name] for each in expr.symbols(*offsets) if each.end is not None and each.name in indices
     }
-    return scalar.Substitution(mapping, on_load, {} if argument is None else {scalar.argument("a0"): argument})
+    return scalar.Substitution(mapping, on_load, {scalar.argument(f"a{n}"): x for n, x in enumerate(arguments)})
 
 
 def reader(extents: Mapping[str, Dim], element: Callable[..., Scalar], *, wide: bool = False) -> Function:
@@ -106,6 +106,7 @@ class Kernel:
     by_head: dict[str, int] = field(default_factory=dict)  # functions that may take over a norm, with the head's size
     takes_map: bool = False  # whether `put` is called once for each result, so that it may take over a map
     takes_norm: int = 0  # the size of the heads that it owns whole, so that `put` may take over their norm
+    paired: bool = False  # whether its CUDA blocks run in clusters of two
     in_two_calls: tuple[str, ...] = ()  # CUDA functions that load when given their indices, and then take arguments
 
     @property

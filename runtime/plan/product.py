@@ -10,10 +10,14 @@ from runtime.graph.expr import Dim
 from runtime.ops.product import tile_shape
 from runtime.ops.routing import Target
 from runtime.plan import scalar
-from runtime.plan.kernel import MAP_THREADS, Array, Function, Gemm, Kernel, PlainNorm, Store, reader, writer
+from runtime.plan.kernel import MAP_THREADS, Array, Function, Gemm, Kernel, PlainNorm, Store, calling, reader, writer
 from runtime.plan.quantised import Quantised
 from runtime.plan.scalar import Buffer, Scalar
 from runtime.plan.tensor import Program
+from runtime.plan.vectorise import LANES
+
+_HELD_BYTES = (30 << 10, 2 << 20)  # of a weight, for each multiprocessor
+_STAGES = 4  # of the ring in hopper_matmul.cu
 
 
 @dataclass(eq=False)
@@ -54,6 +58,11 @@ class Product:
     def most_parts(self) -> int:
         return {"cublas": 0, "tiled": 1}.get(self.route, 2)
 
+    @property
+    def run(self) -> int:
+        """The neighbouring columns that its kernel finishes together."""
+        return LANES if self.route == "hopper_tiled" else 1
+
     def x_at(self, row: Dim, k: Dim) -> Scalar:
         return scalar.load(self.x, row * self.k + k)
 
@@ -80,6 +89,8 @@ def kernels_of(product: Product, program: Program) -> list[Kernel | Gemm]:
     if p.route == "cublas":
         assert isinstance(p.weight, Buffer)
         return [Gemm(f"{p.label} (cublas)", p.x, p.weight, p.out, p.m, p.n, p.k)]
+    if p.route == "hopper_tiled":
+        return [_hopper(p, program.target)]
     return [_matvec(p, program)] if "matvec" in p.route else [*_tiled(p, program)]
 
 
@@ -132,17 +143,24 @@ def _portable_shape(p: Product, chunks: int, rows: int, target: Target) -> tuple
 
 
 def _shape_for_cuda(kernel: Kernel, p: Product, target: Target) -> None:
-    """Threads of a column, the 16-byte loads that each has in flight for a column, and its columns."""
+    """Threads of a column, the 16-byte loads that each makes at once for a column, and its columns."""
     chunks, rows, columns = p.k * p.x.dtype.bitwidth // 128, kernel.options["most_rows"], p.columns or p.n
-    # One row is fastest spread as thinly as it goes. Several rows pay for their reductions, so a thread takes more.
-    wanted, in_flight = (1, 2) if rows == 1 else (4, 8)
+    # The loads of a thread for a column, and in all. A small weight is fastest spread as thinly as it goes, and so is a
+    # vast one. Of one in between, registers should hold much before the previous kernel ends.
+    if rows > 1:
+        wanted, held = 4, 8
+    elif _HELD_BYTES[0] <= 16 * chunks * p.n / target.multiprocessors <= _HELD_BYTES[1]:
+        wanted, held = 4, 16
+    else:
+        wanted, held, kernel.threads = 1, 2, 128
     lanes = next((lanes for lanes in (32, 64, 128) if lanes * wanted >= chunks), 256)
-    loads = min(-(-chunks // lanes), 8 // len(p.parts))
-    each = max(min(in_flight // (loads * len(p.parts)), 32 // rows, 4), 1)
-    while each > 1 and columns * lanes < each * kernel.threads * 2 * target.multiprocessors:
+    loads, kernel.threads = min(-(-chunks // lanes), 8 // len(p.parts)), max(kernel.threads, lanes)
+    each = max(min(held // (loads * len(p.parts)), 32 // rows, 4), 1)
+    least = 2 * target.multiprocessors if rows > 1 else target.multiprocessors * 0.9
+    while each > 1 and columns * lanes < each * kernel.threads * least:
         each //= 2
     kernel.template, kernel.groups = "cuda/matvec.cu", expr.ceil_div(columns, kernel.threads // lanes * each)
-    kernel.options |= {"lanes": lanes, "loads": loads, "each": each, "in_flight": 4}
+    kernel.options |= {"lanes": lanes, "loads": loads, "each": each, "in_flight": 6}
     kernel.in_two_calls = ("finish",)
 
 
@@ -153,6 +171,22 @@ def _shape_for_tensor_cores(kernel: Kernel, p: Product, target: Target) -> None:
     warps = min(16 if blocks < 2 * target.multiprocessors else 8 if blocks < 8 * target.multiprocessors else 4, rounds)
     kernel.template, kernel.groups, kernel.threads = "cuda/tensor_matvec.cu", blocks, 32 * warps
     kernel.options |= {"bits": bits, "loads": min(-(-rounds // warps), 4 if bits < 16 else 8)}
+
+
+def _hopper(p: Product, target: Target) -> Kernel:
+    assert isinstance(p.weight, Buffer)
+    columns, finish = p.columns or p.n, p.finish()
+    run, numbers = expr.index("run", columns // LANES), [scalar.argument(f"a{n}") for n in range(LANES * len(p.parts))]
+    lanes = [calling(finish.scalars(), {"column": run * LANES + n}, *numbers[n::LANES]) for n in range(LANES)]
+    stores = tuple(store.rebuilt(lane) for store in finish.stores for lane in lanes)
+    kernel = Kernel(
+        "cuda/hopper_matmul.cu", f"{p.label} ({p.route})", target.multiprocessors // 2 * 2, 384, paired=True
+    )
+    kernel.functions = {"finish": Function(("row", "run"), tuple(numbers), stores=stores, vectors=True)}
+    kernel.arrays = {"x": Array(p.x, tile=(p.k, 128)), "weight": Array(p.weight, tile=(p.k, 128))}
+    kernel.sizes, kernel.options = {"M": p.m}, {"columns": columns, "k": p.k, "parts": p.parts, "stages": _STAGES}
+    kernel.shared_bytes, kernel.operations = _STAGES * 3 * 128 * 128 + 1280, 2 * p.m * columns * len(p.parts) * p.k
+    return kernel
 
 
 def _tiled(p: Product, program: Program) -> list[Kernel]:

@@ -138,7 +138,7 @@ DEVICE void let_next_kernel_start() {
 #endif
 }
 
-extern "C" __global__ void __launch_bounds__({{ threads }}{{ ", 1" if maps else "" }}) kernel(
+extern "C" __global__ void __launch_bounds__({{ threads }}{{ ", 1" if maps else "" }}) {{ "__cluster_dims__(2) " if paired else "" }}kernel(
 {%- for name, type, width, writable in bindings %}{{ "" if writable else "const " }}{{ type }}* {{ name }}{{ "" if loop.last else ", " }}{% endfor -%}
 {%- for name in maps %}, const __grid_constant__ TensorMap {{ name }}_map{% endfor -%}
 ) {

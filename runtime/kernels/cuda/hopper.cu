@@ -19,6 +19,16 @@
   auto copy_piece = [](u32 to, const void* from, bool real) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(real ? 16 : 0) : "memory");
   };
+  // Barriers in shared memory, which count arrivals and the bytes of the copy engine.
+  auto start_barrier = [](u32 barrier, int arrivals) { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(barrier), "r"(arrivals)); };
+  auto await = [](u32 barrier, int phase) {
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }" :: "r"(barrier), "r"(phase & 1) : "memory");
+  };
+  auto expect_bytes = [](u32 barrier, int bytes) { asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory"); };
+  auto fetch_panel = [](u32 to, const TensorMap* map, u32 barrier, int column, int row) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, { %3, %4 }], [%2];"
+                 :: "r"(to), "l"(map), "r"(barrier), "r"(column), "r"(row) : "memory");
+  };
 {% endmacro %}
 
 {# Defines name(sums, left, right, adds) for 64 x `columns` sums. `left` is four registers, or a descriptor as `right` is. #}

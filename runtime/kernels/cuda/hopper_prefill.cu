@@ -18,16 +18,9 @@
   // Slot 2 * stage holds keys, the next one values, and slot 2 * STAGES the queries. Each is full and empty in turn.
   const u32 full = ring + 2 * STAGES * TILE, empty = full + 8 * (2 * STAGES + 1);
   constexpr int QUERIES = 2 * STAGES;
-  if (thread <= QUERIES) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(full + 8 * thread));
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 8;" :: "r"(empty + 8 * thread));
-    publish_tiles();
-  }
+  if (thread <= QUERIES) start_barrier(full + 8 * thread, 1), start_barrier(empty + 8 * thread, 8), publish_tiles();
   __syncthreads();
   wait_for_inputs();
-  auto await = [](u32 barrier, int phase) {
-    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }" :: "r"(barrier), "r"(phase & 1) : "memory");
-  };
   auto signal = [](u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory"); };
 
   const int pieces = (SEQUENCE + 127) / 128 * BATCH * HEADS;
@@ -45,11 +38,9 @@
   if (thread < 128) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     auto request = [&](int slot, u32 tile, const TensorMap* map, int rows, int column, int row) {
-      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(full + 8 * slot), "r"(rows * D * 2) : "memory");
+      expect_bytes(full + 8 * slot, rows * D * 2);
 #pragma unroll
-      for (int panel = 0; panel < D / 64; panel++)
-        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, { %3, %4 }], [%2];"
-                     :: "r"(tile + panel * rows * 128), "l"(map), "r"(full + 8 * slot), "r"(column + 64 * panel), "r"(row) : "memory");
+      for (int panel = 0; panel < D / 64; panel++) fetch_panel(tile + panel * rows * 128, map, full + 8 * slot, column + 64 * panel, row);
     };
     if (warp == 0) {
       for (int round = 0; lane == 0 && take(round); round++) {
