@@ -269,6 +269,7 @@ PRODUCTS = [
     ProductCase(BFLOAT16, 1, 17_000, 259),
     ProductCase(F16, 300, 584, 2104, layer=True),
     ProductCase(BFLOAT16, 2350, 72, 4104),
+    ProductCase(F16, 40, 8, 4096),
     ProductCase(F16, 17, 1096, 8, route="hopper_tiled"),
     ProductCase(BFLOAT16, 129, 64, 2052, layer=True),
     QuantisedCase(F16, 9, 4160, 131, 4, 64, True),

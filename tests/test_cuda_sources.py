@@ -10,7 +10,7 @@ from runtime.backends.base import Device, Runner, Span
 from runtime.ops.routing import Target
 from runtime.plan.codegen import Launch
 from tests import op_cases
-from tests.kernel_cases import ATTENTION, NORMS, PRODUCTS
+from tests.kernel_cases import ATTENTION, F16, NORMS, PRODUCTS, ProductCase
 from tests.recurrence_cases import RECURRENCES
 from tests.schema_cases import WITH_ONNXRUNTIME, WITH_REFERENCE
 from tests.sparse_cases import SELECTIONS
@@ -108,6 +108,12 @@ def test_older_cards(architecture, prefill, described, nvrtc):
     run_kernel_cases([ATTENTION[3], ATTENTION[8], PRODUCTS[8]])
     assert card.compile()
     assert card.plans[1][-1].label == f"GroupQueryAttention ({prefill})"
+
+
+def test_a_wide_product_on_hopper_takes_over_its_activation(described):
+    card = described(90)
+    run_kernel_cases([ProductCase(F16, 300, 584, 2104, layer=True)])
+    assert [launch.label for launch in card.plans[0]][1:3] == ["MatMul (hopper_tiled)", "MatMul (cublas)"]
 
 
 def test_a_norm_takes_over_the_sum_whose_rows_it_reads(described, nvrtc):

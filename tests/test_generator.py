@@ -64,6 +64,17 @@ def test_what_follows_the_last_attention_runs_on_one_position(name, products, to
     assert list(generator.report()["routes"].values()).count("matvec") == products
 
 
+def test_another_output_does_not_keep_the_head_on_every_position(gpu, tmp_path):
+    model, paths = support.export(LLAMA), (tmp_path / "model.onnx", tmp_path / "model.opt.onnx")
+    head = next(node for node in model.graph.node if node.output[0] == "logits")
+    model.graph.output.add(name=head.input[0])
+    paths[0].write_bytes(model.SerializeToString())
+    compiler.optimize(paths[0]).save(paths[1])
+    generator, prompt = runtime.Generator(paths[1], gpu, max_context=40), list(range(3, 36))
+    assert is_greedy(paths, prompt, list(generator.generate(prompt, 1)))
+    assert generator.report()["routes"][head.name] == "matvec"
+
+
 def test_a_large_batch(gpu, exports):
     prompts = [[3 + row] * (1 + row % 4) for row in range(11)]
     batch = runtime.Generator(exports(LLAMA)[1], gpu, max_context=16).generate_batch(prompts, 5)

@@ -18,12 +18,11 @@ _NORMS = (
 )
 
 
-def tail_of(graph: Graph, logits: ir.Value) -> list[ir.Node]:
-    """The nodes, in order, that lead to nothing but the logits, and only through one another."""
-    others, tail = set(graph.outputs) - {logits}, list[ir.Node]()
-    needed = set(others)  # at every position
+def tail_of(graph: Graph, state: set[ir.Value]) -> list[ir.Node]:
+    """Such nodes, in order, that touch no `state` and whose results no other node reads."""
+    needed, tail = set(state), list[ir.Node]()
     for node in reversed(graph.nodes):
-        if needed.isdisjoint(node.outputs) and others.isdisjoint(operands(node)) and _by_position(graph, node):
+        if needed.isdisjoint(node.outputs) and state.isdisjoint(operands(node)) and _by_position(graph, node):
             tail.append(node)
         else:
             needed.update(operands(node))

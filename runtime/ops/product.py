@@ -68,7 +68,7 @@ def _hopper(geometry: Geometry, target: Target) -> str | None:
 
 
 def _not_widening(geometry: Geometry, _target: Target) -> str | None:
-    """Only such a product has tiles for the whole device at any length, and an activation whose pass is worth saving."""
+    """Only a widening product occupies the device at any length, and has an activation whose pass is worth saving."""
     return None if geometry.n >= max(4 * geometry.k, 4096) else "pays only for 4096 columns or more, and 4 times k"
 
 

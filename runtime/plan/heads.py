@@ -1,7 +1,8 @@
 """Fewer launches in a decode step: a kernel that works head by head takes over the small kernels around it.
 
 `Kernel.by_head` names functions whose last index runs along a head. Such a function can stand in for a norm or a sum
-over that head: it then takes the sum of `NAME_term` as an argument, and the template is told so in `sums`.
+over that head: it then takes the sum of `NAME_term` as an argument, and the template is told so in `sums`. A kernel with
+`takes_norm` can also norm its results: it then passes each through `normed`, and is given the `epsilon`.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from dataclasses import replace
 from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.plan import scalar
-from runtime.plan.kernel import Function, Kernel, calling
+from runtime.plan.kernel import Function, Kernel, Store, calling
 from runtime.plan.scalar import Buffer, Scalar
 from runtime.plan.tensor import Program, Step
 
@@ -65,31 +66,33 @@ def _called(value: Scalar, indices: dict[str, Dim], *arguments: Scalar) -> Scala
 
 def _with_kernel_after(kernel: Kernel, after: Kernel) -> Kernel | None:
     """`put` can do the work of a map, or of the norm of a head, that reads each result only at its own element."""
-    put, size = kernel.functions["put"], kernel.takes_norm
+    put = kernel.functions["put"]
     store = put.plain_store
     if store is None or after.reads() & kernel.writes() != {store.buffer}:
         return None
-    if after.writes() & (kernel.reads() | kernel.writes()):
-        return None
-    if after.is_map and after.sizes["COUNT"] == store.buffer.count:
-        indices = {"i": store.offset}
-    elif _is_rms_norm(after) and after.sizes["WIDTH"] == size and after.sizes["ROWS"] * size == store.buffer.count:
-        indices = {"row": store.offset // size, "column": expr.index("d", size)}
-        if expr.mentions([indices["row"]], indices["column"]):
-            return None
-    else:
+    indices = _indices_after(store, after, kernel.takes_norm)
+    if indices is None or after.writes() & (kernel.reads() | kernel.writes()):
         return None
     own = {(store.buffer, store.offset): scalar.cast(store.value, store.buffer.dtype)}
-    element = after.functions["element"]
+    element, ending = after.functions["element"], after.functions["element" if after.is_map else "put"]
     change = calling(element.scalars(), indices, on_load=lambda *at: own.get(at))
-    if element.result is None:
-        stores = tuple(each.rebuilt(change) for each in element.stores)
-        return replace(kernel, functions=kernel.functions | {"put": replace(put, stores=stores)})
-    functions = {"normed": replace(put, stores=(), result=change.scalar(element.result))}
-    change = calling(after.functions["put"].scalars(), indices)
-    functions["put"] = replace(put, stores=tuple(each.rebuilt(change) for each in after.functions["put"].stores))
-    options = kernel.options | {"epsilon": after.options["epsilon"]}
-    return replace(kernel, functions=kernel.functions | functions, options=options, takes_norm=0)
+    if element.result is not None:
+        normed = {"normed": replace(put, stores=(), result=change.scalar(element.result))}
+        options = kernel.options | {"epsilon": after.options["epsilon"]}
+        kernel = replace(kernel, functions=kernel.functions | normed, options=options, takes_norm=0)
+        change = calling(ending.scalars(), indices)  # the norm's `put` is no longer given the result itself
+    stores = tuple(each.rebuilt(change) for each in ending.stores)
+    return replace(kernel, functions=kernel.functions | {"put": replace(put, stores=stores)})
+
+
+def _indices_after(store: Store, after: Kernel, size: int) -> dict[str, Dim] | None:
+    """Those of the next kernel for the element that is stored, if it is a map or the norm of heads of `size`."""
+    if after.is_map:
+        return {"i": store.offset} if after.sizes["COUNT"] == store.buffer.count else None
+    if not _is_rms_norm(after) or after.sizes["WIDTH"] != size or after.sizes["ROWS"] * size != store.buffer.count:
+        return None
+    row, d = store.offset // size, expr.index("d", size)
+    return None if expr.mentions([row], d) else {"row": row, "column": d}
 
 
 def _is_rms_norm(kernel: Kernel) -> bool:

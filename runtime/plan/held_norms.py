@@ -20,11 +20,12 @@ _WIDTHS = range(32 * LANES, 1024 * LANES + 1, LANES)
 def hold_norms(steps: list[Step], target: Target) -> list[Step]:
     done: list[Step] = []
     for step in steps:
-        if target.backend == "cuda" and isinstance(step, Kernel) and _fits(step):
-            kept = _store_before(step, done[-1]) if done else None
-            label = f"{done.pop().label}, {step.label}" if kept else step.label  # type: ignore[attr-defined]
-            step = _held(replace(step, label=label), kept)
-        done.append(step)
+        if target.backend != "cuda" or not isinstance(step, Kernel) or not _fits(step):
+            done.append(step)
+        elif done and isinstance(before := done[-1], Kernel) and (kept := _store_before(step, before)):
+            done[-1] = _held(replace(step, label=f"{before.label}, {step.label}"), kept)
+        else:
+            done.append(_held(step, None))
     return done
 
 
@@ -32,9 +33,9 @@ def _fits(kernel: Kernel) -> bool:
     return kernel.is_norm and isinstance(width := kernel.sizes["WIDTH"], int) and width in _WIDTHS
 
 
-def _store_before(norm: Kernel, before: Step) -> Store | None:
+def _store_before(norm: Kernel, before: Kernel) -> Store | None:
     """That of a map which writes just the rows that the norm reads, as a residual sum does."""
-    if not isinstance(before, Kernel) or not before.is_map:
+    if not before.is_map:
         return None
     store, rows, width = before.functions["element"].plain_store, norm.sizes["ROWS"], norm.sizes["WIDTH"]
     if store is None or before.sizes["COUNT"] != rows * width or store.offset != expr.index("i", rows * width):

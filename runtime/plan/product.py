@@ -152,7 +152,7 @@ def _shape_for_cuda(kernel: Kernel, p: Product, target: Target) -> None:
     elif _HELD_BYTES[0] <= 16 * chunks * p.n / target.multiprocessors <= _HELD_BYTES[1]:
         wanted, held = 4, 16
     else:
-        wanted, held, kernel.threads = 1, 2, 128
+        wanted, held, kernel.threads = 1, 4, 128
     lanes = next((lanes for lanes in (32, 64, 128) if lanes * wanted >= chunks), 256)
     loads, kernel.threads = min(-(-chunks // lanes), 8 // len(p.parts)), max(kernel.threads, lanes)
     each = max(min(held // (loads * len(p.parts)), 32 // rows, 4), 1)

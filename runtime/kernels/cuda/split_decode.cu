@@ -4,8 +4,9 @@
 // partials is [batch, heads, SPLITS, D + 2]. The block that finishes last joins them, always in the same order.
 {% from "portable/macros.wgsl" import first_key, FLOOR %}
 {% import "cuda/decode_tensor_cores.cu" if tensor_cores else "cuda/decode_lanes.cu" as way %}
+{% set most_heads = (g.group + head_tiles - 1) // head_tiles %}
   using T = {{ keys_type }};
-  constexpr int D = {{ g.head_size }}, GROUP = {{ g.group }}, HEAD_TILES = {{ head_tiles }}, HEADS = (GROUP + HEAD_TILES - 1) / HEAD_TILES;
+  constexpr int D = {{ g.head_size }}, GROUP = {{ g.group }}, HEAD_TILES = {{ head_tiles }}, HEADS = {{ most_heads }};
   constexpr int THREADS = {{ threads }}, WARPS = THREADS / 32, TILE = {{ tile }}, SPLITS = {{ splits }};
   if (group >= GROUPS) return;
   const int split = group % SPLITS, team = group / SPLITS, head_tile = team % HEAD_TILES;
@@ -35,7 +36,7 @@
   const auto value_of = value(b, kv, new_channel);
   auto query_head = [&](int turn) { return min((turn * THREADS + thread) / PADDED, HEADS - 1); };
   auto query_channel = [&](int turn) { return (turn * THREADS + thread) % PADDED; };
-{% set turns = range(((g.group + head_tiles - 1) // head_tiles * ((g.head_size + 31) // 32 * 32) + threads - 1) // threads) %}
+{% set turns = range((most_heads * ((g.head_size + 31) // 32 * 32) + threads - 1) // threads) %}
 {% macro at(turn) %}b, first_head + min(query_head({{ turn }}), heads - 1), min(query_channel({{ turn }}), D - 1){% endmacro %}
 {% for turn in turns %}
   const auto query_of{{ turn }} = query({{ at(turn) }});
@@ -79,7 +80,7 @@
   __syncthreads();
 
   // From here a thread owns EACH channels of one head.
-{% set each = range(2 if (g.group + head_tiles - 1) // head_tiles * g.head_size <= 2 * threads else 4) %}
+{% set each = range(2 if most_heads * g.head_size <= 2 * threads else 4) %}
   constexpr int EACH = {{ each | length }};
   const bool owns = EACH * thread < heads * D;
   const int own_head = min(EACH * thread / D, heads - 1), d = EACH * thread % D;
