@@ -126,12 +126,13 @@ class _StepPlanner:
             port = self._interface.inputs[value.name or ""]
             planner.bind(value, tensor := self._input(value, port))
             states += [(tensor.cache, port)] if tensor.cache else []
-        tail = tail_of(planner.graph, {cache.successor for cache, _ in states})
+        logits = self._outputs[self._interface.logits]
+        tail = tail_of(planner.graph, logits, {cache.successor for cache, _ in states})
         late = set(tail)
         self._lower([node for node in planner.graph.nodes if node not in late])
         self._keep_last_position(tail)
         self._lower(tail)
-        every = planner.tensor(self._outputs[self._interface.logits])
+        every = planner.tensor(logits)
         last = _last_position(every) if len(every.shape) == 3 and every.shape[1] != 1 else every
         buffer = program.dense(last)
         self._carry(states)

@@ -18,14 +18,16 @@ _NORMS = (
 )
 
 
-def tail_of(graph: Graph, state: set[ir.Value]) -> list[ir.Node]:
-    """Such nodes, in order, that touch no `state` and whose results no other node reads."""
-    needed, tail = set(state), list[ir.Node]()
+def tail_of(graph: Graph, logits: ir.Value, state: set[ir.Value]) -> list[ir.Node]:
+    """Such nodes, in order, that lead to the logits, touch no `state`, and whose results no other node reads."""
+    at_last, at_every, tail = {logits}, set(state), list[ir.Node]()
     for node in reversed(graph.nodes):
-        if needed.isdisjoint(node.outputs) and state.isdisjoint(operands(node)) and _by_position(graph, node):
+        only_last = at_every.isdisjoint(node.outputs) and not at_last.isdisjoint(node.outputs)
+        if only_last and state.isdisjoint(operands(node)) and _by_position(graph, node):
             tail.append(node)
+            at_last.update(operands(node))
         else:
-            needed.update(operands(node))
+            at_every.update(operands(node))
     return tail[::-1]
 
 

@@ -1,7 +1,7 @@
 """Fewer launches in a decode step: a kernel that works head by head takes over the small kernels around it.
 
 `Kernel.by_head` names functions whose last index runs along a head. Such a function can stand in for a norm or a sum
-over that head: it then takes the sum of `NAME_term` as an argument, and the template is told so in `sums`. A kernel with
+over that head: it then takes the sum of `NAME_term` as an argument, and the template is told so in `sums`. One with
 `takes_norm` can also norm its results: it then passes each through `normed`, and is given the `epsilon`.
 """
 

@@ -81,7 +81,7 @@ template <class T> DEVICE void unpack(uint4 raw, f32* numbers) {
 }
 
 // 16 bytes of weights. A step reads them once, so they are the first to leave the L2 cache, and state stays there.
-// The load is not marked as read-only, which would let the assembler move it past wait_for_inputs.
+// The load is not declared read-only, which would let the assembler move it past wait_for_inputs.
 DEVICE uint4 streamed(const uint4* from) {
   uint4 to;
 #if __CUDA_ARCH__ >= 800
