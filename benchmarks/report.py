@@ -40,7 +40,7 @@ def table(results: dict[str, Any]) -> Iterator[str]:
             _time(row["ours_us"]),
             _time(row["peer_us"]),
             f"{ratio:.2f}" + ", **slower**" * (ratio < _LEVEL),
-            f"{row['error']:.1e}",
+            "" if row["error"] is None else f"{row['error']:.1e}",
             _share(results["device"], name, row),
         ]
         yield f"| {' | '.join(cells)} |"

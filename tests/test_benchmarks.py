@@ -31,11 +31,11 @@ def test_the_readme_repeats_the_manual():
 def test_a_lost_row_says_so_and_a_share_names_its_limit():
     rows = {
         "cuda-a": {"ours_us": 4.0, "peer_us": 2.0, "error": 1e-3, "moved": 3_020_000, "operations": 1},
-        "webgpu-b": {"ours_us": 2.0, "peer_us": 4.0, "error": 2e-4, "moved": 1, "operations": 67_000_000},
+        "webgpu-b": {"ours_us": 2.0, "peer_us": 4.0, "error": None, "moved": 1, "operations": 67_000_000},
     }
     assert list(report.table({"device": RESULTS["device"], "rows": rows}))[2:] == [
         "| `cuda-a` | 4.0 µs | 2.0 µs | 0.50, **slower** | 1.0e-03 | 25% (memory) |",
-        "| `webgpu-b` | 2.0 µs | 4.0 µs | 2.00 | 2.0e-04 | 50% (products) |",
+        "| `webgpu-b` | 2.0 µs | 4.0 µs | 2.00 |  | 50% (products) |",
     ]
 
 
