@@ -211,3 +211,17 @@ def test_forms_of_a_chat_template(file, cli, model):
     fields = {"chat_template": listed if "config" in file else template}
     Path(file).write_text(json.dumps(fields) if file.endswith(".json") else template)
     assert "4 prompt tokens" in cli(f"{GENERATE} --prompt w5")[2]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"truncation": {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}},
+        {"padding": {"strategy": {"Fixed": 9}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "w0"}},
+    ],
+)
+def test_a_tokenizer_file_neither_cuts_nor_pads_a_prompt(setting, cli, model):
+    save_tokenizer()
+    path = Path("tokenizer.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | setting))
+    assert "4 prompt tokens" in cli(GENERATE, "--prompt", "w5 w6 w7 w8")[2]

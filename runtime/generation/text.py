@@ -38,17 +38,26 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
 
+def _load_tokenizer(path: Path) -> Any:
+    """A tokenizer that neither truncates nor pads, whatever its file says."""
+    if not path.is_file():
+        raise ModelError(f"{path} is missing; copy the model's tokenizer files beside it")
+    try:
+        tokenizer: Any = tokenizers.Tokenizer.from_str(decoded(path.read_bytes(), path))
+        if hasattr(tokenizer, "compile"):  # from tokenizers 1.0, only a compiled tokenizer encodes and decodes
+            tokenizer.truncation = None
+            tokenizer.padding = None
+            return tokenizer.compile()
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+    except Exception as error:  # the library raises nothing narrower
+        raise ModelError(f"{path} is not a tokenizer: {error}") from error
+
+
 class Text:
     def __init__(self, model: Path) -> None:
-        path = companion(model, "tokenizer.json")
-        if not path.is_file():
-            raise ModelError(f"{path} is missing; copy the model's tokenizer files beside it")
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(decoded(path.read_bytes(), path))
-        except Exception as error:  # the library raises nothing narrower
-            raise ModelError(f"{path} is not a tokenizer: {error}") from error
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self._tokenizer = _load_tokenizer(companion(model, "tokenizer.json"))
         self._config = read_json(companion(model, "special_tokens_map.json"))
         self._config |= read_json(companion(model, "tokenizer_config.json"))
         template = (self._config | read_json(companion(model, "chat_template.json"))).get("chat_template")
