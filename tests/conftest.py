@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import ExitStack
 from functools import cache
 
 import numpy as np
@@ -12,7 +13,9 @@ from runtime.__main__ import main as runtime_main
 from runtime.backends import open_device
 from runtime.backends.base import Device
 from runtime.errors import BackendError
+from runtime.ops.routing import Target
 from tests import support
+from tests.null_device import null_device
 
 
 @cache
@@ -54,6 +57,18 @@ def webgpu():
 @pytest.fixture
 def nvrtc():
     return need("nvrtc")
+
+
+@pytest.fixture
+def described():
+    """Puts a CUDA card of some architecture, which computes nothing, in the place of every backend."""
+    with ExitStack() as stack:
+
+        def install(architecture):
+            target = Target("cuda", architecture, shared_bytes=(227 if architecture >= 80 else 64) << 10)
+            return stack.enter_context(null_device(target))
+
+        yield install
 
 
 @pytest.fixture(autouse=True, scope="session")

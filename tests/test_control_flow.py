@@ -10,9 +10,10 @@ from onnx import helper, numpy_helper
 import runtime
 from runtime.accuracy import relative_error
 from runtime.backends import open_device
+from runtime.ops.routing import Target
 from tests.conftest import need
+from tests.null_device import NullDevice
 from tests.support import LLAMA, Graph, on_onnxruntime
-from tests.test_cuda_sources import DescribedCard
 
 FLOAT = onnx.TensorProto.FLOAT
 TRUE = np.array(True)
@@ -296,7 +297,7 @@ def test_sequence_ops(gpu):
 
 
 def test_bodies_and_joins_compile_for_cuda(nvrtc, monkeypatch):
-    card = DescribedCard(90)
+    card = NullDevice(Target("cuda", 90))
     monkeypatch.setattr("runtime.session.open_device", lambda *_: card)
     model = recurrence(np.float16, scan_output_axes=[1, 2])
     runtime.InferenceSession(model, strict=True).run(None, recurrence_feeds(5, 2, np.float16))

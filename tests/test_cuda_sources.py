@@ -2,83 +2,15 @@
 
 from importlib.resources import files
 
-import numpy as np
 import pytest
 
 import runtime
-from runtime.backends.base import Device, Runner, Span
-from runtime.ops.routing import Target
-from runtime.plan.codegen import Launch
 from tests import op_cases
 from tests.kernel_cases import ATTENTION, F16, NORMS, PRODUCTS, ProductCase
 from tests.recurrence_cases import RECURRENCES
 from tests.schema_cases import WITH_ONNXRUNTIME, WITH_REFERENCE
 from tests.sparse_cases import SELECTIONS
 from tests.support import LLAMA
-
-
-class Idle(Runner):
-    def run(self, sizes, mailbox=None):
-        return lambda: np.zeros(mailbox.size, np.uint8)
-
-    def replay(self, mailbox):
-        return self.run({}, mailbox)
-
-    def time_launches(self, sizes):
-        raise NotImplementedError
-
-
-class DescribedCard(Device):
-    """Computes nothing, and keeps what it is asked to launch."""
-
-    name = "described"
-
-    def __init__(self, architecture):
-        self.target = Target("cuda", architecture, shared_bytes=(227 if architecture >= 80 else 64) << 10)
-        self.plans = []
-
-    def allocate(self, size):
-        return Span(None, 0, size)
-
-    def clear(self, span):
-        pass
-
-    def write(self, span, array):
-        pass
-
-    def copy(self, span, source, size):
-        pass
-
-    def read(self, span, dtype, shape, *, to_host=True):
-        return np.zeros(shape, dtype)
-
-    def upload(self, sizes):
-        return {buffer: self.allocate(size) for buffer, size in sizes.items()}
-
-    def open_library(self):
-        pass
-
-    def load(self, launches, spans, limits):
-        self.plans.append(launches)
-        return Idle()
-
-    def compile(self):
-        from runtime.backends.nvrtc import compile_all
-
-        sources = [launch.source for plan in self.plans for launch in plan if isinstance(launch, Launch)]
-        assert all(binary.startswith(b"\x7fELF") for binary in compile_all(sources, self.target.architecture).values())
-        return sources
-
-
-@pytest.fixture
-def described(monkeypatch):
-    def install(architecture):
-        card = DescribedCard(architecture)
-        for module in ("runtime.session", "runtime.generation.generator"):
-            monkeypatch.setattr(f"{module}.open_device", lambda *_: card)
-        return card
-
-    return install
 
 
 def run_kernel_cases(cases):

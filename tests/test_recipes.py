@@ -29,7 +29,6 @@ from tests.recurrence_cases import RECURRENCES, RecurrenceCase
 from tests.schema_cases import WITH_ONNXRUNTIME, WITH_REFERENCE, SchemaCase, evicting
 from tests.sparse_cases import SELECTIONS
 from tests.support import LLAMA, on_onnxruntime
-from tests.test_cuda_sources import described  # noqa: F401
 
 CASES = [*ATTENTION, *WITH_ONNXRUNTIME, *WITH_REFERENCE, *SELECTIONS, *RECURRENCES]
 GUARD = 256
@@ -55,7 +54,7 @@ def drawn(chance):
     return case, batch, past + tokens
 
 
-def test_the_bound_holds_for_every_route_and_shape(described):  # noqa: F811
+def test_the_bound_holds_for_every_route_and_shape(described):
     """What the planner allocates on described devices, against the metadata for limits that cover the call."""
     chance, card, seen = random.Random(0), described(90), set()
     for _ in range(260):
@@ -184,7 +183,7 @@ def test_a_pin_is_taken_and_reported(stored, gpu, exports):
     assert list(report["recipes"][node]) == ["query"]
 
 
-def test_an_ineligible_pin_is_refused_with_its_condition(described, exports):  # noqa: F811
+def test_an_ineligible_pin_is_refused_with_its_condition(described, exports):
     with pytest.raises(ValueError, match="tensor cores need float16"):
         compiler.optimize(exports(LLAMA)[0], routes={"gqa": "flash_prefill"})
     described(75)

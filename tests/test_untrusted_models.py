@@ -12,7 +12,6 @@ import compiler
 import runtime
 from tests import support
 from tests.support import LLAMA, Graph, save_tokenizer
-from tests.test_cuda_sources import described  # noqa: F401
 
 
 def small():
@@ -120,7 +119,7 @@ def test_huge_constants_are_not_folded():
     assert len(compiler.optimize(g.model(*map(g.Neg, made))).model.graph) == 10
 
 
-def test_no_text_of_a_model_reaches_a_kernel(described):  # noqa: F811
+def test_no_text_of_a_model_reaches_a_kernel(described):
     card, proto, mark = described(90), support.export(LLAMA), "{{ 7 * 7 }}*/marked"
     for node in proto.graph.node:
         node.name += mark

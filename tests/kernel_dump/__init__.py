@@ -1,0 +1,1 @@
+"""Write out every generated kernel and launch list, and compare two such dumps."""
