@@ -13,8 +13,8 @@ from fnmatch import fnmatch
 from importlib import import_module
 from pathlib import Path
 
-from runtime.files import replacing
-from runtime.terminal import guarded
+from runtime.cli.terminal import guarded
+from runtime.io.files import replacing
 
 # The backend that a row needs, the module that measures it, and the work that it is given.
 ROWS = {
@@ -49,7 +49,7 @@ ROWS = {
 
 
 def _run(pattern: str, json_path: Path | None) -> int:
-    from runtime.backends import open_device
+    from runtime.backends.devices import open_device
     from runtime.errors import BackendError
 
     names = [name for name in ROWS if any(fnmatch(name, f"*{part.strip()}*") for part in pattern.split(","))]

@@ -21,8 +21,8 @@ import runtime
 from benchmarks.decode import microseconds_per_token
 from benchmarks.row import Measurement
 from benchmarks.timing import Arrays, chained, model_of, on_card, on_webgpu, peer_replayed, peer_session, replayed
-from runtime.accuracy import relative_error
 from runtime.graph.facts import MICROSOFT
+from runtime.ops.accuracy import relative_error
 from runtime.ops.gqa import OP_TYPE, Geometry
 from runtime.ops.gqa.reference import attend
 

@@ -16,11 +16,11 @@ from benchmarks import int4
 from benchmarks.row import Measurement
 from benchmarks.timing import in_turns
 from models.shapes import SHAPES, DecoderShape, build
-from runtime.accuracy import relative_error
-from runtime.graph.host import HostRegion, host_type
 from runtime.graph.interface import Interface, step_feeds
 from runtime.graph.loading import load
 from runtime.graph.walk import cone, operands
+from runtime.ops.accuracy import relative_error
+from runtime.ops.host import HostRegion, host_type
 
 PROMPT, NEW_TOKENS, REPEATS = 992, 64, 7  # the contexts of the timed tokens are centred on 1024
 LONG_PROMPT = 2048
@@ -47,9 +47,9 @@ def unfused_logits(original: Path, optimized: Path, tokens: list[int]) -> np.nda
     return values[logits][0]
 
 
-def _peer(shape: DecoderShape, backend: str, quantised: bool, context: int) -> Any:
+def _peer(shape: DecoderShape, backend: str, quantized: bool, context: int) -> Any:
     if backend == "webgpu":
-        return import_module("benchmarks.ort_decoder").FusedDecoder(shape, context, quantised=quantised)
+        return import_module("benchmarks.ort_decoder").FusedDecoder(shape, context, quantized=quantized)
     if shape.recurrent_layers:
         return import_module("benchmarks.torch_hybrid").HybridDecoder(shape, context)
     return import_module("benchmarks.torch_decoder").CompiledDecoder(shape, context)
@@ -75,17 +75,17 @@ def _medians(ours: Callable[[], float], theirs: Callable[[], float]) -> tuple[fl
 
 def measure(work: str, folder: Path) -> Measurement:
     backend, kind, shape_name = work.split()
-    shape, optimized, quantised = SHAPES[shape_name], folder / "model.opt.onnx", kind == "int4"
+    shape, optimized, quantized = SHAPES[shape_name], folder / "model.opt.onnx", kind == "int4"
     length, steps = (LONG_PROMPT, 1) if kind == "prefill" else (PROMPT, NEW_TOKENS)
     original = build(shape, folder)
-    original = int4.with_int4_weights(original, folder / "int4.onnx") if quantised else original
+    original = int4.with_int4_weights(original, folder / "int4.onnx") if quantized else original
     compiler.optimize(original).save(optimized)
     generator = runtime.Generator(optimized, backend, max_context=length + steps, strict=True)
     prompt = np.random.default_rng(0).integers(0, shape.vocabulary, length).tolist()
     tokens = list(generator.generate(prompt, steps))
     assert generator._last is not None
     error = relative_error(generator._last.logits()[0], unfused_logits(original, optimized, prompt + tokens[:-1])[-1])
-    peer = _peer(shape, backend, quantised, length + steps)
+    peer = _peer(shape, backend, quantized, length + steps)
     if kind == "prefill":
         peer.first_token(prompt)
         ours, theirs = in_turns(lambda: list(generator.generate(prompt, 1)), lambda: peer.first_token(prompt))
@@ -95,5 +95,5 @@ def measure(work: str, folder: Path) -> Measurement:
         lambda: microseconds_per_token(generator.generate(prompt, steps)),
         lambda: microseconds_per_token(peer.generate(length, steps)),
     )
-    weight_bytes = int4.BYTES_PER_WEIGHT if quantised else 2
+    weight_bytes = int4.BYTES_PER_WEIGHT if quantized else 2
     return Measurement(*times, error, *_least_work(shape, 1, length + steps // 2, weight_bytes))

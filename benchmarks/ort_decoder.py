@@ -19,7 +19,7 @@ from models.shapes import DecoderShape
 from runtime.graph.facts import MICROSOFT
 
 
-def _graph(shape: DecoderShape, context: int, quantised: bool) -> tuple[bytes, Arrays]:
+def _graph(shape: DecoderShape, context: int, quantized: bool) -> tuple[bytes, Arrays]:
     """The model, and its inputs: the token, the last position, and two caches for each layer."""
     random, nodes, weights = np.random.default_rng(0), list[onnx.NodeProto](), dict[str, np.ndarray]()
     noise = random.standard_normal(1_000_003, np.float32)
@@ -34,7 +34,7 @@ def _graph(shape: DecoderShape, context: int, quantised: bool) -> tuple[bytes, A
         return nodes[-1].output[0]
 
     def linear(x: str, k: int, n: int) -> str:
-        if not quantised:
+        if not quantized:
             return op("MatMul", x, seeded(k, n, scale=k**-0.5))
         levels, scales, attributes = int4.seeded(len(nodes), n, k)
         return op("MatMulNBits", x, levels, scales, domain=MICROSOFT, **attributes)
@@ -73,8 +73,8 @@ def _graph(shape: DecoderShape, context: int, quantised: bool) -> tuple[bytes, A
 
 
 class FusedDecoder:
-    def __init__(self, shape: DecoderShape, context: int, *, quantised: bool) -> None:
-        model, inputs = _graph(shape, context, quantised)
+    def __init__(self, shape: DecoderShape, context: int, *, quantized: bool) -> None:
+        model, inputs = _graph(shape, context, quantized)
         self._session = peer_session(model, enableGraphCapture="1")
         self._binding, self._held = self._session.io_binding(), {}
         self._logits = np.zeros((1, 1, shape.vocabulary), np.float32)

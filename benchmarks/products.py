@@ -12,10 +12,10 @@ from onnx import helper
 import runtime
 from benchmarks.row import Measurement
 from benchmarks.timing import Arrays, chained, in_turns, model_of, on_webgpu, peer_session
-from runtime.accuracy import relative_error
 from runtime.graph.facts import MICROSOFT
-from runtime.graph.host import HostRegion
 from runtime.graph.loading import load
+from runtime.ops.accuracy import relative_error
+from runtime.ops.host import HostRegion
 
 # The rows, the two widths, the pairs of products in a timed run, and the pairs of weights that they take turns on.
 WORK = {

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from runtime.files import refuse_overwrite, replacing
-from runtime.terminal import guarded
+from runtime.cli.terminal import guarded
+from runtime.io.files import refuse_overwrite, replacing
 
 # For a microsecond: the bytes of a copy, and the rated operations of 16-bit tensor cores (CUDA) and float32 (WebGPU).
 _LIMITS = {"NVIDIA H100 80GB HBM3": (3.02e6, {"cuda": 989e6, "webgpu": 67e6})}

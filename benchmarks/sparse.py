@@ -16,8 +16,8 @@ from onnx import helper
 import runtime
 from benchmarks.row import Measurement
 from benchmarks.timing import Arrays, chained, model_of, on_webgpu, peer_replayed, peer_session, replayed
-from runtime.accuracy import relative_error
 from runtime.graph.facts import MICROSOFT
+from runtime.ops.accuracy import relative_error
 from runtime.ops.dsa import OP_TYPE
 from runtime.ops.dsa.reference import attend
 

@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 
 import runtime
 from runtime.graph.facts import MICROSOFT
-from runtime.stages import StagedRun
+from runtime.session.stages import StagedRun
 
 REPEATS = 15
 _WARM_UP_SECONDS = 0.1  # in which the clocks settle
@@ -74,8 +74,8 @@ def replayed(session: runtime.InferenceSession, calls: int) -> float:
 
     assert isinstance(session._engine, StagedRun)
     executable = session._engine._stages[-1][1].executable
-    mailbox = executable.device.allocate_mailbox(4)
-    return _queued(lambda: executable.runner.replay(mailbox), torch.cuda.synchronize, calls)
+    readback = executable.device.allocate_readback(4)
+    return _queued(lambda: executable.runner.replay(readback), torch.cuda.synchronize, calls)
 
 
 def peer_replayed(calls: list[Callable[[], object]]) -> float:

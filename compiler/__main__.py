@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from runtime.terminal import FEEDS, add_backend_option, add_route_option, pair, run_command_line
+from runtime.cli.terminal import FEEDS, add_backend_option, add_route_option, pair, run_command_line
 
 
 def add_commands(commands: Any) -> str:

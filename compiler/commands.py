@@ -9,10 +9,10 @@ from collections.abc import Iterable
 
 from compiler import pipeline, report
 from compiler.result import log_path
-from runtime.files import refuse_overwrite, replacing, require_writable
-from runtime.folders import OPTIMIZED, model_file
-from runtime.sizes import parse_size
-from runtime.terminal import printable
+from runtime.cli.terminal import printable
+from runtime.io.files import refuse_overwrite, replacing, require_writable
+from runtime.io.folders import OPTIMIZED, model_file
+from runtime.io.sizes import parse_size
 
 
 def _show(lines: Iterable[str]) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from compiler.__main__ import add_commands as compiler_commands
 from models.__main__ import add_commands as model_commands
-from runtime.__main__ import add_commands as runtime_commands
-from runtime.terminal import run_command_line
+from runtime.cli.arguments import add_commands as runtime_commands
+from runtime.cli.terminal import run_command_line
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -9,21 +9,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from runtime.backends import open_device
 from runtime.backends.described import described
+from runtime.backends.devices import open_device
+from runtime.backends.names import backend_named
 from runtime.errors import BackendError, FeedError
-from runtime.generation.budget import Fitter, longest_context
+from runtime.generation.budget import BudgetPlanner, longest_context
 from runtime.generation.plans import token_shape
 from runtime.graph.interface import BATCH, Interface, lengths, port_shape
 from runtime.graph.loading import load
 from runtime.graph.weight_data import weights
+from runtime.io.sizes import shown_size
 from runtime.ops.routing import Target
-from runtime.options import pinned
-from runtime.plan.graph import Graph
 from runtime.plan.integers import for_generation
-from runtime.plan.scalar import Unsupported
-from runtime.sizes import shown_size
-from runtime.terminal import backend_named
+from runtime.plan.ir.graph import Graph
+from runtime.plan.ir.scalar import Unsupported
+from runtime.session.options import pinned
 
 PARTS = ("weights", "state", "activations", "workspace", "total")
 _LONGEST = 1 << 22  # tokens: where the search ends for a model that has no limit of its own
@@ -110,8 +110,10 @@ def estimate(
     try:
         if target is None:
             raise Unsupported("onnxruntime allocates as it goes")
-        fitter = Fitter(graph, interface, for_generation(graph, interface, pinned(graph, target, routes)), batch)
-        plans = fitter.usual(found.context)
+        budget_planner = BudgetPlanner(
+            graph, interface, for_generation(graph, interface, pinned(graph, target, routes)), batch
+        )
+        plans = budget_planner.usual(found.context)
     except Unsupported as reason:
         found.counts = _as_stored(graph, interface, batch, found.context)
         found.unknown = f"state passes through the host, because {reason}" if target else str(reason)
@@ -124,6 +126,6 @@ def estimate(
     if budget:
         found.fits = total <= budget
         found.longest_context = longest_context(
-            lambda n: fitter.usual(n).footprint().total, budget, limit, {found.context: total}
+            lambda n: budget_planner.usual(n).footprint().total, budget, limit, {found.context: total}
         )
     return found

@@ -15,13 +15,13 @@ import onnx_ir as ir
 from compiler.result import log_path
 from passes.log import LOG_VERSION, Record
 from runtime.errors import ModelError
-from runtime.graph.inference import analyse
 from runtime.graph.interface import KEY
 from runtime.graph.loading import load, op_counts
 from runtime.graph.weight_data import weight_files
+from runtime.io.sizes import shown_size
 from runtime.ops.contracts import FUSED_OPS
 from runtime.ops.metadata import complaints, current, fused_nodes
-from runtime.sizes import shown_size
+from runtime.ops.shape_rules import analyse
 
 _FAILED = ("missed", "rejected")
 

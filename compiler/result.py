@@ -11,8 +11,8 @@ from typing import BinaryIO
 import onnx_ir as ir
 
 from passes.log import Record
-from runtime.files import refuse_overwrite, replacing
 from runtime.graph.weight_data import weights
+from runtime.io.files import refuse_overwrite, replacing
 
 _EMBEDDED_BYTES = 256 << 20  # of weights in all; more go to a file of their own
 _SMALL_BYTES = 1024  # a tensor that always stays in the model

@@ -10,18 +10,18 @@ import numpy as np
 import onnx_ir as ir
 
 from passes.interface import describe
-from runtime.accuracy import relative_error
-from runtime.arrays import sample_feeds, sample_tokens
+from runtime.cli.terminal import host_lines
 from runtime.errors import FeedError, ModelError
-from runtime.feed_files import read_feeds
-from runtime.feeds import check_feeds
-from runtime.graph.host import HostError, HostRegion
-from runtime.graph.inference import analyse
 from runtime.graph.interface import Interface, step_feeds
 from runtime.graph.loading import load
 from runtime.graph.weight_data import weights
-from runtime.session import InferenceSession
-from runtime.terminal import host_lines
+from runtime.ops.accuracy import relative_error
+from runtime.ops.host import HostError, HostRegion
+from runtime.ops.shape_rules import analyse
+from runtime.session.feed_files import read_feeds
+from runtime.session.feeds import check_feeds
+from runtime.session.inference_session import InferenceSession
+from runtime.session.sample_feeds import sample_feeds, sample_tokens
 
 _TOLERANCES = {ir.DataType.FLOAT16: 2e-2, ir.DataType.BFLOAT16: 1e-1, ir.DataType.UINT8: 2e-2, ir.DataType.INT8: 2e-2}
 _TOLERANCE_FLOAT32 = 2e-4

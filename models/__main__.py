@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from runtime.terminal import run_command_line
+from runtime.cli.terminal import run_command_line
 
 _DTYPES = ("float32", "float16", "bfloat16")
 

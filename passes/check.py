@@ -11,11 +11,11 @@ import onnx_ir as ir
 from passes.builder import Builder, attribute_key
 from passes.log import Record, record
 from passes.probing import SCENARIOS, Lengths, Probe, Prober, Scenario, TooLarge
-from runtime.accuracy import relative_error
 from runtime.graph import expr
 from runtime.graph.facts import Unknown
-from runtime.graph.host import HostError
 from runtime.graph.walk import cone
+from runtime.ops.accuracy import relative_error
+from runtime.ops.host import HostError
 
 # Both sides run in float32. The wider limit covers constants that a 16-bit model holds rounded.
 TOLERANCE, TOLERANCE_16_BIT = 2e-5, 2e-3

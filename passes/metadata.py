@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from passes.log import Record, record
 from runtime.errors import FeedError
 from runtime.graph.inference import Analysis
-from runtime.ops import product
+from runtime.ops import matmul
 from runtime.ops.metadata import KEYS, derive, fused_nodes
 from runtime.ops.routing import METADATA_VERSION, ROUTE_KEY
 
@@ -28,7 +28,7 @@ def annotate(analysis: Analysis, *, pins: Mapping[str, str], max_batch: int, max
             raise FeedError(f"route {pinned} cannot serve node {node.name!r}: {reason}")
         for key, contents in zip(KEYS, (route, recipe), strict=True):
             node.metadata_props[key] = json.dumps(contents, separators=(",", ":"))
-    for node in (node for node in analysis.model.graph.all_nodes() if node.op_type in product.OP_TYPES):
+    for node in (node for node in analysis.model.graph.all_nodes() if node.op_type in matmul.OP_TYPES):
         node.metadata_props.pop(ROUTE_KEY, None)
-        if pinned := pins.get(product.OP_TYPE):
+        if pinned := pins.get(matmul.OP_TYPE):
             node.metadata_props[ROUTE_KEY] = json.dumps({"version": METADATA_VERSION, "pinned": pinned})

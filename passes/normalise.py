@@ -18,9 +18,10 @@ from passes.builder import Builder, tidy
 from runtime.graph import expr
 from runtime.graph.dims import is_resolved
 from runtime.graph.facts import Unknown, op_name
-from runtime.graph.inference import Analysis, analyse
+from runtime.graph.inference import Analysis
 from runtime.graph.views import RESHAPES
 from runtime.graph.walk import is_used
+from runtime.ops.shape_rules import analyse
 
 # The operand that changes nothing, and the slots in which it may stand.
 _NEUTRAL = {

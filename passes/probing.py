@@ -12,10 +12,10 @@ import onnx_ir as ir
 from runtime.graph import expr
 from runtime.graph.expr import Dim, Symbol
 from runtime.graph.facts import Unknown
-from runtime.graph.host import HostError, HostRegion
 from runtime.graph.inference import Analysis
 from runtime.graph.interface import Interface
 from runtime.graph.walk import cone, operands
+from runtime.ops.host import HostError, HostRegion
 
 _ELEMENTS = 1 << 25  # in any one tensor of a probe
 _FAR = 70_001

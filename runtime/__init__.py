@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from runtime.generation.generator import Generator
-    from runtime.session import InferenceSession
+    from runtime.session.inference_session import InferenceSession
 
 __all__ = ["Generator", "InferenceSession"]
-_HOMES = {"Generator": "runtime.generation.generator", "InferenceSession": "runtime.session"}
+_HOMES = {"Generator": "runtime.generation.generator", "InferenceSession": "runtime.session.inference_session"}
 
 
 def __getattr__(name: str) -> Any:

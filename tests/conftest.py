@@ -10,8 +10,8 @@ import pytest
 
 from compiler.__main__ import main as compiler_main
 from runtime.__main__ import main as runtime_main
-from runtime.backends import open_device
 from runtime.backends.base import Device
+from runtime.backends.devices import open_device
 from runtime.errors import BackendError
 from runtime.ops.routing import Target
 from tests import support

@@ -6,15 +6,15 @@ from unittest import mock
 import numpy as np
 
 from runtime.backends.base import Device, Runner, Span
-from runtime.plan.codegen import Launch
+from runtime.plan.codegen.launch import Launch
 
 
 class NullRunner(Runner):
-    def run(self, sizes, mailbox=None):
-        return lambda: np.zeros(mailbox.size, np.uint8)
+    def run(self, sizes, readback=None):
+        return lambda: np.zeros(readback.size, np.uint8)
 
-    def replay(self, mailbox):
-        return self.run({}, mailbox)
+    def replay(self, readback):
+        return self.run({}, readback)
 
     def time_launches(self, sizes):
         raise NotImplementedError
@@ -67,6 +67,6 @@ def null_device(target):
     """Sessions and generators that are opened inside get this device, whatever backend they ask for."""
     device = NullDevice(target)
     with ExitStack() as patches:
-        for module in ("runtime.session", "runtime.generation.generator"):
+        for module in ("runtime.session.inference_session", "runtime.generation.generator"):
             patches.enter_context(mock.patch(f"{module}.open_device", lambda *_: device))
         yield device

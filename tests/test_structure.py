@@ -9,14 +9,14 @@ import pytest
 from tests import op_list
 
 ROOT = Path(__file__).parents[1]
-CONTRACTS = ("runtime.graph", "runtime.ops", "runtime.errors", "runtime.folders")
+CONTRACTS = ("runtime.graph", "runtime.ops", "runtime.errors", "runtime.io.folders")
 ALLOWED = {
     "runtime/graph": CONTRACTS,
     "runtime/ops": CONTRACTS,
     "runtime/plan": (*CONTRACTS, "runtime.plan"),
     "runtime": ("runtime",),
-    "passes": (*CONTRACTS, "runtime.accuracy", "passes"),
-    "models": ("models", "runtime.terminal"),
+    "passes": (*CONTRACTS, "runtime.ops.accuracy", "passes"),
+    "models": ("models", "runtime.cli.terminal"),
     "compiler": ("compiler", "passes", "runtime", "models.__main__"),
 }
 HOMES = {"cupy": "runtime/backends", "cuda": "runtime/backends", "wgpu": "runtime/backends", "torch": "models"}

@@ -14,7 +14,7 @@ from passes.builder import Builder
 from passes.log import Miss
 from passes.probing import Lengths, Probe, Prober
 from runtime.graph.facts import Unknown
-from runtime.graph.host import HostError
+from runtime.ops.host import HostError
 
 _FLOAT = ir.DataType.FLOAT
 

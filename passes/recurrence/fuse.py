@@ -26,10 +26,10 @@ from passes.recurrence.regions import Region, RegionFinder
 from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.graph.facts import MICROSOFT, Unknown
-from runtime.graph.host import HostError
 from runtime.graph.views import with_axis
 from runtime.ops.gdn import OP_TYPE, Slot, geometry_of
 from runtime.ops.gdn.geometry import UPDATE_RULES
+from runtime.ops.host import HostError
 
 _PASS, _FLOAT = "recurrence", ir.DataType.FLOAT
 _STAYS = "none needed: the recurrence stays as it is"

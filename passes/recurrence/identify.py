@@ -16,11 +16,11 @@ from passes.axes import Place, extent, follow
 from passes.probing import Lengths, Probe, Prober, Scenario
 from passes.recurrence.core import Axes, Recurrence
 from passes.recurrence.regions import CONTROL_FLOW, Region
-from runtime.accuracy import relative_error
 from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.graph.inference import Analysis
 from runtime.graph.views import VIEWS
+from runtime.ops.accuracy import relative_error
 from runtime.ops.gdn.reference import recur
 
 _MATCH = 1e-4  # a wrong assignment is off by a thousand times more

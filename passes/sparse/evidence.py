@@ -15,7 +15,7 @@ from passes.probing import Lengths, Probe, Prober, Scenario
 from passes.sparse.operands import Span
 from passes.sparse.selection import PER_HEAD
 from runtime.graph import expr
-from runtime.graph.host import HostError
+from runtime.ops.host import HostError
 
 _SETTLED_ROLES = ("mask", "positions", "past_length")
 

@@ -16,9 +16,9 @@ from passes.probing import Prober
 from runtime.graph import expr
 from runtime.graph.expr import Call, Dim
 from runtime.graph.facts import MICROSOFT
+from runtime.graph.op_table import ELEMENTWISE
 from runtime.graph.views import VIEWS, with_axis
 from runtime.graph.walk import ancestors, cone, operands
-from runtime.ops.table import ELEMENTWISE
 
 INT32 = ir.DataType.INT32
 PER_HEAD = Miss("heads select different keys, and the op has one selection for all heads of a token", STAYS)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runtime.ops.routing import Target
-from runtime.plan.codegen import Launch
-from runtime.plan.kernel import Gemm
-from runtime.plan.scalar import Buffer
+from runtime.plan.codegen.launch import Launch
+from runtime.plan.ir.kernel import Gemm
+from runtime.plan.ir.scalar import Buffer
 
 Fetch = Callable[[], np.ndarray]
 COPY_ALIGNMENT = 4  # WebGPU copies whole words
@@ -27,11 +27,11 @@ class Runner(ABC):
     """Launches bound to memory. Calls queue work and return at once."""
 
     @abstractmethod
-    def run(self, sizes: Mapping[str, int], mailbox: Span | None = None) -> Fetch:
+    def run(self, sizes: Mapping[str, int], readback: Span | None = None) -> Fetch:
         """Launch grids that fit `sizes`. The result waits for this run and gives the mailbox's bytes."""
 
     @abstractmethod
-    def replay(self, mailbox: Span) -> Fetch:
+    def replay(self, readback: Span) -> Fetch:
         """The same with the grids of the plan's limits, as cheaply as the backend can."""
 
     @abstractmethod
@@ -40,7 +40,7 @@ class Runner(ABC):
 
 
 class Device(ABC):
-    product_rate: float | None = None  # operations a microsecond in 16-bit matrix products, where that is known
+    matmul_rate: float | None = None  # operations a microsecond in 16-bit matrix products, where that is known
     name: str
     target: Target
 
@@ -52,7 +52,7 @@ class Device(ABC):
         """Memory whose first contents nothing may rely on."""
         return self.allocate(size)
 
-    def allocate_mailbox(self, size: int) -> Span:
+    def allocate_readback(self, size: int) -> Span:
         """A little memory that kernels write and the host reads after each step."""
         return self.allocate(size)
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
 from runtime.errors import BackendError
-from runtime.ops.product import LIBRARY_BYTES
+from runtime.ops.matmul import LIBRARY_BYTES
 
 _TYPES = {ir.DataType.FLOAT: 0, ir.DataType.FLOAT16: 2, ir.DataType.BFLOAT16: 14}
 _PLAIN, _TRANSPOSED = 0, 1

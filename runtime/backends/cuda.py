@@ -14,11 +14,11 @@ import numpy as np
 from runtime.backends.base import Device, Fetch, Runner, Span
 from runtime.errors import BackendError
 from runtime.graph import expr
-from runtime.ops.product import LIBRARY_BYTES, STAGING_BYTES
+from runtime.ops.matmul import LIBRARY_BYTES, STAGING_BYTES
 from runtime.ops.routing import Target
-from runtime.plan.codegen import Launch
-from runtime.plan.kernel import Gemm
-from runtime.plan.scalar import Buffer
+from runtime.plan.codegen.launch import Launch
+from runtime.plan.ir.kernel import Gemm
+from runtime.plan.ir.scalar import Buffer
 
 try:
     import cupy
@@ -73,7 +73,7 @@ class CudaDevice(Device):
         )
         self.cublas: Cublas | None = None
         if each := _OPERATIONS_PER_CLOCK.get(architecture):
-            self.product_rate = each * self.target.multiprocessors * self.card.attributes["ClockRate"] / 1e3
+            self.matmul_rate = each * self.target.multiprocessors * self.card.attributes["ClockRate"] / 1e3
 
     def allocate(self, size: int) -> Span:
         self.card.use()
@@ -86,7 +86,7 @@ class CudaDevice(Device):
         self.clear(span)
         return span
 
-    def allocate_mailbox(self, size: int) -> Span:
+    def allocate_readback(self, size: int) -> Span:
         """Pinned host memory, which kernels write directly."""
         return Span(cupy.cuda.PinnedMemory(size), 0, size)
 
@@ -238,12 +238,12 @@ class _Runner(Runner):
         for call, extent in zip(self._calls, extents, strict=True):
             call(extent)
 
-    def run(self, sizes: Mapping[str, int], mailbox: Span | None = None) -> Fetch:
+    def run(self, sizes: Mapping[str, int], readback: Span | None = None) -> Fetch:
         self._device.card.use()
         self._launch([int(expr.evaluate(extent, sizes)) for extent in self._extents])
-        return self._fetch(mailbox)
+        return self._fetch(readback)
 
-    def replay(self, mailbox: Span) -> Fetch:
+    def replay(self, readback: Span) -> Fetch:
         stream = self._device.stream
         self._device.card.use()
         if self._graph is None:
@@ -254,7 +254,7 @@ class _Runner(Runner):
                 graph = stream.end_capture()
             self._graph = graph
         self._graph.launch(stream)
-        return self._fetch(mailbox)
+        return self._fetch(readback)
 
     def time_launches(self, sizes: Mapping[str, int]) -> list[float]:
         device, times = self._device, []
@@ -275,13 +275,13 @@ class _Runner(Runner):
             times += [1e3 * cupy.cuda.get_elapsed_time(*pair) for pair in pairwise(marks)]
         return times
 
-    def _fetch(self, mailbox: Span | None) -> Fetch:
+    def _fetch(self, readback: Span | None) -> Fetch:
         done = cupy.cuda.Event(disable_timing=True)
         done.record(self._device.stream)
 
         def fetch() -> np.ndarray:
             done.synchronize()
-            return np.frombuffer(ctypes.string_at(_address(mailbox), mailbox.size) if mailbox else b"", np.uint8)
+            return np.frombuffer(ctypes.string_at(_address(readback), readback.size) if readback else b"", np.uint8)
 
         return fetch
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from runtime.errors import FeedError
+from runtime.io.sizes import parse_size
 from runtime.ops.routing import Target
-from runtime.sizes import parse_size
 
 _WEBGPU = Target("webgpu", multiprocessors=128, shared_bytes=16 << 10, binding_bytes=2 << 30)
 # The first of each backend stands in where no device is present.

@@ -10,8 +10,8 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from runtime.caching import recall, remember
 from runtime.errors import BackendError
+from runtime.io.cache_folder import recall, remember
 
 
 def checked(result: tuple[Any, ...]) -> Any:

@@ -17,15 +17,15 @@ import numpy as np
 import wgpu
 
 from runtime.backends.base import Device, Fetch, Runner, Span
+from runtime.backends.tuned_routes import tuned_routes
 from runtime.backends.vendors import multiprocessors
 from runtime.backends.wgpu_native import Dispatch, dispatch, microseconds_per_tick, read_after, submit, trusted_module
-from runtime.backends.winners import winners
 from runtime.errors import BackendError
 from runtime.graph import expr
 from runtime.ops.routing import Target
-from runtime.plan.codegen import Launch
-from runtime.plan.kernel import Gemm
-from runtime.plan.scalar import Buffer
+from runtime.plan.codegen.launch import Launch
+from runtime.plan.ir.kernel import Gemm
+from runtime.plan.ir.scalar import Buffer
 
 _GROUPS_PER_AXIS = 65535
 _PREFERENCE = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
@@ -114,8 +114,8 @@ class WebGpuDevice(Device):
             subgroups="subgroup" in self.gpu.features,
             binding_bytes=min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"]),
             bindings=limits["max-storage-buffers-per-shader-stage"],
-            winners=winners(self.name),
-            loop_turns=65535 if "llvmpipe" in self.name else 1 << 62,  # Mesa then leaves the loop without a word
+            tuned_routes=tuned_routes(self.name),
+            loop_iterations=65535 if "llvmpipe" in self.name else 1 << 62,  # Mesa then leaves the loop without a word
         )
         least: dict[str, Any] = {name: min(limit, getattr(target, name)) for name, limit in lowered.items()}
         target = replace(target, **least)
@@ -132,7 +132,7 @@ class WebGpuDevice(Device):
                 f"{self.name} cannot allocate {size >> 20} MiB; use a shorter context or a smaller batch"
             ) from error
 
-    def allocate_mailbox(self, size: int) -> Span:
+    def allocate_readback(self, size: int) -> Span:
         """The host reads it through copies, which take turns. At most two are in flight."""
         span, usage = self.allocate(size), wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
         self.readbacks[span.memory] = cycle([self.gpu.create_buffer(size=span.size, usage=usage) for _ in range(3)])
@@ -230,15 +230,15 @@ class _Runner(Runner):
         return self._latest[1]
 
     @_reported()
-    def run(self, sizes: Mapping[str, int], mailbox: Span | None = None) -> Fetch:
+    def run(self, sizes: Mapping[str, int], readback: Span | None = None) -> Fetch:
         dispatches, start = self._fitting(sizes), 0
         while start + _RUN_AT_ONCE < len(dispatches):
             submit(self._gpu, dispatches[start : start + _RUN_AT_ONCE])
             start += _RUN_AT_ONCE
-        return self._submit(dispatches[start:], mailbox)
+        return self._submit(dispatches[start:], readback)
 
-    def replay(self, mailbox: Span) -> Fetch:
-        return self._submit(self._full, mailbox)
+    def replay(self, readback: Span) -> Fetch:
+        return self._submit(self._full, readback)
 
     def time_launches(self, sizes: Mapping[str, int]) -> list[float]:
         gpu, times, usage = self._gpu, [], wgpu.BufferUsage.QUERY_RESOLVE | wgpu.BufferUsage.COPY_SRC
@@ -265,12 +265,12 @@ class _Runner(Runner):
         return times
 
     @_reported()
-    def _submit(self, dispatches: list[Dispatch], mailbox: Span | None) -> Fetch:
-        if mailbox is None:
+    def _submit(self, dispatches: list[Dispatch], readback: Span | None) -> Fetch:
+        if readback is None:
             submit(self._gpu, dispatches)
             return lambda: np.zeros(0, np.uint8)
-        gpu, staging = self._gpu, next(self._readbacks[mailbox.memory])
-        submission = submit(gpu, dispatches, (mailbox, staging))
+        gpu, staging = self._gpu, next(self._readbacks[readback.memory])
+        submission = submit(gpu, dispatches, (readback, staging))
 
         @_reported()
         def fetch() -> np.ndarray:

@@ -8,19 +8,19 @@ from dataclasses import replace
 from runtime.errors import TooLargeError
 from runtime.generation.plans import StepPlans, usual_chunk
 from runtime.graph.interface import Interface
+from runtime.io.sizes import shown_size
 from runtime.ops.routing import Target
-from runtime.plan.graph import Graph
-from runtime.sizes import shown_size
+from runtime.plan.ir.graph import Graph
 
 _SLOW_CHUNK = 64  # below this, a leaner route costs less time than a smaller chunk
 
 
-class Fitter:
+class BudgetPlanner:
     def __init__(self, graph: Graph, interface: Interface, target: Target, batch: int) -> None:
         self._graph, self._interface, self._target, self._batch = graph, interface, target, batch
 
-    def _plans(self, context: int, chunk: int, *, lean: bool = False) -> StepPlans:
-        target = replace(self._target, lean=lean)
+    def _plans(self, context: int, chunk: int, *, low_memory: bool = False) -> StepPlans:
+        target = replace(self._target, low_memory=low_memory)
         return StepPlans(self._graph, self._interface, target, batch=self._batch, context=context, chunk=chunk)
 
     def _chunks(self, context: int) -> Iterator[int]:
@@ -38,8 +38,8 @@ class Fitter:
                     raise
         return plans
 
-    def leanest(self, context: int) -> StepPlans:
-        plans = self._plans(context, 1, lean=True)
+    def smallest(self, context: int) -> StepPlans:
+        plans = self._plans(context, 1, low_memory=True)
         plans.complete()
         return plans
 
@@ -48,10 +48,10 @@ class Fitter:
         usual = self.usual(context)
         if usual.footprint().total <= budget:
             return usual
-        leanest = self.leanest(context)
-        if (least := leanest.footprint()).total > budget:
+        smallest = self.smallest(context)
+        if (least := smallest.footprint()).total > budget:
             longest = longest_context(
-                lambda n: self.leanest(n).footprint().total, budget, context, {context: least.total}
+                lambda n: self.smallest(n).footprint().total, budget, context, {context: least.total}
             )
             remedy = (
                 f"a context of {longest} would fit"
@@ -66,14 +66,14 @@ class Fitter:
         settings = [(chunk, False) for chunk in chunks[1:] if chunk >= _SLOW_CHUNK] + [
             (chunk, True) for chunk in chunks
         ]
-        for chunk, lean in settings:
-            plans = self._plans(context, chunk, lean=lean)
+        for chunk, low_memory in settings:
+            plans = self._plans(context, chunk, low_memory=low_memory)
             plans.step(0, min(chunk, context - 1))  # which rules out most settings at the price of one plan
             if plans.footprint().total <= budget:
                 plans.complete()
                 if plans.footprint().total <= budget:
                     return plans
-        return leanest
+        return smallest
 
 
 def longest_context(total: Callable[[int], int], budget: int, limit: int, known: dict[int, int]) -> int:

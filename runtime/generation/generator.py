@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from runtime.backends import open_device
-from runtime.backends.executable import Constants
+from runtime.backends.devices import open_device
 from runtime.errors import BackendError, FeedError, ModelError
+from runtime.execution.executable import Constants
+from runtime.execution.profiling import Profile
 from runtime.generation import settings
-from runtime.generation.budget import Fitter
+from runtime.generation.budget import BudgetPlanner
 from runtime.generation.plans import StepPlans, token_shape, usual_chunk
 from runtime.generation.request import Request
 from runtime.generation.resident import ResidentEngine
@@ -24,12 +25,11 @@ from runtime.generation.sampling import Sampling
 from runtime.generation.stepping import SteppingEngine
 from runtime.graph.interface import BATCH, Interface
 from runtime.graph.loading import load, model_path
-from runtime.options import apply_options
-from runtime.plan.graph import Graph
 from runtime.plan.integers import for_generation
-from runtime.plan.scalar import Unsupported
-from runtime.profiling import Profile
-from runtime.session import InferenceSession
+from runtime.plan.ir.graph import Graph
+from runtime.plan.ir.scalar import Unsupported
+from runtime.session.inference_session import InferenceSession
+from runtime.session.options import apply_options
 
 DEFAULT_NEW_TOKENS = 256
 _KEPT_ENGINES = 2
@@ -203,11 +203,11 @@ class Generator:
             self._engines, self._last = [] if self._budget else others[1 - _KEPT_ENGINES :], None
             try:
                 if engine is None:
-                    fitter = Fitter(self._graph, self._interface, self._constants.device.target, batch)
+                    budget_planner = BudgetPlanner(self._graph, self._interface, self._constants.device.target, batch)
                     plans = (
-                        fitter.within(self._context, self._budget)
+                        budget_planner.within(self._context, self._budget)
                         if self._budget
-                        else fitter.usual(self._context, plan)
+                        else budget_planner.usual(self._context, plan)
                     )
                     engine = ResidentEngine(plans, self._constants)
                 self._engines.append(engine)

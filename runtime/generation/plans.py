@@ -13,13 +13,13 @@ from runtime.generation.step_plan import RING_STEPS, StepKind, StepPlan, plan_st
 from runtime.graph import expr
 from runtime.graph.interface import BATCH, PAST, SEQUENCE, Interface
 from runtime.ops.routing import Target
-from runtime.plan.footprint import Footprint, in_turns, keyed
-from runtime.plan.graph import Graph
-from runtime.plan.planner import LENGTHS, Plan
-from runtime.plan.scalar import Unsupported
+from runtime.plan.footprint import Footprint, keyed, shared_arena_footprint
+from runtime.plan.ir.graph import Graph
+from runtime.plan.ir.scalar import Unsupported
+from runtime.plan.plan import LENGTHS, Plan
 
 CHUNKS = {"cuda": 2048, "webgpu": 512, "cpu": 256}  # prompt tokens that go through the model at once, over the batch
-MAILBOX_COPIES = 4  # a backend may keep copies of the ring, through which the host reads it
+READBACK_COPIES = 4  # a backend may keep copies of the ring, through which the host reads it
 _MOST_VARIANTS = 24  # of one kind of step: each serves the lengths at which the graph's shape arithmetic goes one way
 
 
@@ -110,5 +110,5 @@ class StepPlans:
         """Of the steps that are planned so far."""
         externals = self.externals()
         state = sum(size for key, size in externals.items() if is_state(key))
-        other = sum(externals.values()) - state + (MAILBOX_COPIES - 1) * externals["ring"]
-        return in_turns(self.plans, state=state, other=other)
+        other = sum(externals.values()) - state + (READBACK_COPIES - 1) * externals["ring"]
+        return shared_arena_footprint(self.plans, state=state, other=other)

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from runtime.backends.base import Fetch, Span
-from runtime.backends.executable import Constants, Executable, Scratch
+from runtime.execution.executable import Constants, Executable, Scratch
+from runtime.execution.profiling import Profile, timed
+from runtime.execution.run_stats import RunStats
 from runtime.generation.plans import StepPlans, is_state
 from runtime.generation.request import Request
 from runtime.generation.step_plan import RING_STEPS, StepPlan
 from runtime.graph import expr
 from runtime.graph.interface import PAST, SEQUENCE
-from runtime.profiling import Profile, timed
-from runtime.workspace import Tally
 
 
 class ResidentEngine:
@@ -34,7 +34,7 @@ class ResidentEngine:
             self._constants.load(plans)
             for key, size in self.plans.externals().items():
                 if key not in self._spans:
-                    self._spans[key] = device.allocate_mailbox(size) if key == "ring" else device.allocate(size)
+                    self._spans[key] = device.allocate_readback(size) if key == "ring" else device.allocate(size)
             if self._scratch is None or not all(map(self._scratch.holds, plans)):
                 self._loaded, self._scratch = {}, None  # freed before the larger one is made
                 self._scratch = Scratch(device, plans)
@@ -104,7 +104,7 @@ class ResidentEngine:
     def report(self) -> dict[str, Any]:
         """Before any step, it tells of the decode step, and allocates nothing."""
         plan = (self._last or self.plans.step(self.plans.context // 2, 1)).plan
-        return Tally(len(plan.launches), [], plan.choices).report(self._device) | {
+        return RunStats(len(plan.launches), [], plan.choices).report(self._device) | {
             "device_bytes": self._constants.size + self.size,
             "memory": self.plans.footprint().as_dict(),
             "prefill_chunk": self.plans.chunk,

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from runtime.errors import ModelError
-from runtime.folders import companion
-from runtime.text_files import decoded
+from runtime.io.folders import companion
+from runtime.io.text_files import decoded
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -14,13 +14,13 @@ from runtime.graph.facts import Index
 from runtime.graph.interface import PAST, SEQUENCE, TOTAL, Interface, Port, lengths, port_shape
 from runtime.graph.walk import operands
 from runtime.ops.routing import Target
-from runtime.plan import scalar
-from runtime.plan.codegen import STORABLE
-from runtime.plan.graph import Graph
-from runtime.plan.kernel import Array, Function, Kernel, reader
-from runtime.plan.planner import Plan, Planner
-from runtime.plan.scalar import Buffer, Scalar, Unsupported
-from runtime.plan.tensor import Cache, Tensor, from_buffer
+from runtime.plan.ir import scalar
+from runtime.plan.ir.graph import Graph
+from runtime.plan.ir.kernel import Array, Function, Kernel, reader
+from runtime.plan.ir.scalar import STORABLE, Buffer, Scalar, Unsupported
+from runtime.plan.ir.tensor import StateBuffer, Tensor, from_buffer
+from runtime.plan.plan import Plan
+from runtime.plan.planner import Planner
 
 RING_STEPS = 4  # the host reads a token while at most one more step is queued
 _INT32, _FLOAT = ir.DataType.INT32, ir.DataType.FLOAT
@@ -85,7 +85,7 @@ class _StepPlanner:
             capacity = port_shape(port, self._capacities)
             buffer = self._external(("state", value.name, port.grows), dtype, expr.product(capacity))
             tensor = from_buffer(buffer, shape, dtype, capacity)
-            tensor.cache = Cache(buffer, capacity, self._outputs[port.output])
+            tensor.cache = StateBuffer(buffer, capacity, self._outputs[port.output])
             return tensor
         if port.role == "tokens":
             return from_buffer(
@@ -139,7 +139,7 @@ class _StepPlanner:
         self._sample(buffer, last.shape[-1])
         return StepPlan(planner.finish([], [buffer]), buffer)
 
-    def _carry(self, states: list[tuple[Cache, Port]]) -> None:
+    def _carry(self, states: list[tuple[StateBuffer, Port]]) -> None:
         """Copy back the state that was not updated in place, once nothing reads the old state any more."""
         following = self._sizes | {PAST: self._sizes[TOTAL]}
         copies = []
@@ -177,7 +177,7 @@ class _StepPlanner:
             kernel = Kernel(
                 "portable/sample_cut.wgsl", "top-k and top-p", batch, threads, {"logit": logit, **read}, arrays, sizes
             )
-            kernel.options, kernel.loop_turns = {"bits": bits}, (2 * bits + 2) * (vocabulary // threads + 12)
+            kernel.options, kernel.loop_iterations = {"bits": bits}, (2 * bits + 2) * (vocabulary // threads + 12)
             program.steps.append(kernel)
         functions = {
             "logit": logit,

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from runtime.generation.request import Request
 from runtime.generation.sampling import choose
 from runtime.graph.interface import Interface, step_feeds
-from runtime.session import InferenceSession
+from runtime.session.inference_session import InferenceSession
 
 
 class SteppingEngine:

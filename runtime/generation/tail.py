@@ -5,9 +5,9 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from runtime.graph.facts import MICROSOFT, op_name
+from runtime.graph.op_table import elementwise_row
 from runtime.graph.walk import operands
-from runtime.ops.table import elementwise_row
-from runtime.plan.graph import Graph
+from runtime.plan.ir.graph import Graph
 
 _NORMS = (
     "LayerNormalization",

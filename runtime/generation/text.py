@@ -14,9 +14,9 @@ import jinja2.sandbox
 import tokenizers
 
 from runtime.errors import ModelError
-from runtime.folders import companion
 from runtime.generation.settings import read_json
-from runtime.text_files import decoded
+from runtime.io.folders import companion
+from runtime.io.text_files import decoded
 
 _LONGEST = 10_000_000
 _TRAINING_TAG = re.compile(r"{%(-?)\s*(?:end)?generation\s*(-?)%}")  # which marks the assistant's turns

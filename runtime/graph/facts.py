@@ -121,3 +121,8 @@ class Op:
         if not axes:
             return [] if self.attr("noop_with_empty_axes", 0) else list(range(len(self.shape())))
         return sorted({self.axis(axis) for axis in axes})
+
+
+Rules = Mapping[str, Callable[[Op], list[Fact]]]  # shape rules, by `op_name`
+# The ops that the compiler writes. Their shape rules are part of their contracts, in `runtime/ops`.
+FUSED_OP_TYPES = ("DynamicSparseAttention", "GatedDeltaNet", "GroupQueryAttention")

@@ -12,7 +12,7 @@ from runtime.graph import expr
 from runtime.graph.dims import Dims
 from runtime.graph.expr import Dim
 from runtime.graph.facts import Unknown
-from runtime.ops.table import ELEMENTWISE
+from runtime.graph.op_table import ELEMENTWISE
 
 
 def widened(array: np.ndarray) -> np.ndarray:

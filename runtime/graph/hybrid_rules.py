@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from runtime.graph.dims import Mismatch
 from runtime.graph.facts import MICROSOFT, Fact, Op, Unknown
-from runtime.ops import gdn
 
 _EXTENDED_CONV = {"ndim": 1, "state_window": 0, "channels_last": 0, "state_update_capacity": 0, "state_length": 0}
 _EXTENDED_CONV |= {"state_channels_last": -1, "input_channel_offset": 0, "input_channels": 0}
@@ -74,7 +73,6 @@ RULES: dict[str, Callable[[Op], list[Fact]]] = {
     "Conv": _conv,
     "LinearAttention": _linear_attention,
     f"{MICROSOFT}.CausalConvWithState": _causal_conv,
-    f"{MICROSOFT}.GatedDeltaNet": gdn.output_facts,
     f"{MICROSOFT}.GatedRMSNorm": _gated_norm,
     f"{MICROSOFT}.LinearAttention": _linear_attention,
     f"{MICROSOFT}.LinearAttentionGate": _gate,

@@ -16,7 +16,7 @@ from runtime.graph import expr
 from runtime.graph.bodies import BODY_RULES
 from runtime.graph.dims import UNRESOLVED, Dims, Mismatch, is_resolved
 from runtime.graph.expr import Dim
-from runtime.graph.facts import FOLD_LIMIT, Fact, Facts, Op, Unknown, tidy
+from runtime.graph.facts import FOLD_LIMIT, Fact, Facts, Op, Rules, Unknown, tidy
 from runtime.graph.rules import apply_rule
 
 _ROUNDS = 6
@@ -60,6 +60,7 @@ class Analysis:
     model: ir.Model
     facts: Facts
     dims: Dims
+    rules: Rules
 
     def op(self, node: ir.Node) -> Op:
         return Op(node, self.facts, self.dims, self.model.opset_imports.get("", 0))
@@ -69,7 +70,7 @@ class Analysis:
         op = self.op(node)
         with blaming(op, ModelError):
             try:
-                found = apply_rule(op)
+                found = apply_rule(op, self.rules)
             except Unknown:
                 found = self._from_bodies(op) or self._guess(op)
         self.facts.update(zip(node.outputs, map(self._resolved, found), strict=False))
@@ -113,7 +114,7 @@ class Analysis:
         own = initializer_facts(body)
         dims = copy(self.dims)
         dims.relations = dict(dims.relations)
-        inner = Analysis(self.model, self.facts | own | dict(zip(body.inputs, inputs, strict=True)), dims)
+        inner = Analysis(self.model, self.facts | own | dict(zip(body.inputs, inputs, strict=True)), dims, self.rules)
         for node in body:
             inner.add(node)
         return inner.facts
@@ -166,7 +167,7 @@ def _infer_with_onnx(
     }
 
 
-def analyse(model: ir.Model) -> Analysis:
+def infer_shapes(model: ir.Model, rules: Rules) -> Analysis:
     """Infer everything, again after each round that finds input dimensions to be related."""
     graph, dims = model.graph, Dims()
     constants = initializer_facts(graph)
@@ -176,7 +177,7 @@ def analyse(model: ir.Model) -> Analysis:
     filled = {dim for v in inputs for dim in named[v][: 1 if _is_float(v) and v is not inputs[0] else None]}
     for _ in range(_ROUNDS):
         related = len(dims.relations)
-        analysis = Analysis(model, dict(constants), dims)
+        analysis = Analysis(model, dict(constants), dims, rules)
         for value in inputs:
             shape = tuple(d if isinstance(d, int) else dims.symbol(d, int(d in filled)) for d in named[value])
             analysis.facts[value] = Fact(value.dtype, None if value.shape is None else shape)

@@ -13,11 +13,11 @@ from google.protobuf.message import DecodeError
 from onnx_ir.passes import common
 
 from runtime.errors import ModelError
-from runtime.folders import model_file
 from runtime.graph import validation
-from runtime.graph.facts import MICROSOFT
+from runtime.graph.facts import FUSED_OP_TYPES, MICROSOFT
 from runtime.graph.rules import RULES
 from runtime.graph.weight_data import LFS_POINTER, attach_weights, stand_in_for_absent, weights
+from runtime.io.folders import model_file
 
 ORIGINAL_OPS = "original_ops"  # in `model.meta`: the op counts of the file, before anything was inlined or lifted
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model
@@ -86,8 +86,9 @@ def _parse(source: Any, label: str) -> onnx.ModelProto:
 
 def _prepare(model: ir.Model) -> None:
     # Like onnxruntime, prefer a known op to a local function of the same name.
-    for key in [key for key in model.functions if key[0] == MICROSOFT and f"{key[0]}.{key[1]}" in RULES]:
-        del model.functions[key]
+    for domain, name, overload in list(model.functions):
+        if domain == MICROSOFT and (name in FUSED_OP_TYPES or f"{domain}.{name}" in RULES):
+            del model.functions[domain, name, overload]
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     model.ir_version = max(model.ir_version, 10)  # the first with metadata on nodes

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
 
@@ -13,11 +12,10 @@ import onnx_ir as ir
 from runtime.graph import expr, hybrid_rules
 from runtime.graph.dims import Mismatch
 from runtime.graph.expr import Shape
-from runtime.graph.facts import FOLD_LIMIT, MICROSOFT, Fact, Op, Unknown, op_name, tidy
+from runtime.graph.facts import FOLD_LIMIT, MICROSOFT, Fact, Op, Rules, Unknown, op_name, tidy
 from runtime.graph.folding import fold, nonzero, widened
+from runtime.graph.op_table import ELEMENTWISE, REDUCTIONS, elementwise_row
 from runtime.graph.views import RESHAPES, VIEWS, View, with_axis
-from runtime.ops import dsa, gqa
-from runtime.ops.table import ELEMENTWISE, REDUCTIONS, elementwise_row
 
 INT64 = ir.DataType.INT64
 
@@ -251,7 +249,7 @@ def _attention(op: Op) -> list[Fact]:
     return [Fact(op.dtype(), s) for s in (output, with_axis(key, 2, total), with_axis(value, 2, total), scores)]
 
 
-RULES: dict[str, Callable[[Op], list[Fact]]] = {
+RULES: Rules = {
     "ArgMax": partial(_reduce, dtype=INT64),
     "ArgMin": partial(_reduce, dtype=INT64),
     "Attention": _attention,
@@ -271,9 +269,7 @@ RULES: dict[str, Callable[[Op], list[Fact]]] = {
     "Shape": _shape,
     "Size": lambda op: _fact(INT64, (), np.array(expr.product(op.shape()), dtype=object)),
     "TopK": _top_k,
-    f"{MICROSOFT}.DynamicSparseAttention": dsa.output_facts,
     f"{MICROSOFT}.GatherBlockQuantized": _gather_quantized,
-    f"{MICROSOFT}.GroupQueryAttention": gqa.output_facts,
     f"{MICROSOFT}.MatMulNBits": _matmul_nbits,
     f"{MICROSOFT}.MultiHeadAttention": _attention,
     f"{MICROSOFT}.SkipLayerNormalization": _skip_norm,
@@ -288,13 +284,13 @@ RULES: dict[str, Callable[[Op], list[Fact]]] = {
 }
 
 
-def apply_rule(op: Op) -> list[Fact]:
+def apply_rule(op: Op, rules: Rules) -> list[Fact]:
     """Raises `Unknown` if there is no rule, or if it needs what only a run can tell."""
     name = op_name(op.node)
     if name in VIEWS and (views := VIEWS[name](op)) is not None:
         return [_view_fact(op, view) for view in views]
-    if name in RULES:
-        return RULES[name](op)
+    if name in rules:
+        return rules[name](op)
     if row := elementwise_row(name, op.attr):
         return _elementwise(op, row)
     raise Unknown

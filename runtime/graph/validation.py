@@ -11,8 +11,8 @@ import onnx_ir as ir
 from runtime.errors import ModelError
 from runtime.graph.walk import subgraphs
 
-MOST_NODES = 1_000_000  # once local functions are inlined
-MOST_DEPTH = 30  # of subgraphs and calls of local functions, together
+MAX_NODES = 1_000_000  # once local functions are inlined
+MAX_DEPTH = 30  # of subgraphs and calls of local functions, together
 
 
 def check_size(model: ir.Model, label: str) -> None:
@@ -20,8 +20,8 @@ def check_size(model: ir.Model, label: str) -> None:
     sizes: dict[tuple[int, int], int] = {}
 
     def size(graph: Sequence[ir.Node], depth: int) -> int:
-        if depth > MOST_DEPTH:
-            raise ModelError(f"{label} nests subgraphs or functions more than {MOST_DEPTH} deep, or one calls itself")
+        if depth > MAX_DEPTH:
+            raise ModelError(f"{label} nests subgraphs or functions more than {MAX_DEPTH} deep, or one calls itself")
         if (key := (id(graph), depth)) not in sizes:
             called = [
                 model.functions[node.op_identifier()] for node in graph if node.op_identifier() in model.functions
@@ -30,8 +30,8 @@ def check_size(model: ir.Model, label: str) -> None:
             sizes[key] = len(graph) + sum(size(each, depth + 1) for each in inner)
         return sizes[key]
 
-    if (count := size(model.graph, 0)) > MOST_NODES:
-        raise ModelError(f"{label} has {count:,} nodes with its functions inlined; the limit is {MOST_NODES:,}")
+    if (count := size(model.graph, 0)) > MAX_NODES:
+        raise ModelError(f"{label} has {count:,} nodes with its functions inlined; the limit is {MAX_NODES:,}")
 
 
 @cache

@@ -10,7 +10,7 @@ from runtime.errors import FeedError
 from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.graph.facts import Op
-from runtime.ops import dsa, gdn, gqa, product
+from runtime.ops import dsa, gdn, gqa, matmul
 from runtime.ops.dsa import routes as dsa_routes
 from runtime.ops.gdn import routes as gdn_routes
 from runtime.ops.gqa import routes as gqa_routes
@@ -64,11 +64,11 @@ class Contract:
 
     def _reachable(self, geometry: Any, backend: str, pinned: str | None, longest: int) -> list[str]:
         """The choice changes only where a route's conditions begin or end."""
-        edges = {1, *(r.least_rows for r in self.routes), *((r.most_rows or 0) + 1 for r in self.routes)}
+        edges = {1, *(r.min_rows for r in self.routes), *((r.max_rows or 0) + 1 for r in self.routes)}
         taken = {
-            decide(self.routes, geometry, replace(target, lean=lean), rows=rows, pinned=pinned)[0]
+            decide(self.routes, geometry, replace(target, low_memory=low_memory), rows=rows, pinned=pinned)[0]
             for target in _DEVICES[backend]
-            for lean in (False, True)
+            for low_memory in (False, True)
             for rows in edges
             if rows <= longest
         }
@@ -76,7 +76,7 @@ class Contract:
 
     def _sized(self, route: Route[Any], geometry: Any, target: Target, limits: dict[str, int]) -> dict[str, Any]:
         sizes: dict[str, Dim] = {name: expr.symbol(name, 1) for name in limits}
-        regions = self.recipe(route, geometry, **sizes | ({"sequence": 1} if route.most_rows == 1 else {}))
+        regions = self.recipe(route, geometry, **sizes | ({"sequence": 1} if route.max_rows == 1 else {}))
         listed = [
             {"name": r.name, "bytes": str(r.size(target)), "stage": r.stage, "lifetime": r.lifetime} for r in regions
         ]
@@ -89,13 +89,13 @@ class Contract:
 def _of_attention(op: Op, context: int) -> dict[str, int]:
     fixed = [size for slot in (gqa.Slot.PAST_KEY,) if op.has(slot) and isinstance(size := op.shape(slot)[2], int)]
     keys = max([context, *fixed])
-    return {"keys": keys, "splits": gqa_routes.most_splits(gqa.geometry_of(op), keys)}
+    return {"keys": keys, "splits": gqa_routes.max_splits(gqa.geometry_of(op), keys)}
 
 
 def _of_selection(op: Op, context: int) -> dict[str, int]:
     selected = op.shape(dsa.Slot.INDICES)[1]
     most = expr.interval(selected, {symbol.name: context for symbol in expr.symbols(selected)})[1]
-    return {"selected": most, "splits": dsa_routes.most_splits(dsa.geometry_of(op), most)}
+    return {"selected": most, "splits": dsa_routes.max_splits(dsa.geometry_of(op), most)}
 
 
 CONTRACTS = {
@@ -117,9 +117,9 @@ def checked_pins(routes: Mapping[str, str] | None, backend: str | None = None) -
     """Pins by op type. Each names a route of its op, on `backend` if that is given."""
     if not isinstance(routes, Mapping | None):
         raise FeedError(f"routes maps ops to routes, such as {{'gqa': 'generic'}}, not {routes!r}")
-    pins = {op_named(name, FUSED_OPS | {"matmul": product.OP_TYPE}): route for name, route in (routes or {}).items()}
+    pins = {op_named(name, FUSED_OPS | {"matmul": matmul.OP_TYPE}): route for name, route in (routes or {}).items()}
     for op_type, route in pins.items():
-        own = CONTRACTS[op_type].routes if op_type in CONTRACTS else product.ROUTES
+        own = CONTRACTS[op_type].routes if op_type in CONTRACTS else matmul.ROUTES
         names = dict.fromkeys(each.name for each in own if backend in (None, each.backend))
         if route not in names:
             where = f" on {backend}" if backend else ""

@@ -14,7 +14,7 @@ from runtime.graph.expr import Dim
 ROUTE_KEY, RECIPE_KEY = "fusewright.route", "fusewright.recipe"
 METADATA_VERSION = 1
 ALIGNMENT = 256
-MOST_ELEMENTS = 2**31 - 1  # that a kernel can index
+MAX_ELEMENTS = 2**31 - 1  # that a kernel can index
 
 Geometry = TypeVar("Geometry")
 
@@ -31,11 +31,11 @@ class Target:
     int64: bool = True  # whether integers have 64 bits, or else 32
     binding_bytes: int = 1 << 62
     bindings: int = 64
-    loop_turns: int = 1 << 62  # of all loops of one invocation together
+    loop_iterations: int = 1 << 62  # of all loops of one invocation together
     subgroups: bool = True  # whether neighbouring invocations can swap values
     pins: Mapping[str, str] = field(default_factory=dict)  # routes by op type, which override those of the model
-    winners: Mapping[str, str] = field(default_factory=dict)  # measured routes, by a geometry's `key`
-    lean: bool = False  # whether to pass over the routes that buy speed with memory
+    tuned_routes: Mapping[str, str] = field(default_factory=dict)  # measured routes, by a geometry's `key`
+    low_memory: bool = False  # whether to pass over the routes that buy speed with memory
 
     def pieces(self, size: int) -> int:
         """The bindings that a buffer of `size` bytes takes."""
@@ -77,7 +77,7 @@ def recipe_bytes(regions: Sequence[Region], target: Target, limits: Mapping[str,
     sizes = {region.name: expr.interval(aligned(region.size(target)), limits)[1] for region in regions}
     assert len(sizes) == len(regions) and sum(region.zeroed for region in regions) < 2, "regions would overlap"
     for region in regions:
-        if (count := expr.interval(region.count, limits)[1]) > MOST_ELEMENTS:
+        if (count := expr.interval(region.count, limits)[1]) > MAX_ELEMENTS:
             raise OverflowError(f"region {region.name} would have {count} elements, more than a kernel can index")
     return sizes
 
@@ -86,23 +86,23 @@ def recipe_bytes(regions: Sequence[Region], target: Target, limits: Mapping[str,
 class Route(Generic[Geometry]):
     """One way to run an op. `obstacle` names the first static condition that fails, if any does.
 
-    A call has rows: new tokens for each request, or those of a product. A route cannot take more than `most_rows`, and
-    is not worth taking for fewer than `least_rows`. A `hungry` one needs much more memory than those after it.
+    A call has rows: new tokens for each request, or those of a product. A route cannot take more than `max_rows`, and
+    is not worth taking for fewer than `min_rows`. A `needs_much_memory` one needs much more memory than those after it.
     `drawback` names any other reason to prefer a later route.
     """
 
     name: str
     backend: str
     obstacle: Callable[[Geometry, Target], str | None] = lambda _geometry, _target: None
-    most_rows: int | None = None
-    least_rows: int = 1
-    hungry: bool = False
+    max_rows: int | None = None
+    min_rows: int = 1
+    needs_much_memory: bool = False
     drawback: Callable[[Geometry, Target], str | None] = lambda _geometry, _target: None
 
     @property
     def when(self) -> str:
-        bounds = [f"rows >= {self.least_rows}"] * (self.least_rows > 1)
-        return " and ".join(bounds + [f"rows <= {self.most_rows}"] * (self.most_rows is not None)) or "always"
+        bounds = [f"rows >= {self.min_rows}"] * (self.min_rows > 1)
+        return " and ".join(bounds + [f"rows <= {self.max_rows}"] * (self.max_rows is not None)) or "always"
 
 
 def sort_routes(
@@ -120,19 +120,21 @@ def decide(
 ) -> tuple[Route[Geometry] | None, dict[str, str]]:
     """The route for calls of up to `rows` rows, and why each other route is not taken."""
     candidates, reasons = sort_routes(routes, geometry, target)
-    reasons |= {r.name: f"needs rows <= {r.most_rows}" for r in candidates if r.most_rows and rows > r.most_rows}
+    reasons |= {r.name: f"needs rows <= {r.max_rows}" for r in candidates if r.max_rows and rows > r.max_rows}
     possible = [route for route in candidates if route.name not in reasons]
     if chosen := next((route for route in possible if route.name == pinned), None):
         return chosen, reasons | {r.name: f"{pinned} is pinned" for r in possible if r is not chosen}
-    winner = target.winners.get(getattr(geometry, "key", ""))
-    if chosen := next((r for r in possible if r.name == winner and not (r.hungry and target.lean)), None):
+    winner = target.tuned_routes.get(getattr(geometry, "key", ""))
+    if chosen := next(
+        (r for r in possible if r.name == winner and not (r.needs_much_memory and target.low_memory)), None
+    ):
         return chosen, reasons | {r.name: f"{winner} was measured to be faster" for r in possible if r is not chosen}
     for route in possible:
         if chosen:
             reasons[route.name] = f"{chosen.name} is faster"
-        elif route is not possible[-1] and rows < route.least_rows:
-            reasons[route.name] = f"pays only for rows >= {route.least_rows}"
-        elif route is not possible[-1] and route.hungry and target.lean:
+        elif route is not possible[-1] and rows < route.min_rows:
+            reasons[route.name] = f"pays only for rows >= {route.min_rows}"
+        elif route is not possible[-1] and route.needs_much_memory and target.low_memory:
             reasons[route.name] = "does not fit the memory budget"
         elif route is not possible[-1] and (drawback := route.drawback(geometry, target)):
             reasons[route.name] = drawback

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import pairwise
 
-from runtime.plan.scalar import Buffer
+from runtime.plan.ir.scalar import Buffer
 
 
 def assign(

@@ -11,7 +11,7 @@ from runtime.graph import expr
 from runtime.graph.dims import UNRESOLVED, Dims
 from runtime.graph.facts import Fact, Facts
 from runtime.graph.inference import Analysis, initializer_facts
-from runtime.plan.graph import Graph
+from runtime.plan.ir.graph import Graph
 
 COUNTER = "#"  # starts the name of a symbol that counts iterations
 
@@ -23,7 +23,9 @@ def counter_fact(value: ir.Value, shape: tuple[int, ...] = ()) -> Fact:
 
 def infer(outer: Graph, body: ir.Graph, given: Mapping[ir.Value, Fact]) -> Analysis:
     """The facts inside `body`, from those of its inputs and of the scopes around it."""
-    analysis = Analysis(outer.model, {**outer.analysis.facts, **initializer_facts(body), **given}, Dims())
+    analysis = Analysis(
+        outer.model, {**outer.analysis.facts, **initializer_facts(body), **given}, Dims(), outer.analysis.rules
+    )
     for node in body:
         analysis.add(node)
     return analysis

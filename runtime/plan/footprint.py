@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 
-from runtime.ops.product import LIBRARY_BYTES
-from runtime.plan.planner import Plan
-from runtime.plan.scalar import Buffer
+from runtime.ops.matmul import LIBRARY_BYTES
+from runtime.plan.ir.scalar import Buffer
+from runtime.plan.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def largest_recipe(plans: Iterable[Plan], lifetime: str) -> int:
     return max((sum(size for size, own in c.regions.values() if own == lifetime) for c in choices), default=0)
 
 
-def in_turns(plans: Sequence[Plan], *, state: int = 0, other: int = 0) -> Footprint:
+def shared_arena_footprint(plans: Sequence[Plan], *, state: int = 0, other: int = 0) -> Footprint:
     """Of plans that take turns in one arena. `state` and `other` are the bytes of their external buffers."""
     arena = max(plan.arena_bytes for plan in plans)
     transient = min(largest_recipe(plans, "transient"), arena)

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from runtime.graph.bodies import BODY_RULES
 from runtime.graph.interface import Interface
 from runtime.ops.routing import Target
-from runtime.plan.graph import Graph
+from runtime.plan.ir.graph import Graph
 
 _LENGTH = 2.0**24  # stands for a size, an index or a token id
 _INDICES = ("ArgMax", "ArgMin", "NonZero", "Shape", "Size", "TopK")

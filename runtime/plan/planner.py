@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
-from functools import cached_property
 
 import onnx_ir as ir
 
@@ -14,47 +12,28 @@ from runtime.graph.bodies import BODY_RULES
 from runtime.graph.dims import GuardedDims
 from runtime.graph.facts import Fact, Facts, Index, Op, Unknown, op_name
 from runtime.graph.inference import blaming
+from runtime.graph.op_table import elementwise_row
 from runtime.graph.rules import apply_rule
 from runtime.graph.views import VIEWS
-from runtime.ops.routing import ALIGNMENT, MOST_ELEMENTS, Target
-from runtime.ops.table import elementwise_row
-from runtime.plan import arena, lower_elementwise, lower_hybrid, lower_indexing, scalar
-from runtime.plan.codegen import STORABLE, Launch, generate
-from runtime.plan.fusion import fuse, live_steps, merge_maps
-from runtime.plan.graph import Graph
-from runtime.plan.heads import fuse_heads
-from runtime.plan.held_norms import hold_norms
-from runtime.plan.kernel import Gemm, Kernel
-from runtime.plan.lowerings import LOWERINGS
-from runtime.plan.product import Product, kernels_of
-from runtime.plan.scalar import Buffer, Scalar, Unsupported
-from runtime.plan.site import Site
-from runtime.plan.tensor import Choice, Program, RangeCheck, Tensor
-from runtime.plan.vectorise import widened
-
-LENGTHS = "lengths"  # the key of the buffer that holds the symbols' values
-
-
-@dataclass(frozen=True)
-class Plan:
-    """Serves every run whose symbols are within `limits` and pass `dims.allows`."""
-
-    launches: list[Launch | Gemm]
-    limits: Mapping[str, int]
-    dims: GuardedDims
-    sizes: dict[Buffer, int]
-    offsets: dict[Buffer, int]
-    arena_bytes: int
-    checks: list[RangeCheck]
-    choices: dict[str, Choice]
-
-    @cached_property
-    def zeroed_bytes(self) -> int:
-        return max((size for buffer, size in self.sizes.items() if buffer.kind == "zeroed"), default=0)
-
-    @cached_property
-    def uses_library(self) -> bool:
-        return any(isinstance(launch, Gemm) for launch in self.launches)
+from runtime.ops.routing import ALIGNMENT, MAX_ELEMENTS, Target
+from runtime.plan import arena
+from runtime.plan.codegen.launch import Launch
+from runtime.plan.codegen.source import generate
+from runtime.plan.fuse.fusion import fuse, live_steps, merge_maps
+from runtime.plan.fuse.heads import fuse_heads
+from runtime.plan.fuse.register_norms import hold_norms
+from runtime.plan.fuse.vectorize import widened
+from runtime.plan.ir import scalar
+from runtime.plan.ir.graph import Graph
+from runtime.plan.ir.kernel import Gemm, Kernel
+from runtime.plan.ir.program import Program
+from runtime.plan.ir.scalar import STORABLE, Buffer, Scalar, Unsupported
+from runtime.plan.ir.tensor import Tensor
+from runtime.plan.lower import elementwise, hybrid, indexing
+from runtime.plan.lower.context import LoweringContext
+from runtime.plan.lower.matmul.kernels import MatmulStep, kernels_of
+from runtime.plan.lower.registry import LOWERINGS
+from runtime.plan.plan import LENGTHS, Plan
 
 
 class Planner:
@@ -96,8 +75,8 @@ class Planner:
         name = op_name(node)
         try:
             with blaming(op, FeedError):
-                site = Site(self, op, apply_rule(op))
-                tensors = [] if all(fact.contents is not None for fact in site.results) else self._lower(site, name)
+                ctx = LoweringContext(self, op, apply_rule(op, self.graph.analysis.rules))
+                tensors = [] if all(fact.contents is not None for fact in ctx.results) else self._lower(ctx, name)
         except Unknown:
             ruled = name in LOWERINGS or name in VIEWS
             reason = (
@@ -108,28 +87,28 @@ class Planner:
                 else "it has no kernel"
             )
             raise Unsupported(reason) from None
-        self.facts.update(zip(node.outputs, site.results, strict=False))
+        self.facts.update(zip(node.outputs, ctx.results, strict=False))
         for value, tensor in zip(node.outputs, tensors, strict=False):
             if tensor is not None:
                 tensor.label = node.op_type
                 self.bind(value, tensor, self.facts[value])
 
-    def _lower(self, site: Site, name: str) -> list[Tensor | None]:
-        if site.dtype not in STORABLE:
-            raise Unsupported(f"no kernel takes {site.dtype.numpy().name}")
-        if site.results[0].view is not None:
-            return [self._view(site.input(0), fact) for fact in site.results]
-        if 0 in site.shape and name not in lower_hybrid.TAKE_NO_TOKENS:
-            if any(site.is_used(slot) and 0 not in (fact.shape or ()) for slot, fact in enumerate(site.results)):
+    def _lower(self, ctx: LoweringContext, name: str) -> list[Tensor | None]:
+        if ctx.dtype not in STORABLE:
+            raise Unsupported(f"no kernel takes {ctx.dtype.numpy().name}")
+        if ctx.results[0].view is not None:
+            return [self._view(ctx.input(0), fact) for fact in ctx.results]
+        if 0 in ctx.shape and name not in hybrid.TAKE_NO_TOKENS:
+            if any(ctx.is_used(slot) and 0 not in (fact.shape or ()) for slot, fact in enumerate(ctx.results)):
                 raise Unsupported("no kernel carries state past an empty input")
-            zero = scalar.constant(0, scalar.kind_of(site.dtype))
-            return [Tensor(f.shape or (), f.dtype or site.dtype, lambda _: zero) for f in site.results]
-        if site.dtype in scalar.BYTES and name not in lower_indexing.LOWERINGS:
-            raise Unsupported(f"no kernel computes in {site.dtype.numpy().name}")
+            zero = scalar.constant(0, scalar.kind_of(ctx.dtype))
+            return [Tensor(f.shape or (), f.dtype or ctx.dtype, lambda _: zero) for f in ctx.results]
+        if ctx.dtype in scalar.BYTES and name not in indexing.LOWERINGS:
+            raise Unsupported(f"no kernel computes in {ctx.dtype.numpy().name}")
         if name in LOWERINGS:
-            result = LOWERINGS[name](site)
-        elif row := elementwise_row(name, site.op.attr):
-            result = lower_elementwise.lower_row(site, row)
+            result = LOWERINGS[name](ctx)
+        elif row := elementwise_row(name, ctx.op.attr):
+            result = elementwise.lower_row(ctx, row)
         else:
             raise Unsupported("it has no kernel")
         return result if isinstance(result, list) else [result]
@@ -147,10 +126,10 @@ class Planner:
         steps = fuse_heads(fuse(live_steps(program.steps, outputs), outputs, target), outputs, program)
         steps = hold_norms(merge_maps(steps, target), target)
         for kernel in (
-            k for step in steps for k in (kernels_of(step, program) if isinstance(step, Product) else [step])
+            k for step in steps for k in (kernels_of(step, program) if isinstance(step, MatmulStep) else [step])
         ):
             assert isinstance(kernel, Kernel | Gemm)
-            if isinstance(kernel, Kernel) and program.bound(kernel.loop_turns) > target.loop_turns:
+            if isinstance(kernel, Kernel) and program.bound(kernel.loop_iterations) > target.loop_iterations:
                 raise Unsupported(f"{kernel.label} would loop for longer than this adapter allows")
             kernels.append(widened(kernel, program) if isinstance(kernel, Kernel) else kernel)
         launches = [
@@ -174,6 +153,6 @@ class Planner:
 
     def _size(self, buffer: Buffer) -> int:
         size = self.program.bound(buffer.size)
-        if self.program.bound(buffer.count) > MOST_ELEMENTS:
+        if self.program.bound(buffer.count) > MAX_ELEMENTS:
             raise TooLargeError(f"a tensor of {size >> 20} MiB is more than a kernel can index; use a shorter input")
         return max(-(-size // ALIGNMENT), 1) * ALIGNMENT

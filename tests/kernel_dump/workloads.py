@@ -14,15 +14,16 @@ import compiler
 import runtime
 from benchmarks import int4
 from models import shapes
-from runtime.arrays import sample_feeds
 from runtime.backends.described import DEVICES
 from runtime.graph.loading import load
 from runtime.ops.dsa import Slot as SparseSlot
-from tests import head_cases, op_cases, support
-from tests.kernel_cases import ATTENTION, NORMS, PRODUCTS
-from tests.recurrence_cases import RECURRENCES
-from tests.schema_cases import WITH_ONNXRUNTIME, WITH_REFERENCE
-from tests.sparse_cases import SELECTIONS
+from runtime.session.sample_feeds import sample_feeds
+from tests import support
+from tests.cases import head_cases, op_cases
+from tests.cases.kernel_cases import ATTENTION, MATMULS, NORMS
+from tests.cases.recurrence_cases import RECURRENCES
+from tests.cases.schema_cases import WITH_ONNXRUNTIME, WITH_REFERENCE
+from tests.cases.sparse_cases import SELECTIONS
 
 ALL_DEVICES = tuple(DEVICES)
 UNLIKE_DEVICES = ("h100", "a100", "t4", "webgpu", "webgpu-baseline")  # the other cards plan as the A100 does
@@ -81,7 +82,7 @@ def _kernel_cases():
         "gqa-schema": [*WITH_ONNXRUNTIME, *WITH_REFERENCE],
         "dsa": SELECTIONS,
         "gdn": RECURRENCES,
-        "matmul": PRODUCTS,
+        "matmul": MATMULS,
         "norm": NORMS,
     }
     for group, cases in groups.items():

@@ -6,7 +6,7 @@ import re
 import warnings
 
 from runtime.backends.described import DEVICES
-from runtime.plan.codegen import Launch
+from runtime.plan.codegen.launch import Launch
 from tests.kernel_dump.workloads import workloads
 from tests.null_device import null_device
 

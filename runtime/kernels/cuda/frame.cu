@@ -10,7 +10,7 @@ typedef float f32;
 typedef float4 vec4f;
 typedef int i32;
 typedef unsigned u32;
-typedef long long whole;
+typedef long long integer;
 typedef signed char i8;
 typedef unsigned char u8;
 template <class T> using atomic = T;
@@ -111,13 +111,13 @@ DEVICE f32 over_block(f32 value) {
 
 template <class T> DEVICE T select(T otherwise, T chosen, bool condition) { return condition ? chosen : otherwise; }
 template <class T> DEVICE T floor_div(T a, T b) { T q = a / b; return q - T(q * b != a && (a < 0) != (b < 0)); }
-DEVICE whole floor_mod(whole a, whole b) { return a - b * floor_div(a, b); }
+DEVICE integer floor_mod(integer a, integer b) { return a - b * floor_div(a, b); }
 DEVICE bool is_nan(f32 x) { return isnan(x); }
 DEVICE bool is_infinite(f32 x) { return isinf(x); }
 DEVICE f32 round_even(f32 x) { return rintf(x); }
 DEVICE f32 round_to_f16(f32 x) { return f32(f16(x)); }
 DEVICE f32 round_to_bf16(f32 x) { return f32(bf16(x)); }
-DEVICE whole round_to_i32(whole x) { return i32(x); }
+DEVICE integer round_to_i32(integer x) { return i32(x); }
 DEVICE f32 sigmoid(f32 x) { return __fdividef(1.0f, 1.0f + expf(-x)); }  // whose lack of a branch lets later loads start
 DEVICE f32 softplus(f32 x) { return fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x))); }
 DEVICE f32 hyperbolic(f32 x) { return tanhf(x); }

@@ -3,7 +3,7 @@
 // but a thread has only IN_FLIGHT loads on their way: more would queue ahead of the loads which that kernel waits for.
   using T = {{ weight_type }};
   using Gain = {{ weight_type if epsilon is none else gain_type }};
-  constexpr int LANES = {{ lanes }}, LOADS = {{ loads }}, EACH = {{ each }}, PARTS = {{ parts | length }}, ROWS = {{ most_rows }};
+  constexpr int LANES = {{ lanes }}, LOADS = {{ loads }}, EACH = {{ each }}, PARTS = {{ parts | length }}, ROWS = {{ max_rows }};
   constexpr int COLUMNS = {{ columns }}, WIDE = 16 / sizeof(T), CHUNKS = {{ k }} / WIDE, IN_FLIGHT = {{ in_flight }};
   constexpr bool NORM = {{ "false" if epsilon is none else "true" }};
   constexpr int SHIFTS[PARTS] = { {{ parts | join(", ") }} };

@@ -49,7 +49,7 @@
   u32 key_tile = query_tile + 2 * HEADS * PITCH, value_tile = key_tile + 128 * PITCH;
   f32* const scores = (f32*)(tiles + 2 * (HEADS + 128) * PITCH);
 
-  auto copy = [&](u32 to, whole from) {
+  auto copy = [&](u32 to, integer from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from ? (const void*)from : (const void*){{ "partials" if checks else "prepared" }}), "r"(from ? 16 : 0) : "memory");
   };
   int rows[4], next_rows[4] = {};  // eight threads copy a row
@@ -98,7 +98,7 @@
   for (int i = 0; i < GROUP * D; i += 128)
     if (i + thread < GROUP * D) ((T*)tiles)[(i + thread) / D * PITCH + (i + thread) % D] = T(channels[i / 128]);
 {% else %}
-    copy(query_tile + 2 * (head * PITCH + channel), head < heads && channel < D ? whole(prepared + (b * {{ g.heads }} + first_head + head) * D + channel) : 0);
+    copy(query_tile + 2 * (head * PITCH + channel), head < heads && channel < D ? integer(prepared + (b * {{ g.heads }} + first_head + head) * D + channel) : 0);
   }
 {% endif %}
 

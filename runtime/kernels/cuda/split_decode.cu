@@ -69,7 +69,7 @@
   if (thread < D) {
     const T new_key = T(key_of({{ "summed(0)" if "key" in sums else "" }})), new_value = T(value_of());
     newest[0][thread] = new_key, newest[1][thread] = new_value;
-{% if not g.borrows %}
+{% if not g.shares_kv %}
     if (split == 0 && head_tile == 0 && stored < length) key_rows[stored * D + thread] = new_key, value_rows[stored * D + thread] = new_value;
 {% endif %}
   }

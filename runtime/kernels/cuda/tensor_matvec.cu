@@ -5,7 +5,7 @@
 {% from "cuda/tensor_cores.cu" import tensor_cores %}
   using T = {{ x_type }};
   constexpr int K = {{ k }}, BITS = {{ bits }}, EACH = 128 / BITS, CHUNKS = K / EACH, LOADS = {{ loads }}, WARPS = {{ threads // 32 }};
-  constexpr int PARTS = {{ parts | length }}, COLUMNS = {{ columns }}, OCTETS = {{ (most_rows + 7) // 8 }}, SHIFTS[PARTS] = { {{ parts | join(", ") }} };
+  constexpr int PARTS = {{ parts | length }}, COLUMNS = {{ columns }}, OCTETS = {{ (max_rows + 7) // 8 }}, SHIFTS[PARTS] = { {{ parts | join(", ") }} };
 {{ tensor_cores(x_type) }}
   int own[2];
 #pragma unroll

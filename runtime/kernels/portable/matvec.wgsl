@@ -10,7 +10,7 @@
 {% for c in range(owned) %}
   let column{{ c }} = min(first + {{ c // parts | length }}, {{ columns - 1 }}) + {{ parts[c % parts | length] }};
 {% endfor %}
-{% for m in range(most_rows) %}
+{% for m in range(max_rows) %}
   {% for slot in range(slots) %}var sum{{ m }}_{{ slot }} = 0.0f; {% endfor %}
 
 {% endfor %}
@@ -33,7 +33,7 @@
 {% for c in range(owned) if bits %}
       let w0_{{ c }} = vec4f({% for j in range(4 * run, 4 * run + 4) %}f32((u32(words{{ c }}.{{ "xyzw"[j * bits // 32] }}) >> {{ j * bits % 32 }}u) & {{ 2 ** bits - 1 }}u) - zero{{ c }}{{ "" if loop.last else ", " }}{% endfor %});
 {% endfor %}
-{% for m in range(most_rows) %}
+{% for m in range(max_rows) %}
       let x{{ m }} = {{ quad("x", "min(%d, M - 1) * %d + %s" % (m, k // 4, index), cuda) if step > 1 else "x(min(%d, M - 1), at%d)" % (m, u) }};
       let y{{ m }} = x{{ m }}{{ " * " ~ quad("gain", index, cuda) if epsilon is not none else "" }};
 {% for c in range(owned) %}
@@ -46,7 +46,7 @@
     }
 {% endfor %}{% endfor %}
   }
-{% for m in range(most_rows) %}
+{% for m in range(max_rows) %}
 {% for slot in range(slots) %}
 {% for distance in (1, 2) if shuffles %}
   sum{{ m }}_{{ slot }} += subgroupShuffleXor(sum{{ m }}_{{ slot }}, {{ distance }}u);

@@ -2,7 +2,7 @@
 {% if "f16" in bindings | map(attribute=1) %}
 enable f16;
 {% endif %}
-alias whole = {{ "i64" if int64 else "i32" }};
+alias integer = {{ "i64" if int64 else "i32" }};
 
 {% for name, type, width, writable in bindings %}
 @group(0) @binding({{ loop.index0 }}) var<storage, {{ "read_write" if writable else "read" }}> {{ name }}: array<{{ type if width == 1 else "vec%d<%s>" % (width, type) }}>;
@@ -15,15 +15,15 @@ var<private> length{{ slot }}: i32;
 {% endfor %}
 
 // wgpu fails to narrow a constant of 64 bits, so it must not see one.
-fn literal(x: whole) -> whole { return x; }
+fn literal(x: integer) -> integer { return x; }
 fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }
 fn to_bits(x: f32) -> u32 { return bitcast<u32>(x); }
 fn is_nan(x: f32) -> bool { return (to_bits(x) & 0x7fffffffu) > 0x7f800000u; }
 fn is_infinite(x: f32) -> bool { return (to_bits(x) & 0x7fffffffu) == 0x7f800000u; }
 fn floor_div(a: i32, b: i32) -> i32 { let q = a / b; return q - i32(q * b != a && (a < 0) != (b < 0)); }
-fn floor_mod(a: whole, b: whole) -> whole { let r = a - b * (a / b); return select(r, r + b, r != 0 && min(r ^ b, 0) != 0); }
+fn floor_mod(a: integer, b: integer) -> integer { let r = a - b * (a / b); return select(r, r + b, r != 0 && min(r ^ b, 0) != 0); }
 fn round_even(x: f32) -> f32 { return round(x); }
-fn round_to_i32(x: whole) -> whole { return whole(i32(x)); }
+fn round_to_i32(x: integer) -> integer { return integer(i32(x)); }
 fn round_mantissa(x: f32, dropped: u32) -> f32 {
   let bits = to_bits(x);
   return select(from_bits((bits + (1u << (dropped - 1u)) - 1u + ((bits >> dropped) & 1u)) >> dropped << dropped), x, is_nan(x));

@@ -54,10 +54,10 @@ def _fits_workgroup(geometry: Geometry, _target: Target) -> str | None:
 
 
 ROUTES: tuple[Route[Geometry], ...] = (
-    Route("split_decode", "cuda", most_rows=1, obstacle=_tensor_cores),
+    Route("split_decode", "cuda", max_rows=1, obstacle=_tensor_cores),
     Route("grouped_prefill", "cuda", obstacle=_tensor_cores),
     Route("generic", "cuda", obstacle=_fits_workgroup),
-    Route("split_decode", "webgpu", most_rows=1, obstacle=_fits_workgroup),
+    Route("split_decode", "webgpu", max_rows=1, obstacle=_fits_workgroup),
     Route("grouped_prefill", "webgpu", obstacle=_fits_workgroup),
 )
 
@@ -73,7 +73,7 @@ def teams(route: Route[Geometry], geometry: Geometry) -> int:
     return geometry.kv_heads * -(-geometry.group // heads_at_once(route, geometry))
 
 
-def most_splits(geometry: Geometry, selected: int) -> int:
+def max_splits(geometry: Geometry, selected: int) -> int:
     return max(1, min(MAX_SPLITS, -(-(selected + geometry.window) // TILE)))
 
 
@@ -84,7 +84,7 @@ def split_count(route: Route[Geometry], geometry: Geometry, target: Target, *, t
     # A single token is over sooner with a block on each multiprocessor, which leaves half as much to merge.
     blocks = target.multiprocessors * (1 if on_tensor_cores(route) and tokens == 1 else 2)
     wanted = blocks // (max(tokens, 1) * teams(route, geometry))
-    return max(1, min(wanted, most_splits(geometry, selected)))
+    return max(1, min(wanted, max_splits(geometry, selected)))
 
 
 def recipe(

@@ -53,8 +53,8 @@ def _hopper(geometry: Geometry, target: Target) -> str | None:
 
 
 ROUTES: tuple[Route[Geometry], ...] = (
-    Route("hopper_chunked", "cuda", _hopper, least_rows=17, hungry=True),
-    Route("chunked", "cuda", _chunked, least_rows=17, hungry=True),
+    Route("hopper_chunked", "cuda", _hopper, min_rows=17, needs_much_memory=True),
+    Route("chunked", "cuda", _chunked, min_rows=17, needs_much_memory=True),
     Route("recurrent", "cuda", obstacle=_in_registers),
     Route("recurrent", "webgpu", obstacle=_in_registers),
 )

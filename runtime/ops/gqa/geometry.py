@@ -40,7 +40,7 @@ class Geometry:
     cache_bits: int = 0
     normalises: bool = False  # queries and new keys, before they are rotated
     evicts: bool = False  # the cache holds only the latest tokens
-    borrows: bool = False  # there are no new keys: the past already holds those of the queries' tokens
+    shares_kv: bool = False  # there are no new keys: the past already holds those of the queries' tokens
     scores: int = 0  # an output of the scores before (1) or after (2) the softmax
 
     @property
@@ -48,7 +48,7 @@ class Geometry:
         """A combination that the schema does not define."""
         return (
             "qk_output or borrowed keys with sliding_window_cache"
-            if self.evicts and (self.scores or self.borrows)
+            if self.evicts and (self.scores or self.shares_kv)
             else None
         )
 
@@ -107,7 +107,7 @@ def geometry_of(op: Op) -> Geometry:
         cache_bits=bits,
         normalises=op.has(Slot.Q_NORM),
         evicts=bool(op.attr("sliding_window_cache", 0)),
-        borrows=op.has(Slot.KEY) and op.shape(Slot.KEY)[1] == 0 and op.shape()[1] != 0,
+        shares_kv=op.has(Slot.KEY) and op.shape(Slot.KEY)[1] == 0 and op.shape()[1] != 0,
         scores=op.attr("qk_output", 0) if len(op.node.outputs) > 3 else 0,
     )
 
@@ -117,9 +117,9 @@ def output_facts(op: Op) -> list[Fact]:
     output = Fact(g.dtype, (batch, sequence, g.heads * g.head_size))
     past = op.shape(Slot.PAST_KEY)[2] if op.has(Slot.PAST_KEY) else 0
     known = op.fact(Slot.TOTAL).contents is not None
-    total = op.values(Slot.TOTAL)[0] if known else past if g.borrows else past + sequence
+    total = op.values(Slot.TOTAL)[0] if known else past if g.shares_kv else past + sequence
     for slots, shape in (
-        ((Slot.KEY, Slot.VALUE), (batch, 0 if g.borrows else sequence, g.kv_heads * g.head_size)),
+        ((Slot.KEY, Slot.VALUE), (batch, 0 if g.shares_kv else sequence, g.kv_heads * g.head_size)),
         ((Slot.PAST_KEY, Slot.PAST_VALUE), (batch, g.kv_heads, past, g.row_size)),
         ((Slot.Q_NORM, Slot.K_NORM), (g.head_size,)),
     ):

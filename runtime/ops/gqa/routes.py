@@ -92,12 +92,12 @@ def _cuda_decode(geometry: Geometry, target: Target) -> str | None:
 
 
 ROUTES: tuple[Route[Geometry], ...] = (
-    Route("split_decode", "cuda", _cuda_decode, most_rows=1),
-    Route("generic_decode", "cuda", _fits_workgroup, most_rows=1),
+    Route("split_decode", "cuda", _cuda_decode, max_rows=1),
+    Route("generic_decode", "cuda", _fits_workgroup, max_rows=1),
     Route("hopper_prefill", "cuda", _hopper),
     Route("flash_prefill", "cuda", _flash),
     Route("generic", "cuda"),
-    Route("split_decode", "webgpu", _fits_workgroup, most_rows=1),
+    Route("split_decode", "webgpu", _fits_workgroup, max_rows=1),
     Route("tiled_prefill", "webgpu"),
 )
 
@@ -107,7 +107,7 @@ def is_one_launch(route: Route[Geometry]) -> bool:
     return (route.backend, route.name) == ("cuda", "split_decode")
 
 
-def most_splits(geometry: Geometry, keys: int, tile: int = _LEAST_TILE) -> int:
+def max_splits(geometry: Geometry, keys: int, tile: int = _LEAST_TILE) -> int:
     """The count that is taken also depends on the batch and the device, and not monotonically. It is never more."""
     return max(1, min(MAX_SPLITS, -(-min(keys, geometry.window or keys) // tile)))
 
@@ -119,9 +119,7 @@ def split_count(route: Route[Geometry], geometry: Geometry, target: Target, *, b
     alone = is_one_launch(route) and decodes_on_tensor_cores(geometry, target) and geometry.head_size > 64
     return max(
         1,
-        min(
-            (1 if alone else 2) * target.multiprocessors // blocks, most_splits(geometry, keys, max(tile, _LEAST_TILE))
-        ),
+        min((1 if alone else 2) * target.multiprocessors // blocks, max_splits(geometry, keys, max(tile, _LEAST_TILE))),
     )
 
 
@@ -145,6 +143,6 @@ def recipe(
         regions.append(Region("tickets", ir.DataType.INT32, teams, lifetime="persistent", zeroed=True))
     else:
         regions.append(Region("query", g.dtype, tokens * g.heads * g.head_size, "preparation"))
-    if route.most_rows == 1:  # sums, then the greatest score and the total weight
+    if route.max_rows == 1:  # sums, then the greatest score and the total weight
         regions.append(Region("partials", _FLOAT, batch * g.heads * splits * (g.head_size + 2)))
     return regions + [Region("scores", _FLOAT, tokens * g.heads * keys)] * bool(g.scores)

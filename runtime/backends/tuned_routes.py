@@ -1,0 +1,16 @@
+"""The routes that `runtime tune` found fastest on each adapter, by the key of a product's geometry."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+
+from runtime.io.cache_folder import recall, remember
+
+
+def tuned_routes(adapter: str) -> dict[str, str]:
+    return dict(json.loads(recall("routes", adapter) or "{}"))
+
+
+def remember_tuned_routes(adapter: str, found: Mapping[str, str]) -> None:
+    remember("routes", adapter, json.dumps(tuned_routes(adapter) | dict(found)).encode())

@@ -1,0 +1,1 @@
+"""A plan on a device: its memory, constants, replay and profiles."""

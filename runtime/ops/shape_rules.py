@@ -1,0 +1,21 @@
+"""Shape inference with the rules of the fused ops, besides those of ONNX's own."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from runtime.graph.facts import MICROSOFT, Rules
+from runtime.graph.inference import Analysis, infer_shapes
+from runtime.graph.rules import RULES
+from runtime.ops import dsa, gdn, gqa
+
+SHAPE_RULES: Rules = {
+    **RULES,
+    f"{MICROSOFT}.{dsa.OP_TYPE}": dsa.output_facts,
+    f"{MICROSOFT}.{gdn.OP_TYPE}": gdn.output_facts,
+    f"{MICROSOFT}.{gqa.OP_TYPE}": gqa.output_facts,
+}
+
+
+def analyse(model: ir.Model) -> Analysis:
+    return infer_shapes(model, SHAPE_RULES)

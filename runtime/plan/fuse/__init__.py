@@ -1,0 +1,1 @@
+"""Passes that turn a list of kernels into fewer or wider ones."""

@@ -1,0 +1,1 @@
+"""What the planner works on: scalar expressions, lazy tensors, and kernels before they are source text."""

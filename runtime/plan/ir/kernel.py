@@ -1,0 +1,185 @@
+"""A kernel before it is source text: a template, and the generated functions through which it reads and writes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from runtime.graph import expr
+from runtime.graph.expr import Dim
+from runtime.plan.ir import scalar
+from runtime.plan.ir.scalar import Buffer, Scalar
+
+MAP_THREADS = 256
+
+
+@dataclass(frozen=True)
+class Store:
+    buffer: Buffer
+    offset: Dim
+    value: Scalar
+    condition: Scalar | None = None
+
+    def scalars(self) -> list[Scalar]:
+        return [self.value, scalar.dim(self.offset), *([self.condition] if self.condition else [])]
+
+    def rebuilt(self, change: scalar.Substitution) -> Store:
+        condition = self.condition and change.scalar(self.condition)
+        return Store(self.buffer, change.dim(self.offset), change.scalar(self.value), condition)
+
+
+@dataclass(frozen=True)
+class Function:
+    """Takes `indices`, which the caller keeps in range, then `arguments`. Returns `result` or performs `stores`."""
+
+    indices: tuple[str, ...]
+    arguments: tuple[Scalar, ...] = ()
+    result: Scalar | None = None
+    stores: tuple[Store, ...] = ()
+    wide: bool = False  # an integer result keeps the backend's full width, instead of the 32 bits of an index
+    vectors: bool = False  # its stores come in runs of neighbouring elements, which may be loaded and stored together
+
+    def scalars(self) -> list[Scalar]:
+        return ([] if self.result is None else [self.result]) + [x for store in self.stores for x in store.scalars()]
+
+    @property
+    def plain_store(self) -> Store | None:
+        return self.stores[0] if len(self.stores) == 1 and self.stores[0].condition is None else None
+
+
+def calling(
+    scalars: Iterable[Scalar],
+    indices: Mapping[str, Dim],
+    *arguments: Scalar,
+    on_load: Callable[[Buffer, Dim], Scalar | None] = lambda *_: None,
+) -> scalar.Substitution:
+    """Gives a function's indices, by name, and its arguments."""
+    offsets = (offset for value in scalar.walk(*scalars) for offset in scalar.offsets_of(value))
+    mapping = {
+        each: indices[each.name] for each in expr.symbols(*offsets) if each.end is not None and each.name in indices
+    }
+    return scalar.Substitution(mapping, on_load, {scalar.argument(f"a{n}"): x for n, x in enumerate(arguments)})
+
+
+def reader(extents: Mapping[str, Dim], element: Callable[..., Scalar], *, wide: bool = False) -> Function:
+    indices = (expr.index(name, size) for name, size in extents.items())
+    return Function(tuple(extents), result=element(*indices), wide=wide)
+
+
+def writer(extents: Mapping[str, Dim], stores: Callable[..., Iterable[Store]], kinds: str = "f") -> Function:
+    """`stores` is given the indices, then one value for each letter of `kinds`."""
+    arguments = tuple(scalar.argument(f"a{slot}", kind) for slot, kind in enumerate(kinds))
+    indices = (expr.index(name, size) for name, size in extents.items())
+    return Function(tuple(extents), arguments, stores=tuple(stores(*indices, *arguments)))
+
+
+@dataclass(frozen=True)
+class Array:
+    """A buffer that a template addresses itself. In WGSL its elements are vectors of `width`."""
+
+    buffer: Buffer
+    written: bool = False
+    width: int = 1
+    tile: tuple[int, int] | None = None  # for the copy engine: the length of its rows, and how many make a tile
+
+
+@dataclass(eq=False)
+class Kernel:
+    """`groups` workgroups of `threads`. `sizes` become integers in the source, and `options` go to the template."""
+
+    template: str
+    label: str
+    groups: Dim
+    threads: int
+    functions: dict[str, Function] = field(default_factory=dict)
+    arrays: dict[str, Array] = field(default_factory=dict)
+    sizes: dict[str, Dim] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+    shared_bytes: int = 0
+    loop_iterations: Dim = 0  # an upper bound for one invocation, where it can be large
+    plain_norm: PlainNorm | None = None
+    moved: Dim | None = None  # the bytes that it must read and write, where `work` would count them wrongly
+    elements: Dim | None = None  # of a map
+    operations: Dim = 0  # of its matrix products
+    is_sum: bool = False  # of floats, along rows
+    by_head: dict[str, int] = field(default_factory=dict)  # functions that may take over a norm, with the head's size
+    takes_map: bool = False  # whether `put` is called once for each result, so that it may take over a map
+    takes_norm: int = 0  # the size of the heads that it owns whole, so that `put` may take over their norm
+    paired: bool = False  # whether its CUDA blocks run in clusters of two
+    in_two_calls: tuple[str, ...] = ()  # CUDA functions that load when given their indices, and then take arguments
+
+    @property
+    def is_map(self) -> bool:
+        return self.template == "portable/map.wgsl"
+
+    @property
+    def is_norm(self) -> bool:
+        return self.template == "portable/norm.wgsl"
+
+    @property
+    def work(self) -> tuple[Dim, Dim]:
+        """Bytes and operations. Of a table that data indexes, only as much counts as the kernel has elements."""
+        values = scalar.walk(*(value for function in self.functions.values() for value in function.scalars()))
+        tables = {v.data[0] for v in values if v.op == "load" and any(s.payload for s in expr.symbols(v.data[1]))}
+        elements = self.elements or self.sizes.get("ROWS", 1) * self.sizes.get("WIDTH", self.groups)
+        moved: Dim = 0
+        for buffer in self.reads() | self.writes():
+            count = expr.minimum(buffer.count, elements) if self.elements or buffer in tables else buffer.count
+            moved += count * (buffer.dtype.bitwidth // 8)
+        return moved if self.moved is None else self.moved, self.operations
+
+    def reads(self) -> set[Buffer]:
+        loaded = scalar.buffers_of(*(value for function in self.functions.values() for value in function.scalars()))
+        return loaded | {array.buffer for array in self.arrays.values()}
+
+    def writes(self) -> set[Buffer]:
+        stored = {store.buffer for function in self.functions.values() for store in function.stores}
+        return stored | {array.buffer for array in self.arrays.values() if array.written}
+
+
+@dataclass(frozen=True)
+class PlainNorm:
+    """An RMS norm of whole rows of a buffer, which a matrix-vector kernel can apply as it reads them."""
+
+    source: Buffer
+    gain: Buffer
+    epsilon: float
+    width: int
+
+
+def map_kernel(label: str, count: Dim, stores: Callable[[Dim], Iterable[Store]]) -> Kernel:
+    """One invocation for each of `count` elements."""
+    functions = {"element": writer({"i": count}, stores, kinds="")}
+    return Kernel(
+        "portable/map.wgsl",
+        label,
+        expr.ceil_div(count, MAP_THREADS),
+        MAP_THREADS,
+        functions,
+        sizes={"COUNT": count},
+        elements=count,
+    )
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """`out[m, n] = x[m, k] @ weight[n, k].T` by the vendor's library."""
+
+    label: str
+    x: Buffer
+    weight: Buffer
+    out: Buffer
+    m: Dim
+    n: int
+    k: int
+
+    @property
+    def work(self) -> tuple[Dim, Dim]:
+        return self.x.size + self.weight.size + self.out.size, 2 * self.m * self.n * self.k
+
+    def reads(self) -> set[Buffer]:
+        return {self.x, self.weight}
+
+    def writes(self) -> set[Buffer]:
+        return {self.out}

@@ -1,0 +1,231 @@
+"""The steps planned so far, and the rules for when a lazy tensor goes to memory."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+import onnx_ir as ir
+
+from runtime.graph import expr
+from runtime.graph.dims import GuardedDims
+from runtime.graph.expr import Dim, Shape
+from runtime.graph.facts import FOLD_LIMIT, Index
+from runtime.ops.routing import Target
+from runtime.plan.ir import scalar
+from runtime.plan.ir.kernel import Kernel, Store, map_kernel
+from runtime.plan.ir.scalar import Buffer, Scalar, kind_of
+from runtime.plan.ir.tensor import Tensor, from_buffer, pick
+
+_MAX_COST, _MAX_LEAVES = 96, 6
+
+
+class Step(Protocol):
+    def reads(self) -> set[Buffer]: ...
+    def writes(self) -> set[Buffer]: ...
+
+
+@dataclass(frozen=True)
+class RangeCheck:
+    """Indices that must lie in `[-extent, extent)`: all of a fed buffer, or up to a symbolic greatest."""
+
+    indices: Buffer | Dim
+    extent: Dim
+    node: str
+    offsets: bool = False  # they must also rise from 0 to the greatest index
+
+
+@dataclass
+class RouteChoice:
+    """A node's route, why each other one is not taken, and the bytes and the lifetime of each region of its recipe."""
+
+    route: str
+    ruled_out: dict[str, str]
+    regions: dict[str, tuple[int, str]] = field(default_factory=dict)
+    geometry: object = None
+
+
+@dataclass
+class Program:
+    """The steps planned so far, and the rules for when a tensor goes to memory."""
+
+    target: Target
+    dims: GuardedDims
+    limits: Mapping[str, int]
+    steps: list[Step] = field(default_factory=list)
+    checks: list[RangeCheck] = field(default_factory=list)
+    choices: dict[str, RouteChoice] = field(default_factory=dict)
+    updated: set[Buffer] = field(default_factory=set)  # state that a kernel has already overwritten with its successor
+    _constants: dict[object, Buffer] = field(default_factory=dict)
+
+    def bound(self, dim: Dim) -> int:
+        return expr.interval(dim, self.limits)[1]
+
+    def can_bind(self, kernel: Kernel) -> bool:
+        """Whether the adapter has bindings for a kernel's buffers, and one more for the lengths."""
+        return (
+            sum(self.target.pieces(self.bound(b.size)) for b in kernel.reads() | kernel.writes()) < self.target.bindings
+        )
+
+    def scratch(self, dtype: ir.DataType, count: Dim) -> Buffer:
+        return Buffer(self.target.storage(dtype), count)
+
+    def result(self, shape: Shape, dtype: ir.DataType) -> tuple[Tensor, Buffer]:
+        buffer = self.scratch(dtype, expr.product(shape))
+        return from_buffer(buffer, shape, dtype), buffer
+
+    def constant_buffer(self, parts: Sequence[np.ndarray], dtype: ir.DataType) -> Buffer:
+        """Weights are told apart by where they lie, so a tied embedding is uploaded once."""
+        stored = self.target.storage(dtype)
+        if dtype == ir.DataType.INT64 != stored and any(np.abs(part).max(initial=0) >= 2**31 for part in parts):
+            raise scalar.Unsupported("a constant does not fit in this adapter's 32-bit integers")
+        places = tuple(
+            (part.dtype.name, part.tobytes())
+            if part.size <= FOLD_LIMIT
+            else (part.ctypes.data, part.shape, part.strides)
+            for part in parts
+        )
+        buffer = Buffer(stored, sum(part.size for part in parts), "constant", (stored, places), tuple(parts))
+        return self._constants.setdefault(buffer.key, buffer)
+
+    def row_blocks(self, array: np.ndarray, dtype: ir.DataType) -> list[np.ndarray]:
+        """`array` cut along its first axis into pieces that each fit one binding."""
+        row_bytes = array[:1].size * self.target.storage(dtype).bitwidth // 8
+        rows = max(self.target.binding_bytes // max(row_bytes, 1), 1)
+        return [array[start : start + rows] for start in range(0, max(len(array), 1), rows)]
+
+    def constant(self, array: np.ndarray, dtype: ir.DataType) -> Tensor:
+        kind, flat = kind_of(dtype), array.reshape(-1) if array.size <= FOLD_LIMIT else None
+
+        def literal(item: Dim) -> Scalar:
+            return (
+                scalar.convert(scalar.dim(item), kind) if isinstance(item, expr.Expr) else scalar.constant(item, kind)
+            )
+
+        def at(index: Index) -> Scalar:
+            if flat is not None and (flat.size == 0 or (flat == flat[0]).all()):
+                return literal(flat[0] if flat.size else 0)
+            offset = expr.ravel(index, array.shape)
+            if array.dtype == object:
+                return pick(offset, [(1, lambda _, item=item: literal(item)) for item in array.flat])  # type: ignore[misc]
+            if isinstance(offset, int):
+                return scalar.constant(array[np.unravel_index(offset, array.shape)], kind)
+            blocks = [self.constant_buffer([block], dtype) for block in self.row_blocks(array, dtype)]
+            return pick(offset, [(b.count, lambda i, b=b: scalar.load(b, i, kind)) for b in blocks])  # type: ignore[misc]
+
+        return Tensor(array.shape, dtype, at, array=None if array.dtype == object else array)
+
+    def lazy(
+        self,
+        shape: Shape,
+        dtype: ir.DataType,
+        at: Callable[[Index], Scalar],
+        sources: Iterable[Tensor],
+        *,
+        computes: bool,
+    ) -> Tensor:
+        """A tensor defined by `at`. Its sources go to memory first if the expression would grow too large."""
+        tensor = Tensor(shape, dtype, at, tuple(sources), computes)
+        for source in sorted(tensor.sources, key=_cost, reverse=True):
+            leaves = {
+                each for each in _cone(tensor) if not each.sources and (each.array is None or each.array.size > 1)
+            }
+            if _cost(tensor) <= _MAX_COST and len(leaves) <= _MAX_LEAVES:
+                break
+            if source.sources:
+                self.dense(source)
+        return tensor
+
+    def inline(self, tensor: Tensor, *, cheap: bool = False) -> Tensor:
+        """Prepare `tensor` to be read inside a kernel: whatever in it others also read is computed once.
+
+        With `cheap`, so is all its arithmetic, because the kernel reads each element many times.
+        """
+        order = _cone(tensor)
+        readers = Counter(source for each in order for source in each.sources)
+        shared = {each for each in order if readers[each] + (each is tensor) < each.uses or (cheap and each is tensor)}
+        for each in reversed(order):
+            if each in shared and not each.computes:
+                shared.update(each.sources)
+        for each in order:
+            if each in shared and each.computes and each.count != 0:
+                element = each.flat()
+                if element.op != "load" and scalar.buffers_of(element):
+                    self._store(each)
+        return tensor
+
+    def dense(self, tensor: Tensor) -> Buffer:
+        """A buffer that starts with the tensor in row-major order."""
+        return self.held(self.inline(tensor), exact=True) or self._store(tensor)
+
+    def held(self, tensor: Tensor, *, exact: bool = False) -> Buffer | None:
+        """The buffer that already starts with the tensor; with `exact`, only if it is of the tensor's type."""
+        if tensor.count == 0:
+            return None
+        element = tensor.flat()
+        if element.op != "load" or element.data[1] != expr.index("i", tensor.count):
+            return None
+        buffer: Buffer = element.data[0]
+        return buffer if not exact or buffer.dtype == self.target.storage(tensor.dtype) else None
+
+    def _store(self, tensor: Tensor) -> Buffer:
+        stored, buffer = self.result(tensor.shape, tensor.dtype)
+        self.copy(tensor, buffer)
+        tensor.at, tensor.sources, tensor.computes, tensor.cache, tensor.parts = stored.at, (), False, None, None
+        return buffer
+
+    def copy(self, tensor: Tensor, buffer: Buffer, layout: Shape | None = None, corner: Index = ()) -> None:
+        """Write `tensor` into a buffer of shape `layout`, by default its own, starting at `corner`."""
+
+        start = expr.ravel(corner, layout or tensor.shape) if corner else 0
+
+        def stores(i: Dim) -> list[Store]:
+            at = expr.unravel(i, tensor.shape)
+            return [Store(buffer, expr.ravel(at, layout or tensor.shape) + start, tensor.at(at))]
+
+        if tensor.count != 0:
+            self.steps.append(map_kernel(tensor.label or "copy", tensor.count, stores))
+
+    def index(self, value: Scalar, extent: Dim, node: ir.Node, *, checked: bool = True) -> Dim:
+        """An ONNX index, which counts from the end when negative. One that the host can see is checked before a run."""
+        known = scalar.as_dim(value)
+        if value.op == "load" and checked:
+            self.checks.append(RangeCheck(value.data[0], extent, node.name or ""))
+        if known is not None and expr.nonnegative(known):
+            if not expr.nonnegative(extent - 1 - known) and (greatest := _greatest(known)) is not None:
+                self.checks.append(RangeCheck(greatest, extent, node.name or ""))
+        else:
+            negative = scalar.apply("Less", value, scalar.dim(0))
+            value = scalar.apply("Where", negative, value + scalar.dim(extent), value)
+        return scalar.as_index(value, extent)
+
+
+def _greatest(index: Dim) -> Dim | None:
+    """The greatest value of a sum of index variables with positive strides."""
+    variables = {symbol: symbol.end - 1 for symbol in expr.symbols(index) if symbol.end is not None}
+    plain = all(isinstance(atom, expr.Symbol) and atom.payload is None for atom in expr.atoms(index))
+    return expr.substitute(index, variables) if plain and min(expr.terms(index).values()) >= 0 else None
+
+
+def _cone(tensor: Tensor) -> list[Tensor]:
+    """The tensors that are inlined into `tensor`, sources first."""
+    found: dict[Tensor, None] = {}
+
+    def visit(each: Tensor) -> None:
+        if each not in found:
+            for source in each.sources:
+                visit(source)
+            found[each] = None
+
+    visit(tensor)
+    return list(found)
+
+
+def _cost(tensor: Tensor) -> int:
+    costs: dict[Tensor, int] = {}
+    for each in _cone(tensor):
+        costs[each] = 1 + sum(costs[source] for source in each.sources)
+    return costs[tensor]

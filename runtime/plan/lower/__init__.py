@@ -1,0 +1,1 @@
+"""From each ONNX node to lazy tensors and kernels."""

@@ -1,0 +1,71 @@
+"""A node being lowered."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from runtime.graph.expr import Shape
+from runtime.graph.facts import Fact, Index, Op
+from runtime.plan.ir.program import Program
+from runtime.plan.ir.scalar import Scalar, Unsupported
+from runtime.plan.ir.tensor import Tensor
+
+if TYPE_CHECKING:
+    from runtime.plan.planner import Planner
+
+
+@dataclass
+class LoweringContext:
+    planner: Planner
+    op: Op
+    results: list[Fact]
+
+    @property
+    def program(self) -> Program:
+        return self.planner.program
+
+    @property
+    def node(self) -> ir.Node:
+        return self.op.node
+
+    @property
+    def shape(self) -> Shape:
+        assert self.results[0].shape is not None
+        return self.results[0].shape
+
+    @property
+    def dtype(self) -> ir.DataType:
+        assert self.results[0].dtype is not None
+        return self.results[0].dtype
+
+    def input(self, slot: int) -> Tensor:
+        self.op.fact(slot)
+        value = self.node.inputs[slot]
+        assert value is not None
+        return self.planner.tensor(value)
+
+    def optional(self, slot: int) -> Tensor | None:
+        return self.input(slot) if self.op.has(slot) else None
+
+    def inputs(self) -> list[Tensor]:
+        return [self.input(slot) for slot in range(len(self.node.inputs))]
+
+    def is_used(self, slot: int) -> bool:
+        return slot < len(self.node.outputs) and self.planner.graph.uses[self.node.outputs[slot]] > 0
+
+    def refuse_outputs(self, *slots: int) -> None:
+        if any(map(self.is_used, slots)):
+            raise Unsupported("no kernel gives its optional outputs")
+
+    def computed(self, at: Callable[[Index], Scalar], sources: Iterable[Tensor | None]) -> Tensor:
+        return self.program.lazy(self.shape, self.dtype, at, filter(None, sources), computes=True)
+
+    def moved(self, at: Callable[[Index], Scalar], sources: Iterable[Tensor | None]) -> Tensor:
+        return self.program.lazy(self.shape, self.dtype, at, filter(None, sources), computes=False)
+
+
+Lowering = Callable[[LoweringContext], Tensor | list[Tensor | None]]

@@ -1,0 +1,1 @@
+"""The lowering of DynamicSparseAttention, and of each of its routes."""

@@ -1,0 +1,1 @@
+"""The lowering of GatedDeltaNet, and of each of its routes."""

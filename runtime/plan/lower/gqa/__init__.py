@@ -1,0 +1,1 @@
+"""The lowering of GroupQueryAttention, and of each of its routes."""

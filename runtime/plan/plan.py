@@ -1,0 +1,37 @@
+"""The planner's result: launches, and the place of each buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from runtime.graph.dims import GuardedDims
+from runtime.plan.codegen.launch import Launch
+from runtime.plan.ir.kernel import Gemm
+from runtime.plan.ir.program import RangeCheck, RouteChoice
+from runtime.plan.ir.scalar import Buffer
+
+LENGTHS = "lengths"  # the key of the buffer that holds the symbols' values
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Serves every run whose symbols are within `limits` and pass `dims.allows`."""
+
+    launches: list[Launch | Gemm]
+    limits: Mapping[str, int]
+    dims: GuardedDims
+    sizes: dict[Buffer, int]
+    offsets: dict[Buffer, int]
+    arena_bytes: int
+    checks: list[RangeCheck]
+    choices: dict[str, RouteChoice]
+
+    @cached_property
+    def zeroed_bytes(self) -> int:
+        return max((size for buffer, size in self.sizes.items() if buffer.kind == "zeroed"), default=0)
+
+    @cached_property
+    def uses_library(self) -> bool:
+        return any(isinstance(launch, Gemm) for launch in self.launches)

@@ -1,0 +1,68 @@
+"""Sequence ops. A sequence is a list on the host whose tensors stay where they are."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from runtime.errors import FeedError, ModelError
+from runtime.execution.memory import on_host
+from runtime.plan.ir.graph import Graph
+from runtime.session.concatenate import join
+from runtime.session.workspace import Workspace
+
+SEQUENCE_OPS = frozenset(
+    {
+        "ConcatFromSequence",
+        "SequenceAt",
+        "SequenceConstruct",
+        "SequenceEmpty",
+        "SequenceErase",
+        "SequenceInsert",
+        "SequenceLength",
+    }
+)
+
+
+def single(node: ir.Node, role: str, array: Any) -> int:
+    """The one number in a condition, a count or a position, read back if it lies on the device."""
+    if getattr(array, "size", None) != 1:
+        found = f"shape {list(array.shape)}" if hasattr(array, "shape") else "no tensor"
+        raise FeedError(f"{node.op_type} node {node.name!r} takes one number as its {role}, and was given {found}")
+    return int(on_host(array).item())
+
+
+def _position(node: ir.Node, array: Any, length: int, end: int) -> int:
+    position = single(node, "position", array)
+    if not -length <= position < end:
+        raise FeedError(f"{node.op_type} node {node.name!r} cannot take position {position} in a sequence of {length}")
+    return position + length if position < 0 else position
+
+
+def run_sequence_op(space: Workspace, graph: Graph, node: ir.Node, inputs: list[Any]) -> Any:
+    """The node's one result. No list is changed, since other nodes may read it."""
+    if node.op_type in ("SequenceEmpty", "SequenceConstruct"):
+        return inputs
+    items, second, third = (*inputs, None, None, None)[:3]
+    if not isinstance(items, list) or not all(hasattr(item, "dtype") for item in items):
+        raise FeedError(f"{node.op_type} node {node.name!r} takes a sequence; feed one as a list of arrays")
+    length = len(items)
+    match node.op_type:
+        case "SequenceLength":
+            return np.array(length, np.int64)
+        case "SequenceAt":
+            return items[_position(node, second, length, length)]
+        case "SequenceInsert":
+            at = length if third is None else _position(node, third, length, length + 1)
+            return [*items[:at], second, *items[at:]]
+        case "SequenceErase":
+            at = _position(node, np.array(-1) if second is None else second, length, length)
+            return items[:at] + items[at + 1 :]
+    axis = node.attributes.get_int("axis")
+    if axis is None:
+        raise ModelError(f"{node.op_type} node {node.name!r} has no axis")
+    if not items:
+        raise FeedError(f"{node.op_type} node {node.name!r} cannot join an empty sequence")
+    return join(space, graph, node, items, axis, stack=bool(node.attributes.get_int("new_axis", 0)))

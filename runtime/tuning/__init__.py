@@ -1,0 +1,1 @@
+"""Measuring routes on the device at hand."""

@@ -1,0 +1,120 @@
+"""One layer that attends over selected keys, written in many ways. A `form` keeps its meaning; a `twist` changes it."""
+
+import numpy as np
+
+from tests.passes.spellings import HEADS, LOWEST, SIZE, WIDTH, Layer
+
+PICKS = 5
+
+
+class SparseLayer(Layer):
+    def __init__(self, form, spelling, twist=None):
+        self.form = form
+        super().__init__(spelling, twist)
+        if form == "attention op":
+            self.model.opset_import[0].version = 23
+
+    def project(self, x):
+        self.hidden = x
+        return super().project(x)
+
+    def indexer(self, k):
+        """Sets `scores`, `seen`, and the `picks` with their `best` scores. Padding queries pick arbitrary keys."""
+        g, width = self.g, self.keys
+        self.key = g.Range(0, g.Squeeze(self.keys), 1)
+        self.query = g.Unsqueeze(g.Range(g.Squeeze(g.Sub(self.keys, self.tokens)), g.Squeeze(self.keys), 1), [1])
+        late = g.Greater(self.query, 1500) if self.twist == "future opens late" else self.twist == "selects ahead"
+        causal = g.Or(g.LessOrEqual(self.key, self.query), late)
+        self.seen = g.And(causal, g.Unsqueeze(g.Cast("keep", to=9), [1]))
+        probe = g.MatMul(self.hidden, self.normal(WIDTH, SIZE))
+        self.scores = g.Where(self.seen, g.MatMul(probe, g.Transpose(g.Gather(k, 0, axis=1), perm=[0, 2, 1])), -np.inf)
+        ranked = self.scores
+        if self.form == "blocks":
+            padded = g.Pad(ranked, self.shape(0, 0, 0, 0, 0, g.Mod(g.Neg(self.keys), [3])), -np.inf)
+            ranked, width = g.ReduceMax(g.Reshape(padded, [0, 0, -1, 3]), [3], keepdims=0), g.Div(g.Add(width, 2), 3)
+        self.width, self.slots = width, g.Min(width, [PICKS])
+        self.best, self.picks = g.TopK(ranked, self.slots, outputs=2)
+        if self.form == "repeats" or self.twist == "gathers twice":
+            self.picks = g.Concat(self.picks, g.Slice(self.picks, [0], [2], [2]), axis=2)
+            self.best = g.Concat(self.best, g.Slice(self.best, [0], [2], [2]), axis=2)
+        if self.form == "from the end":
+            self.picks = g.Sub(self.picks, self.keys)
+
+    def scattered(self, fill, mark, picks=None, onto=None, **attributes):
+        g, picks = self.g, picks or self.picks
+        onto = onto or g.Expand(fill, self.shape(self.batch, self.tokens, self.width))
+        return g.ScatterElements(onto, picks, g.Expand(mark, g.Shape(picks)), axis=-1, **attributes)
+
+    def chosen(self):
+        g, form = self.g, self.form
+        if form == "one-hot":
+            return g.Greater(g.ReduceSum(g.OneHot(self.picks, self.keys, [0, 1]), [2], keepdims=0), 0)
+        if form == "comparison":
+            hits = g.Cast(g.Equal(g.Unsqueeze(self.picks, [2]), g.Unsqueeze(self.key, [1])), to=6)
+            return g.Cast(g.ReduceMax(hits, [-1], keepdims=0), to=9)
+        if form == "threshold":
+            return g.GreaterOrEqual(self.scores, g.ReduceMin(self.best, [-1]))
+        if form == "counts":
+            return g.Greater(self.scattered(0.0, 1.0, reduction="add"), 0.0)
+        marked = self.scattered(False, True)
+        if form == "blocks":
+            tokens = g.Reshape(g.Tile(g.Unsqueeze(marked, [3]), [1, 1, 1, 3]), [0, 0, -1])
+            return g.Slice(tokens, [0], self.keys, [2])
+        if form == "two lists":
+            return self.scattered(None, True, g.Div(self.picks, 2), marked)
+        if form == "window":
+            return g.Or(marked, g.Less(g.Sub(self.query, self.key), 6))
+        if form == "first keys":
+            return g.Or(marked, g.Less(self.key, 4))
+        if self.twist in ("far keys are hidden", "a query may see no key"):
+            near = g.And(marked, g.Less(g.Sub(self.query, self.key), 1500))
+            return g.Or(near, g.Equal(self.query, self.key)) if self.twist == "far keys are hidden" else near
+        if self.twist == "a late key is always seen":
+            return g.Or(marked, g.Equal(self.key, 1500))
+        return marked
+
+    def mask(self, scores):
+        g = self.g
+        if self.form == "additive":
+            terms = (self.scattered(-np.inf, 0.0), g.Where(self.seen, 0.0, -1e9))
+            return g.Add(g.Add(scores, g.Unsqueeze(terms[0], [1])), g.Unsqueeze(terms[1], [1]))
+        if self.twist == "index scores are added":
+            scores = g.Add(scores, g.Unsqueeze(g.Max(self.scores, -9.0), [1]))
+        self.shown = g.Unsqueeze(g.And(self.chosen(), self.seen), [1])
+        return g.Where(self.shown, scores, LOWEST)
+
+    def softmax(self, scores):
+        weights = super().softmax(scores)
+        return self.g.Where(self.shown, weights, 0.0) if self.form == "zeroed" else weights
+
+    def gathered(self, x):
+        """`[batch, kv_heads, queries, picks, size]`"""
+        g, heads = self.g, self.how.kv_heads
+        if self.form == "gather by index":
+            rows = g.Expand(g.Reshape(g.Range(0, g.Squeeze(self.batch), 1), [-1, 1, 1]), g.Shape(self.picks))
+            pairs = g.Concat(g.Unsqueeze(rows, [3]), g.Unsqueeze(self.picks, [3]), axis=3)
+            return g.Transpose(g.GatherND(g.Transpose(x, perm=[0, 2, 1, 3]), pairs), perm=[0, 3, 1, 2, 4])
+        rows = g.Expand(g.Reshape(self.picks, [0, 1, -1, 1]), [1, heads, 1, SIZE])
+        return g.Reshape(g.GatherElements(x, rows, axis=2), self.shape(self.batch, heads, self.tokens, -1, SIZE))
+
+    def attend(self, q, k, v):
+        g = self.g
+        self.indexer(k)
+        if self.form == "narrow values":
+            q, k = g.Concat(q, q, axis=3), g.Concat(k, g.Neg(g.Abs(k)), axis=3)
+            weights = g.Softmax(
+                self.mask(g.Einsum(q, g.Gather(k, np.arange(HEADS) // 2, axis=1), equation="bhsd,bhtd->bhst"))
+            )
+            mixed = g.MatMul(weights, self.repeat(v))
+        elif self.form == "attention op":
+            mixed = g.Attention(q, k, v, g.Unsqueeze(g.And(self.chosen(), self.seen), [1]))
+        elif self.form.startswith("gather"):
+            q = g.Reshape(q, self.shape(self.batch, self.how.kv_heads, -1, self.tokens, SIZE))
+            scores = g.Einsum(q, self.gathered(k), equation="bkgsd,bksmd->bkgsm")
+            hidden = g.Unsqueeze(g.Where(g.IsInf(self.best), LOWEST, 0.0), [1, 2])
+            weights = g.Softmax(g.Add(g.Mul(scores, 0.2), hidden))
+            mixed = g.Einsum(weights, self.gathered(v), equation="bkgsm,bksmd->bkgsd")
+            mixed = g.Reshape(mixed, self.shape(self.batch, HEADS, self.tokens, SIZE))
+        else:
+            return super().attend(q, k, v)
+        return g.Reshape(g.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, -1])

@@ -1,0 +1,69 @@
+"""Attention that arrives as one op: the standard `Attention` and `com.microsoft.MultiHeadAttention`."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+import compiler
+from runtime.ops.accuracy import relative_error
+from tests.support import Graph, on_onnxruntime
+
+SHAPES = {
+    "q": ("b", "s", 64),
+    "k": ("b", "s", 64),
+    "v": ("b", "s", 64),
+    "past_k": ("b", 4, "p", 16),
+    "past_v": ("b", 4, "p", 16),
+}
+SHAPES |= {"bias": ("b", 4, "s", "s"), "other": ("b", "t", 64)}
+SIZES = {"b": 2, "s": 5, "p": 3, "t": 7}
+MHA = {"domain": "com.microsoft", "num_heads": 4}
+STANDARD = {"q_num_heads": 4, "kv_num_heads": 4}
+PROJECTION_BIAS = np.linspace(-1, 1, 192, dtype=np.float32)
+CASES = {
+    "causal with a past": (
+        "fused",
+        lambda g: g.MultiHeadAttention(
+            "q", "k", "v", None, None, None, "past_k", "past_v", outputs=3, unidirectional=1, **MHA
+        ),
+    ),
+    "first step": ("fused", lambda g: g.MultiHeadAttention("q", "k", "v", outputs=3, unidirectional=1, **MHA)),
+    "encoder with biases": (
+        "fused",
+        lambda g: [g.MultiHeadAttention("q", "k", "v", PROJECTION_BIAS, None, "bias", scale=0.3, **MHA)],
+    ),
+    "encoder with padding": ("fused", lambda g: [g.MultiHeadAttention("q", "k", "v", None, "mask", **MHA)]),
+    "cross-attention": ("missed", lambda g: [g.MultiHeadAttention("q", "other", "other", **MHA)]),
+    "standard with a softcap": (
+        "fused",
+        lambda g: g.Attention("q", "k", "v", None, "past_k", "past_v", outputs=3, is_causal=1, softcap=2.0, **STANDARD),
+    ),
+    "standard with a bias": ("fused", lambda g: [g.Attention("q", "k", "v", "bias", **STANDARD)]),
+    "standard that sees its future": (
+        "missed",
+        lambda g: g.Attention("q", "k", "v", None, "past_k", "past_v", outputs=3, **STANDARD),
+    ),
+    "standard aligned with the first keys": (
+        "missed",
+        lambda g: [g.Attention("q", "other", "other", is_causal=1, **STANDARD)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_attention_op(name):
+    status, build = CASES[name]
+    g, random, feeds = Graph(opset=23), np.random.default_rng(0), {}
+    outputs = build(g)
+    for key in (key for key in g.nodes[0].input if key in SHAPES and key not in feeds):
+        feeds[g.input(key, np.float32, SHAPES[key])] = random.standard_normal(
+            [SIZES.get(d, d) for d in SHAPES[key]], np.float32
+        )
+    if "mask" in g.nodes[0].input:
+        feeds[g.input("mask", np.int32, ["b", "s"])] = np.int32([[1, 1, 1, 1, 1], [1, 0, 1, 1, 0]])
+    result = compiler.optimize(g.model(*outputs))
+    assert result.log[0]["status"] == status, result.log[0]["reason"]
+    for actual, wanted in zip(
+        on_onnxruntime(ir.to_proto(result.model), feeds), on_onnxruntime(g.model(*outputs), feeds), strict=True
+    ):
+        assert relative_error(actual, wanted) < 1e-5

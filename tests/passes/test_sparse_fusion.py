@@ -1,0 +1,161 @@
+"""Selected keys in real exports and in other spellings: what fuses, that results stay, and what a step costs."""
+
+from dataclasses import replace
+
+import pytest
+
+import compiler
+import runtime
+from compiler.report import read_log
+from compiler.result import log_path
+from compiler.verify import compare
+from runtime.generation.step_plan import StepKind, plan_step
+from runtime.graph import expr
+from runtime.graph.interface import Interface
+from runtime.graph.loading import load
+from runtime.ops.accuracy import relative_error
+from runtime.ops.routing import Target
+from runtime.plan.codegen.launch import Launch
+from runtime.plan.ir.graph import Graph
+from tests import support
+from tests.passes.sparse_spellings import PICKS, SparseLayer
+from tests.passes.spellings import Spelling
+from tests.runtime.generation.test_generator import is_greedy
+
+V4 = "dsa-deepseek-v4-csa"
+EXPORTS = {
+    "dsa-deepseek-v32-mask": (2, {"selection": "mask", "selected": 8, "latent": 24, "kv_heads": 1, "head_size": 40}),
+    V4: (2, {"selected": 11, "window": 8, "caches": 2, "sinks": True, "mode": "selected_only"}),
+    "dsa-qwen4-hybrid-gather": (1, {"selection": "gather", "selected": 11, "kv_heads": 2}),
+    "dsa-qwen4-mask": (2, {"selection": "mask", "selected": 11, "kv_heads": 2}),
+}
+# The slots of each query's list. None where they are as many as the keys.
+FORMS = {
+    **dict.fromkeys(("scatter", "additive", "from the end", "counts", "one-hot", "comparison", "zeroed"), PICKS),
+    **dict.fromkeys(("narrow values", "attention op", "gather", "gather by index"), PICKS),
+    "repeats": PICKS + 2,
+    "two lists": 2 * PICKS,
+    "blocks": 3 * PICKS,
+    "window": PICKS + 6,
+    "threshold": None,
+    "first keys": None,
+}
+# The form, and why it cannot be fused, if it cannot.
+TWISTS = {
+    "far keys are hidden": ("scatter", None),
+    "a late key is always seen": ("scatter", None),
+    "a query may see no key": ("scatter", "no visible key"),
+    "selects ahead": ("scatter", "later keys"),
+    "future opens late": ("scatter", "later keys"),
+    "index scores are added": ("scatter", "adds a bias"),
+    "small probabilities are dropped": ("scatter", "used elsewhere"),
+    "gathers twice": ("gather", "twice"),
+}
+
+
+def entries(log):
+    return [entry for entry in log if entry["pass"] in ("sparse", "attention")]
+
+
+def optimized_and_equal(layer, backend="cpu", steps=(([0, 0], 3, 0), ([0, 2, 5], 23, 0), ([0, 4], 1, 40))):
+    result = compiler.optimize(layer.model)
+    session = runtime.InferenceSession(result.model, backend, strict=True)
+    for step in steps:
+        feeds, real = layer.feeds(*step)
+        assert (
+            relative_error(session.run(None, feeds)[0][real], support.on_onnxruntime(layer.model, feeds)[0][real])
+            < 1e-5
+        )
+    (entry,) = entries(result.log)
+    return entry
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_what_is_fused(name, exports):
+    log, (count, facts) = read_log(log_path(exports(name)[1])), EXPORTS[name]
+    assert [(entry["op"], entry["status"]) for entry in entries(log)] == [("DynamicSparseAttention", "fused")] * count
+    assert facts.items() <= entries(log)[0]["facts"].items()
+    assert not any(entry["pass"] in ("shapes", "interface") for entry in log)
+    marks = [
+        n for n in load(exports(name)[1]).graph if n.op_type == "ScatterElements" and n.outputs[0].dtype.name == "BOOL"
+    ]
+    assert not marks, "the dense mask is still computed"
+
+
+def test_selection_by_head_is_left_with_the_reason(exports):
+    found = entries(read_log(log_path(exports("dsa-trap-minimax-per-head")[1])))
+    assert [(entry["status"], entry["reason"][:27]) for entry in found] == [
+        ("missed", "heads select different keys")
+    ] * 2
+
+
+def test_skip(exports):
+    counts = compiler.optimize(exports("dsa-qwen4-mask")[0], skip=["dsa"]).log[-1]["after"]
+    assert (counts["Softmax"], counts.get("DynamicSparseAttention")) == (2, None)
+
+
+def test_without_padding_the_op_adds_the_window_itself(backend, exports, tmp_path):
+    result = compiler.optimize(exports(V4)[0], assume_unpadded=True)
+    assert [(e["facts"]["mode"], e["facts"]["selected"]) for e in entries(result.log)] == [
+        ("local_plus_selected", 3)
+    ] * 2
+    result.save(tmp_path / "model.onnx")
+    assert compare(exports(V4)[0], tmp_path / "model.onnx", backend=backend, inputs=None, tolerance=None).passed
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_spellings_fuse(form):
+    entry = optimized_and_equal(SparseLayer(form, Spelling()))
+    assert entry["status"] == "fused", entry["reason"]
+    assert entry["facts"]["selected"] == FORMS[form]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_attention_around_a_selection_may_be_spelled_in_any_way(seed):
+    spelling = replace(Spelling.drawn(seed), softcap=False)
+    entry = optimized_and_equal(SparseLayer(list(FORMS)[seed % 7], spelling))
+    assert entry["status"] == "fused", (entry["reason"], spelling)
+
+
+@pytest.mark.parametrize("form", ["blocks", "threshold", "narrow values"])
+def test_lists_are_made_on_the_device(form, gpu):
+    assert optimized_and_equal(SparseLayer(form, Spelling()), gpu)["status"] == "fused"
+
+
+@pytest.mark.parametrize("twist", TWISTS)
+def test_twists_keep_their_results(twist):
+    form, obstacle = TWISTS[twist]
+    entry = optimized_and_equal(SparseLayer(form, Spelling(), twist), steps=(([0, 3], 9, 0), ([0, 1], 4, 4000)))
+    assert (entry["status"] == "fused") == (obstacle is None), entry["reason"]
+    assert (obstacle or "") in entry["reason"]
+
+
+def test_a_softcap_is_not_dropped():
+    assert "softcap" in optimized_and_equal(SparseLayer("scatter", Spelling(softcap=True)))["reason"]
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_generation_from_below_the_top_k_to_past_it(name, backend, exports):
+    generator, prompt = runtime.Generator(exports(name)[1], backend, max_context=48, strict=True), [5, 17, 99]
+    assert is_greedy(exports(name), prompt, list(generator.generate(prompt, 44)))
+    assert generator.report()["replay"] == (backend != "cpu")
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_a_step_neither_rewrites_nor_copies_its_caches(name, exports):
+    """Only the indexer's scores read more as the context grows."""
+    model, kind = load(exports(name)[1]), StepKind(1, decode=True, padded=False, filtered=False)
+    short, long = ({"past": past, "sequence": 1} for past in (100, 100_000))
+    step = plan_step(Graph(model), Interface.read(model), Target("cuda"), kind, context=2**17, chunk=1, example=long)
+    assert step.plan.dims.allows(short)
+    touched = set()
+    for launch in (launch for launch in step.plan.launches if isinstance(launch, Launch)):
+        state = {
+            b.key[1]: w
+            for b, w in zip(launch.buffers, launch.writable, strict=True)
+            if b.kind == "external" and b.key[0] == "state"
+        }
+        if expr.evaluate(launch.groups, short) != expr.evaluate(launch.groups, long):
+            assert all("indexer" in name and not written for name, written in state.items()), (launch.label, state)
+        touched |= {name for name, written in state.items() if written}
+    assert touched >= {name for name, port in Interface.read(model).inputs.items() if port.grows}

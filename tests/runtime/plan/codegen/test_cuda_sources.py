@@ -1,0 +1,66 @@
+"""The CUDA path without a GPU: plan every case for a described card, and compile what comes out."""
+
+from importlib.resources import files
+
+import pytest
+
+import runtime
+from tests.cases import op_cases
+from tests.cases.kernel_cases import ATTENTION, F16, MATMULS, NORMS, MatmulCase
+from tests.cases.recurrence_cases import RECURRENCES
+from tests.cases.schema_cases import WITH_ONNXRUNTIME, WITH_REFERENCE
+from tests.cases.sparse_cases import SELECTIONS
+from tests.support import LLAMA
+
+
+def run_kernel_cases(cases):
+    for case in cases:
+        model, feeds, _ = case.build()
+        runtime.InferenceSession(model, strict=True).run(None, feeds)
+
+
+def test_every_template_compiles(described, nvrtc, exports):
+    card = described(90)
+    run_kernel_cases([*ATTENTION, *MATMULS, *RECURRENCES, *SELECTIONS, *WITH_ONNXRUNTIME[5::2], *WITH_REFERENCE])
+    for name in op_cases.CASES:
+        runtime.InferenceSession(op_cases.build(name), strict=True).run(None, op_cases.FEEDS)
+    runtime.Generator(exports(LLAMA)[1]).generate_batch([[1, 2, 3], [4]], 2, 1.0, top_k=3)
+    compiled = "\n".join(card.compile())
+    for template in (
+        *files("runtime").joinpath("kernels/cuda").iterdir(),
+        *files("runtime").joinpath("kernels/portable").iterdir(),
+    ):
+        heading = template.read_text().partition("\n")[0]
+        assert heading in compiled or heading.startswith("{#"), template.name
+
+
+@pytest.mark.parametrize(("architecture", "prefill"), [(75, "generic"), (80, "flash_prefill")])
+def test_older_cards(architecture, prefill, described, nvrtc):
+    card = described(architecture)
+    run_kernel_cases([ATTENTION[3], ATTENTION[8], MATMULS[8]])
+    assert card.compile()
+    assert card.plans[1][-1].label == f"GroupQueryAttention ({prefill})"
+
+
+def test_a_wide_product_on_hopper_takes_over_its_activation(described):
+    card = described(90)
+    run_kernel_cases([MatmulCase(F16, 300, 584, 2104, layer=True)])
+    assert [launch.label for launch in card.plans[0]][1:3] == ["MatMul (hopper_tiled)", "MatMul (cublas)"]
+
+
+def test_a_norm_takes_over_the_sum_whose_rows_it_reads(described, nvrtc):
+    card = described(90)
+    run_kernel_cases(NORMS)
+    assert [len(plan) for plan in card.plans] == [1, 1, 2, 1, 2]
+    assert card.compile()
+
+
+@pytest.mark.parametrize("name", [LLAMA, "llama-optimum-sdpa", "phi3-hf-sdpa", "qwen2-genai-fp32"])
+def test_a_decode_step_is_five_launches_a_layer(name, described, exports):
+    card = described(90)
+    list(runtime.Generator(exports(name)[1]).generate([1, 2, 3], 2))
+    labels = [launch.label for launch in card.plans[-1]]
+    assert labels.count("GroupQueryAttention (split_decode)") == 2
+    assert len(labels) <= 2 * 5 + 6, (
+        labels
+    )  # the embedding, the head, and two each for the rotary tables and for sampling
