@@ -16,7 +16,8 @@ from runtime.graph.walk import operands
 from runtime.ops.routing import Target
 from runtime.plan.ir import scalar
 from runtime.plan.ir.graph import Graph
-from runtime.plan.ir.kernel import Array, Function, Kernel, reader
+from runtime.plan.ir.kernel import Array, Function, reader
+from runtime.plan.ir.legacy import LegacyKernel
 from runtime.plan.ir.scalar import STORABLE, Buffer, Scalar, Unsupported
 from runtime.plan.ir.tensor import StateBuffer, Tensor, from_buffer
 from runtime.plan.plan import Plan
@@ -174,7 +175,7 @@ class _StepPlanner:
         if self._kind.filtered:
             threads, bits = 1024 if program.target.backend == "cuda" else 256, _SIGNIFICANT_BITS.get(logits.dtype, 32)
             arrays = {"cuts": Array(cuts, True)}
-            kernel = Kernel(
+            kernel = LegacyKernel(
                 "portable/sample_cut.wgsl", "top-k and top-p", batch, threads, {"logit": logit, **read}, arrays, sizes
             )
             kernel.options, kernel.loop_iterations = {"bits": bits}, (2 * bits + 2) * (vocabulary // threads + 12)
@@ -190,7 +191,7 @@ class _StepPlanner:
         )
         options = {"shares": shares, "filtered": self._kind.filtered, "ring_steps": RING_STEPS}
         program.steps.append(
-            Kernel("portable/sample_pick.wgsl", "sample", batch * shares, 256, functions, arrays, sizes, options)
+            LegacyKernel("portable/sample_pick.wgsl", "sample", batch * shares, 256, functions, arrays, sizes, options)
         )
         arrays = {name: Array(buffer) for name, buffer in best.items()} | {
             "next_tokens": Array(self._external("next", _INT32, batch), True),
@@ -198,4 +199,6 @@ class _StepPlanner:
             "lengths": Array(self._planner.lengths, True),
         }
         sizes = {"ROWS": batch, "TOTAL": self._sizes[TOTAL]}
-        program.steps.append(Kernel("portable/sample_finish.wgsl", "end of step", 1, 128, {}, arrays, sizes, options))
+        program.steps.append(
+            LegacyKernel("portable/sample_finish.wgsl", "end of step", 1, 128, {}, arrays, sizes, options)
+        )

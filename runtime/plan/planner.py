@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
@@ -10,7 +10,7 @@ from runtime.errors import FeedError, TooLargeError
 from runtime.graph import expr
 from runtime.graph.bodies import BODY_RULES
 from runtime.graph.dims import GuardedDims
-from runtime.graph.facts import Fact, Facts, Index, Op, Unknown, op_name
+from runtime.graph.facts import Fact, Op, Unknown, op_name
 from runtime.graph.inference import blaming
 from runtime.graph.op_table import elementwise_row
 from runtime.graph.rules import apply_rule
@@ -26,47 +26,24 @@ from runtime.plan.fuse.vectorize import widened
 from runtime.plan.ir import scalar
 from runtime.plan.ir.graph import Graph
 from runtime.plan.ir.kernel import Gemm, Kernel
+from runtime.plan.ir.legacy import frozen
 from runtime.plan.ir.program import Program
-from runtime.plan.ir.scalar import STORABLE, Buffer, Scalar, Unsupported
+from runtime.plan.ir.scalar import STORABLE, Buffer, Unsupported
 from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower import elementwise, hybrid, indexing
 from runtime.plan.lower.context import LoweringContext
 from runtime.plan.lower.matmul.kernels import MatmulStep, kernels_of
 from runtime.plan.lower.registry import LOWERINGS
+from runtime.plan.lower.values import ValueTable
 from runtime.plan.plan import LENGTHS, Plan
 
 
-class Planner:
+class Planner(ValueTable):
     """`limits` bounds each symbol, and `example` is one assignment of them that the plan must serve."""
 
     def __init__(self, graph: Graph, target: Target, limits: Mapping[str, int], example: Mapping[str, int]) -> None:
-        self.graph, self.program = graph, Program(target, GuardedDims(example), limits)
+        super().__init__(graph, Program(target, GuardedDims(example), limits))
         self.lengths = Buffer(ir.DataType.INT32, len(limits), "external", LENGTHS)
-        self.facts: Facts = {}
-        self.products: dict[ir.Node, Callable[[Index], Scalar]] = {}  # computed along with a sibling
-        self._tensors: dict[ir.Value, Tensor] = {}
-        self.together = set(graph.nodes)  # the nodes that may share a kernel with the one that is lowered
-
-    def bind(self, value: ir.Value, tensor: Tensor, fact: Fact | None = None) -> None:
-        tensor.uses = self.graph.uses[value]
-        self._tensors[value], self.facts[value] = tensor, fact or Fact(tensor.dtype, tensor.shape)
-
-    def fact(self, value: ir.Value) -> Fact:
-        if value not in self.facts:
-            self.facts[value] = self.graph.constant_fact(value)
-        return self.facts[value]
-
-    def tensor(self, value: ir.Value) -> Tensor:
-        if value not in self._tensors:
-            fact = self.fact(value)
-            array = self.graph.array(value) if fact.contents is None else fact.contents
-            if array is None or fact.dtype not in STORABLE:
-                raise Unsupported(f"no kernel takes {fact.dtype.numpy().name if fact.dtype else 'a sequence'}")
-            self._tensors[value] = self.program.constant(array, fact.dtype)
-        return self._tensors[value]
-
-    def pending_readers(self, value: ir.Value) -> list[ir.Node]:
-        return [node for node in value.consumers() if node in self.together and node.outputs[0] not in self.facts]
 
     def lower(self, node: ir.Node) -> None:
         """Raises `Unsupported` if the node must run on the host."""
@@ -123,10 +100,12 @@ class Planner:
         program, target = self.program, self.program.target
         slots = {name: slot for slot, name in enumerate(program.limits)}
         kernels: list[Kernel | Gemm] = []
-        steps = fuse_heads(fuse(live_steps(program.steps, outputs), outputs, target), outputs, program)
+        steps = fuse_heads(
+            fuse(live_steps([frozen(step) for step in program.steps], outputs), outputs, target), outputs, program
+        )
         steps = hold_norms(merge_maps(steps, target), target)
         for kernel in (
-            k for step in steps for k in (kernels_of(step, program) if isinstance(step, MatmulStep) else [step])
+            frozen(k) for step in steps for k in (kernels_of(step, program) if isinstance(step, MatmulStep) else [step])
         ):
             assert isinstance(kernel, Kernel | Gemm)
             if isinstance(kernel, Kernel) and program.bound(kernel.loop_iterations) > target.loop_iterations:

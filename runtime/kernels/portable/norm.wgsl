@@ -4,7 +4,7 @@
   let wanted = group * {{ threads // lanes }} + thread / {{ lanes }};
   let row = min(wanted, ROWS - 1);
   var mean = 0.0f;
-{% if centred %}
+{% if centered %}
   for (var column = thread % {{ lanes }}; column < WIDTH; column += {{ lanes }}) { mean += element(row, column); }
 {{ across("mean", "{0} + {1}", "scratch", lanes, cuda) }}
   mean = mean / f32(WIDTH);

@@ -268,7 +268,10 @@ def generate(
 ) -> Launch:
     """`block` holds the value of each symbol, at the slot that `symbols` gives. `size` is a buffer's most bytes."""
     source = _Source(kernel, target, symbols, size, windows)
-    functions = [source.function(name, each, name in kernel.in_two_calls) for name, each in kernel.functions.items()]
+    functions = [
+        source.function(name, each, name in kernel.options.prefetching_functions)
+        for name, each in kernel.functions.items()
+    ]
     sizes = _Body(source)
     for name, dim in {"GROUPS": kernel.groups, **kernel.sizes}.items():
         sizes.lines.append(f"let {name} = {sizes.dim(dim)};")
@@ -280,8 +283,14 @@ def generate(
         return ""
 
     types = {f"{name}_type": _TYPES[array.buffer.dtype] for name, array in kernel.arrays.items()}
-    context = {"threads": kernel.threads, "cuda": source.cuda, "shared": declare_shared, **types, **kernel.options}
-    body = _templates().get_template(kernel.template).render(context)
+    context = {
+        "threads": kernel.threads,
+        "cuda": source.cuda,
+        "shared": declare_shared,
+        **types,
+        **kernel.options.template_variables(),
+    }
+    body = _templates().get_template(kernel.options.template).render(context)
     written = kernel.writes()
     tiled = tuple((slot, *array.tile) for slot, array in enumerate(kernel.arrays.values()) if array.tile)
     # WebGPU cannot bind one buffer both ways in a dispatch, and all scratch is one buffer.
@@ -299,8 +308,8 @@ def generate(
             shared=shared,
             body=body,
             threads=kernel.threads,
-            paired=kernel.paired,
-            waits_itself=kernel.template.startswith("cuda/"),
+            paired=kernel.options.cluster_size == 2,
+            waits_itself=kernel.options.template.startswith("cuda/"),
         )
     )
     buffers = tuple(buffer for _, buffer, _ in source.bindings)

@@ -11,6 +11,7 @@ from runtime.graph.expr import Dim
 from runtime.ops.routing import Target
 from runtime.plan.ir import scalar
 from runtime.plan.ir.kernel import Function, Kernel, Store, map_kernel
+from runtime.plan.ir.options import NormOptions
 from runtime.plan.ir.program import Step
 from runtime.plan.ir.scalar import Buffer, Scalar
 from runtime.plan.lower.matmul.kernels import MatmulStep
@@ -74,8 +75,10 @@ def fuse(steps: list[Step], outputs: Collection[Buffer], target: Target) -> list
     for product in (step for step in steps if isinstance(step, MatmulStep) and step.max_parts):
         if is_private(product.x) and product.takes_norm:
             (before,) = writers[product.x]
-            if isinstance(before, Kernel) and before.plain_norm and before.plain_norm.width == product.k:
-                product.x, product.norm, moved[before] = before.plain_norm.source, before.plain_norm, None
+            if isinstance(before, Kernel) and isinstance(before.options, NormOptions):
+                norm = before.options.as_prologue
+                if norm and norm.width == product.k:
+                    product.x, product.norm, moved[before] = norm.source, norm, None
         if is_private(product.out) and product.x.kind == "scratch":
             (after,) = readers[product.out]
             if after not in moved and _is_map(after) and _absorb(product, after, target):

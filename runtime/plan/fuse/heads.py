@@ -15,6 +15,7 @@ from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.plan.ir import scalar
 from runtime.plan.ir.kernel import Function, Kernel, Store, calling
+from runtime.plan.ir.options import HeadOptions, NormOptions, ReduceOptions
 from runtime.plan.ir.program import Program, Step
 from runtime.plan.ir.scalar import Buffer, Scalar
 
@@ -22,7 +23,7 @@ _TOTAL = scalar.argument("total")
 
 
 def fuse_heads(steps: list[Step], outputs: Collection[Buffer], program: Program) -> list[Step]:
-    if not any(isinstance(step, Kernel) and step.by_head for step in steps):
+    if not any(isinstance(step, Kernel) and _options(step).head_functions for step in steps):
         return steps
     touches = Counter(buffer for step in steps for buffer in step.reads() | step.writes())
     touches.update(outputs)
@@ -40,12 +41,12 @@ def fuse_heads(steps: list[Step], outputs: Collection[Buffer], program: Program)
 
     for step in steps:
         last = done[-1] if done else None
-        if isinstance(last, Kernel) and last.takes_map and isinstance(step, Kernel):
+        if isinstance(last, Kernel) and _options(last).accepts_epilogue and isinstance(step, Kernel):
             passed = last.functions["put"].stores[0].buffer
             if joins(_with_kernel_after(last, step), step, passed):
                 continue
         done.append(step)
-        if not isinstance(step, Kernel) or not step.by_head:
+        if not isinstance(step, Kernel) or not _options(step).head_functions:
             continue
         overwritten = step.writes()
         for position in range(len(done) - 2, max(len(done) - 12, -1), -1):
@@ -70,7 +71,7 @@ def _with_kernel_after(kernel: Kernel, after: Kernel) -> Kernel | None:
     store = put.plain_store
     if store is None or after.reads() & kernel.writes() != {store.buffer}:
         return None
-    indices = _indices_after(store, after, kernel.takes_norm)
+    indices = _indices_after(store, after, _options(kernel).output_head_size or 0)
     if indices is None or after.writes() & (kernel.reads() | kernel.writes()):
         return None
     own = {(store.buffer, store.offset): scalar.cast(store.value, store.buffer.dtype)}
@@ -78,11 +79,11 @@ def _with_kernel_after(kernel: Kernel, after: Kernel) -> Kernel | None:
     change = calling(element.scalars(), indices, on_load=lambda *at: own.get(at))
     if element.result is not None:
         normed = {"normed": replace(put, stores=(), result=change.scalar(element.result))}
-        options = kernel.options | {"epsilon": after.options["epsilon"]}
-        kernel = replace(kernel, functions=kernel.functions | normed, options=options, takes_norm=0)
+        options = replace(_options(kernel), output_norm_epsilon=_epsilon(after), output_head_size=None)
+        kernel = replace(kernel, functions={**kernel.functions, **normed}, options=options)
         change = calling(ending.scalars(), indices)  # the norm's `put` is no longer given the result itself
     stores = tuple(each.rebuilt(change) for each in ending.stores)
-    return replace(kernel, functions=kernel.functions | {"put": replace(put, stores=stores)})
+    return replace(kernel, functions={**kernel.functions, "put": replace(put, stores=stores)})
 
 
 def _indices_after(store: Store, after: Kernel, size: int) -> dict[str, Dim] | None:
@@ -96,20 +97,26 @@ def _indices_after(store: Store, after: Kernel, size: int) -> dict[str, Dim] | N
 
 
 def _is_rms_norm(kernel: Kernel) -> bool:
-    return kernel.is_norm and not kernel.options["centred"]
+    return isinstance(kernel.options, NormOptions) and not kernel.options.centered
 
 
 def _with_kernel_before(kernel: Kernel, before: Kernel) -> Kernel | None:
-    functions, sums = dict(kernel.functions), list(kernel.options["sums"])
+    functions, sums = dict(kernel.functions), list(_options(kernel).sums)
     (passed,) = before.writes()
-    for name in (name for each in kernel.by_head for name in (each, f"{each}_term") if name in kernel.functions):
+    for name in (
+        name for each in _options(kernel).head_functions for name in (each, f"{each}_term") if name in kernel.functions
+    ):
         function = functions[name]
         offsets = {v.data[1] for v in scalar.walk(*function.scalars()) if v.op == "load" and v.data[0] is passed}
         if not offsets:
             continue
         if before.is_map:
             values = _mapped(before, offsets)
-        elif name in kernel.by_head and name not in sums and (found := _summed(before, offsets, kernel.by_head[name])):
+        elif (
+            name in _options(kernel).head_functions
+            and name not in sums
+            and (found := _summed(before, offsets, _options(kernel).head_functions[name]))
+        ):
             functions[f"{name}_term"], values = Function(function.indices, result=found[0]), found[1]
             function, sums = replace(function, arguments=(_TOTAL,)), [*sums, name]
         else:
@@ -118,7 +125,7 @@ def _with_kernel_before(kernel: Kernel, before: Kernel) -> Kernel | None:
         change = scalar.Substitution({}, lambda *at, loads=loads: loads.get(at))  # type: ignore[misc]
         stores = tuple(store.rebuilt(change) for store in function.stores)
         functions[name] = replace(function, result=function.result and change.scalar(function.result), stores=stores)
-    return replace(kernel, functions=functions, options=kernel.options | {"sums": sums})
+    return replace(kernel, functions=functions, options=replace(_options(kernel), sums=tuple(sums)))
 
 
 def _mapped(before: Kernel, offsets: set[Dim]) -> dict[Dim, Scalar]:
@@ -132,7 +139,10 @@ def _mapped(before: Kernel, offsets: set[Dim]) -> dict[Dim, Scalar]:
 def _summed(before: Kernel, offsets: set[Dim], size: int) -> tuple[Scalar, dict[Dim, Scalar]] | None:
     """The term of a head's sum, and what `before` leaves at these offsets, if they all belong to that one head."""
     is_norm = _is_rms_norm(before)
-    if not (is_norm or before.is_sum) or before.sizes["WIDTH"] != size:
+    if (
+        not (is_norm or (isinstance(before.options, ReduceOptions) and before.options.is_float_sum))
+        or before.sizes["WIDTH"] != size
+    ):
         return None
     store, element, d = before.functions["put"].plain_store, before.functions["element"], expr.index("d", size)
     own = expr.index("row", before.sizes["ROWS"])
@@ -148,9 +158,18 @@ def _summed(before: Kernel, offsets: set[Dim], size: int) -> tuple[Scalar, dict[
 
     if not is_norm:
         return read(d), dict.fromkeys(offsets, _called(store.value, {"row": row}, _TOTAL))
-    mean = scalar.apply("Div", _TOTAL, scalar.constant(size)) + scalar.constant(before.options["epsilon"])
+    mean = scalar.apply("Div", _TOTAL, scalar.constant(size)) + scalar.constant(_epsilon(before))
     factor = scalar.apply("Reciprocal", scalar.apply("Sqrt", mean))
     return read(d) * read(d), {
         offset: _called(store.value, {"row": row, "column": offset % size}, read(offset % size) * factor)
         for offset in offsets
     }
+
+
+def _options(kernel: Kernel) -> HeadOptions:
+    return kernel.options if isinstance(kernel.options, HeadOptions) else HeadOptions()
+
+
+def _epsilon(norm: Kernel) -> float:
+    assert isinstance(norm.options, NormOptions)
+    return norm.options.epsilon

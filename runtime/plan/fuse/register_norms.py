@@ -10,6 +10,7 @@ from runtime.graph import expr
 from runtime.ops.routing import Target
 from runtime.plan.ir import scalar
 from runtime.plan.ir.kernel import Function, Kernel, Store, calling, map_kernel
+from runtime.plan.ir.options import NormOptions
 from runtime.plan.ir.program import Step
 from runtime.plan.ir.scalar import Scalar
 from runtime.plan.ir.vectors import LANES
@@ -30,7 +31,9 @@ def hold_norms(steps: list[Step], target: Target) -> list[Step]:
 
 
 def _fits(kernel: Kernel) -> bool:
-    return kernel.is_norm and isinstance(width := kernel.sizes["WIDTH"], int) and width in _WIDTHS
+    return (
+        isinstance(kernel.options, NormOptions) and isinstance(width := kernel.sizes["WIDTH"], int) and width in _WIDTHS
+    )
 
 
 def _store_before(norm: Kernel, before: Kernel) -> Store | None:
@@ -50,6 +53,7 @@ def _store_before(norm: Kernel, before: Kernel) -> Store | None:
 def _held(norm: Kernel, kept: Store | None) -> Kernel:
     """A map with a block for each row, and a thread for each run of columns. Spare threads repeat the last run."""
     rows, (width,), put = norm.sizes["ROWS"], expr.fixed([norm.sizes["WIDTH"]]), norm.functions["put"]
+    assert isinstance(norm.options, NormOptions)
     threads = -(-width // (32 * LANES)) * 32
     row, run = expr.unravel(expr.index("i", rows * threads), (rows, threads))
     places = [{"row": row, "column": expr.clamp(run, width // LANES) * LANES + lane} for lane in range(LANES)]
@@ -64,10 +68,10 @@ def _held(norm: Kernel, kept: Store | None) -> Kernel:
     else:
         (element,), stores = norm.functions["element"].scalars(), []
         numbers = [calling([element], at).scalar(element) for at in places]
-    if norm.options["centred"]:
+    if norm.options.centered:
         middle = mean(numbers)
         numbers = [x - middle for x in numbers]
-    size = scalar.apply("Sqrt", mean([x * x for x in numbers]) + scalar.constant(norm.options["epsilon"]))
+    size = scalar.apply("Sqrt", mean([x * x for x in numbers]) + scalar.constant(norm.options.epsilon))
     changes = [
         calling(put.scalars(), at, x * scalar.apply("Reciprocal", size)) for at, x in zip(places, numbers, strict=True)
     ]

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.plan.ir import scalar
+from runtime.plan.ir.options import MapOptions, Options
 from runtime.plan.ir.scalar import Buffer, Scalar
 
 MAP_THREADS = 256
@@ -84,50 +85,51 @@ class Array:
     tile: tuple[int, int] | None = None  # for the copy engine: the length of its rows, and how many make a tile
 
 
-@dataclass(eq=False)
-class Kernel:
-    """`groups` workgroups of `threads`. `sizes` become integers in the source, and `options` go to the template."""
+class Work(NamedTuple):
+    """What a launch cannot avoid, against which a profile measures it."""
 
-    template: str
+    bytes_moved: Dim
+    operations: Dim  # of its matrix multiplications
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Kernel:
+    """`groups` workgroups of `threads`, running the template that `options` belongs to."""
+
     label: str
+    options: Options
     groups: Dim
     threads: int
-    functions: dict[str, Function] = field(default_factory=dict)
-    arrays: dict[str, Array] = field(default_factory=dict)
-    sizes: dict[str, Dim] = field(default_factory=dict)
-    options: dict[str, Any] = field(default_factory=dict)
-    shared_bytes: int = 0
+    functions: Mapping[str, Function] = field(default_factory=dict)
+    arrays: Mapping[str, Array] = field(default_factory=dict)
+    sizes: Mapping[str, Dim] = field(default_factory=dict)  # which become integers in the source
+    shared_bytes: int = 0  # of CUDA's dynamic shared memory
     loop_iterations: Dim = 0  # an upper bound for one invocation, where it can be large
-    plain_norm: PlainNorm | None = None
-    moved: Dim | None = None  # the bytes that it must read and write, where `work` would count them wrongly
-    elements: Dim | None = None  # of a map
-    operations: Dim = 0  # of its matrix products
-    is_sum: bool = False  # of floats, along rows
-    by_head: dict[str, int] = field(default_factory=dict)  # functions that may take over a norm, with the head's size
-    takes_map: bool = False  # whether `put` is called once for each result, so that it may take over a map
-    takes_norm: int = 0  # the size of the heads that it owns whole, so that `put` may take over their norm
-    paired: bool = False  # whether its CUDA blocks run in clusters of two
-    in_two_calls: tuple[str, ...] = ()  # CUDA functions that load when given their indices, and then take arguments
+    bytes_moved: Dim | None = None  # given where `work` would count them wrongly
+    elements: Dim | None = None  # of a map, which touches no more than that of any buffer
+    operations: Dim = 0
 
     @property
     def is_map(self) -> bool:
-        return self.template == "portable/map.wgsl"
+        return isinstance(self.options, MapOptions)
 
     @property
-    def is_norm(self) -> bool:
-        return self.template == "portable/norm.wgsl"
-
-    @property
-    def work(self) -> tuple[Dim, Dim]:
-        """Bytes and operations. Of a table that data indexes, only as much counts as the kernel has elements."""
-        values = scalar.walk(*(value for function in self.functions.values() for value in function.scalars()))
-        tables = {v.data[0] for v in values if v.op == "load" and any(s.payload for s in expr.symbols(v.data[1]))}
+    def work(self) -> Work:
+        if self.bytes_moved is not None:
+            return Work(self.bytes_moved, self.operations)
         elements = self.elements or self.sizes.get("ROWS", 1) * self.sizes.get("WIDTH", self.groups)
-        moved: Dim = 0
+        tables = self._indexed_by_data()
+        total: Dim = 0
         for buffer in self.reads() | self.writes():
-            count = expr.minimum(buffer.count, elements) if self.elements or buffer in tables else buffer.count
-            moved += count * (buffer.dtype.bitwidth // 8)
-        return moved if self.moved is None else self.moved, self.operations
+            in_part = self.elements or buffer in tables
+            count = expr.minimum(buffer.count, elements) if in_part else buffer.count
+            total += count * (buffer.dtype.bitwidth // 8)
+        return Work(total, self.operations)
+
+    def _indexed_by_data(self) -> set[Buffer]:
+        roots = [value for function in self.functions.values() for value in function.scalars()]
+        loads = [value.data for value in scalar.walk(*roots) if value.op == "load"]
+        return {buffer for buffer, offset in loads if any(symbol.payload for symbol in expr.symbols(offset))}
 
     def reads(self) -> set[Buffer]:
         loaded = scalar.buffers_of(*(value for function in self.functions.values() for value in function.scalars()))
@@ -138,25 +140,14 @@ class Kernel:
         return stored | {array.buffer for array in self.arrays.values() if array.written}
 
 
-@dataclass(frozen=True)
-class PlainNorm:
-    """An RMS norm of whole rows of a buffer, which a matrix-vector kernel can apply as it reads them."""
-
-    source: Buffer
-    gain: Buffer
-    epsilon: float
-    width: int
-
-
 def map_kernel(label: str, count: Dim, stores: Callable[[Dim], Iterable[Store]]) -> Kernel:
     """One invocation for each of `count` elements."""
-    functions = {"element": writer({"i": count}, stores, kinds="")}
     return Kernel(
-        "portable/map.wgsl",
-        label,
-        expr.ceil_div(count, MAP_THREADS),
-        MAP_THREADS,
-        functions,
+        label=label,
+        options=MapOptions(),
+        groups=expr.ceil_div(count, MAP_THREADS),
+        threads=MAP_THREADS,
+        functions={"element": writer({"i": count}, stores, kinds="")},
         sizes={"COUNT": count},
         elements=count,
     )
@@ -175,8 +166,8 @@ class Gemm:
     k: int
 
     @property
-    def work(self) -> tuple[Dim, Dim]:
-        return self.x.size + self.weight.size + self.out.size, 2 * self.m * self.n * self.k
+    def work(self) -> Work:
+        return Work(self.x.size + self.weight.size + self.out.size, 2 * self.m * self.n * self.k)
 
     def reads(self) -> set[Buffer]:
         return {self.x, self.weight}

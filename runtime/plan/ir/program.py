@@ -16,7 +16,7 @@ from runtime.graph.expr import Dim, Shape
 from runtime.graph.facts import FOLD_LIMIT, Index
 from runtime.ops.routing import Target
 from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import Kernel, Store, map_kernel
+from runtime.plan.ir.kernel import Store, map_kernel
 from runtime.plan.ir.scalar import Buffer, Scalar, kind_of
 from runtime.plan.ir.tensor import Tensor, from_buffer, pick
 
@@ -64,7 +64,7 @@ class Program:
     def bound(self, dim: Dim) -> int:
         return expr.interval(dim, self.limits)[1]
 
-    def can_bind(self, kernel: Kernel) -> bool:
+    def can_bind(self, kernel: Step) -> bool:
         """Whether the adapter has bindings for a kernel's buffers, and one more for the lengths."""
         return (
             sum(self.target.pieces(self.bound(b.size)) for b in kernel.reads() | kernel.writes()) < self.target.bindings

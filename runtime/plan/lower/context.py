@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
@@ -13,20 +12,18 @@ from runtime.graph.facts import Fact, Index, Op
 from runtime.plan.ir.program import Program
 from runtime.plan.ir.scalar import Scalar, Unsupported
 from runtime.plan.ir.tensor import Tensor
-
-if TYPE_CHECKING:
-    from runtime.plan.planner import Planner
+from runtime.plan.lower.values import ValueTable
 
 
 @dataclass
 class LoweringContext:
-    planner: Planner
+    values: ValueTable
     op: Op
     results: list[Fact]
 
     @property
     def program(self) -> Program:
-        return self.planner.program
+        return self.values.program
 
     @property
     def node(self) -> ir.Node:
@@ -46,7 +43,7 @@ class LoweringContext:
         self.op.fact(slot)
         value = self.node.inputs[slot]
         assert value is not None
-        return self.planner.tensor(value)
+        return self.values.tensor(value)
 
     def optional(self, slot: int) -> Tensor | None:
         return self.input(slot) if self.op.has(slot) else None
@@ -55,7 +52,7 @@ class LoweringContext:
         return [self.input(slot) for slot in range(len(self.node.inputs))]
 
     def is_used(self, slot: int) -> bool:
-        return slot < len(self.node.outputs) and self.planner.graph.uses[self.node.outputs[slot]] > 0
+        return slot < len(self.node.outputs) and self.values.graph.uses[self.node.outputs[slot]] > 0
 
     def refuse_outputs(self, *slots: int) -> None:
         if any(map(self.is_used, slots)):

@@ -12,6 +12,7 @@ from runtime.graph.rules import pad_amounts
 from runtime.graph.views import with_axis
 from runtime.plan.ir import scalar
 from runtime.plan.ir.kernel import Kernel, Store, map_kernel, writer
+from runtime.plan.ir.legacy import LegacyKernel
 from runtime.plan.ir.scalar import Buffer, Scalar, Unsupported, kind_of
 from runtime.plan.ir.tensor import Tensor, from_buffer, pick
 from runtime.plan.lower.context import Lowering, LoweringContext
@@ -130,12 +131,13 @@ def _scatter(
 
     if updates.count == 0:
         return result
+    kernel: Kernel | LegacyKernel
     if reduction == "none":
         kernel = map_kernel(ctx.node.op_type, updates.count, lambda i: stores(expr.unravel(i, updates.shape)))
     else:
         rows = Rows(updates.shape, meeting)
         update = writer({"lane": rows.count, "turn": rows.width}, lambda *at: stores(rows.index(*at)), "")
-        kernel = Kernel(
+        kernel = LegacyKernel(
             "portable/in_order.wgsl", ctx.node.op_type, expr.ceil_div(rows.count, 64), 64, {"update": update}
         )
         kernel.sizes, kernel.loop_iterations = {"LANES": rows.count, "TURNS": rows.width}, rows.width + 1

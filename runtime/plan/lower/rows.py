@@ -14,7 +14,9 @@ from runtime.graph.expr import Dim, Shape
 from runtime.graph.facts import MICROSOFT, Index
 from runtime.graph.op_table import ELEMENTWISE, REDUCTIONS, Reduction
 from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import MAP_THREADS, Function, Kernel, PlainNorm, Store, reader, writer
+from runtime.plan.ir.kernel import MAP_THREADS, Function, Store, reader, writer
+from runtime.plan.ir.legacy import LegacyKernel
+from runtime.plan.ir.options import RmsNorm
 from runtime.plan.ir.program import Program
 from runtime.plan.ir.scalar import Buffer, Scalar, kind_of
 from runtime.plan.ir.tensor import Tensor
@@ -58,10 +60,10 @@ class Rows:
 
     def kernel(
         self, program: Program, name: str, label: str, functions: dict[str, Function], **options: object
-    ) -> Kernel:
+    ) -> LegacyKernel:
         """Add a kernel with a workgroup for each row or, for a norm or a reduction of many short rows, for several."""
         threads = min(256, max(32, 1 << math.ceil(math.log2(max(program.bound(self.width) // 4, 1)))))
-        kernel = Kernel(f"portable/{name}.wgsl", label, self.count, threads, functions, options=options)
+        kernel = LegacyKernel(f"portable/{name}.wgsl", label, self.count, threads, functions, options=options)
         kernel.sizes = {"ROWS": self.count, "WIDTH": self.width}
         kernel.loop_iterations = self.width * 3 // threads + 32
         kernel.options["lanes"] = threads
@@ -93,7 +95,7 @@ class Rows:
             per_invocation(kernel, self.count)
 
 
-def per_invocation(kernel: Kernel, count: Dim) -> None:
+def per_invocation(kernel: LegacyKernel, count: Dim) -> None:
     """Give each of `count` invocations a whole row to walk."""
     kernel.threads, kernel.groups = MAP_THREADS, expr.ceil_div(count, MAP_THREADS)
     kernel.loop_iterations = kernel.sizes["WIDTH"] + 1
@@ -139,7 +141,7 @@ def _softmax(ctx: LoweringContext) -> Tensor:
 def _stored_type(ctx: LoweringContext) -> ir.DataType:
     """The type that the result is cast to at once, or else its own."""
     users = ctx.node.outputs[0].consumers()
-    if ctx.planner.graph.uses[ctx.node.outputs[0]] == 1 and len(users) == 1 and users[0].op_type == "Cast":
+    if ctx.values.graph.uses[ctx.node.outputs[0]] == 1 and len(users) == 1 and users[0].op_type == "Cast":
         wanted = ir.DataType(users[0].attributes["to"].as_int())
         return (
             wanted
@@ -169,7 +171,7 @@ def _normalise(
         exact = np.array_equal(gain.array.astype(buffer.dtype.numpy()), gain.array)
         if gain.shape == (rows.width,):
             gains = program.constant_buffer([gain.array], buffer.dtype if exact else ir.DataType.FLOAT)
-            kernel.plain_norm = PlainNorm(held, gains, epsilon, len(gain.array))
+            kernel.plain_norm = RmsNorm(held, gains, epsilon, len(gain.array))
     return result
 
 

@@ -8,7 +8,8 @@ from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.graph.views import with_axis
 from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import Array, Kernel, Store, writer
+from runtime.plan.ir.kernel import Array, Store, writer
+from runtime.plan.ir.legacy import LegacyKernel
 from runtime.plan.ir.program import Program
 from runtime.plan.ir.scalar import kind_of
 from runtime.plan.ir.tensor import Tensor
@@ -48,7 +49,7 @@ def _ranked(ctx: LoweringContext, axis: int, count: Dim, *, largest: bool, last:
     return [values, indices]
 
 
-def _select(program: Program, kernel: Kernel, dtype: ir.DataType, largest: bool) -> None:
+def _select(program: Program, kernel: LegacyKernel, dtype: ir.DataType, largest: bool) -> None:
     """Size the kernel for long rows. It sorts in workgroup memory where the keys fit there."""
     cuda, room, width = program.target.backend == "cuda", *(program.bound(kernel.sizes[n]) for n in ("KEPT", "WIDTH"))
     words = 3 if program.target.storage(dtype) == ir.DataType.INT64 else 2

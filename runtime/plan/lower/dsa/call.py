@@ -15,7 +15,8 @@ from runtime.ops.dsa import OP_TYPE, Geometry, Slot, Status
 from runtime.ops.dsa.routes import FEW_TOKENS
 from runtime.ops.gqa.routes import NORMED
 from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import Array, Kernel, Store, map_kernel, reader, writer
+from runtime.plan.ir.kernel import Array, Store, map_kernel, reader, writer
+from runtime.plan.ir.legacy import LegacyKernel
 from runtime.plan.ir.scalar import Buffer, Scalar, apply
 from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower.context import LoweringContext
@@ -160,7 +161,7 @@ class SparseCall:
             self.program.dense(faults)
         return faults
 
-    def check(self) -> Kernel:
+    def check(self) -> LegacyKernel:
         """The kernel that validates the call and lists its rows."""
         program, given, faults = self.program, self._given, self._faults()
         threads, most_words = (1024, 8192) if program.target.backend == "cuda" else (256, 4064)
@@ -176,7 +177,7 @@ class SparseCall:
                 lambda *at: given[Slot.INDICES].at(at) if self.selected != 0 else scalar.dim(-1),
             ),
         }
-        kernel = Kernel("portable/sparse_check.wgsl", f"{OP_TYPE} (check)", self.tokens, threads, functions)
+        kernel = LegacyKernel("portable/sparse_check.wgsl", f"{OP_TYPE} (check)", self.tokens, threads, functions)
         kernel.arrays = {"candidates": Array(self._candidates, True)}
         kernel.sizes = {"TOKENS": self.tokens, "SEQUENCE": self.sequence, "SELECTED": self.selected}
         kernel.sizes |= {"CAPACITY": self.capacity, "AUXILIARY": self.auxiliary}

@@ -15,7 +15,8 @@ from runtime.ops import gqa
 from runtime.ops.dsa import OP_TYPE, Slot, geometry_of, routes
 from runtime.ops.gqa.routes import portable_decode_turns
 from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import MAP_THREADS, Array, Function, Kernel, Store, reader, writer
+from runtime.plan.ir.kernel import MAP_THREADS, Array, Function, Store, reader, writer
+from runtime.plan.ir.legacy import LegacyKernel
 from runtime.plan.ir.program import Program
 from runtime.plan.ir.scalar import Buffer, Scalar
 from runtime.plan.ir.tensor import Tensor, pick
@@ -103,7 +104,7 @@ def _work(call: SparseCall, out: Buffer) -> tuple[Dim, Dim]:
     return rows * row_bytes + 2 * out.size, 4 * out.count * most
 
 
-def _with_check(kernel: Kernel, call: SparseCall) -> None:
+def _with_check(kernel: LegacyKernel, call: SparseCall) -> None:
     """Give the tensor-core kernel a block for each token that validates it, and the new tokens themselves."""
     g, check, turns = call.g, call.check(), -(-call.program.bound(call.selected) // 128)
     del kernel.functions["total"], kernel.functions["entry"]
@@ -131,8 +132,8 @@ def _attend(
     as_dense = gqa.Geometry(g.dtype, g.heads, g.kv_heads if fast else teams, g.head_size, g.scale)
     options = {"g": as_dense, "splits": splits, "has_bias": False, "has_sink": "sink" in ending}
 
-    def kernel(template: str, label: str, groups: Dim, threads: int, functions: dict[str, Function]) -> Kernel:
-        return Kernel(
+    def kernel(template: str, label: str, groups: Dim, threads: int, functions: dict[str, Function]) -> LegacyKernel:
+        return LegacyKernel(
             template,
             f"{OP_TYPE} ({label})",
             groups,

@@ -12,7 +12,8 @@ from runtime.graph.facts import MICROSOFT, Index
 from runtime.ops.gdn import OP_TYPE, Geometry, Slot, geometry_of, requests_of, routes
 from runtime.ops.gdn.geometry import token_axes
 from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import Array, Function, Kernel, Store, reader, writer
+from runtime.plan.ir.kernel import Array, Function, Store, reader, writer
+from runtime.plan.ir.legacy import LegacyKernel
 from runtime.plan.ir.program import RangeCheck
 from runtime.plan.ir.scalar import Buffer, Scalar
 from runtime.plan.ir.tensor import Tensor, from_buffer
@@ -43,8 +44,8 @@ def _resident_state(ctx: LoweringContext) -> Buffer | None:
     chain, users = [past, present[0]], present[0].consumers()
     if (before := past.producer()) and _swap_of(before) and len(users) == 1 and _swap_of(users[0]) and before.inputs[0]:
         chain = [before.inputs[0], *chain, users[0].outputs[0]]
-    cache = ctx.planner.tensor(chain[0]).cache
-    private = all(ctx.planner.graph.uses[value] == 1 for value in chain)
+    cache = ctx.values.tensor(chain[0]).cache
+    private = all(ctx.values.graph.uses[value] == 1 for value in chain)
     return cache.buffer if cache and private and cache.successor is chain[-1] else None
 
 
@@ -156,7 +157,7 @@ def _inside(buffer: Buffer, start: Dim, like: Tensor) -> Tensor:
     return Tensor(like.shape, like.dtype, lambda at: scalar.load(buffer, start + expr.ravel(at, like.shape)))
 
 
-def _with_state(kernel: Kernel, past: Buffer | None, present: Buffer, *, vectors: bool) -> None:
+def _with_state(kernel: LegacyKernel, past: Buffer | None, present: Buffer, *, vectors: bool) -> None:
     kernel.options |= {"has_state": past is not None, "aliased": past is present, "vectors": vectors}
     if vectors:
         kernel.arrays["present"] = Array(present, True, 4)
@@ -173,7 +174,7 @@ def _recurrent(call: _Call, out: Buffer, past: Buffer | None, present: Buffer, u
     staged = min(
         max(_STAGED_FLOATS // ((2 + g.per_key) * g.key_size + threads // lanes), 1), 16, program.bound(call.longest)
     )
-    kernel = Kernel(
+    kernel = LegacyKernel(
         "portable/delta_recurrent.wgsl", f"{OP_TYPE} (recurrent)", call.requests * g.heads * blocks, threads
     )
     kernel.options = {"g": g, "lanes": lanes, "staged": staged, "shuffles": target.subgroups, "sums": []}
@@ -207,7 +208,7 @@ def _is_one_step(call: _Call) -> bool:
 
 def _one_step(call: _Call, out: Buffer, past: Buffer | None, present: Buffer) -> None:
     g, functions = call.geometry, call.readers(*call.tensors) | {"put": call.output_writer(out)}
-    kernel = Kernel("cuda/delta_step.cu", f"{OP_TYPE} (recurrent)", call.requests * g.heads, 512, functions)
+    kernel = LegacyKernel("cuda/delta_step.cu", f"{OP_TYPE} (recurrent)", call.requests * g.heads, 512, functions)
     # The state can be read before the previous kernel ends if no other kernel writes it.
     early = past is present or (past is not None and past.kind == "constant")
     kernel.options, kernel.by_head = {"g": g, "sums": [], "epsilon": None}, dict.fromkeys(("query", "key"), g.key_size)
@@ -226,7 +227,7 @@ def _chunked(
         for plural, name in (("queries", "query"), ("keys", "key"))
     }
     chunks = expr.ceil_div(call.longest, routes.CHUNK)
-    solve = Kernel(
+    solve = LegacyKernel(
         "cuda/delta_chunk_solve.cu", label, call.requests * g.heads * chunks, 128, call.readers("decay", "beta")
     )
     solve.arrays = rows | {name: Array(buffer, True) for name, buffer in regions.items()}
@@ -235,12 +236,12 @@ def _chunked(
     arrays = rows | {name: Array(buffer) for name, buffer in regions.items()}
     if route == "hopper_chunked":
         arrays |= {"values": Array(call.program.dense(call.tensors["value"])), "out": Array(out, True)}
-        scan = Kernel(
+        scan = LegacyKernel(
             "cuda/delta_hopper_scan.cu", label, groups, 256, call.readers(), shared_bytes=routes.hopper_shared_bytes(g)
         )
     else:
         functions = call.readers("value") | {"put": call.output_writer(out)}
-        scan = Kernel(
+        scan = LegacyKernel(
             "cuda/delta_chunk_scan.cu", label, groups, 128, functions, shared_bytes=routes.scan_shared_bytes(g)
         )
     scan.arrays, scan.options = arrays, {"g": g}

@@ -12,7 +12,8 @@ from runtime.graph.expr import Dim
 from runtime.graph.facts import Index
 from runtime.ops.gqa import OP_TYPE, Geometry, Slot, routes
 from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import Array, Function, Kernel, Store, map_kernel, reader, writer
+from runtime.plan.ir.kernel import Array, Function, Store, map_kernel, reader, writer
+from runtime.plan.ir.legacy import LegacyKernel
 from runtime.plan.ir.scalar import Buffer, Scalar, apply
 from runtime.plan.ir.tensor import Tensor, from_buffer
 from runtime.plan.lower.context import LoweringContext
@@ -242,7 +243,7 @@ class AttentionCall:
     def sink(self, h: Dim) -> Scalar:
         return self.tensors[Slot.SINK].at((h,)) if Slot.SINK in self.tensors else scalar.constant(0)
 
-    def kernel(self, template: str, route: str, groups: Dim, threads: int) -> Kernel:
+    def kernel(self, template: str, route: str, groups: Dim, threads: int) -> LegacyKernel:
         """A kernel that can read lengths, the bias and the sinks."""
         g = self.geometry
         functions = {
@@ -252,7 +253,7 @@ class AttentionCall:
         functions |= {} if bias.result is scalar.constant(0) else {"bias": bias}
         functions |= {"sink": reader({"h": g.heads}, self.sink)} if self.has_sink else {}
         options = {"g": g, "has_bias": "bias" in functions, "has_sink": self.has_sink, "sums": []}
-        kernel = Kernel(template, f"{OP_TYPE} ({route})", groups, threads, functions, options=options)
+        kernel = LegacyKernel(template, f"{OP_TYPE} ({route})", groups, threads, functions, options=options)
         kernel.sizes = {"BATCH": self.batch, "SEQUENCE": self.sequence}
         if route != "merge":
             keys = expr.minimum(self.bound, self.sequence + g.window - 1) if g.window else self.bound
@@ -265,12 +266,12 @@ class AttentionCall:
         self.program.steps.append(kernel)
         return kernel
 
-    def with_arrays(self, kernel: Kernel, *, appends: bool, **arrays: Array) -> None:
+    def with_arrays(self, kernel: LegacyKernel, *, appends: bool, **arrays: Array) -> None:
         keys, values = self.caches
         kernel.arrays = {"keys": Array(keys.buffer, appends), "values": Array(values.buffer, appends)} | arrays
         kernel.sizes |= {"KEY_CAPACITY": keys.capacity, "VALUE_CAPACITY": values.capacity}
 
-    def with_cache_readers(self, kernel: Kernel) -> None:
+    def with_cache_readers(self, kernel: LegacyKernel) -> None:
         cache = {"b": self.batch, "h": self.geometry.kv_heads, "t": self.bound, "d": self.geometry.head_size}
         for which, name in enumerate(("key", "value")):
             kernel.functions[name] = reader(cache, partial(self.cached, which))

@@ -10,7 +10,9 @@ from runtime.graph.expr import Dim
 from runtime.ops.matmul import tile_shape
 from runtime.ops.routing import Target
 from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import MAP_THREADS, Array, Function, Gemm, Kernel, PlainNorm, Store, calling, reader, writer
+from runtime.plan.ir.kernel import MAP_THREADS, Array, Function, Gemm, Store, calling, reader, writer
+from runtime.plan.ir.legacy import LegacyKernel
+from runtime.plan.ir.options import RmsNorm
 from runtime.plan.ir.program import Program
 from runtime.plan.ir.scalar import Buffer, Scalar
 from runtime.plan.ir.vectors import LANES
@@ -43,7 +45,7 @@ class MatmulStep:
     fused: Function | None = None
     parts: tuple[int, ...] = (0,)
     columns: int | None = None
-    norm: PlainNorm | None = None
+    norm: RmsNorm | None = None
 
     @property
     def vectors(self) -> Buffer | None:
@@ -86,7 +88,7 @@ class MatmulStep:
         return {store.buffer for store in self.finish().stores}
 
 
-def kernels_of(product: MatmulStep, program: Program) -> list[Kernel | Gemm]:
+def kernels_of(product: MatmulStep, program: Program) -> list[LegacyKernel | Gemm]:
     p = product
     if p.route == "cublas":
         assert isinstance(p.weight, Buffer)
@@ -96,14 +98,16 @@ def kernels_of(product: MatmulStep, program: Program) -> list[Kernel | Gemm]:
     return [_matvec(p, program)] if "matvec" in p.route else [*_tiled(p, program)]
 
 
-def _matvec(p: MatmulStep, program: Program) -> Kernel:
+def _matvec(p: MatmulStep, program: Program) -> LegacyKernel:
     target, columns, rows, quantized = (
         program.target,
         p.columns or p.n,
         program.bound(p.m),
         isinstance(p.weight, QuantizedWeight),
     )
-    kernel = Kernel("portable/matvec.wgsl", f"{p.label} ({p.route})", 0, 256, {"finish": p.finish()}, sizes={"M": p.m})
+    kernel = LegacyKernel(
+        "portable/matvec.wgsl", f"{p.label} ({p.route})", 0, 256, {"finish": p.finish()}, sizes={"M": p.m}
+    )
     kernel.options = {"max_rows": rows, "columns": columns, "k": p.k, "parts": p.parts, "shuffles": target.subgroups}
     kernel.options |= {"epsilon": p.norm.epsilon if p.norm else None, "bits": 0}
     extents, step = {"column": p.n, "k": p.k}, 1
@@ -147,7 +151,7 @@ def _portable_shape(p: MatmulStep, chunks: int, rows: int, target: Target) -> tu
     return lanes, each
 
 
-def _shape_for_cuda(kernel: Kernel, p: MatmulStep, target: Target) -> None:
+def _shape_for_cuda(kernel: LegacyKernel, p: MatmulStep, target: Target) -> None:
     """Threads of a column, the 16-byte loads that each makes at once for a column, and its columns."""
     chunks, rows, columns = p.k * p.x.dtype.bitwidth // 128, kernel.options["max_rows"], p.columns or p.n
     # The loads of a thread for a column, and in all. A small weight is fastest spread as thinly as it goes, and so is a
@@ -169,7 +173,7 @@ def _shape_for_cuda(kernel: Kernel, p: MatmulStep, target: Target) -> None:
     kernel.in_two_calls = ("finish",)
 
 
-def _shape_for_tensor_cores(kernel: Kernel, p: MatmulStep, target: Target) -> None:
+def _shape_for_tensor_cores(kernel: LegacyKernel, p: MatmulStep, target: Target) -> None:
     """The fewer the blocks, the more warps share `k` in each."""
     bits, blocks = kernel.options["bits"] or 16, -(-(p.columns or p.n) * len(p.parts) // 16)
     rounds = -(-p.k * bits // 512)  # in which a warp reads 64 bytes of each column
@@ -178,13 +182,13 @@ def _shape_for_tensor_cores(kernel: Kernel, p: MatmulStep, target: Target) -> No
     kernel.options |= {"bits": bits, "loads": min(-(-rounds // warps), 4 if bits < 16 else 8)}
 
 
-def _hopper(p: MatmulStep, target: Target) -> Kernel:
+def _hopper(p: MatmulStep, target: Target) -> LegacyKernel:
     assert isinstance(p.weight, Buffer)
     columns, finish = p.columns or p.n, p.finish()
     run, numbers = expr.index("run", columns // LANES), [scalar.argument(f"a{n}") for n in range(LANES * len(p.parts))]
     lanes = [calling(finish.scalars(), {"column": run * LANES + n}, *numbers[n::LANES]) for n in range(LANES)]
     stores = tuple(store.rebuilt(lane) for store in finish.stores for lane in lanes)
-    kernel = Kernel(
+    kernel = LegacyKernel(
         "cuda/hopper_matmul.cu", f"{p.label} ({p.route})", target.multiprocessors // 2 * 2, 384, paired=True
     )
     kernel.functions = {"finish": Function(("row", "run"), tuple(numbers), stores=stores, vectors=True)}
@@ -194,7 +198,7 @@ def _hopper(p: MatmulStep, target: Target) -> Kernel:
     return kernel
 
 
-def _tiled(p: MatmulStep, program: Program) -> list[Kernel]:
+def _tiled(p: MatmulStep, program: Program) -> list[LegacyKernel]:
     """With `partials`, slices of `k` are multiplied apart. A second kernel sums them in order, and finishes."""
     columns, shift, finish, partials = p.columns or p.n, p.parts[0], p.finish(), p.partials
     if partials is not None:
@@ -214,7 +218,7 @@ def _tiled(p: MatmulStep, program: Program) -> list[Kernel]:
         return [kernel]
     columns = p.columns or p.n
     partial = reader({"row": p.splits * p.m, "column": p.n}, lambda row, n: scalar.load(partials, row * p.n + n))
-    total = Kernel(
+    total = LegacyKernel(
         "portable/split_sum.wgsl", f"{p.label} (sum of splits)", expr.ceil_div(p.m * columns, MAP_THREADS), MAP_THREADS
     )
     total.functions, total.sizes = {"sliced": partial, "finish": p.finish()}, {"M": p.m}
@@ -229,7 +233,7 @@ def tiled_kernel(
     left: Callable[[Dim, Dim, Dim], Scalar],
     right: Callable[[Dim, Dim, Dim], Scalar],
     finish: Function,
-) -> Kernel:
+) -> LegacyKernel:
     """A batch of products. `finish` takes `(row, column, sum)`, with the rows of all batches counted through."""
     batch, m, n, k = extents
     functions = {
@@ -239,7 +243,7 @@ def tiled_kernel(
     }
     height, width = tile_shape(program.bound(m), program.bound(n), program.target)
     groups = batch * expr.ceil_div(m, height) * expr.ceil_div(n, width)
-    kernel = Kernel("portable/matmul.wgsl", f"{label} (tiled)", groups, min(height * width // 16, 256), functions)
+    kernel = LegacyKernel("portable/matmul.wgsl", f"{label} (tiled)", groups, min(height * width // 16, 256), functions)
     kernel.sizes, kernel.loop_iterations, kernel.operations = {"M": m, "N": n, "K": k}, k // 2, 2 * batch * m * n * k
     kernel.options = {"height": height, "width": width, "splits": 1, "in_vectors": ()}
     return kernel

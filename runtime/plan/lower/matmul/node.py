@@ -26,7 +26,7 @@ from runtime.plan.lower.routing import choose_route, region_buffers
 
 def _weight_of(ctx: LoweringContext, node: ir.Node) -> np.ndarray | None:
     """A product's weight as `[n, k]`, if it is a constant matrix."""
-    array = ctx.planner.graph.array(node.inputs[1]) if op_name(node) in ("MatMul", "Gemm") else None
+    array = ctx.values.graph.array(node.inputs[1]) if op_name(node) in ("MatMul", "Gemm") else None
     if array is None or array.ndim != 2 or array.size == 0 or node.attributes.get_int("transA"):
         return None
     return array if node.attributes.get_int("transB", 0) else array.T
@@ -61,7 +61,7 @@ def _siblings(ctx: LoweringContext, size_of: Callable[[ir.Node], int | None]) ->
     found, source = [ctx.node], ctx.node.inputs[0]
     assert source is not None
     room = ctx.program.target.binding_bytes - (size_of(ctx.node) or ctx.program.target.binding_bytes)
-    for node in ctx.planner.pending_readers(source):
+    for node in ctx.values.pending_readers(source):
         if node is not ctx.node and node.inputs[0] is source and (size := size_of(node)) and size <= room:
             found.append(node)
             room -= size
@@ -73,7 +73,7 @@ def _share(ctx: LoweringContext, widths: dict[ir.Node, int], read: Callable[[Ind
     choices = ctx.program.choices
     for node, first in zip(widths, accumulate(widths.values(), initial=0), strict=False):
         choices.setdefault(node.name or "", replace(choices[ctx.node.name or ""], regions={}))
-        ctx.planner.products[node] = lambda at, shift=first: read(at, shift)  # type: ignore[misc]
+        ctx.values.products[node] = lambda at, shift=first: read(at, shift)  # type: ignore[misc]
 
 
 def _with_weight(ctx: LoweringContext, own: np.ndarray) -> Tensor:
@@ -87,12 +87,12 @@ def _with_weight(ctx: LoweringContext, own: np.ndarray) -> Tensor:
             else weight.size * program.target.storage(dtype).bitwidth // 8
         )
 
-    if ctx.node not in ctx.planner.products:
+    if ctx.node not in ctx.values.products:
         siblings = {node: weight for node in _siblings(ctx, size_of) if (weight := _weight_of(ctx, node)) is not None}
         blocks = [list(siblings.values())] if len(siblings) > 1 else [[rows] for rows in program.row_blocks(own, dtype)]
         read = _project(ctx, [(program.constant_buffer(b, dtype), sum(map(len, b))) for b in blocks], k)
         _share(ctx, {node: len(weight) for node, weight in siblings.items()}, read)
-    return Tensor(ctx.shape, dtype, ctx.planner.products[ctx.node])
+    return Tensor(ctx.shape, dtype, ctx.values.products[ctx.node])
 
 
 def _of_activations(ctx: LoweringContext, transposed: Sequence[bool] = (False, False)) -> Tensor:
@@ -168,7 +168,7 @@ def _matmul_nbits(ctx: LoweringContext) -> Tensor:
         alike = (own := layout(ctx.node)) is not None and layout(node) == own
         return getattr(constants_of(ctx, node, slots)[0], "nbytes", None) if alike else None
 
-    if ctx.node not in ctx.planner.products:
+    if ctx.node not in ctx.values.products:
         widths = {node: node.attributes.get_int("N") or op.required("N") for node in _siblings(ctx, size_of)}
         n, k = sum(widths.values()), op.required("K")
         _share(
@@ -176,7 +176,7 @@ def _matmul_nbits(ctx: LoweringContext) -> Tensor:
             widths,
             _project(ctx, [(quantized(ctx, list(widths), slots, n, k, op.required("block_size")), n)], k),
         )
-    return _scaled(ctx, Tensor(ctx.shape, ctx.dtype, ctx.planner.products[ctx.node]), ctx.optional(5))
+    return _scaled(ctx, Tensor(ctx.shape, ctx.dtype, ctx.values.products[ctx.node]), ctx.optional(5))
 
 
 def _gather_quantized(ctx: LoweringContext) -> Tensor:

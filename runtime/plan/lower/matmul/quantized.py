@@ -39,7 +39,7 @@ class QuantizedWeight:
 
 
 def constants_of(ctx: LoweringContext, node: ir.Node, slots: Sequence[int]) -> list[np.ndarray | None]:
-    return [ctx.planner.graph.array(node.inputs[slot]) if slot < len(node.inputs) else None for slot in slots]
+    return [ctx.values.graph.array(node.inputs[slot]) if slot < len(node.inputs) else None for slot in slots]
 
 
 def _joined(program: Program, parts: Sequence[np.ndarray], dtype: ir.DataType) -> Tensor:

@@ -1,0 +1,44 @@
+"""What each ONNX value has been lowered to so far."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from runtime.graph.facts import Fact, Facts, Index
+from runtime.plan.ir.graph import Graph
+from runtime.plan.ir.program import Program
+from runtime.plan.ir.scalar import STORABLE, Scalar, Unsupported
+from runtime.plan.ir.tensor import Tensor
+
+
+class ValueTable:
+    def __init__(self, graph: Graph, program: Program) -> None:
+        self.graph = graph
+        self.program = program
+        self.facts: Facts = {}
+        self.products: dict[ir.Node, Callable[[Index], Scalar]] = {}  # computed along with a sibling
+        self.together = set(graph.nodes)  # the nodes that may share a kernel with the one that is lowered
+        self._tensors: dict[ir.Value, Tensor] = {}
+
+    def bind(self, value: ir.Value, tensor: Tensor, fact: Fact | None = None) -> None:
+        tensor.uses = self.graph.uses[value]
+        self._tensors[value], self.facts[value] = tensor, fact or Fact(tensor.dtype, tensor.shape)
+
+    def fact(self, value: ir.Value) -> Fact:
+        if value not in self.facts:
+            self.facts[value] = self.graph.constant_fact(value)
+        return self.facts[value]
+
+    def tensor(self, value: ir.Value) -> Tensor:
+        if value not in self._tensors:
+            fact = self.fact(value)
+            array = self.graph.array(value) if fact.contents is None else fact.contents
+            if array is None or fact.dtype not in STORABLE:
+                raise Unsupported(f"no kernel takes {fact.dtype.numpy().name if fact.dtype else 'a sequence'}")
+            self._tensors[value] = self.program.constant(array, fact.dtype)
+        return self._tensors[value]
+
+    def pending_readers(self, value: ir.Value) -> list[ir.Node]:
+        return [node for node in value.consumers() if node in self.together and node.outputs[0] not in self.facts]
