@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import struct
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache
 
@@ -16,6 +14,7 @@ from runtime.graph.op_table import ELEMENTWISE
 from runtime.ops.routing import Target
 from runtime.plan.codegen.launch import Launch
 from runtime.plan.ir.kernel import Function, Kernel, Store
+from runtime.plan.ir.literals import float_literal
 from runtime.plan.ir.scalar import Buffer, Scalar, Unsupported, kind_of, walk
 from runtime.plan.ir.vectors import LANES, width_of, within_vector
 
@@ -50,14 +49,8 @@ def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=loader, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, auto_reload=False
     )
-    environment.filters["f32"] = _float
+    environment.filters["f32"] = float_literal
     return environment
-
-
-def _float(value: float) -> str:
-    if not math.isfinite(value):
-        return f"from_bits({struct.unpack('I', struct.pack('f', value))[0]}u)"
-    return f"({float(value)!r}f)"
 
 
 class _Source:
@@ -164,7 +157,7 @@ class _Body:
 
     def _constant(self, value: Scalar) -> str:
         if value.kind != "i":
-            return _float(value.data) if value.kind == "f" else str(value.data).lower()
+            return float_literal(value.data) if value.kind == "f" else str(value.data).lower()
         limit = 1 << (63 if self._source.int64 else 31)
         number = {-(1 << 63): -limit, (1 << 63) - 1: limit - 1}.get(value.data, value.data)  # the integers' infinities
         if not -limit <= number < limit:
