@@ -1,6 +1,7 @@
 """The peer for whole models on WebGPU: a decoder that is fused as onnxruntime-genai's builder fuses it.
 
 Its projections are packed, its cache is one buffer on the device, and the plugin captures and replays the step.
+For each token the host writes the token and its position, copies all logits back, and takes their argmax.
 """
 
 from __future__ import annotations
@@ -65,7 +66,8 @@ def _graph(shape: DecoderShape, context: int, quantized: bool) -> tuple[bytes, A
             do_rotary=1,
         )
         x, normed = add_and_norm(x, linear(mixed, shape.heads * size, hidden))
-        gate, up = (linear(normed, hidden, shape.intermediate) for _ in range(2))
+        up = f"up{layer}"
+        gate = op("Split", linear(normed, hidden, 2 * shape.intermediate), outputs=(up,), axis=-1, num_outputs=2)
         gated = op("Mul", op("QuickGelu", gate, domain=MICROSOFT, alpha=1.0), up)
         x, normed = add_and_norm(x, linear(gated, shape.intermediate, hidden))
     logits = op("Cast", linear(normed, hidden, shape.vocabulary), to=onnx.TensorProto.FLOAT)

@@ -42,8 +42,7 @@ class CompiledDecoder(ReplayedDecoder):
                 "values": random(shape.kv_heads, context, size, scale=1),
                 "out": random(hidden, shape.heads * size),
                 "mlp_gain": 1 + random(hidden),
-                "gate": random(shape.intermediate, hidden),
-                "up": random(shape.intermediate, hidden),
+                "gate_up": random(2 * shape.intermediate, hidden),
                 "down": random(hidden, shape.intermediate),
             }
             for _ in range(shape.layers)
@@ -61,9 +60,8 @@ class CompiledDecoder(ReplayedDecoder):
             q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
             layer["keys"][:, positions], layer["values"][:, positions] = k, v
             x = x + functional.linear(attend(q, k, v, layer).reshape(count, -1), layer["out"])
-            normed = _norm(x, layer["mlp_gain"])
-            gated = functional.silu(functional.linear(normed, layer["gate"])) * functional.linear(normed, layer["up"])
-            x = x + functional.linear(gated, layer["down"])
+            gate, up = functional.linear(_norm(x, layer["mlp_gain"]), layer["gate_up"]).chunk(2, -1)
+            x = x + functional.linear(functional.silu(gate) * up, layer["down"])
         self._token.copy_(functional.linear(_norm(x[-1:], self._gain), self._head).argmax(-1))
 
     def _step(self) -> None:

@@ -44,6 +44,19 @@ def _attend(_module: Any, query: Any, keys: Any, values: Any, hidden: Any, **_: 
     return attend_to_cache(query[0, :, 0], keys[0], values[0], hidden), None
 
 
+class _PackedMlp(torch.nn.Module):
+    """The model's MLP, with its gate and up projections as one matmul."""
+
+    def __init__(self, mlp: Any) -> None:
+        super().__init__()
+        self.gate_up = torch.nn.Parameter(torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight]))
+        self.down = mlp.down_proj
+
+    def forward(self, x: Any) -> Any:
+        gate, up = torch.nn.functional.linear(x, self.gate_up).chunk(2, -1)
+        return self.down(torch.nn.functional.silu(gate) * up)
+
+
 class HybridDecoder(ReplayedDecoder):
     def __init__(self, shape: DecoderShape, context: int) -> None:
         super().__init__(context)
@@ -53,6 +66,8 @@ class HybridDecoder(ReplayedDecoder):
             self._model = transformers.AutoModelForCausalLM.from_config(
                 config, dtype=torch.float16, attn_implementation="reductions"
             ).eval()
+        for layer in self._model.model.layers:
+            layer.mlp = _PackedMlp(layer.mlp)
         self._cache = transformers.StaticCache(config, max_cache_len=context)
         rules = {f"torch_{form}_gated_delta_rule": _delta_rule for form in ("chunk", "recurrent")}
         with patch.dict(vars(modeling_qwen3_5), rules, causal_conv1d_update=_convolve), torch.no_grad():
