@@ -34,18 +34,40 @@ class Geometry:
         return f"{kind} {1 << (self.rows - 1).bit_length()} x {self.k} x {self.n}"
 
 
-def tile_shape(rows: int, columns: int, target: Target) -> tuple[int, int]:
-    """The results that a workgroup owns: as many as still leave one for each multiprocessor."""
-    if rows > 64 and -(-rows // 128) * -(-columns // 128) >= target.multiprocessors:
-        return 128, 128
-    return (16 if rows <= 16 else 32 if rows <= 32 else 64), 64
+@dataclass(frozen=True)
+class Tile:
+    """The results that one workgroup of the tiled kernel owns."""
+
+    height: int
+    width: int
+
+    @property
+    def threads(self) -> int:
+        return min(self.height * self.width // 16, 256)
+
+    def count(self, rows: int, columns: int) -> int:
+        """The tiles that cover a result."""
+        return -(-rows // self.height) * -(-columns // self.width)
+
+
+def choose_tile(rows: int, columns: int, target: Target) -> Tile:
+    """The largest tile that still leaves one for each multiprocessor."""
+    large = Tile(128, 128)
+    if rows > 64 and large.count(rows, columns) >= target.multiprocessors:
+        return large
+    if rows > 32:
+        return Tile(64, 64)
+    if rows > 16:
+        return Tile(32, 64)
+    return Tile(16, 64)
 
 
 def split_count(geometry: Geometry, target: Target) -> int:
-    """Enough slices of `k` for about 512 invocations on each multiprocessor."""
-    height, width = tile_shape(geometry.rows, geometry.n, target)
-    invocations = -(-geometry.rows // height) * -(-geometry.n // width) * min(height * width // 16, 256)
-    return max(min(512 * target.multiprocessors // invocations, geometry.k // _LEAST_SLICE, _MOST_SPLITS), 1)
+    """Enough slices of `k` for about 512 threads on each multiprocessor."""
+    tile = choose_tile(geometry.rows, geometry.n, target)
+    threads = tile.count(geometry.rows, geometry.n) * tile.threads
+    wanted = 512 * target.multiprocessors // threads
+    return max(min(wanted, geometry.k // _LEAST_SLICE, _MOST_SPLITS), 1)
 
 
 def _tensor_cores(geometry: Geometry, target: Target) -> str | None:

@@ -1,74 +1,114 @@
-// finish(batch * M + row, column, sum over k of left(batch, row, k) * right(batch, k, column)), summed in float32.
-// A workgroup owns `height` x `width` results, and an invocation one or four squares of 4 x 4. With `splits`, a batch is
-// a slice of K. A tile holds four rows in a vector, at places that vary with k to avoid bank conflicts. The next tile
-// is loaded while this one is multiplied, by units of 4 rows x 4 of K.
+// epilogue(batch * M + row, column, sum over k of left(batch, row, k) * right(batch, k, column)), summed in float32.
+// A workgroup owns a tile of results, and an invocation one or four squares of 4 x 4. With splits, a batch is a slice
+// of K. Shared memory holds four rows in a vector, at places that vary with k to avoid bank conflicts. The operands'
+// next tiles are loaded into registers while these are multiplied, in units of 4 rows x 4 of K.
 {% from "portable/macros.wgsl" import quad %}
-{% set squares, depth = (2, 16) if height == 128 else (1, 32) %}
-{% set quads, across, down = depth // 4, width // 4, height // 4 %}
-{% set left_units, units = down * quads, (down + across) * quads %}
-{% set passes = (units + threads - 1) // threads %}
-  {{ shared("tiles", "vec4f", depth * (down + across)) }}
-  let wide = (N + {{ width - 1 }}) / {{ width }};
-  let high = (M + {{ height - 1 }}) / {{ height }};
-  let batch = group / (wide * high);
-  let top = group % high * {{ height }};
-  let side = group / high % wide * {{ width }};
-  let share = (K + {{ depth * splits - 1 }}) / {{ depth * splits }} * {{ depth }};
-  let begin = {{ "batch * share" if splits > 1 else "0" }};
-  let end = min(begin + share, K);
-  let x = thread % {{ across // squares }};
-  let y = thread / {{ across // squares }};
-{% for i in range(4 * squares) %}
-  {% for j in range(squares) %}var sum{{ i }}_{{ j }} = vec4f(0.0f, 0.0f, 0.0f, 0.0f); {% endfor %}
-
-{% endfor %}
-{% for p in range(passes) %}
-  {% for r in range(4) %}var next{{ p }}_{{ r }} = vec4f(0.0f, 0.0f, 0.0f, 0.0f); {% endfor %}
-
-{% endfor %}
-{% macro each_unit() %}
-{% for p in range(passes) %}{% for name, low, high in (("left", 0, left_units), ("right", left_units, units)) if low < (p + 1) * threads and high > p * threads %}
-    if (thread >= {{ low - p * threads }} && thread < {{ high - p * threads }}) {
-      let four = (thread + {{ p * threads - low }}) / {{ quads }};
-      let step = thread % {{ quads }};
-{{ caller(p, name) }}
-    }
-{% endfor %}{% endfor %}
+{# The index in `tiles` of an operand's vector, at element `k` of the four that `step` counts. #}
+{% macro tiles_at(k) %}(4 * step + {{ k }}) * {{ vectors_per_k }}{% endmacro %}
+{% macro swizzled(vector, period) %}({{ vector }} ^ (step * {{ swizzle_stride }} % {{ period }})){% endmacro %}
+{# Runs its body in the threads of a load. A thread's unit is rows 4 * four onward, at 4 * step of the tile's K. #}
+{% macro with_unit(load) %}
+      if (thread >= {{ load.first_thread }} && thread < {{ load.end_thread }}) {
+        let four = (thread + {{ load.thread_to_unit }}) / {{ depth_vectors }};
+        let step = thread % {{ depth_vectors }};
+{{ caller() }}
+      }
 {% endmacro %}
-{% macro moved(four, step, count) %}({{ four }} ^ ({{ step }} * {{ 8 // quads }} % {{ [count, 8] | min }})){% endmacro %}
+{% macro unit_row(load, row) %}next{{ load.pass_index }}_{{ row }}{% endmacro %}
+{% macro vector_index(load, row) %}((at{{ row }} + {{ load.first_row }}) * K + min(k, K - 4)) / 4{% endmacro %}
+  {{ shared("tiles", "vec4f", shared_vectors) }}
+  // The results are `wide` x `high` tiles.
+  let wide = (N + {{ tile.width - 1 }}) / {{ tile.width }};
+  let high = (M + {{ tile.height - 1 }}) / {{ tile.height }};
+  let batch = group / (wide * high);
+  let first_row = group % high * {{ tile.height }};
+  let first_column = group / high % wide * {{ tile.width }};
+  let slice_size = (K + {{ depth_of_all_splits - 1 }}) / {{ depth_of_all_splits }} * {{ depth }};
+{% if is_split %}
+  let begin = batch * slice_size;
+{% else %}
+  let begin = 0;
+{% endif %}
+  let end = min(begin + slice_size, K);
+  let x = thread % {{ threads_across }};
+  let y = thread / {{ threads_across }};
+{% for row in lines %}
+{% for square in squares %}
+  var sum{{ row.index }}_{{ square.index }} = vec4f(0.0f, 0.0f, 0.0f, 0.0f);
+{% endfor %}
+{% endfor %}
+{% for pass_index in range(passes) %}
+{% for row in range(4) %}
+  var next{{ pass_index }}_{{ row }} = vec4f(0.0f, 0.0f, 0.0f, 0.0f);
+{% endfor %}
+{% endfor %}
+
+  // The first iteration only loads.
   for (var start = begin - {{ depth }}; start < end; start += {{ depth }}) {
+    // Transpose the loaded units into shared memory.
     if (start >= begin) {
-{% call(p, name) each_unit() %}
-{% for c in "xyzw" %}
-      tiles[(4 * step + {{ loop.index0 }}) * {{ down + across }} + {{ moved("four", "step", down) if name == "left" else "%d + %s" % (down, moved("four", "step", across)) }}] = vec4f({% for r in range(4) %}next{{ p }}_{{ r }}.{{ c }}{{ "" if loop.last else ", " }}{% endfor %});
+{% for load in loads %}
+{% call with_unit(load) %}
+{% for component in "xyzw" %}
+{% if load.is_left %}
+        tiles[{{ tiles_at(loop.index0) }} + {{ swizzled("four", left_swizzle_period) }}] =
+{% else %}
+        tiles[{{ tiles_at(loop.index0) }} + {{ left_vectors }} + {{ swizzled("four", right_swizzle_period) }}] =
+{% endif %}
+          vec4f({{ unit_row(load, 0) }}.{{ component }}, {{ unit_row(load, 1) }}.{{ component }},
+                {{ unit_row(load, 2) }}.{{ component }}, {{ unit_row(load, 3) }}.{{ component }});
 {% endfor %}
 {% endcall %}
+{% endfor %}
     }
     workgroupBarrier();
+
+    // Load the next units. Rows past the end repeat the last, and K past the end is zero.
     if (start + {{ depth }} < end) {
-{% call(p, name) each_unit() %}
-      let k = start + {{ depth }} + 4 * step;
-{% for r in range(4) %}
-      let at{{ r }} = {{ "min(top + 4 * four + %d, M - 1)" % r if name == "left" else "min(side + 4 * four + %d, N - 1)" % r }};
-{% if name ~ "_rows" in in_vectors %}
-      next{{ p }}_{{ r }} = select(vec4f(0.0f, 0.0f, 0.0f, 0.0f), {{ quad(name ~ "_rows", "((at%d + %d) * K + min(k, K - 4)) / 4" % (r, shift if name == "right" else 0), cuda) }}, k < K);
+{% for load in loads %}
+{% call with_unit(load) %}
+        let k = start + {{ depth }} + 4 * step;
+{% for row in range(4) %}
+{% if load.is_left %}
+        let at{{ row }} = min(first_row + 4 * four + {{ row }}, M - 1);
 {% else %}
-      next{{ p }}_{{ r }} = vec4f({% for c in range(4) %}select(0.0f, {{ name }}(batch, {{ "at%d, min(k + %d, K - 1)" % (r, c) if name == "left" else "min(k + %d, K - 1), at%d" % (c, r) }}), k + {{ c }} < K){{ "" if loop.last else ", " }}{% endfor %});
+        let at{{ row }} = min(first_column + 4 * four + {{ row }}, N - 1);
+{% endif %}
+{% if load.array %}
+        {{ unit_row(load, row) }} =
+          select(vec4f(0.0f, 0.0f, 0.0f, 0.0f), {{ quad(load.array, vector_index(load, row), cuda) }}, k < K);
+{% else %}
+        {{ unit_row(load, row) }} = vec4f(
+{% for i in range(4) %}
+{% if load.is_left %}
+          select(0.0f, left(batch, at{{ row }}, min(k + {{ i }}, K - 1)),
+{% else %}
+          select(0.0f, right(batch, min(k + {{ i }}, K - 1), at{{ row }}),
+{% endif %}
+                 k + {{ i }} < K){% if not loop.last %},{% endif +%}
+{% endfor %}
+        );
 {% endif %}
 {% endfor %}
 {% endcall %}
+{% endfor %}
     }
-    if (start >= begin && top + 4 * y < M) {
-      for (var step = 0; step < {{ quads }}; step++) {
+
+    // Multiply what is in shared memory.
+    if (start >= begin && first_row + 4 * y < M) {
+      for (var step = 0; step < {{ depth_vectors }}; step++) {
 {% for k in range(4) %}
         {
-{% for j in range(squares) %}
-          let a{{ j }} = tiles[(4 * step + {{ k }}) * {{ down + across }} + {{ moved("y", "step", down) }} + {{ 16 * j }}];
-          let b{{ j }} = tiles[(4 * step + {{ k }}) * {{ down + across }} + {{ moved("x", "step", across) }} + {{ down + 16 * j }}];
+{% for square in squares %}
+          let a{{ square.index }} =
+            tiles[{{ tiles_at(k) }} + {{ swizzled("y", left_swizzle_period) }} + {{ square.left_offset }}];
+          let b{{ square.index }} =
+            tiles[{{ tiles_at(k) }} + {{ swizzled("x", right_swizzle_period) }} + {{ square.right_offset }}];
 {% endfor %}
-{% for i in range(4 * squares) %}
-          {% for j in range(squares) %}sum{{ i }}_{{ j }} += a{{ i // 4 }}.{{ "xyzw"[i % 4] }} * b{{ j }}; {% endfor %}
-
+{% for row in lines %}
+{% for square in squares %}
+          sum{{ row.index }}_{{ square.index }} += a{{ row.square }}.{{ row.component }} * b{{ square.index }};
+{% endfor %}
 {% endfor %}
         }
 {% endfor %}
@@ -76,10 +116,14 @@
     }
     workgroupBarrier();
   }
-{% for i in range(4 * squares) %}
-  if (top + 4 * y + {{ i // 4 * 64 + i % 4 }} < M) {
-{% for j in range(4 * squares) %}
-    if (side + 4 * x + {{ j // 4 * 64 + j % 4 }} < N) { finish(batch * M + top + 4 * y + {{ i // 4 * 64 + i % 4 }}, side + 4 * x + {{ j // 4 * 64 + j % 4 }}, sum{{ i }}_{{ j // 4 }}.{{ "xyzw"[j % 4] }}); }
+
+{% for row in lines %}
+  if (first_row + 4 * y + {{ row.offset }} < M) {
+{% for column in lines %}
+    if (first_column + 4 * x + {{ column.offset }} < N) {
+      epilogue(batch * M + first_row + 4 * y + {{ row.offset }}, first_column + 4 * x + {{ column.offset }},
+               sum{{ row.index }}_{{ column.square }}.{{ column.component }});
+    }
 {% endfor %}
   }
 {% endfor %}

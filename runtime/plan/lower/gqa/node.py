@@ -18,9 +18,9 @@ from runtime.plan.ir.scalar import Buffer, Scalar, apply
 from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower.context import Lowering, LoweringContext
 from runtime.plan.lower.gqa.call import AttentionCall
-from runtime.plan.lower.matmul.kernels import tiled_kernel
 from runtime.plan.lower.routing import choose_route, region_buffers
 from runtime.plan.lower.rows import Rows
+from runtime.plan.lower.tiled_matmul import tiled_matmul
 
 _PORTABLE_KEYS, _PORTABLE_QUERIES, _FLASH_QUERIES = 64, 32, 64
 _DECODE_THREADS = 256
@@ -124,13 +124,18 @@ def _scores(call: AttentionCall) -> Tensor:
     """`qk_output`, which is zero for hidden keys. No route keeps its scores, so they are computed again."""
     g, program, dots = call.geometry, call.program, call.regions["scores"]
     shape, keys, teams = (call.batch, g.heads, call.sequence, call.bound), call.bound, call.batch * g.heads
-    product = tiled_kernel(
+    product = tiled_matmul(
         program,
         f"{OP_TYPE} (scores)",
-        (teams, call.sequence, keys, g.head_size),
-        lambda team, s, d: call.query(team // g.heads, s, team % g.heads, d),
-        lambda team, d, t: call.cached(0, team // g.heads, team % g.heads // g.group, t, d),
-        writer({"row": teams * call.sequence, "column": keys}, lambda row, t, x: [Store(dots, row * keys + t, x)]),
+        batch=teams,
+        m=call.sequence,
+        n=keys,
+        k=g.head_size,
+        left=lambda team, s, d: call.query(team // g.heads, s, team % g.heads, d),
+        right=lambda team, d, t: call.cached(0, team // g.heads, team % g.heads // g.group, t, d),
+        epilogue=writer(
+            {"row": teams * call.sequence, "column": keys}, lambda row, t, x: [Store(dots, row * keys + t, x)]
+        ),
     )
     program.steps.append(product)
 

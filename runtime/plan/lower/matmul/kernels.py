@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from runtime.graph import expr
 from runtime.graph.expr import Dim
-from runtime.ops.matmul import tile_shape
 from runtime.ops.routing import Target
 from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import MAP_THREADS, Array, Function, Gemm, Store, calling, reader, writer
+from runtime.plan.ir.kernel import MAP_THREADS, Array, Function, Gemm, Kernel, Store, calling, reader, writer
 from runtime.plan.ir.legacy import LegacyKernel
 from runtime.plan.ir.options import RmsNorm
 from runtime.plan.ir.program import Program
 from runtime.plan.ir.scalar import Buffer, Scalar
 from runtime.plan.ir.vectors import LANES
 from runtime.plan.lower.matmul.quantized import QuantizedWeight
+from runtime.plan.lower.tiled_matmul import TiledMatmulOptions, tiled_matmul
 
 _HELD_BYTES = (30 << 10, 2 << 20)  # of a weight, for each multiprocessor
 _STAGES = 4  # of the ring in hopper_matmul.cu
@@ -88,7 +87,7 @@ class MatmulStep:
         return {store.buffer for store in self.finish().stores}
 
 
-def kernels_of(product: MatmulStep, program: Program) -> list[LegacyKernel | Gemm]:
+def kernels_of(product: MatmulStep, program: Program) -> list[Kernel | LegacyKernel | Gemm]:
     p = product
     if p.route == "cublas":
         assert isinstance(p.weight, Buffer)
@@ -198,22 +197,44 @@ def _hopper(p: MatmulStep, target: Target) -> LegacyKernel:
     return kernel
 
 
-def _tiled(p: MatmulStep, program: Program) -> list[LegacyKernel]:
+def _tiled(p: MatmulStep, program: Program) -> list[Kernel | LegacyKernel]:
     """With `partials`, slices of `k` are multiplied apart. A second kernel sums them in order, and finishes."""
     columns, shift, finish, partials = p.columns or p.n, p.parts[0], p.finish(), p.partials
     if partials is not None:
         columns, shift = p.n, 0
         finish = writer({"row": p.splits * p.m, "column": p.n}, lambda row, n, x: [Store(partials, row * p.n + n, x)])
-    extents = (p.splits, p.m, columns, p.k)
-    kernel = tiled_kernel(
-        program, p.label, extents, lambda _, *at: p.x_at(*at), lambda _, k, n: p.weight_at(n + shift, k), finish
+    kernel = tiled_matmul(
+        program,
+        p.label,
+        batch=p.splits,
+        m=p.m,
+        n=columns,
+        k=p.k,
+        left=lambda _, *at: p.x_at(*at),
+        right=lambda _, k, n: p.weight_at(n + shift, k),
+        epilogue=finish,
     )
-    kernel.label, kernel.options["splits"], kernel.options["shift"] = f"{p.label} ({p.route})", p.splits, shift
+    arrays, functions = {}, dict(kernel.functions)
     for name, buffer in (("left", p.x), ("right", p.weight)):
         if isinstance(buffer, Buffer) and p.k % 4 == 0 and program.bound(buffer.size) <= program.target.binding_bytes:
-            kernel.arrays[f"{name}_rows"] = Array(buffer, width=4)
-            del kernel.functions[name]
-    kernel.options["in_vectors"], kernel.operations = list(kernel.arrays), 2 * p.m * columns * p.k
+            arrays[f"{name}_rows"] = Array(buffer, width=4)
+            del functions[name]
+    assert isinstance(kernel.options, TiledMatmulOptions)
+    options = replace(
+        kernel.options,
+        splits=p.splits,
+        right_first_row=shift,
+        left_array=None if "left" in functions else "left_rows",
+        right_array=None if "right" in functions else "right_rows",
+    )
+    kernel = replace(
+        kernel,
+        label=f"{p.label} ({p.route})",
+        options=options,
+        arrays=arrays,
+        functions=functions,
+        operations=2 * p.m * columns * p.k,
+    )
     if partials is None:
         return [kernel]
     columns = p.columns or p.n
@@ -224,26 +245,3 @@ def _tiled(p: MatmulStep, program: Program) -> list[LegacyKernel]:
     total.functions, total.sizes = {"sliced": partial, "finish": p.finish()}, {"M": p.m}
     total.options = {"columns": columns, "splits": p.splits, "parts": p.parts}
     return [kernel, total]
-
-
-def tiled_kernel(
-    program: Program,
-    label: str,
-    extents: tuple[Dim, Dim, Dim, Dim],
-    left: Callable[[Dim, Dim, Dim], Scalar],
-    right: Callable[[Dim, Dim, Dim], Scalar],
-    finish: Function,
-) -> LegacyKernel:
-    """A batch of products. `finish` takes `(row, column, sum)`, with the rows of all batches counted through."""
-    batch, m, n, k = extents
-    functions = {
-        "left": reader({"batch": batch, "row": m, "k": k}, left),
-        "right": reader({"batch": batch, "k": k, "column": n}, right),
-        "finish": finish,
-    }
-    height, width = tile_shape(program.bound(m), program.bound(n), program.target)
-    groups = batch * expr.ceil_div(m, height) * expr.ceil_div(n, width)
-    kernel = LegacyKernel("portable/matmul.wgsl", f"{label} (tiled)", groups, min(height * width // 16, 256), functions)
-    kernel.sizes, kernel.loop_iterations, kernel.operations = {"M": m, "N": n, "K": k}, k // 2, 2 * batch * m * n * k
-    kernel.options = {"height": height, "width": width, "splits": 1, "in_vectors": ()}
-    return kernel

@@ -19,9 +19,10 @@ from runtime.plan.ir.kernel import Store, writer
 from runtime.plan.ir.scalar import Buffer, Scalar, Unsupported
 from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower.context import Lowering, LoweringContext
-from runtime.plan.lower.matmul.kernels import MatmulStep, tiled_kernel
+from runtime.plan.lower.matmul.kernels import MatmulStep
 from runtime.plan.lower.matmul.quantized import QuantizedWeight, constants_of, quantized
 from runtime.plan.lower.routing import choose_route, region_buffers
+from runtime.plan.lower.tiled_matmul import tiled_matmul
 
 
 def _weight_of(ctx: LoweringContext, node: ir.Node) -> np.ndarray | None:
@@ -115,13 +116,18 @@ def _of_activations(ctx: LoweringContext, transposed: Sequence[bool] = (False, F
         return ctx.computed(lambda at: a.broadcast(at, ctx.shape) * b.broadcast(at, ctx.shape), [a, b])
     result, buffer = program.result(ctx.shape, ctx.dtype)
     count = expr.product(batches)
-    kernel = tiled_kernel(
+    kernel = tiled_matmul(
         program,
         ctx.node.op_type,
-        (count, m, n, k),
-        lambda *at: element(a, transposed[0], *at),
-        lambda *at: element(b, transposed[1], *at),
-        writer({"row": count * m, "column": n}, lambda row, column, total: [Store(buffer, row * n + column, total)]),
+        batch=count,
+        m=m,
+        n=n,
+        k=k,
+        left=lambda *at: element(a, transposed[0], *at),
+        right=lambda *at: element(b, transposed[1], *at),
+        epilogue=writer(
+            {"row": count * m, "column": n}, lambda row, column, total: [Store(buffer, row * n + column, total)]
+        ),
     )
     program.steps.append(kernel)
     return result
