@@ -1,6 +1,5 @@
 // Running sums along each row of element(row, column), in float32 or integers.
 // An invocation owns a short row. A workgroup owns a long one, and each of its invocations a stretch of it.
-{% set column = "WIDTH - 1 - done" if reverse else "done" %}
   var total = {{ type }}(0);
 {% if serial %}
   let row = group * {{ threads }} + thread;

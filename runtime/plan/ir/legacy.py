@@ -7,7 +7,7 @@ from typing import Any
 
 from runtime.graph.expr import Dim
 from runtime.plan.ir.kernel import Array, Function, Kernel
-from runtime.plan.ir.options import HeadOptions, NormOptions, Options, ReduceOptions, RmsNorm
+from runtime.plan.ir.options import HeadOptions, RmsNorm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,23 +52,15 @@ class LegacyKernel:
 
     def frozen(self) -> Kernel:
         o = self.options
-        options: Options
-        if self.template == NormOptions.template:
-            options = NormOptions(
-                lanes=o["lanes"], centered=o["centred"], epsilon=o["epsilon"], as_prologue=self.plain_norm
-            )
-        elif self.template == ReduceOptions.template:
-            options = ReduceOptions(**o, is_float_sum=self.is_sum)
-        else:
-            options = _Untyped(
-                template=self.template,
-                cluster_size=2 if self.paired else 1,
-                prefetching_functions=self.in_two_calls,
-                given=o,
-                head_functions=self.by_head,
-                accepts_epilogue=self.takes_map,
-                output_head_size=self.takes_norm or None,
-            )
+        options = _Untyped(
+            template=self.template,
+            cluster_size=2 if self.paired else 1,
+            prefetching_functions=self.in_two_calls,
+            given=o,
+            head_functions=self.by_head,
+            accepts_epilogue=self.takes_map,
+            output_head_size=self.takes_norm or None,
+        )
         return Kernel(
             label=self.label,
             options=options,

@@ -62,6 +62,7 @@ class NormOptions(Options):
     template = "portable/norm.wgsl"
 
     lanes: int  # the invocations that share a row
+    rows_per_group: int
     centered: bool  # a layer norm, or else an RMS norm
     epsilon: float
     as_prologue: RmsNorm | None = None  # the same work, if a matmul could do it
@@ -73,8 +74,9 @@ class ReduceOptions(Options):
 
     template = "portable/reduce.wgsl"
 
-    lanes: int  # the invocations that share a row, unless one walks it alone
-    serial: bool
+    lanes: int  # the invocations that share a row
+    rows_per_group: int
+    serial: bool  # one invocation walks a row alone
     type: str  # of the total, in the kernel's language
     combine: str  # source text, with `{0}` and `{1}` for the operands
     start: float | None  # None starts from the row's first element

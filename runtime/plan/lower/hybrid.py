@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import onnx_ir as ir
-
 from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.graph.facts import MICROSOFT, Index
@@ -11,7 +9,6 @@ from runtime.plan.ir import scalar
 from runtime.plan.ir.scalar import Scalar, Unsupported
 from runtime.plan.ir.tensor import Tensor, pick
 from runtime.plan.lower.context import Lowering, LoweringContext
-from runtime.plan.lower.rows import Rows
 
 _MAX_TAPS = 32  # products for each output, which are written out one by one
 TAKE_NO_TOKENS = ("CausalConvWithState", f"{MICROSOFT}.CausalConvWithState")  # and still hand on their state
@@ -79,46 +76,9 @@ def _gate(ctx: LoweringContext) -> list[Tensor | None]:
     return [decay, ctx.computed(lambda at: scalar.apply("Sigmoid", beta.at(at)), [beta]) if beta else None]
 
 
-def _gated_norm(ctx: LoweringContext) -> Tensor:
-    program, gain = ctx.program, ctx.input(1)
-    source, gate = program.inline(ctx.input(0), cheap=True), program.inline(ctx.input(2))
-    shape = (*ctx.shape[:-1], ctx.shape[-1] // gain.shape[0], gain.shape[0])
-    rows, (result, buffer) = Rows(shape, [len(shape) - 1]), program.result(ctx.shape, ctx.dtype)
-
-    def finish(at: Index, value: Scalar) -> Scalar:
-        z = gate.reshaped(at, shape)
-        opened = scalar.apply("Sigmoid", z)
-        return value * gain.at(at[-1:]) * (opened if ctx.op.attr("activation", "silu") == "sigmoid" else z * opened)
-
-    functions = {"element": rows.reader(lambda at: source.reshaped(at, shape)), "put": rows.writer(buffer, finish)}
-    rows.kernel(program, "norm", ctx.node.op_type, functions, centred=False, epsilon=ctx.op.attr("epsilon", 1e-5))
-    return result
-
-
-def _lp_norm(ctx: LoweringContext) -> Tensor:
-    program, axis, squares = ctx.program, ctx.op.axis(ctx.op.attr("axis", -1)), ctx.op.attr("p", 2) == 2
-    source = program.inline(ctx.input(0), cheap=True)
-    rows = Rows(ctx.shape, [axis])
-    sizes, buffer = program.result((*ctx.shape[:axis], 1, *ctx.shape[axis + 1 :]), ir.DataType.FLOAT)
-    element = rows.reader(lambda at: source.at(at) * source.at(at) if squares else scalar.apply("Abs", source.at(at)))
-    rows.reduce(
-        program, "LpNormalization", element, buffer, lambda total: scalar.apply("Sqrt", total) if squares else total
-    )
-
-    def at(index: Index) -> Scalar:
-        size, zero = sizes.broadcast(index, ctx.shape), scalar.constant(0)
-        return scalar.apply(
-            "Where", scalar.apply("Equal", size, zero), zero, scalar.apply("Div", source.at(index), size)
-        )
-
-    return ctx.computed(at, [source, sizes])
-
-
 LOWERINGS: dict[str, Lowering] = {
     "CausalConvWithState": _causal_conv,
     "Conv": _conv,
-    "LpNormalization": _lp_norm,
     f"{MICROSOFT}.CausalConvWithState": _causal_conv,
-    f"{MICROSOFT}.GatedRMSNorm": _gated_norm,
     f"{MICROSOFT}.LinearAttentionGate": _gate,
 }

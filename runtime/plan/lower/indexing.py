@@ -6,17 +6,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from runtime.graph import expr
-from runtime.graph.expr import Dim, Shape
+from runtime.graph.expr import Dim
 from runtime.graph.facts import Index
 from runtime.graph.rules import pad_amounts
 from runtime.graph.views import with_axis
 from runtime.plan.ir import scalar
 from runtime.plan.ir.kernel import Kernel, Store, map_kernel, writer
 from runtime.plan.ir.legacy import LegacyKernel
-from runtime.plan.ir.scalar import Buffer, Scalar, Unsupported, kind_of
+from runtime.plan.ir.scalar import Scalar, Unsupported, kind_of
 from runtime.plan.ir.tensor import Tensor, from_buffer, pick
 from runtime.plan.lower.context import Lowering, LoweringContext
 from runtime.plan.lower.rows import Rows
+from runtime.plan.lower.writable import writable_copy
 
 _INLINE_PIECES = 4
 
@@ -84,28 +85,6 @@ def _nd_index(ctx: LoweringContext, at: Index) -> Index:
     return (*at[:batch], *picked, *at[outer:])
 
 
-def writable_copy(ctx: LoweringContext, source: Tensor, output: int) -> tuple[Tensor, Buffer, Shape]:
-    """An output that starts as `source`, with its buffer and that buffer's layout.
-
-    If `source` is state, perhaps with rows added, and the output is its next value, it is the state's own memory.
-    """
-    program, (axis, (old, *added)) = ctx.program, source.parts or (0, (source,))
-    cache = old.cache
-    if cache and cache.successor is ctx.node.outputs[output] and old.uses == source.uses == 1:
-        start = old.shape[axis]
-        for part in added:
-            program.copy(
-                program.inline(part), cache.buffer, cache.capacity, with_axis([0] * len(old.shape), axis, start)
-            )
-            start = start + part.shape[axis]
-        result = from_buffer(cache.buffer, source.shape, source.dtype, cache.capacity)
-        result.cache = cache
-        return result, cache.buffer, cache.capacity
-    result, buffer = program.result(source.shape, source.dtype)
-    program.copy(program.inline(source), buffer)
-    return result, buffer, source.shape
-
-
 def _scatter(
     ctx: LoweringContext,
     updates: Tensor,
@@ -121,7 +100,8 @@ def _scatter(
         raise Unsupported(f"no kernel scatters with the reduction {reduction!r}")
     for tensor in filter(None, (updates, indices)):
         program.inline(tensor)
-    result, buffer, layout = writable_copy(ctx, ctx.input(0), 0)
+    copy = writable_copy(ctx, ctx.input(0), output=0)
+    result, buffer, layout = copy.tensor, copy.buffer, copy.layout
 
     def stores(at: Index) -> list[Store]:
         offset, value = expr.ravel(destination(at), layout), updates.at(at)

@@ -1,6 +1,6 @@
 """Every op that has a lowering of its own."""
 
-from runtime.plan.lower import elementwise, hybrid, indexing, rotary, rows, top_k
+from runtime.plan.lower import elementwise, hybrid, indexing, norms, reductions, rotary, softmax, top_k
 from runtime.plan.lower.dsa import node as dsa
 from runtime.plan.lower.gdn import node as gdn
 from runtime.plan.lower.gqa import node as gqa
@@ -15,6 +15,8 @@ LOWERINGS = {
     **top_k.LOWERINGS,
     **gdn.LOWERINGS,
     **rotary.LOWERINGS,
-    **rows.LOWERINGS,
+    **norms.LOWERINGS,
+    **reductions.LOWERINGS,
+    **softmax.LOWERINGS,
     **dsa.LOWERINGS,
 }

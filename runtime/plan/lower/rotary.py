@@ -14,18 +14,38 @@ from runtime.plan.lower.context import Lowering, LoweringContext
 
 
 def rotated(
-    read: Callable[[Dim], Scalar], table: Callable[[Dim], tuple[Scalar, Scalar]], d: Dim, width: int, interleaved: bool
+    read: Callable[[Dim], Scalar],
+    table: Callable[[Dim], tuple[Scalar, Scalar]],
+    channel: Dim,
+    *,
+    width: int,
+    interleaved: bool,
 ) -> Scalar:
-    """Channel `d` of a head whose first `width` channels are rotated. `table` gives a pair's cosine and sine."""
+    """One channel of a head whose first `width` channels are rotated in pairs.
 
-    def turn() -> Scalar:
-        inner, pairs = expr.minimum(d, width - 1), width // 2
-        pair, second = (inner // 2, inner % 2) if interleaved else (inner % pairs, inner // pairs)
+    `read` gives a channel of the head, and `table` a pair's cosine and sine. A pair is two neighbors if `interleaved`,
+    and otherwise one channel from each half.
+    """
+    if not width:
+        return read(channel)
+
+    def rotate() -> Scalar:
+        clamped = expr.minimum(channel, width - 1)
+        num_pairs = width // 2
+        if interleaved:
+            pair = clamped // 2
+            side = clamped % 2  # 0 for the pair's first channel, and 1 for its second
+            partner = 2 * pair + 1 - side
+        else:
+            pair = clamped % num_pairs
+            side = clamped // num_pairs
+            partner = pair + (1 - side) * num_pairs
         cos, sin = table(pair)
-        partner = read(expr.clamp(2 * pair + 1 - second if interleaved else pair + (1 - second) * pairs, width)) * sin
-        return read(d) * cos + scalar.apply("Where", scalar.less(second, 1), scalar.apply("Neg", partner), partner)
+        sin_term = read(expr.clamp(partner, width)) * sin
+        cos_term = read(channel) * cos
+        return cos_term + scalar.apply("Where", scalar.less(side, 1), scalar.apply("Neg", sin_term), sin_term)
 
-    return scalar.select(scalar.less(d, width), turn, lambda: read(d)) if width else read(d)
+    return scalar.select(scalar.less(channel, width), rotate, lambda: read(channel))
 
 
 def _position(ctx: LoweringContext, positions: Tensor, b: Dim, s: Dim, pair: Dim, rows: Dim) -> Dim:
@@ -69,7 +89,11 @@ def _rotary(ctx: LoweringContext) -> Tensor:
             return cos.at((*row, pair)), sin.at((*row, pair))
 
         return rotated(
-            lambda c: source.at((*index[:-1], index[-1] - d + c)), table, d, width, bool(op.attr("interleaved", 0))
+            lambda c: source.at((*index[:-1], index[-1] - d + c)),
+            table,
+            d,
+            width=width,
+            interleaved=bool(op.attr("interleaved", 0)),
         )
 
     return ctx.computed(at, [ctx.program.inline(source, cheap=True), cos, sin, positions])

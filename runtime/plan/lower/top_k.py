@@ -8,13 +8,13 @@ from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.graph.views import with_axis
 from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import Array, Store, writer
+from runtime.plan.ir.kernel import MAP_THREADS, Array, Store, writer
 from runtime.plan.ir.legacy import LegacyKernel
 from runtime.plan.ir.program import Program
 from runtime.plan.ir.scalar import kind_of
 from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower.context import Lowering, LoweringContext
-from runtime.plan.lower.rows import Rows, per_invocation
+from runtime.plan.lower.rows import Rows
 
 _RANKED_WIDTH = 128  # in a row up to this long, top-k compares every pair
 
@@ -39,11 +39,14 @@ def _ranked(ctx: LoweringContext, axis: int, count: Dim, *, largest: bool, last:
         "put": writer({"row": rows.count, "rank": count, "column": rows.width}, stores, ""),
     }
     short = program.bound(rows.width) <= _RANKED_WIDTH
-    kernel = rows.kernel(program, "top_k" if short else "top_k_select", ctx.node.op_type, functions, last=last)
-    kernel.sizes["KEPT"] = count
+    template = "portable/top_k.wgsl" if short else "portable/top_k_select.wgsl"
+    kernel = LegacyKernel(template, ctx.node.op_type, rows.count, MAP_THREADS, functions, options={"last": last})
+    kernel.sizes = {"ROWS": rows.count, "WIDTH": rows.width, "KEPT": count}
+    program.steps.append(kernel)
     if short:
         kernel.options["largest"] = largest
-        per_invocation(kernel, source.count)
+        kernel.groups = expr.ceil_div(source.count, MAP_THREADS)
+        kernel.loop_iterations = rows.width + 1
     else:
         _select(program, kernel, source.dtype, largest)
     return [values, indices]

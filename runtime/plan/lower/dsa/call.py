@@ -20,9 +20,9 @@ from runtime.plan.ir.legacy import LegacyKernel
 from runtime.plan.ir.scalar import Buffer, Scalar, apply
 from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower.context import LoweringContext
-from runtime.plan.lower.indexing import writable_copy
 from runtime.plan.lower.rotary import rotated
-from runtime.plan.lower.rows import Rows, normalised_heads
+from runtime.plan.lower.rows import Rows, add_reduce, normalized_heads
+from runtime.plan.lower.writable import writable_copy
 
 _FLOAT, _INT32 = ir.DataType.FLOAT, ir.DataType.INT32
 _CACHES = (Slot.PAST_KEY, Slot.PAST_VALUE, Slot.AUXILIARY_KEY, Slot.AUXILIARY_VALUE)
@@ -80,7 +80,15 @@ class SparseCall:
             (at[0], (first + at[1]) * g.head_size + at[2]), (self.tokens, source.shape[2])
         )
         if slot != Slot.VALUE and (gain := given.get(Slot(Slot.Q_NORM + slot))):
-            read = normalised_heads(self.program, OP_TYPE, shape, read, gain, g.epsilon, self._regions[NORMED[slot]])
+            read = normalized_heads(
+                self.program,
+                read,
+                op_type=OP_TYPE,
+                shape=shape,
+                gain=gain,
+                epsilon=g.epsilon,
+                out=self._regions[NORMED[slot]],
+            )
 
         def element(at: Index) -> Scalar:
             token, head, d = at
@@ -94,7 +102,11 @@ class SparseCall:
                 scalar.less(d, offset),
                 lambda: read(at),
                 lambda: rotated(
-                    lambda c: read((token, head, c + offset)), table, expr.maximum(d - offset, 0), width, g.interleaved
+                    lambda c: read((token, head, c + offset)),
+                    table,
+                    expr.maximum(d - offset, 0),
+                    width=width,
+                    interleaved=g.interleaved,
                 ),
             )
             if not (slot and g.quantized):
@@ -131,7 +143,7 @@ class SparseCall:
             return scalar.convert(_any(*tests[0], *tests[1]), "i")
 
         rows, found = Rows(self._sources[3].shape, [0]), self._regions["bad_scales"]
-        rows.reduce(self.program, f"{OP_TYPE} (scales)", rows.reader(is_bad), found, lambda count: count)
+        add_reduce(self.program, rows, label=f"{OP_TYPE} (scales)", element=rows.reader(is_bad), out=found)
         return scalar.load(found, 0, "b")
 
     def _faults(self) -> Tensor:
@@ -204,7 +216,14 @@ class SparseCall:
         if program.bound(self.tokens) > FEW_TOKENS:
             rows = Rows((self.tokens,), [0])
             each = rows.reader(lambda at: scalar.load(self._candidates, 1 + at[0]))
-            rows.reduce(program, f"{OP_TYPE} (status)", each, self._candidates, lambda x: x, REDUCTIONS["ReduceMin"])
+            add_reduce(
+                program,
+                rows,
+                label=f"{OP_TYPE} (status)",
+                element=each,
+                out=self._candidates,
+                reduction=REDUCTIONS["ReduceMin"],
+            )
 
     def _stores(self, i: Dim) -> list[Store]:
         stores = []
@@ -236,7 +255,7 @@ class SparseCall:
             return None
         zero = scalar.constant(0, scalar.kind_of(g.cache_dtype))
         past = ctx.optional(Slot.PAST_KEY + which) or Tensor(ctx.results[1].shape or (), g.cache_dtype, lambda _: zero)
-        present, buffer, layout = writable_copy(ctx, past, 1 + which)
+        present = writable_copy(ctx, past, output=1 + which)
         shape = self._sources[1].shape
 
         def stores(i: Dim) -> list[Store]:
@@ -244,8 +263,8 @@ class SparseCall:
             at = (token // self.sequence, head, scalar.as_index(self._place(token), self.capacity), d)
             x = self.new(1 + which, token, head, d)
             x = apply("Round", apply("Div", x, self.scale(which, head, d))) if g.quantized else x
-            return [Store(buffer, expr.ravel(at, layout), x, self._is_valid())]
+            return [Store(present.buffer, expr.ravel(at, present.layout), x, self._is_valid())]
 
         if self.capacity != 0:
             self.program.steps.append(map_kernel(f"{OP_TYPE} (append)", expr.product(shape), stores))
-        return present
+        return present.tensor

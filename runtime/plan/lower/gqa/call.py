@@ -18,7 +18,7 @@ from runtime.plan.ir.scalar import Buffer, Scalar, apply
 from runtime.plan.ir.tensor import Tensor, from_buffer
 from runtime.plan.lower.context import LoweringContext
 from runtime.plan.lower.rotary import rotated
-from runtime.plan.lower.rows import normalised_heads
+from runtime.plan.lower.rows import normalized_heads
 
 
 @dataclass(frozen=True)
@@ -159,7 +159,15 @@ class AttentionCall:
             (self.batch, self.sequence, g.kv_heads if slot else g.heads, g.head_size),
             self.tensors[Slot(Slot.Q_NORM + slot)],
         )
-        return normalised_heads(self.program, OP_TYPE, shape, read, gain, epsilon, self.regions[routes.NORMED[slot]])
+        return normalized_heads(
+            self.program,
+            read,
+            op_type=OP_TYPE,
+            shape=shape,
+            gain=gain,
+            epsilon=epsilon,
+            out=self.regions[routes.NORMED[slot]],
+        )
 
     def new(self, slot: int, b: Dim, s: Dim, head: Dim, d: Dim) -> Scalar:
         """A new query, key or value, after the rotary embedding."""
@@ -169,7 +177,9 @@ class AttentionCall:
             return self.tensors[Slot.COS].at(at), self.tensors[Slot.SIN].at(at)
 
         width = 0 if slot == Slot.VALUE else self.geometry.rotary
-        return rotated(lambda c: self._sources[slot]((b, s, head, c)), table, d, width, self.geometry.interleaved)
+        return rotated(
+            lambda c: self._sources[slot]((b, s, head, c)), table, d, width=width, interleaved=self.geometry.interleaved
+        )
 
     def _offset(self, which: int, b: Dim, head: Dim, t: Dim, column: Dim) -> Dim:
         return ((b * self.geometry.kv_heads + head) * self.caches[which].capacity + t) * self.geometry.row_size + column

@@ -19,7 +19,7 @@ from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower.context import Lowering, LoweringContext
 from runtime.plan.lower.gqa.call import AttentionCall
 from runtime.plan.lower.routing import choose_route, region_buffers
-from runtime.plan.lower.rows import Rows
+from runtime.plan.lower.rows import Rows, add_softmax
 from runtime.plan.lower.tiled_matmul import tiled_matmul
 
 _PORTABLE_KEYS, _PORTABLE_QUERIES, _FLASH_QUERIES = 64, 32, 64
@@ -162,8 +162,9 @@ def _scores(call: AttentionCall) -> Tensor:
     def put(row: Dim, t: Dim, x: Scalar) -> list[Store]:
         return [Store(out, row * keys + t, x, scalar.less(t, keys))]
 
-    functions = {"element": rows.reader(with_sink), "put": writer({"row": rows.count, "column": rows.width}, put)}
-    rows.kernel(program, "softmax", f"{OP_TYPE} (scores)", functions, log=False)
+    element = rows.reader(with_sink)
+    store = writer({"row": rows.count, "column": rows.width}, put)
+    add_softmax(program, rows, label=f"{OP_TYPE} (scores)", element=element, put=store)
     return result
 
 
