@@ -16,6 +16,7 @@ from benchmarks import int4
 from benchmarks.row import Measurement
 from benchmarks.timing import in_turns
 from models.shapes import SHAPES, DecoderShape, build
+from runtime.generation import inspection
 from runtime.graph.interface import Interface, step_feeds
 from runtime.graph.loading import load
 from runtime.graph.walk import cone, operands
@@ -83,8 +84,9 @@ def measure(work: str, folder: Path) -> Measurement:
     generator = runtime.Generator(optimized, backend, max_context=length + steps, strict=True)
     prompt = np.random.default_rng(0).integers(0, shape.vocabulary, length).tolist()
     tokens = list(generator.generate(prompt, steps))
-    assert generator._last is not None
-    error = relative_error(generator._last.logits()[0], unfused_logits(original, optimized, prompt + tokens[:-1])[-1])
+    error = relative_error(
+        inspection.last_logits(generator)[0], unfused_logits(original, optimized, prompt + tokens[:-1])[-1]
+    )
     peer = _peer(shape, backend, quantized, length + steps)
     if kind == "prefill":
         peer.first_token(prompt)

@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 
 import runtime
 from runtime.graph.facts import MICROSOFT
-from runtime.session.stages import StagedRun
+from runtime.session.executor import DeviceExecutor
 
 REPEATS = 15
 _WARM_UP_SECONDS = 0.1  # in which the clocks settle
@@ -72,8 +72,8 @@ def replayed(session: runtime.InferenceSession, calls: int) -> float:
     """A call's share of a CUDA session's last plan, replayed as a graph."""
     import torch
 
-    assert isinstance(session._engine, StagedRun)
-    executable = session._engine._stages[-1][1].executable
+    assert isinstance(session.executor, DeviceExecutor)
+    executable = session.executor.executables[-1]
     readback = executable.device.allocate_readback(4)
     return _queued(lambda: executable.runner.replay(readback), torch.cuda.synchronize, calls)
 

@@ -42,7 +42,7 @@ class Runner(ABC):
 class Device(ABC):
     matmul_rate: float | None = None  # operations a microsecond in 16-bit matrix products, where that is known
     name: str
-    target: Target
+    target: Target  # what the hardware offers. It never changes: whoever plans holds a copy with pins and other choices
 
     @abstractmethod
     def allocate(self, size: int) -> Span:

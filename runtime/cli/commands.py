@@ -15,6 +15,7 @@ from runtime.backends.devices import open_device
 from runtime.cli.terminal import host_lines, printable
 from runtime.errors import BackendError, FeedError
 from runtime.execution.profiling import Profile
+from runtime.generation import inspection
 from runtime.generation.generator import DEFAULT_NEW_TOKENS, Generator
 from runtime.generation.text import Text
 from runtime.graph.loading import load
@@ -72,7 +73,7 @@ def run(args: Namespace) -> int:
         session.run(None, feeds)
         print(f"a second run took {1e3 * (time.perf_counter() - started):.2f} ms with its copies")
         if report["backend"] != "cpu" or args.trace:
-            _show(session._profile(feeds), args.trace, sys.stdout)
+            _show(session.executor.profile(feeds), args.trace, sys.stdout)
     if args.outputs:
         write_npz(args.outputs, results)
         print(f"wrote {args.outputs}")
@@ -125,7 +126,11 @@ def generate(args: Namespace) -> int:
         summary += f", then {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens per second"
     print(summary, file=sys.stderr)
     if (args.profile or args.trace) and len(times) > 1:
-        _show(generator._profile(len(prompt), len(prompt) + len(times) - 2), args.trace, sys.stderr)
+        _show(
+            inspection.profile(generator, prompt_length=len(prompt), total_length=len(prompt) + len(times) - 2),
+            args.trace,
+            sys.stderr,
+        )
     return 0
 
 

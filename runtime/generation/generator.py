@@ -8,6 +8,7 @@ import os
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,8 @@ from runtime.graph.loading import load, model_path
 from runtime.plan.integers import for_generation
 from runtime.plan.ir.graph import Graph
 from runtime.plan.ir.scalar import Unsupported
-from runtime.session.inference_session import InferenceSession
-from runtime.session.options import apply_options
+from runtime.session.executor import open_executor
+from runtime.session.options import resolve_options
 
 DEFAULT_NEW_TOKENS = 256
 _KEPT_ENGINES = 2
@@ -65,17 +66,16 @@ class Generator:
         routes: Mapping[str, str] | None = None,
         memory_budget: int | str | None = None,
     ) -> None:
-        self._asked_context, self._device, self._strict = (
-            _whole("max_context", max_context, 1),
-            open_device(backend, adapter_limits),
-            strict,
-        )
+        self._asked_context = _whole("max_context", max_context, 1)
+        self._device = open_device(backend, adapter_limits)
         self._graph = Graph(load(model))
         self._interface = interface = Interface.read(self._graph.model)
         self._batch, _ = token_shape(interface)
-        self._budget = apply_options(self._graph, self._device, routes, memory_budget)
-        if self._device:
-            self._device.target = for_generation(self._graph, interface, self._device.target)
+        options = resolve_options(self._graph, self._device, strict=strict, routes=routes, memory_budget=memory_budget)
+        if options.target is not None:
+            options = replace(options, target=for_generation(self._graph, interface, options.target))
+        self._options = options
+        self._budget = options.budget
         self._context = min(self._asked_context, interface.max_context or self._asked_context)
         path = model_path(model)
         self._end_tokens = settings.end_tokens(path) if path else frozenset()
@@ -197,13 +197,14 @@ class Generator:
 
     def _engine(self, batch: int, plan: Callable[[StepPlans], object]) -> ResidentEngine | SteppingEngine:
         """`plan` plans the steps that are needed first. Under a budget all are planned, and one engine is kept."""
-        if self._constants is not None and self._fallback is None:
+        target = self._options.target
+        if self._constants is not None and target is not None and self._fallback is None:
             engine = next((engine for engine in self._engines if engine.plans.batch == batch), None)
             others = [other for other in self._engines if other is not engine]
             self._engines, self._last = [] if self._budget else others[1 - _KEPT_ENGINES :], None
             try:
                 if engine is None:
-                    budget_planner = BudgetPlanner(self._graph, self._interface, self._constants.device.target, batch)
+                    budget_planner = BudgetPlanner(self._graph, self._interface, target, batch)
                     plans = (
                         budget_planner.within(self._context, self._budget)
                         if self._budget
@@ -215,11 +216,11 @@ class Generator:
             except Unsupported as reason:
                 self._fallback, self._constants = str(reason), None
         if self._stepping is None:
-            session = InferenceSession._of(self._graph, self._device, self._strict, self._budget)
+            executor = open_executor(self._graph, self._device, self._options)
             chunk = usual_chunk(
                 self._interface, self._device.target.backend if self._device else "cpu", 1, self._context
             )
-            self._stepping = SteppingEngine(self._graph.model, self._interface, session, chunk)
+            self._stepping = SteppingEngine(self._graph.model, self._interface, executor, chunk)
         return self._stepping
 
     def _run(self, request: Request, ends: frozenset[int]) -> Iterator[dict[int, int]]:

@@ -1,4 +1,4 @@
-"""Generation through a session, with the state passing through the host. It serves `cpu`, and any model at all."""
+"""Generation through an executor, with the state passing through the host. It serves `cpu`, and any model at all."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ import onnx_ir as ir
 from runtime.generation.request import Request
 from runtime.generation.sampling import choose
 from runtime.graph.interface import Interface, step_feeds
-from runtime.session.inference_session import InferenceSession
+from runtime.session.executor import Executor
 
 
 class SteppingEngine:
-    def __init__(self, model: ir.Model, interface: Interface, session: InferenceSession, chunk: int) -> None:
-        self._model, self._interface, self._session, self._chunk = model, interface, session, chunk
+    def __init__(self, model: ir.Model, interface: Interface, executor: Executor, chunk: int) -> None:
+        self._model, self._interface, self._executor, self._chunk = model, interface, executor, chunk
         self._logits = np.zeros(0)
 
     def run(self, request: Request) -> Iterator[list[int]]:
@@ -29,7 +29,7 @@ class SteppingEngine:
             for start in range(done, tokens.shape[1], chunk):
                 end = min(start + chunk, tokens.shape[1])
                 mask = np.arange(end) >= request.pads[:, None]
-                logits, *presents = self._session.run(
+                logits, *presents = self._executor.run(
                     names, step_feeds(self._model, self._interface, tokens[:, start:end], mask, state)
                 )
                 state = dict(zip(self._interface.state, presents, strict=True))
@@ -44,4 +44,4 @@ class SteppingEngine:
         return self._logits
 
     def report(self) -> dict[str, Any]:
-        return self._session.report() | {"replay": False}
+        return self._executor.report() | {"replay": False}

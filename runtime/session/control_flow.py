@@ -14,9 +14,9 @@ from runtime.errors import FeedError, ModelError
 from runtime.graph.facts import Fact, Facts
 from runtime.plan.body import body_graph, counter_fact, gather_inputs, infer
 from runtime.plan.ir.graph import Graph
-from runtime.session.concatenate import checked_axis, join
+from runtime.session.concatenate import Concatenator, checked_axis
 from runtime.session.sequences import single
-from runtime.session.workspace import Values, Workspace
+from runtime.session.workspace import Values
 
 _CREDIBLE_TRIPS = 4096  # a greater trip count is likely a bound that the condition ends long before
 _FIRST_HORIZON = 256
@@ -29,8 +29,10 @@ class Body(Protocol):
 class Driver(ABC):
     """Runs one node. A body is prepared when it is first entered, and then serves every iteration and run."""
 
-    def __init__(self, node: ir.Node, graph: Graph, space: Workspace, prepare: Callable[[Graph], Body]) -> None:
-        self._node, self._graph, self._space, self._prepare = node, graph, space, prepare
+    def __init__(
+        self, node: ir.Node, graph: Graph, concatenator: Concatenator, prepare: Callable[[Graph], Body]
+    ) -> None:
+        self._node, self._graph, self._concatenator, self._prepare = node, graph, concatenator, prepare
         self._bodies: dict[ir.Graph, Body] = {}
         self._read()
 
@@ -64,7 +66,7 @@ class Driver(ABC):
     def _stacked(self, steps: list[Any], axis: int) -> Any:
         if not all(hasattr(step, "shape") for step in steps):
             raise ModelError(f"{self._node.op_type} node {self._node.name!r} has a scan output that is not a tensor")
-        return join(self._space, self._graph, self._node, steps, axis, stack=True)
+        return self._concatenator.join(self._graph, self._node, steps, axis=axis, stack=True)
 
     def _no_steps(self, body: ir.Graph, feeds: Values, axes: Sequence[int]) -> list[np.ndarray]:
         """The scan outputs of no iterations. A dimension that only running the body could tell is 0."""

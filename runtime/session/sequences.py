@@ -10,8 +10,7 @@ import onnx_ir as ir
 from runtime.errors import FeedError, ModelError
 from runtime.execution.memory import on_host
 from runtime.plan.ir.graph import Graph
-from runtime.session.concatenate import join
-from runtime.session.workspace import Workspace
+from runtime.session.concatenate import Concatenator
 
 SEQUENCE_OPS = frozenset(
     {
@@ -41,7 +40,7 @@ def _position(node: ir.Node, array: Any, length: int, end: int) -> int:
     return position + length if position < 0 else position
 
 
-def run_sequence_op(space: Workspace, graph: Graph, node: ir.Node, inputs: list[Any]) -> Any:
+def run_sequence_op(concatenator: Concatenator, graph: Graph, node: ir.Node, inputs: list[Any]) -> Any:
     """The node's one result. No list is changed, since other nodes may read it."""
     if node.op_type in ("SequenceEmpty", "SequenceConstruct"):
         return inputs
@@ -65,4 +64,4 @@ def run_sequence_op(space: Workspace, graph: Graph, node: ir.Node, inputs: list[
         raise ModelError(f"{node.op_type} node {node.name!r} has no axis")
     if not items:
         raise FeedError(f"{node.op_type} node {node.name!r} cannot join an empty sequence")
-    return join(space, graph, node, items, axis, stack=bool(node.attributes.get_int("new_axis", 0)))
+    return concatenator.join(graph, node, items, axis=axis, stack=bool(node.attributes.get_int("new_axis", 0)))

@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from runtime.errors import BackendError, FeedError
 from runtime.execution.executable import Executable
-from runtime.execution.memory import DeviceArray, check_range, on_host, store
+from runtime.execution.memory import DeviceArray, check_range, on_host
 from runtime.execution.run_stats import RunStats
 from runtime.graph import expr
 from runtime.graph.facts import Fact, Facts, op_name
@@ -27,6 +27,7 @@ from runtime.plan.ir.graph import Graph
 from runtime.plan.ir.scalar import STORABLE, Buffer, Unsupported
 from runtime.plan.ir.tensor import from_buffer
 from runtime.plan.planner import Planner
+from runtime.session.concatenate import Concatenator
 from runtime.session.control_flow import DRIVERS, Driver
 from runtime.session.sequences import SEQUENCE_OPS, run_sequence_op
 from runtime.session.signature import Signature
@@ -61,7 +62,8 @@ class _Stage:
 
 
 class StagedRun:
-    def __init__(self, graph: Graph, space: Workspace) -> None:
+    def __init__(self, graph: Graph, space: Workspace, concatenator: Concatenator) -> None:
+        self._concatenator = concatenator
         self._graph, self._space, self._device = graph, space, space.device
         self._stages: list[tuple[Hashable, _Stage]] = []
         self._host: dict[ir.Node, HostRegion] = {}
@@ -71,6 +73,10 @@ class StagedRun:
         self._last_use = {value: index for index, node in enumerate(graph.nodes) for value in operands(node)}
         self._last_use |= dict.fromkeys(graph.outputs, len(graph.nodes))
 
+    @property
+    def executables(self) -> list[Executable]:
+        return [stage.executable for _, stage in self._stages]
+
     def _is_driven(self, node: ir.Node) -> bool:
         name = op_name(node)
         batched = name == "Scan" and self._graph.opset < 9  # a different op, with a batch axis and its own lengths
@@ -78,15 +84,11 @@ class StagedRun:
 
     def run(self, feeds: Values, wanted: list[ir.Value], stats: RunStats) -> list[Any]:
         """Run the main graph, and hand its results over to the caller."""
-        self._space.stats = stats
         to_host = not any(hasattr(feed, "__cuda_array_interface__") for feed in feeds.values())
-        try:
+        with self._space.running(stats):
             values = self._advance(feeds, wanted, 0, to_host=to_host)
             planned = {value for value in wanted if value in values and value.producer() not in self._driven}
             return [_hand_over(self._get(values, value), to_host, copy=value not in planned) for value in wanted]
-        finally:
-            self._space.held.clear()
-            self._space.pool.trim()
 
     def evaluate(self, feeds: Values, horizon: int) -> list[Any]:
         """Run a body once. Its results stay where they are computed."""
@@ -120,16 +122,16 @@ class StagedRun:
             return True
         if node not in self._driven:
             return False
-        graph, space = self._graph, self._space
+        graph, space, joins = self._graph, self._space, self._concatenator
         inputs = [self._get(values, value) for value in node.inputs]
         if node.op_type in SEQUENCE_OPS:
-            values[node.outputs[0]] = run_sequence_op(space, graph, node, inputs)
+            values[node.outputs[0]] = run_sequence_op(joins, graph, node, inputs)
             return True
         if node not in self._drivers:
-            self._drivers[node] = DRIVERS[node.op_type](node, graph, space, lambda body: StagedRun(body, space))
+            self._drivers[node] = DRIVERS[node.op_type](node, graph, joins, lambda body: StagedRun(body, space, joins))
         values.update(zip(node.outputs, self._drivers[node].run(inputs, values, horizon), strict=True))
         if not graph.is_body:
-            space.held.clear()
+            space.forget_inputs()
         return True
 
     def _reach(self, start: int) -> tuple[int, list[ir.Value]]:
@@ -158,7 +160,7 @@ class StagedRun:
 
     def _fitted(self, start: int, values: Values, signature: Signature) -> _Stage:
         """Where a stage does not fit, give up the other stages and its room to grow, and then the hungry routes."""
-        target, sizes = self._device.target, signature.sizes
+        target, sizes = self._space.target, signature.sizes
         with suppress(BackendError):
             return self._plan(start, values, signature.facts, target, signature.limits, sizes)
         self._stages.clear()
@@ -211,7 +213,7 @@ class StagedRun:
                 yield value, (fact, None if known else planner.program.dense(planner.tensor(value)))
 
     def _fill(self, stage: _Stage, sizes: dict[str, int], values: Values) -> None:
-        executable, held = stage.executable, self._space.held
+        executable = stage.executable
         executable.check_lengths(sizes)
         fed = {buffer: value for value, buffer in stage.inputs.items() if buffer in executable.spans}
         for check in executable.plan.checks:
@@ -220,13 +222,15 @@ class StagedRun:
                 extent = expr.evaluate(check.extent, sizes)
                 if check.offsets:
                     _check_offsets(value, values[value].tolist(), extent - 1)
-                check_range(value.name, values[value], -extent, extent, f"node {check.node!r} takes 0 to {extent - 1}")
+                check_range(
+                    value.name,
+                    values[value],
+                    start=-extent,
+                    stop=extent,
+                    rule=f"node {check.node!r} takes 0 to {extent - 1}",
+                )
         for buffer, value in fed.items():
-            array = values[value]
-            if held.get(buffer) is not array:
-                store(self._device, executable.spans[buffer], buffer.dtype.numpy(), array, value.name)
-                if self._graph.is_body:
-                    held[buffer] = array
+            self._space.write_input(executable, buffer, values[value], name=value.name, remember=self._graph.is_body)
 
     def _collect(
         self, stage: _Stage, sizes: dict[str, int], values: Values, wanted: list[ir.Value], to_host: bool
@@ -244,7 +248,7 @@ class StagedRun:
                 items = [] if fact.contents is None else [expr.evaluate(item, sizes) for item in fact.contents.flat]
                 values[value] = np.array(items, dtype).reshape(shape)
             elif stays:
-                values[value] = self._space.pool.copy_of(stage.executable.spans[source], shape, fact.dtype)
+                values[value] = self._space.copy_of(stage.executable.spans[source], shape, fact.dtype)
             else:
                 array = self._device.read(stage.executable.spans[source], source.dtype.numpy(), shape, to_host=to_host)
                 values[value] = array.astype(dtype, copy=False)

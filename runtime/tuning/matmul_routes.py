@@ -48,7 +48,7 @@ def _times(geometry: Geometry, backend: str, counts: list[int]) -> dict[int, dic
     for route in (route for route in matmul.ROUTES if route.backend == "webgpu"):
         session = InferenceSession(model, backend, strict=True, routes={"matmul": route.name})
         for rows in (rows for rows in counts if rows <= (route.max_rows or rows)):
-            launches = session._timings({"x": np.ones((rows, geometry.k), geometry.dtype.numpy())})
+            launches = session.executor.time_launches({"x": np.ones((rows, geometry.k), geometry.dtype.numpy())})
             times[rows][route.name] = sum(launch.microseconds for launch in launches)
     return times
 
@@ -62,7 +62,7 @@ def tune(model: ir.Model, backend: str, max_rows: int) -> Iterator[str]:
         raise BackendError("only the routes of the webgpu backend can be tuned")
     session = InferenceSession(model, backend)
     session.run(None, sample_feeds(model))
-    found = (choice.geometry for choice in session._stats.choices.values())
+    found = (choice.geometry for choice in session.executor.route_choices.values())
     shapes = {replace(each, rows=1, in_vectors=True) for each in found if isinstance(each, Geometry)}
     del session
     yield f"{len(shapes)} shapes of weights, on {device.name}"

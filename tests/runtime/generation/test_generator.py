@@ -9,6 +9,7 @@ import pytest
 import compiler
 import runtime
 from benchmarks.decode import unfused_logits
+from runtime.generation import inspection
 from runtime.generation.plans import CHUNKS
 from runtime.generation.sampling import Sampling, choose
 from runtime.ops.accuracy import relative_error
@@ -44,7 +45,10 @@ def test_a_long_decode_then_a_shorter_prompt(backend, exports, monkeypatch):
         tokens = list(generator.generate(prompt, count))
         assert len(tokens) == count
         assert is_greedy(paths, prompt, tokens)
-        assert relative_error(generator._last.logits()[0], unfused_logits(*paths, prompt + tokens[:-1])[-1]) < 2e-5
+        assert (
+            relative_error(inspection.last_logits(generator)[0], unfused_logits(*paths, prompt + tokens[:-1])[-1])
+            < 2e-5
+        )
 
 
 @pytest.mark.parametrize(
@@ -60,7 +64,7 @@ def test_a_long_decode_then_a_shorter_prompt(backend, exports, monkeypatch):
 def test_what_follows_the_last_attention_runs_on_one_position(name, products, tolerance, gpu, exports):
     generator, prompt = runtime.Generator(exports(name)[1], gpu, max_context=40), list(range(3, 36))
     list(generator.generate(prompt, 1))
-    assert relative_error(generator._last.logits()[0], unfused_logits(*exports(name), prompt)[-1]) < tolerance
+    assert relative_error(inspection.last_logits(generator)[0], unfused_logits(*exports(name), prompt)[-1]) < tolerance
     assert list(generator.report()["routes"].values()).count("matvec") == products
 
 

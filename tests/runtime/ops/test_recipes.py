@@ -28,6 +28,7 @@ from tests.cases.kernel_cases import ATTENTION, F16, F32, MATMULS, AttentionCase
 from tests.cases.recurrence_cases import RECURRENCES, RecurrenceCase
 from tests.cases.schema_cases import WITH_ONNXRUNTIME, WITH_REFERENCE, SchemaCase, evicting
 from tests.cases.sparse_cases import SELECTIONS
+from tests.null_device import null_device
 from tests.support import LLAMA, on_onnxruntime
 
 CASES = [*ATTENTION, *WITH_ONNXRUNTIME, *WITH_REFERENCE, *SELECTIONS, *RECURRENCES]
@@ -54,29 +55,28 @@ def drawn(chance):
     return case, batch, past + tokens
 
 
-def test_the_bound_holds_for_every_route_and_shape(described):
+def test_the_bound_holds_for_every_route_and_shape():
     """What the planner allocates on described devices, against the metadata for limits that cover the call."""
-    chance, card, seen = random.Random(0), described(90), set()
+    chance, seen = random.Random(0), set()
     for _ in range(260):
         case, batch, length = drawn(chance)
-        card.target, (model, feeds, _) = chance.choice(list(DEVICES.values())), case.build()
+        target, (model, feeds, _) = chance.choice(list(DEVICES.values())), case.build()
         loaded = load(model)
         (node,) = fused_nodes(loaded)
-        names = [r.name for r in CONTRACTS[node.op_type].routes if r.backend == card.target.backend]
+        names = [r.name for r in CONTRACTS[node.op_type].routes if r.backend == target.backend]
         pinned = chance.choice([None, None, names[-1]])
-        session = runtime.InferenceSession(model, routes={node.op_type: pinned} if pinned else None)
+        with null_device(target):
+            session = runtime.InferenceSession(model, routes={node.op_type: pinned} if pinned else None)
         session.run(None, feeds)
-        limits = (
-            max(stage.executable.plan.limits.values(), default=1) if (stage := session._engine._stages[-1][1]) else 1
-        )
+        limits = max(session.executor.executables[-1].plan.limits.values(), default=1)
         most = {"max_batch": 2 * batch, "max_context": 2 * max(limits, length)}  # a plan leaves room to grow
-        recipe = derive(analyse(loaded), node, pinned=pinned, **most)[1]["backends"][card.target.backend]
+        recipe = derive(analyse(loaded), node, pinned=pinned, **most)[1]["backends"][target.backend]
         report = session.report()
         if route := report["routes"].get(node.name):
             needed = sum(region["bytes"] for region in report["recipes"][node.name].values())
             assert needed <= recipe["routes"][route]["bound"] <= recipe["bound"], (case, route)
             assert route in recipe["reachable"]
-            seen.add((node.op_type, card.target.backend, route))
+            seen.add((node.op_type, target.backend, route))
     assert seen == {(op, route.backend, route.name) for op, contract in CONTRACTS.items() for route in contract.routes}
 
 

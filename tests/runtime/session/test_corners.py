@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import runtime
+from runtime.generation import inspection
 from runtime.graph.loading import load
 from runtime.ops.accuracy import relative_error
 from runtime.session.sample_feeds import sample_feeds
@@ -51,7 +52,7 @@ def test_integers_widen_when_a_feed_or_a_product_needs_it(gpu):
 
 @pytest.mark.parametrize("name", op_cases.CASES)
 def test_generated_kernels_in_64_bits(name, webgpu, monkeypatch):
-    monkeypatch.setattr("runtime.session.inference_session.may_be_wide", lambda *_: True)
+    monkeypatch.setattr("runtime.session.executor.may_be_wide", lambda *_: True)
     model = op_cases.build(name)
     wide = run(model, webgpu, op_cases.FEEDS)
     for actual, wanted in zip(wide, run(model, webgpu, op_cases.FEEDS, adapter_limits={"int64": False}), strict=True):
@@ -63,7 +64,7 @@ def test_generation_in_64_bits(webgpu, exports, monkeypatch):
     narrow = runtime.Generator(path, webgpu, 64)
     monkeypatch.setattr("runtime.plan.integers.may_be_wide", lambda *_: True)
     wide = runtime.Generator(path, webgpu, 64)
-    assert (narrow._device.target.int64, wide._device.target.int64) == (False, True)
+    assert (inspection.target(narrow).int64, inspection.target(wide).int64) == (False, True)
     assert wide.generate_batch(prompts, 9) == narrow.generate_batch(prompts, 9)
 
 

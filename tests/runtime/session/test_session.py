@@ -35,7 +35,7 @@ def test_one_plan_serves_nearby_lengths(gpu):
     for length in (33, 64, 39, 50):
         x = np.sin(np.arange(length, dtype=np.float32))
         assert np.allclose(session.run(None, {"x": x})[0], np.exp(x[-40:]) / np.exp(x[-40:]).sum(), atol=1e-6)
-    assert len(session._engine._stages) == 1
+    assert len(session.executor.executables) == 1
 
 
 def test_a_node_without_a_kernel_runs_on_the_host(gpu):
