@@ -29,7 +29,7 @@ class Allocator:
             monkeypatch.setattr(
                 GPUDevice, "create_buffer", lambda gpu, **given: self._note(create(gpu, **given), given["size"])
             )
-            self._count(monkeypatch, webgpu, "_pipeline")
+            self._count(monkeypatch, webgpu, "compile_shader")
 
     def _count(self, monkeypatch, module, name):
         compile_ = getattr(module, name)

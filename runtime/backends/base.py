@@ -13,11 +13,13 @@ from runtime.plan.codegen.launch import Launch
 from runtime.plan.ir.kernel import Gemm
 from runtime.plan.ir.scalar import Buffer
 
-Fetch = Callable[[], np.ndarray]
+Fetch = Callable[[], np.ndarray]  # waits for one run, and gives the bytes of its readback
 COPY_ALIGNMENT = 4  # WebGPU copies whole words
 
 
 class Span(NamedTuple):
+    """`size` bytes from `offset` in an allocation. Only the backend that made `memory` knows its type."""
+
     memory: Any
     offset: int
     size: int
@@ -28,11 +30,11 @@ class Runner(ABC):
 
     @abstractmethod
     def run(self, sizes: Mapping[str, int], readback: Span | None = None) -> Fetch:
-        """Launch grids that fit `sizes`. The result waits for this run and gives the mailbox's bytes."""
+        """Queue every launch, with grids that fit `sizes`."""
 
     @abstractmethod
     def replay(self, readback: Span) -> Fetch:
-        """The same with the grids of the plan's limits, as cheaply as the backend can."""
+        """Queue every launch with the grids of the plan's limits, as cheaply as the backend can."""
 
     @abstractmethod
     def time_launches(self, sizes: Mapping[str, int]) -> list[float]:
@@ -40,7 +42,9 @@ class Runner(ABC):
 
 
 class Device(ABC):
-    matmul_rate: float | None = None  # operations a microsecond in 16-bit matrix products, where that is known
+    """Memory and one queue of work, which runs in order."""
+
+    matmul_rate: float | None = None  # peak operations per microsecond in 16-bit matmuls, where that is known
     name: str
     target: Target  # what the hardware offers. It never changes: whoever plans holds a copy with pins and other choices
 
@@ -57,7 +61,8 @@ class Device(ABC):
         return self.allocate(size)
 
     @abstractmethod
-    def clear(self, span: Span) -> None: ...
+    def clear(self, span: Span) -> None:
+        """Queue filling `span` with zeros."""
 
     @abstractmethod
     def write(self, span: Span, array: Any) -> None:
@@ -73,11 +78,12 @@ class Device(ABC):
             self.copy(span, source, span.size)
 
     @abstractmethod
-    def read(self, span: Span, dtype: np.dtype, shape: tuple[int, ...], *, to_host: bool = True) -> Any: ...
+    def read(self, span: Span, dtype: np.dtype, shape: tuple[int, ...], *, to_host: bool = True) -> Any:
+        """Wait for the queued work, and copy out an array. Without `to_host` it may be one on the device."""
 
     @abstractmethod
     def upload(self, sizes: Mapping[Buffer, int]) -> dict[Buffer, Span]:
-        """Memory that holds constant buffers."""
+        """Allocate the given bytes for each constant buffer, and fill them with its contents."""
 
     def open_library(self) -> None:
         """Give the vendor's matrix library its workspace."""
@@ -86,7 +92,8 @@ class Device(ABC):
     @abstractmethod
     def load(
         self, launches: Sequence[Launch | Gemm], spans: Mapping[Buffer, Span], limits: Mapping[str, int]
-    ) -> Runner: ...
+    ) -> Runner:
+        """Compile a plan's launches and bind them to `spans`. `limits` has the greatest value of each symbol."""
 
     def adopt(self, feed: Any) -> Any | None:
         """A DLPack array that is on this device, without a copy. None for anything else."""

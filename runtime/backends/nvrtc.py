@@ -23,10 +23,12 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 @lru_cache(maxsize=1024)
 def compile_source(source: str, architecture: int) -> bytes:
-    card = f"sm_{architecture}{'a' * (architecture == 90)}"  # with the instructions that only Hopper has
-    options = [f"--gpu-architecture={card}".encode(), b"--std=c++17", b"--disable-warnings"]
+    """A cubin, from the cache folder if it was compiled before."""
+    suffix = "a" if architecture == 90 else ""  # enables the instructions that only Hopper has
+    options = [f"--gpu-architecture=sm_{architecture}{suffix}".encode(), b"--std=c++17", b"--disable-warnings"]
     key = f"{nvrtc.nvrtcVersion()[1:]} {options} {source}"
-    if (binary := recall("kernels", key)) is None:
+    binary = recall("kernels", key)
+    if binary is None:
         binary = _compile(source, options, architecture)
         with suppress(OSError):
             remember("kernels", key, binary)
@@ -36,7 +38,8 @@ def compile_source(source: str, architecture: int) -> bytes:
 def _compile(source: str, options: list[bytes], architecture: int) -> bytes:
     program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:
-        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        if status:
             log = b" " * checked(nvrtc.nvrtcGetProgramLogSize(program))
             checked(nvrtc.nvrtcGetProgramLog(program, log))
             raise BackendError(f"NVRTC cannot compile a kernel for sm_{architecture}: {log.decode()[:1000]}")
@@ -48,6 +51,8 @@ def _compile(source: str, options: list[bytes], architecture: int) -> bytes:
 
 
 def compile_all(sources: Iterable[str], architecture: int) -> dict[str, bytes]:
+    """The cubin of each source, compiled in parallel."""
     distinct = list(dict.fromkeys(sources))
     with ThreadPoolExecutor() as pool:
-        return dict(zip(distinct, pool.map(lambda source: compile_source(source, architecture), distinct), strict=True))
+        binaries = pool.map(lambda source: compile_source(source, architecture), distinct)
+        return dict(zip(distinct, binaries, strict=True))

@@ -1,4 +1,4 @@
-"""The routes that `runtime tune` found fastest on each adapter, by the key of a product's geometry."""
+"""The routes that `runtime tune` found fastest on each adapter, by the key of a matmul's geometry."""
 
 from __future__ import annotations
 

@@ -141,7 +141,7 @@ def tune(args: Namespace) -> int:
 
 
 def devices(_args: Namespace) -> int:
-    from runtime.backends.webgpu import adapters
+    from runtime.backends.webgpu_adapters import adapters
 
     for backend in ("cuda", "webgpu"):
         try:
