@@ -5,12 +5,11 @@ from collections import defaultdict
 from runtime.graph.bodies import BODY_RULES
 from runtime.graph.op_table import ELEMENTWISE, REDUCTIONS
 from runtime.graph.views import VIEWS
-from runtime.plan.lower import indexing
-from runtime.plan.lower.registry import LOWERINGS
+from runtime.plan.lower.registry import DATA_MOVEMENT_OPS, LOWERINGS
 
 _KINDS = {"f": "floats", "i": "integers", "b": "bool"}
 _ROWS_ONLY = ("Fmod", "GeluTanh")  # forms of Mod and Gelu
-_ANY = {*VIEWS, *BODY_RULES, *indexing.LOWERINGS, "Cast", "CastLike", "Shape", "Size"}
+_ANY = {*VIEWS, *BODY_RULES, *DATA_MOVEMENT_OPS, "Cast", "CastLike", "Shape", "Size"}
 _NUMBERS = {*REDUCTIONS, "ArgMax", "ArgMin", "Clip", "CumSum", "Range", "Sum", "TopK"}
 OPS = sorted({*ELEMENTWISE, *LOWERINGS, *_ANY, *_NUMBERS} - set(_ROWS_ONLY))
 

@@ -30,10 +30,10 @@ from runtime.plan.ir.legacy import frozen
 from runtime.plan.ir.program import Program
 from runtime.plan.ir.scalar import STORABLE, Buffer, Unsupported
 from runtime.plan.ir.tensor import Tensor
-from runtime.plan.lower import elementwise, hybrid, indexing
+from runtime.plan.lower import elementwise
 from runtime.plan.lower.context import LoweringContext
 from runtime.plan.lower.matmul.kernels import MatmulStep, kernels_of
-from runtime.plan.lower.registry import LOWERINGS
+from runtime.plan.lower.registry import DATA_MOVEMENT_OPS, EMPTY_INPUT_OPS, LOWERINGS
 from runtime.plan.lower.values import ValueTable
 from runtime.plan.plan import LENGTHS, Plan
 
@@ -75,17 +75,17 @@ class Planner(ValueTable):
             raise Unsupported(f"no kernel takes {ctx.dtype.numpy().name}")
         if ctx.results[0].view is not None:
             return [self._view(ctx.input(0), fact) for fact in ctx.results]
-        if 0 in ctx.shape and name not in hybrid.TAKE_NO_TOKENS:
+        if 0 in ctx.shape and name not in EMPTY_INPUT_OPS:
             if any(ctx.is_used(slot) and 0 not in (fact.shape or ()) for slot, fact in enumerate(ctx.results)):
                 raise Unsupported("no kernel carries state past an empty input")
             zero = scalar.constant(0, scalar.kind_of(ctx.dtype))
             return [Tensor(f.shape or (), f.dtype or ctx.dtype, lambda _: zero) for f in ctx.results]
-        if ctx.dtype in scalar.BYTES and name not in indexing.LOWERINGS:
+        if ctx.dtype in scalar.BYTES and name not in DATA_MOVEMENT_OPS:
             raise Unsupported(f"no kernel computes in {ctx.dtype.numpy().name}")
         if name in LOWERINGS:
             result = LOWERINGS[name](ctx)
         elif row := elementwise_row(name, ctx.op.attr):
-            result = elementwise.lower_row(ctx, row)
+            result = elementwise.lower_table_op(ctx, row)
         else:
             raise Unsupported("it has no kernel")
         return result if isinstance(result, list) else [result]

@@ -1,4 +1,7 @@
-// Updates that may fall on one element. An invocation owns a lane, which no other touches, and applies its updates in order.
+// Applies updates that may fall on one element. Layouts and types are those of the generated function.
+// An invocation owns a lane of updates, whose elements no other lane touches, and applies them in order.
   let lane = group * {{ threads }} + thread;
   if (lane >= LANES) { return; }
-  for (var turn = 0; turn < TURNS; turn++) { update(lane, turn); }
+  for (var iteration = 0; iteration < ITERATIONS; iteration++) {
+    update(lane, iteration);
+  }

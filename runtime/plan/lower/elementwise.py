@@ -12,19 +12,22 @@ from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower.context import Lowering, LoweringContext
 
 
-def lower_row(ctx: LoweringContext, row: str) -> Tensor:
-    inputs, entry = ctx.inputs(), ELEMENTWISE[row]
-    if entry.snippet(scalar.kind_of(inputs[-1 if row == "Where" else 0].dtype)) is None:
+def lower_table_op(ctx: LoweringContext, name: str) -> Tensor:
+    """Lower a node as the entry `name` of `ELEMENTWISE`."""
+    inputs = ctx.inputs()
+    entry = ELEMENTWISE[name]
+    typed_input = inputs[-1] if name == "Where" else inputs[0]
+    if entry.snippet(scalar.kind_of(typed_input.dtype)) is None:
         raise Unsupported(f"no kernel takes {inputs[0].dtype.numpy().name}")
     attributes = [scalar.constant(ctx.op.attr(*attribute)) for attribute in entry.attributes]
 
     def at(index: Index) -> Scalar:
-        args = [tensor.broadcast(index, ctx.shape) for tensor in inputs]
-        if row in ("Add", "Min", "Max"):
-            return reduce(partial(scalar.apply, row), args)
-        if row == "Pow":
-            args[1] = scalar.convert(args[1], "f")
-        return scalar.apply(row, *args, *attributes)
+        operands = [tensor.broadcast(index, ctx.shape) for tensor in inputs]
+        if name in ("Add", "Min", "Max"):  # of any number of inputs
+            return reduce(partial(scalar.apply, name), operands)
+        if name == "Pow":
+            operands[1] = scalar.convert(operands[1], "f")
+        return scalar.apply(name, *operands, *attributes)
 
     return ctx.computed(at, inputs)
 
@@ -37,34 +40,60 @@ def _cast(ctx: LoweringContext) -> Tensor:
 
 
 def _clip(ctx: LoweringContext) -> Tensor:
-    source, limits = ctx.input(0), {"Max": ctx.optional(1), "Min": ctx.optional(2)}
-    old = {"Max": ctx.op.attr("min"), "Min": ctx.op.attr("max")}
+    source = ctx.input(0)
+    lower = ctx.optional(1)
+    upper = ctx.optional(2)
+
+    def limited(value: Scalar, op_type: str, limit: Tensor | None, attribute: str) -> Scalar:
+        if limit:
+            return scalar.apply(op_type, value, limit.reshaped((), ()))
+        constant = ctx.op.attr(attribute)  # where the limits were before opset 11
+        return value if constant is None else scalar.apply(op_type, value, scalar.constant(constant))
+
+    def at(index: Index) -> Scalar:
+        raised = limited(source.at(index), "Max", lower, "min")
+        return limited(raised, "Min", upper, "max")
+
+    return ctx.computed(at, [source, lower, upper])
+
+
+def _biased_activation(ctx: LoweringContext, activation: str, *attributes: float) -> Tensor:
+    source = ctx.input(0)
+    bias = ctx.optional(1)
 
     def at(index: Index) -> Scalar:
         value = source.at(index)
-        for row, limit in limits.items():
-            if limit is not None or old[row] is not None:
-                value = scalar.apply(row, value, limit.reshaped((), ()) if limit else scalar.constant(old[row]))
-        return value
-
-    return ctx.computed(at, [source, *limits.values()])
-
-
-def _biased(ctx: LoweringContext, row: str, *attributes: float) -> Tensor:
-    source, bias = ctx.input(0), ctx.optional(1)
-
-    def at(index: Index) -> Scalar:
-        value = source.at(index) + bias.broadcast(index, ctx.shape) if bias else source.at(index)
-        return scalar.apply(row, value, *map(scalar.constant, attributes))
+        if bias:
+            value = value + bias.broadcast(index, ctx.shape)
+        return scalar.apply(activation, value, *map(scalar.constant, attributes))
 
     return ctx.computed(at, [source, bias])
+
+
+def _linear_attention_gate(ctx: LoweringContext) -> list[Tensor | None]:
+    """The gates of a delta rule: `decay = scale * softplus(source + bias)`, and `beta = sigmoid(beta_logits)`."""
+    source = ctx.input(0)
+    bias = ctx.input(1)
+    scale = ctx.input(2)
+    beta_logits = ctx.optional(3)
+
+    def decay_at(index: Index) -> Scalar:
+        head = index[-1:]
+        return scale.at(head) * scalar.apply("Softplus", source.at(index) + bias.at(head))
+
+    decay = ctx.computed(decay_at, [source, bias, scale])
+    if beta_logits is None:
+        return [decay, None]
+    beta = ctx.computed(lambda index: scalar.apply("Sigmoid", beta_logits.at(index)), [beta_logits])
+    return [decay, beta]
 
 
 LOWERINGS: dict[str, Lowering] = {
     "Cast": _cast,
     "CastLike": _cast,
     "Clip": _clip,
-    f"{MICROSOFT}.BiasGelu": lambda ctx: _biased(ctx, "Gelu"),
-    f"{MICROSOFT}.FastGelu": lambda ctx: _biased(ctx, "GeluTanh"),
-    f"{MICROSOFT}.QuickGelu": lambda ctx: _biased(ctx, "Swish", ctx.op.attr("alpha", 1.702)),
+    f"{MICROSOFT}.BiasGelu": lambda ctx: _biased_activation(ctx, "Gelu"),
+    f"{MICROSOFT}.FastGelu": lambda ctx: _biased_activation(ctx, "GeluTanh"),
+    f"{MICROSOFT}.LinearAttentionGate": _linear_attention_gate,
+    f"{MICROSOFT}.QuickGelu": lambda ctx: _biased_activation(ctx, "Swish", ctx.op.attr("alpha", 1.702)),
 }

@@ -1,22 +1,43 @@
-"""Every op that has a lowering of its own."""
+"""Every op that has a lowering of its own. The other elementwise ops are lowered from the op table."""
 
-from runtime.plan.lower import elementwise, hybrid, indexing, norms, reductions, rotary, softmax, top_k
+from runtime.plan.lower import (
+    concat,
+    convolution,
+    elementwise,
+    gather,
+    norms,
+    positional,
+    reductions,
+    rotary,
+    scatter,
+    softmax,
+    top_k,
+)
 from runtime.plan.lower.dsa import node as dsa
 from runtime.plan.lower.gdn import node as gdn
 from runtime.plan.lower.gqa import node as gqa
 from runtime.plan.lower.matmul import node as matmul
 
 LOWERINGS = {
-    **gqa.LOWERINGS,
-    **elementwise.LOWERINGS,
-    **hybrid.LOWERINGS,
-    **indexing.LOWERINGS,
-    **matmul.LOWERINGS,
-    **top_k.LOWERINGS,
-    **gdn.LOWERINGS,
-    **rotary.LOWERINGS,
-    **norms.LOWERINGS,
-    **reductions.LOWERINGS,
-    **softmax.LOWERINGS,
+    **concat.LOWERINGS,
+    **convolution.LOWERINGS,
     **dsa.LOWERINGS,
+    **elementwise.LOWERINGS,
+    **gather.LOWERINGS,
+    **gdn.LOWERINGS,
+    **gqa.LOWERINGS,
+    **matmul.LOWERINGS,
+    **norms.LOWERINGS,
+    **positional.LOWERINGS,
+    **reductions.LOWERINGS,
+    **rotary.LOWERINGS,
+    **scatter.LOWERINGS,
+    **softmax.LOWERINGS,
+    **top_k.LOWERINGS,
 }
+
+# Ops that only place elements, and so also take the 8-bit types that no kernel computes in.
+DATA_MOVEMENT_OPS = frozenset((*concat.LOWERINGS, *gather.LOWERINGS, *positional.LOWERINGS, *scatter.LOWERINGS))
+
+# Ops that are lowered even for an input with no tokens, because they still hand on their state.
+EMPTY_INPUT_OPS = frozenset(convolution.STATEFUL_OPS)

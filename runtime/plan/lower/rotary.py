@@ -12,6 +12,10 @@ from runtime.plan.ir.scalar import Scalar, Unsupported
 from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower.context import Lowering, LoweringContext
 
+# Which inputs are the cosines, the sines and the positions.
+_ONNX_SLOTS = (1, 2, 3)
+_MICROSOFT_SLOTS = (2, 3, 1)
+
 
 def rotated(
     read: Callable[[Dim], Scalar],
@@ -48,53 +52,74 @@ def rotated(
     return scalar.select(scalar.less(channel, width), rotate, lambda: read(channel))
 
 
-def _position(ctx: LoweringContext, positions: Tensor, b: Dim, s: Dim, pair: Dim, rows: Dim) -> Dim:
-    """The table row of a pair of channels. With three streams of positions, its section says which it follows."""
-    tokens = (ctx.shape[0], ctx.shape[-2])
-    if len(positions.shape) < 2:
-        return ctx.program.index(positions.reshaped((), ()) + scalar.dim(s), rows, ctx.node)
-    if len(positions.shape) == 2:
-        return ctx.program.index(positions.broadcast((b, s), tokens), rows, ctx.node)
-    sections, position = ctx.op.required("mrope_section"), positions.broadcast((0, b, s), (3, *tokens))
-    ctx.program.index(position, rows, ctx.node)  # has the host check all three streams
+def _multimodal_position(ctx: LoweringContext, read_stream: Callable[[int], Scalar], pair: Dim) -> Scalar:
+    """A pair of channels follows one of three streams of positions. Its section says which."""
+    sections = ctx.op.required("mrope_section")
+    position = read_stream(0)
     for stream in (1, 2):
-        follows = scalar.less(sum(sections[:stream]) - 1, pair)
-        if ctx.op.attr("mrope_layout", 0):
-            turn = scalar.apply("Equal", scalar.dim(pair % 3), scalar.dim(stream))
-            follows = scalar.apply("And", turn, scalar.less(pair, 3 * sections[stream]))
-        position = scalar.apply("Where", follows, positions.broadcast((stream, b, s), (3, *tokens)), position)
-    return ctx.program.index(position, rows, ctx.node)
+        if ctx.op.attr("mrope_layout", 0):  # the streams alternate, until their sections are used up
+            is_its_turn = scalar.apply("Equal", scalar.dim(pair % 3), scalar.dim(stream))
+            follows_stream = scalar.apply("And", is_its_turn, scalar.less(pair, 3 * sections[stream]))
+        else:
+            follows_stream = scalar.less(sum(sections[:stream]) - 1, pair)
+        position = scalar.apply("Where", follows_stream, read_stream(stream), position)
+    return position
+
+
+def _table_row(ctx: LoweringContext, positions: Tensor, *, batch: Dim, token: Dim, pair: Dim, num_rows: Dim) -> Dim:
+    """The row of the cosine and sine tables for a token's pair of channels."""
+    tokens_shape = (ctx.shape[0], ctx.shape[-2])
+
+    def read_stream(stream: int) -> Scalar:
+        return positions.broadcast((stream, batch, token), (3, *tokens_shape))
+
+    if len(positions.shape) < 2:  # only the first token's position is given
+        position = positions.reshaped((), ()) + scalar.dim(token)
+    elif len(positions.shape) == 2:
+        position = positions.broadcast((batch, token), tokens_shape)
+    else:
+        ctx.program.index(read_stream(0), num_rows, ctx.node)  # has the host check all three streams
+        position = _multimodal_position(ctx, read_stream, pair)
+    return ctx.program.index(position, num_rows, ctx.node)
+
+
+def _head_size(ctx: LoweringContext, cos: Tensor) -> Dim:
+    if len(ctx.shape) == 4:
+        return ctx.shape[-1]
+    num_heads: int = ctx.op.attr("num_heads", 0)
+    return ctx.shape[-1] // num_heads if num_heads else 2 * cos.shape[-1]
 
 
 def _rotary(ctx: LoweringContext) -> Tensor:
-    op, source = ctx.op, ctx.input(0)
-    cos, sin, positions = (ctx.optional(slot) for slot in ((2, 3, 1) if ctx.node.domain else (1, 2, 3)))
-    if cos is None or sin is None or op.attr("is_packed_batching", 0) or op.attr("scale", 1.0) != 1.0:
+    source = ctx.input(0)
+    slots = _MICROSOFT_SLOTS if ctx.node.domain else _ONNX_SLOTS
+    cos, sin, positions = map(ctx.optional, slots)
+    if cos is None or sin is None or ctx.op.attr("is_packed_batching", 0) or ctx.op.attr("scale", 1.0) != 1.0:
         raise Unsupported("no kernel takes packed batching or a scale")
-    heads = op.attr("num_heads", 0)
-    size = ctx.shape[-1] if len(ctx.shape) == 4 else ctx.shape[-1] // heads if heads else 2 * cos.shape[-1]
-    width = op.attr("rotary_embedding_dim", 0) or 2 * cos.shape[-1]
+    head_size = _head_size(ctx, cos)
+    interleaved = bool(ctx.op.attr("interleaved", 0))
+    width = ctx.op.attr("rotary_embedding_dim", 0) or 2 * cos.shape[-1]
     if not isinstance(width, int):
         raise Unsupported("the width of its tables varies")
 
     def at(index: Index) -> Scalar:
-        b, s, d = index[0], index[-2], index[-1] % size
+        batch = index[0]
+        token = index[-2]
+        channel = index[-1] % head_size
+        head_start = index[-1] - channel
+
+        def read(other_channel: Dim) -> Scalar:
+            return source.at((*index[:-1], head_start + other_channel))
 
         def table(pair: Dim) -> tuple[Scalar, Scalar]:
-            row = (
-                (_position(ctx, positions, b, s, pair, cos.shape[0]),)
-                if positions
-                else (0 if cos.shape[0] == 1 else b, s)
-            )
-            return cos.at((*row, pair)), sin.at((*row, pair))
+            entry: Index
+            if positions:
+                entry = (_table_row(ctx, positions, batch=batch, token=token, pair=pair, num_rows=cos.shape[0]), pair)
+            else:  # the tables have an entry for each token, and may be shared by the batch
+                entry = (0 if cos.shape[0] == 1 else batch, token, pair)
+            return cos.at(entry), sin.at(entry)
 
-        return rotated(
-            lambda c: source.at((*index[:-1], index[-1] - d + c)),
-            table,
-            d,
-            width=width,
-            interleaved=bool(op.attr("interleaved", 0)),
-        )
+        return rotated(read, table, channel, width=width, interleaved=interleaved)
 
     return ctx.computed(at, [ctx.program.inline(source, cheap=True), cos, sin, positions])
 

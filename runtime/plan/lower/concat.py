@@ -1,0 +1,88 @@
+"""Lowerings of Concat and Pad, which lay tensors end to end."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from runtime.graph import expr
+from runtime.graph.expr import Dim, Shape
+from runtime.graph.facts import Index
+from runtime.graph.rules import pad_amounts
+from runtime.graph.views import with_axis
+from runtime.plan.ir import scalar
+from runtime.plan.ir.scalar import Scalar, Unsupported, kind_of
+from runtime.plan.ir.tensor import Tensor, pick
+from runtime.plan.lower.context import Lowering, LoweringContext
+from runtime.plan.lower.writable import append_in_place, copy_end_to_end
+
+_MAX_INLINE_PIECES = 4  # more are copied into one buffer
+
+
+def _grows_state(ctx: LoweringContext, first: Tensor) -> bool:
+    """Whether the first piece is state with room to grow, and the result is its next value."""
+    cache = first.cache
+    return cache is not None and cache.successor is ctx.node.outputs[0] and cache.capacity != first.shape
+
+
+def _concat(ctx: LoweringContext) -> Tensor:
+    program = ctx.program
+    axis = ctx.op.axis(ctx.op.attr("axis"), len(ctx.shape))
+    pieces = [piece for piece in ctx.inputs() if piece.count != 0] or ctx.inputs()[:1]
+    if _grows_state(ctx, pieces[0]):
+        return append_in_place(program, pieces[0], pieces[1:], axis=axis, shape=ctx.shape)
+    if len(pieces) > _MAX_INLINE_PIECES:
+        result, buffer = program.result(ctx.shape, ctx.dtype)
+        copy_end_to_end(program, pieces, buffer=buffer, layout=ctx.shape, axis=axis)
+        return result
+
+    def at(index: Index) -> Scalar:
+        def read(piece: Tensor, position: Dim) -> Scalar:
+            return piece.at(with_axis(index, axis, position))
+
+        return pick(index[axis], [(piece.shape[axis], partial(read, piece)) for piece in pieces])
+
+    joined = ctx.moved(at, pieces)
+    joined.parts = (axis, tuple(pieces))
+    return joined
+
+
+def _is_inside(index: Index, shape: Shape) -> Scalar:
+    inside = scalar.constant(expr.product(shape) != 0, "b")
+    for position, extent in zip(index, shape, strict=True):
+        in_range = scalar.apply("And", scalar.less(-1, position), scalar.less(position, extent))
+        inside = scalar.apply("And", inside, in_range)
+    return inside
+
+
+def _pad(ctx: LoweringContext) -> Tensor:
+    source = ctx.input(0)
+    fill = ctx.optional(2)
+    mode = ctx.op.attr("mode", "constant")
+    if mode not in ("constant", "edge"):
+        raise Unsupported(f"no kernel pads in {mode} mode")
+    amounts = pad_amounts(ctx.op)
+
+    def fill_value() -> Scalar:
+        return fill.reshaped((), ()) if fill else scalar.constant(ctx.op.attr("value", 0), kind_of(ctx.dtype))
+
+    def nearest(index: Index) -> Scalar:
+        return source.at(tuple(map(expr.clamp, index, source.shape)))
+
+    def at(index: Index) -> Scalar:
+        shifted = tuple(position - before for position, (before, _) in zip(index, amounts, strict=True))
+        if mode == "edge":
+            return nearest(shifted)
+        return scalar.select(_is_inside(shifted, source.shape), lambda: nearest(shifted), fill_value)
+
+    padded = ctx.moved(at, [source, fill])
+    padded_axes = [axis for axis, amount in enumerate(amounts) if amount != (0, 0)]
+    if mode == "constant" and len(padded_axes) == 1:
+        axis = padded_axes[0]
+        before, after = amounts[axis]
+        if before == 0 and ctx.program.dims.holds(after):  # a Concat in effect, so state can grow by it in place
+            padding = Tensor(with_axis(ctx.shape, axis, after), ctx.dtype, lambda _: fill_value())
+            padded.parts = (axis, (source, padding))
+    return padded
+
+
+LOWERINGS: dict[str, Lowering] = {"Concat": _concat, "Pad": _pad}
