@@ -6,6 +6,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import pairwise
 
+import onnx_ir as ir
+
+from runtime.plan.codegen.bindings import ArenaWindow
 from runtime.plan.ir.scalar import Buffer
 
 
@@ -15,28 +18,34 @@ def assign(
     inputs: Iterable[Buffer],
     outputs: Collection[Buffer],
 ) -> tuple[dict[Buffer, int], int]:
-    """Offsets and the arena's size. `touched` lists each launch's buffers; `sizes` are aligned."""
-    timeline = [list(inputs), *map(list, touched), list(outputs)]
-    ends = {buffer: time for time, buffers in enumerate(timeline) for buffer in buffers if buffer.kind == "scratch"}
-    freed: dict[int, list[Buffer]] = defaultdict(list)
-    for buffer, time in ends.items():
-        freed[time].append(buffer)
+    """Scratch buffers' offsets, and the arena's size. `touched` lists each launch's buffers; `sizes` are aligned."""
+    timeline = [[buffer for buffer in buffers if buffer.kind == "scratch"] for buffers in (inputs, *touched, outputs)]
+    last_uses = {buffer: time for time, buffers in enumerate(timeline) for buffer in buffers}
+    freed_after: dict[int, list[Buffer]] = defaultdict(list)
+    for buffer, time in last_uses.items():
+        freed_after[time].append(buffer)
     offsets: dict[Buffer, int] = {}
-    live: dict[Buffer, tuple[int, int]] = {}
-    total = 0
+    live: dict[Buffer, tuple[int, int]] = {}  # the start and the end of each
+    arena_bytes = 0
     for time, buffers in enumerate(timeline):
         for buffer in buffers:
-            if buffer in ends and buffer not in offsets:
-                offset = 0
-                for start, end in sorted(live.values()):
-                    if start - offset >= sizes[buffer]:
-                        break
-                    offset = end
-                offsets[buffer], live[buffer] = offset, (offset, offset + sizes[buffer])
-                total = max(total, offset + sizes[buffer])
-        for buffer in freed[time]:
+            if buffer not in offsets:
+                start = _first_gap(live.values(), sizes[buffer])
+                offsets[buffer] = start
+                live[buffer] = (start, start + sizes[buffer])
+                arena_bytes = max(arena_bytes, start + sizes[buffer])
+        for buffer in freed_after[time]:
             del live[buffer]
-    return offsets, total
+    return offsets, arena_bytes
+
+
+def _first_gap(taken: Iterable[tuple[int, int]], size: int) -> int:
+    offset = 0
+    for start, end in sorted(taken):
+        if start - offset >= size:
+            break
+        offset = end
+    return offset
 
 
 def overlap(buffers: Iterable[Buffer], offsets: Mapping[Buffer, int], sizes: Mapping[Buffer, int]) -> bool:
@@ -45,17 +54,20 @@ def overlap(buffers: Iterable[Buffer], offsets: Mapping[Buffer, int], sizes: Map
     return any(start + size > following for (start, size), (following, _) in pairwise(places))
 
 
-def windows(
-    buffers: Iterable[Buffer], offsets: dict[Buffer, int], sizes: dict[Buffer, int], most: int
-) -> dict[Buffer, tuple[Buffer, int]]:
-    """Cover buffers with few stretches of the arena, each of one type and up to `most` bytes, and add those to it."""
-    found: dict[Buffer, tuple[Buffer, int]] = {}
-    latest: dict[object, Buffer] = {}
-    for buffer in sorted((b for b in set(buffers) if b in offsets and sizes[b] <= most), key=offsets.__getitem__):
-        end, window = offsets[buffer] + sizes[buffer], latest.get(buffer.dtype)
-        if window is None or end - offsets[window] > most:
-            window = latest[buffer.dtype] = Buffer(buffer.dtype, 0)
-            offsets[window] = offsets[buffer]
-        sizes[window] = end - offsets[window]
-        found[buffer] = window, (offsets[buffer] - offsets[window]) * 8 // buffer.dtype.bitwidth
-    return found
+def add_windows(
+    buffers: Iterable[Buffer], offsets: dict[Buffer, int], sizes: dict[Buffer, int], max_bytes: int
+) -> dict[Buffer, ArenaWindow]:
+    """Cover buffers with few stretches of the arena, each of one type. Those are added to `offsets` and `sizes`."""
+    coverable = [buffer for buffer in set(buffers) if buffer in offsets and sizes[buffer] <= max_bytes]
+    windows: dict[Buffer, ArenaWindow] = {}
+    latest: dict[ir.DataType, Buffer] = {}
+    for buffer in sorted(coverable, key=offsets.__getitem__):
+        end = offsets[buffer] + sizes[buffer]
+        stretch = latest.get(buffer.dtype)
+        if stretch is None or end - offsets[stretch] > max_bytes:
+            stretch = latest[buffer.dtype] = Buffer(buffer.dtype, 0)
+            offsets[stretch] = offsets[buffer]
+        sizes[stretch] = end - offsets[stretch]
+        first_element = (offsets[buffer] - offsets[stretch]) * 8 // buffer.dtype.bitwidth
+        windows[buffer] = ArenaWindow(stretch, first_element)
+    return windows

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -17,12 +18,13 @@ from runtime.graph.rules import apply_rule
 from runtime.graph.views import VIEWS
 from runtime.ops.routing import ALIGNMENT, MAX_ELEMENTS, Target
 from runtime.plan import arena
+from runtime.plan.codegen.bindings import Layout
 from runtime.plan.codegen.launch import Launch
 from runtime.plan.codegen.source import generate
 from runtime.plan.fuse.fusion import fuse, live_steps, merge_maps
 from runtime.plan.fuse.heads import fuse_heads
 from runtime.plan.fuse.register_norms import hold_norms
-from runtime.plan.fuse.vectorize import widened
+from runtime.plan.fuse.vectorize import vectorized
 from runtime.plan.ir import scalar
 from runtime.plan.ir.graph import Graph
 from runtime.plan.ir.kernel import Gemm, Kernel
@@ -98,7 +100,6 @@ class Planner(ValueTable):
     def finish(self, inputs: Collection[Buffer], outputs: Collection[Buffer]) -> Plan:
         """`inputs` are filled before a run and `outputs` read after it."""
         program, target = self.program, self.program.target
-        slots = {name: slot for slot, name in enumerate(program.limits)}
         kernels: list[Kernel | Gemm] = []
         steps = fuse_heads(
             fuse(live_steps([frozen(step) for step in program.steps], outputs), outputs, target), outputs, program
@@ -110,27 +111,50 @@ class Planner(ValueTable):
             assert isinstance(kernel, Kernel | Gemm)
             if isinstance(kernel, Kernel) and program.bound(kernel.loop_iterations) > target.loop_iterations:
                 raise Unsupported(f"{kernel.label} would loop for longer than this adapter allows")
-            kernels.append(widened(kernel, program) if isinstance(kernel, Kernel) else kernel)
-        launches = [
-            generate(k, target, slots, self.lengths, self._size, {}) if isinstance(k, Kernel) else k for k in kernels
-        ]
-        touched = [each.buffers if isinstance(each, Launch) else (each.x, each.weight, each.out) for each in launches]
-        used = dict.fromkeys([*(buffer for buffers in touched for buffer in buffers), *outputs])
-        sizes = {buffer: self._size(buffer) for buffer in used}
-        offsets, total = arena.assign(touched, sizes, [buffer for buffer in inputs if buffer in used], outputs)
+            kernels.append(vectorized(kernel, program) if isinstance(kernel, Kernel) else kernel)
+        launches = self._generate(kernels)
+        touched = [launch.buffers for launch in launches]
+        sizes = {buffer: self._size(buffer) for buffers in (*touched, outputs) for buffer in buffers}
+        used_inputs = [buffer for buffer in inputs if buffer in sizes]
+        offsets, arena_bytes = arena.assign(touched, sizes, used_inputs, outputs)
         assert not any(arena.overlap(buffers, offsets, sizes) for buffers in touched)
-        for index, (kernel, buffers) in enumerate(zip(kernels, touched, strict=True)):
-            if isinstance(kernel, Kernel) and len(buffers) > target.bindings:  # its scratch buffers then share bindings
-                own = {array.buffer for array in kernel.arrays.values()}
-                shared = arena.windows(set(buffers) - own, offsets, sizes, target.binding_bytes)
-                launches[index] = launch = generate(kernel, target, slots, self.lengths, self._size, shared)
-                if (count := len(launch.buffers)) > target.bindings:
-                    raise Unsupported(f"its kernel needs {count} buffers, and the adapter binds {target.bindings}")
+        for position, launch in enumerate(launches):
+            if isinstance(launch, Launch) and len(launch.buffers) > target.bindings:
+                launches[position] = self._with_shared_bindings(launch, offsets, sizes)
         expr.forget()
-        checks = list(dict.fromkeys(program.checks))
-        return Plan(launches, program.limits, program.dims, sizes, offsets, total, checks, program.choices)
+        return Plan(
+            launches=launches,
+            limits=program.limits,
+            dims=program.dims,
+            sizes=sizes,
+            offsets=offsets,
+            arena_bytes=arena_bytes,
+            checks=list(dict.fromkeys(program.checks)),
+            choices=program.choices,
+        )
+
+    def _layout(self) -> Layout:
+        slots = {name: slot for slot, name in enumerate(self.program.limits)}
+        return Layout(self.program.target, self.lengths, slots, self._size)
+
+    def _generate(self, kernels: list[Kernel | Gemm]) -> list[Launch | Gemm]:
+        layout = self._layout()
+        return [generate(kernel, layout) if isinstance(kernel, Kernel) else kernel for kernel in kernels]
+
+    def _with_shared_bindings(self, launch: Launch, offsets: dict[Buffer, int], sizes: dict[Buffer, int]) -> Launch:
+        """A launch with too many buffers for the adapter, generated again so that scratch buffers share bindings."""
+        target = self.program.target
+        addressed_by_template = {array.buffer for array in launch.kernel.arrays.values()}
+        shareable = set(launch.buffers) - addressed_by_template
+        windows = arena.add_windows(shareable, offsets, sizes, target.binding_bytes)
+        launch = generate(launch.kernel, replace(self._layout(), windows=windows))
+        count = len(launch.buffers)
+        if count > target.bindings:
+            raise Unsupported(f"its kernel needs {count} buffers, and the adapter binds {target.bindings}")
+        return launch
 
     def _size(self, buffer: Buffer) -> int:
+        """The most bytes of a buffer, aligned."""
         size = self.program.bound(buffer.size)
         if self.program.bound(buffer.count) > MAX_ELEMENTS:
             raise TooLargeError(f"a tensor of {size >> 20} MiB is more than a kernel can index; use a shorter input")

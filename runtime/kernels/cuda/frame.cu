@@ -24,7 +24,11 @@ struct f16 {
   unsigned short bits;
   f16() = default;
   DEVICE explicit f16(f32 x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
-  DEVICE explicit operator f32() const { f32 x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits)); return x; }
+  DEVICE explicit operator f32() const {
+    f32 x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+  }
 };
 struct bf16 {
   unsigned short bits;
@@ -42,14 +46,21 @@ struct bf16 {
 // float8e4m3fn, which saturates. Scaled by 2^-120, a float32 has its exponent and mantissa.
 DEVICE f32 round_to_f8(f32 x) {
   const u32 bits = to_bits(fminf(fmaxf(x, -448.0f), 448.0f));
-  return !(fabsf(x) >= 0.015625f) ? rintf(x * 512.0f) / 512.0f : from_bits((bits + 0x7ffffu + (bits >> 20 & 1u)) >> 20 << 20);
+  return !(fabsf(x) >= 0.015625f)
+      ? rintf(x * 512.0f) / 512.0f
+      : from_bits((bits + 0x7ffffu + (bits >> 20 & 1u)) >> 20 << 20);
 }
 struct f8 {
   u8 bits;
   f8() = default;
-  DEVICE explicit f8(f32 x) { const u32 word = to_bits(round_to_f8(x) * 0x1p-120f); bits = (word >> 24 & 0x80u) | (word >> 20 & 0x7fu); }
+  DEVICE explicit f8(f32 x) {
+    const u32 word = to_bits(round_to_f8(x) * 0x1p-120f);
+    bits = (word >> 24 & 0x80u) | (word >> 20 & 0x7fu);
+  }
   DEVICE explicit operator f32() const {
-    return (bits & 0x7fu) == 0x7fu ? from_bits(0x7fc00000u) : from_bits((bits & 0x80u) << 24 | (bits & 0x7fu) << 20) * 0x1p120f;
+    return (bits & 0x7fu) == 0x7fu
+        ? from_bits(0x7fc00000u)
+        : from_bits((bits & 0x80u) << 24 | (bits & 0x7fu) << 20) * 0x1p120f;
   }
 };
 
@@ -106,11 +117,14 @@ DEVICE f32 over_block(f32 value) {
   __syncthreads();
   if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
   __syncthreads();
-  return over_warp(threadIdx.x % 32 < {{ threads // 32 }} ? warps[threadIdx.x % 32] : 0.0f);
+  return over_warp(threadIdx.x % 32 < {{ warps }} ? warps[threadIdx.x % 32] : 0.0f);
 }
 
 template <class T> DEVICE T select(T otherwise, T chosen, bool condition) { return condition ? chosen : otherwise; }
-template <class T> DEVICE T floor_div(T a, T b) { T q = a / b; return q - T(q * b != a && (a < 0) != (b < 0)); }
+template <class T> DEVICE T floor_div(T a, T b) {
+  T q = a / b;
+  return q - T(q * b != a && (a < 0) != (b < 0));
+}
 DEVICE integer floor_mod(integer a, integer b) { return a - b * floor_div(a, b); }
 DEVICE bool is_nan(f32 x) { return isnan(x); }
 DEVICE bool is_infinite(f32 x) { return isinf(x); }
@@ -118,7 +132,8 @@ DEVICE f32 round_even(f32 x) { return rintf(x); }
 DEVICE f32 round_to_f16(f32 x) { return f32(f16(x)); }
 DEVICE f32 round_to_bf16(f32 x) { return f32(bf16(x)); }
 DEVICE integer round_to_i32(integer x) { return i32(x); }
-DEVICE f32 sigmoid(f32 x) { return __fdividef(1.0f, 1.0f + expf(-x)); }  // whose lack of a branch lets later loads start
+// This division has no branch, so later loads can start.
+DEVICE f32 sigmoid(f32 x) { return __fdividef(1.0f, 1.0f + expf(-x)); }
 DEVICE f32 softplus(f32 x) { return fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x))); }
 DEVICE f32 hyperbolic(f32 x) { return tanhf(x); }
 DEVICE f32 power(f32 x, f32 y) { return powf(x, y); }
@@ -138,17 +153,14 @@ DEVICE void let_next_kernel_start() {
 #endif
 }
 
-extern "C" __global__ void __launch_bounds__({{ threads }}{{ ", 1" if maps else "" }}) {{ "__cluster_dims__(2) " if paired else "" }}kernel(
-{%- for name, type, width, writable in bindings %}{{ "" if writable else "const " }}{{ type }}* {{ name }}{{ "" if loop.last else ", " }}{% endfor -%}
-{%- for name in maps %}, const __grid_constant__ TensorMap {{ name }}_map{% endfor -%}
-) {
+extern "C" __global__ void {{ attributes }} kernel({{ parameters }}) {
   let_next_kernel_start();
   const int group = blockIdx.x, thread = threadIdx.x;
-{% for name, type, count in shared %}
+{% for name, type, count in shared_arrays %}
   __shared__ {{ type }} {{ name }}[{{ count }}];
 {% endfor %}
-{% for slot, value in lengths.items() %}
-  const int length{{ slot }} = {{ value }};
+{% for name, value in lengths.items() %}
+  const int {{ name }} = {{ value }};
 {% endfor %}
 {% for line in sizes %}
   {{ line }}
@@ -156,7 +168,7 @@ extern "C" __global__ void __launch_bounds__({{ threads }}{{ ", 1" if maps else 
 {% for function in functions %}
 {{ function }}
 {% endfor %}
-{% if not waits_itself %}
+{% if is_portable %}
   wait_for_inputs();
   if (group >= GROUPS) return;
 {% endif %}

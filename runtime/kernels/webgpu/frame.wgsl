@@ -1,17 +1,17 @@
 {# Wraps a kernel body for WebGPU: bindings, the op table's helpers, the generated functions, and the entry point. #}
-{% if "f16" in bindings | map(attribute=1) %}
+{% if uses_f16 %}
 enable f16;
 {% endif %}
-alias integer = {{ "i64" if int64 else "i32" }};
+alias integer = {{ integer_type }};
 
-{% for name, type, width, writable in bindings %}
-@group(0) @binding({{ loop.index0 }}) var<storage, {{ "read_write" if writable else "read" }}> {{ name }}: array<{{ type if width == 1 else "vec%d<%s>" % (width, type) }}>;
+{% for name, access, element_type in storage_buffers %}
+@group(0) @binding({{ loop.index0 }}) var<storage, {{ access }}> {{ name }}: array<{{ element_type }}>;
 {% endfor %}
-{% for name, type, count in shared %}
+{% for name, type, count in shared_arrays %}
 var<workgroup> {{ name }}: array<{{ type }}, {{ count }}>;
 {% endfor %}
-{% for slot in lengths %}
-var<private> length{{ slot }}: i32;
+{% for name in lengths %}
+var<private> {{ name }}: i32;
 {% endfor %}
 
 // wgpu fails to narrow a constant of 64 bits, so it must not see one.
@@ -20,21 +20,33 @@ fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }
 fn to_bits(x: f32) -> u32 { return bitcast<u32>(x); }
 fn is_nan(x: f32) -> bool { return (to_bits(x) & 0x7fffffffu) > 0x7f800000u; }
 fn is_infinite(x: f32) -> bool { return (to_bits(x) & 0x7fffffffu) == 0x7f800000u; }
-fn floor_div(a: i32, b: i32) -> i32 { let q = a / b; return q - i32(q * b != a && (a < 0) != (b < 0)); }
-fn floor_mod(a: integer, b: integer) -> integer { let r = a - b * (a / b); return select(r, r + b, r != 0 && min(r ^ b, 0) != 0); }
+fn floor_div(a: i32, b: i32) -> i32 {
+  let q = a / b;
+  return q - i32(q * b != a && (a < 0) != (b < 0));
+}
+fn floor_mod(a: integer, b: integer) -> integer {
+  let r = a - b * (a / b);
+  return select(r, r + b, r != 0 && min(r ^ b, 0) != 0);
+}
 fn round_even(x: f32) -> f32 { return round(x); }
 fn round_to_i32(x: integer) -> integer { return integer(i32(x)); }
 fn round_mantissa(x: f32, dropped: u32) -> f32 {
   let bits = to_bits(x);
-  return select(from_bits((bits + (1u << (dropped - 1u)) - 1u + ((bits >> dropped) & 1u)) >> dropped << dropped), x, is_nan(x));
+  return select(
+    from_bits((bits + (1u << (dropped - 1u)) - 1u + ((bits >> dropped) & 1u)) >> dropped << dropped), x, is_nan(x));
 }
 fn round_to_bf16(x: f32) -> f32 { return round_mantissa(x, 16u); }
-fn round_to_f8(x: f32) -> f32 { return select(round_mantissa(clamp(x, -448.0, 448.0), 20u), round(x * 512.0) / 512.0, abs(x) < 0.015625); }
+fn round_to_f8(x: f32) -> f32 {
+  return select(round_mantissa(clamp(x, -448.0, 448.0), 20u), round(x * 512.0) / 512.0, abs(x) < 0.015625);
+}
 fn round_to_f16(x: f32) -> f32 {
   let normal = select(round_mantissa(x, 13u), round(x * 16777216.0) / 16777216.0, abs(x) < 6.103515625e-5);
   return select(normal, from_bits((to_bits(x) & 0x80000000u) | 0x7f800000u), abs(x) >= 65520.0);
 }
-fn sigmoid(x: f32) -> f32 { let e = exp(-abs(x)); return select(e, 1.0, x >= 0.0) / (1.0 + e); }
+fn sigmoid(x: f32) -> f32 {
+  let e = exp(-abs(x));
+  return select(e, 1.0, x >= 0.0) / (1.0 + e);
+}
 fn softplus(x: f32) -> f32 {
   let e = exp(-abs(x));
   return max(x, 0.0) + select(log(1.0 + e), e * (1.0 - e * (0.5 - e / 3.0)), e < 0.01);
@@ -43,14 +55,20 @@ fn softplus(x: f32) -> f32 {
 fn hyperbolic(x: f32) -> f32 {
   let e = exp(-2.0 * abs(x));
   let s = x * x;
-  return select(sign(x) * (1.0 - e) / (1.0 + e), x * (1.0 + s * (-0.33333333 + s * (0.13333333 - s * 0.053968254))), s < 0.03);
+  return select(
+    sign(x) * (1.0 - e) / (1.0 + e),
+    x * (1.0 + s * (-0.33333333 + s * (0.13333333 - s * 0.053968254))),
+    s < 0.03);
 }
 // Abramowitz and Stegun 7.1.26, within 1.5e-7, and the Taylor series near zero.
 fn erf(x: f32) -> f32 {
   let t = 1.0 / (1.0 + 0.3275911 * abs(x));
   let tail = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
   let s = x * x;
-  return select(sign(x) * (1.0 - tail * exp(-s)), 1.1283792 * x * (1.0 + s * (-0.33333333 + s * (0.1 - s / 42.0))), s < 0.04);
+  return select(
+    sign(x) * (1.0 - tail * exp(-s)),
+    1.1283792 * x * (1.0 + s * (-0.33333333 + s * (0.1 - s / 42.0))),
+    s < 0.04);
 }
 fn power(x: f32, y: f32) -> f32 {
   let size = select(pow(abs(x), y), 1.0, y == 0.0);
@@ -72,11 +90,15 @@ fn cosine(x: f32) -> f32 { return cos(within_one_turn(x)); }
 {% endfor %}
 
 @compute @workgroup_size({{ threads }})
-fn main(@builtin(workgroup_id) place: vec3u, @builtin(num_workgroups) grid: vec3u, @builtin(local_invocation_index) invocation: u32) {
+fn main(
+  @builtin(workgroup_id) place: vec3u,
+  @builtin(num_workgroups) grid: vec3u,
+  @builtin(local_invocation_index) invocation: u32
+) {
   let group = i32(place.y * grid.x + place.x);
   let thread = i32(invocation);
-{% for slot, value in lengths.items() %}
-  length{{ slot }} = {{ value }};
+{% for name, value in lengths.items() %}
+  {{ name }} = {{ value }};
 {% endfor %}
 {% for line in sizes %}
   {{ line }}

@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from runtime.graph.expr import Dim
-from runtime.plan.ir.kernel import Kernel
+from runtime.plan.ir.kernel import Kernel, Work
 from runtime.plan.ir.scalar import Buffer
+
+
+class TensorMap(NamedTuple):
+    """An array that Hopper's copy engine (TMA) fetches in tiles."""
+
+    binding: int
+    row_length: int
+    tile_rows: int
 
 
 @dataclass(frozen=True)
 class Launch:
-    """A kernel as source. `buffers` are its bindings in order."""
+    """`buffers` are the bindings in order. `writable` and `starts` have an entry for each."""
 
     label: str
     source: str
@@ -21,9 +30,9 @@ class Launch:
     groups: Dim
     threads: int
     shared_bytes: int
-    tiled: tuple[tuple[int, int, int], ...] = ()  # for each tensor map: its binding, and that array's `tile`
-    kernel: Kernel | None = field(default=None, compare=False)
+    tiled: tuple[TensorMap, ...]
+    kernel: Kernel = field(compare=False)
 
     @property
-    def work(self) -> tuple[Dim, Dim]:
-        return self.kernel.work if self.kernel else (0, 0)
+    def work(self) -> Work:
+        return self.kernel.work

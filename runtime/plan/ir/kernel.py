@@ -169,6 +169,10 @@ class Gemm:
     def work(self) -> Work:
         return Work(self.x.size + self.weight.size + self.out.size, 2 * self.m * self.n * self.k)
 
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return self.x, self.weight, self.out
+
     def reads(self) -> set[Buffer]:
         return {self.x, self.weight}
 
