@@ -37,17 +37,18 @@ def body_graph(outer: Graph, body: ir.Graph, given: Facts, carried: Sequence[tup
         analysis = infer(outer, body, given)
         wider = {value: _either(value, given[value], analysis.facts[result]) for value, result in carried}
         if all(fact.shape == given[value].shape for value, fact in wider.items()):
-            return Graph(outer.model, (outer, body, analysis))
+            return outer.subgraph(body, analysis)
         given = given | wider
 
 
 def _either(value: ir.Value, first: Fact, later: Fact) -> Fact:
+    """What holds of a carried value both in the first iteration and later."""
     if first.shape is None or later.shape is None or len(first.shape) != len(later.shape):
         return Fact(first.dtype, None)
-    dims = enumerate(zip(first.shape, later.shape, strict=True))
-    return Fact(
-        first.dtype, tuple(a if a == b else expr.symbol(f"{UNRESOLVED}{value.name}[{axis}]") for axis, (a, b) in dims)
-    )
+    shape = []
+    for axis, (before, after) in enumerate(zip(first.shape, later.shape, strict=True)):
+        shape.append(before if before == after else expr.symbol(f"{UNRESOLVED}{value.name}[{axis}]"))
+    return Fact(first.dtype, tuple(shape))
 
 
 def gather_inputs(body: ir.Graph, scanned: Sequence[tuple[ir.Value, int, ir.Value]]) -> None:

@@ -33,16 +33,23 @@ def keyed(plans: Iterable[Plan], kind: str) -> dict[Hashable, tuple[Buffer, int]
 
 
 def largest_recipe(plans: Iterable[Plan], lifetime: str) -> int:
-    choices = (choice for plan in plans for choice in plan.choices.values())
-    return max((sum(size for size, own in c.regions.values() if own == lifetime) for c in choices), default=0)
+    """The most bytes that any one node's regions of this lifetime take."""
+    totals = [
+        sum(region.size for region in choice.regions.values() if region.lifetime == lifetime)
+        for plan in plans
+        for choice in plan.choices.values()
+    ]
+    return max(totals, default=0)
 
 
 def shared_arena_footprint(plans: Sequence[Plan], *, state: int = 0, other: int = 0) -> Footprint:
-    """Of plans that take turns in one arena. `state` and `other` are the bytes of their external buffers."""
+    """The memory of plans that share one arena. `state` and `other` are the bytes of their external buffers."""
     arena = max(plan.arena_bytes for plan in plans)
     transient = min(largest_recipe(plans, "transient"), arena)
-    lasting = max(plan.zeroed_bytes for plan in plans) + LIBRARY_BYTES * any(plan.uses_library for plan in plans)
+    lasting = max(plan.zeroed_bytes for plan in plans)
+    if any(plan.uses_library for plan in plans):
+        lasting += LIBRARY_BYTES
     # Weights are loaded first, so what that takes for a moment counts only as far as it exceeds all the rest.
     loading = max(largest_recipe(plans, "initialisation") - state - other - arena - lasting, 0)
     weights = sum(size for _, size in keyed(plans, "constant").values())
-    return Footprint(weights, state, arena - transient + other, transient + lasting + loading)
+    return Footprint(weights, state, activations=arena - transient + other, workspace=transient + lasting + loading)

@@ -41,21 +41,24 @@ def _bound(node: ir.Node, operands: Sequence[float]) -> float:
     if op == "ConstantOfShape":
         fill = node.attributes.get_tensor("value")
         return magnitude(fill.numpy()) if fill else 0
-    return sum(operands) if op in ("Add", "Sub", "Sum") else math.prod(operands) if op == "Mul" else math.inf
+    if op in ("Add", "Sub", "Sum"):
+        return sum(operands)
+    return math.prod(operands) if op == "Mul" else math.inf
 
 
 def may_be_wide(graph: Graph, feeds: Mapping[ir.Value, float]) -> bool:
     """`feeds` has the greatest magnitude in each integer input."""
-    bounds, facts = dict(feeds), graph.analysis.facts
+    bounds = dict(feeds)
+    facts = graph.analysis.facts
 
     def bound(value: ir.Value | None) -> float:
-        if value is None or value in bounds:
-            return 0 if value is None else bounds[value]
-        if (
-            (dtype := facts[value].dtype) is not None
-            and dtype.is_integer()
-            and (array := graph.array(value)) is not None
-        ):
+        if value is None:
+            return 0
+        if value in bounds:
+            return bounds[value]
+        dtype = facts[value].dtype
+        array = graph.array(value) if dtype is not None and dtype.is_integer() else None
+        if array is not None:
             return magnitude(array)
         return 1 if dtype == ir.DataType.BOOL else math.inf
 
@@ -63,17 +66,19 @@ def may_be_wide(graph: Graph, feeds: Mapping[ir.Value, float]) -> bool:
         if node.op_type in BODY_RULES:
             return True
         for slot, value in enumerate(node.outputs):
-            if (fact := facts.get(value)) and fact.dtype in (ir.DataType.INT64, ir.DataType.INT32):
-                if fact.contents is not None:  # a size, which the host computes
-                    bounds[value] = _LENGTH if fact.constant is None else magnitude(fact.constant)
-                elif node.op_type == "TopK" and slot == 0:
-                    bounds[value] = bound(node.inputs[0])
-                else:
-                    bounds[value] = _bound(node, [bound(operand) for operand in node.inputs])
-                if fact.dtype == ir.DataType.INT32:
-                    bounds[value] = min(bounds[value], 2.0**31 - 1)
-                elif fact.contents is None and not bounds[value] < 2**31:
-                    return True
+            fact = facts.get(value)
+            if fact is None or fact.dtype not in (ir.DataType.INT64, ir.DataType.INT32):
+                continue
+            if fact.contents is not None:  # a size, which the host computes
+                bounds[value] = _LENGTH if fact.constant is None else magnitude(fact.constant)
+            elif node.op_type == "TopK" and slot == 0:
+                bounds[value] = bound(node.inputs[0])
+            else:
+                bounds[value] = _bound(node, [bound(operand) for operand in node.inputs])
+            if fact.dtype == ir.DataType.INT32:
+                bounds[value] = min(bounds[value], 2.0**31 - 1)
+            elif fact.contents is None and not bounds[value] < 2**31:
+                return True
     return max(feeds.values(), default=0) >= 2**31
 
 
@@ -82,5 +87,6 @@ def for_generation(graph: Graph, interface: Interface, target: Target) -> Target
     if target.backend == "cuda" or not target.int64:
         return target
     small = {*interface.named("mask"), *interface.named("segments")}
-    whole = (value for value in graph.model.graph.inputs if value.dtype and value.dtype.is_integer())
-    return replace(target, int64=may_be_wide(graph, {v: 1 if v.name in small else _LENGTH for v in whole}))
+    integers = [value for value in graph.model.graph.inputs if value.dtype and value.dtype.is_integer()]
+    magnitudes = {value: 1 if value.name in small else _LENGTH for value in integers}
+    return replace(target, int64=may_be_wide(graph, magnitudes))

@@ -57,15 +57,7 @@ class Planner(ValueTable):
                 ctx = LoweringContext(self, op, apply_rule(op, self.graph.analysis.rules))
                 tensors = [] if all(fact.contents is not None for fact in ctx.results) else self._lower(ctx, name)
         except Unknown:
-            ruled = name in LOWERINGS or name in VIEWS
-            reason = (
-                "the host drives it"
-                if name in BODY_RULES
-                else "its shapes depend on the data"
-                if ruled
-                else "it has no kernel"
-            )
-            raise Unsupported(reason) from None
+            raise Unsupported(_why_no_shapes(name)) from None
         self.facts.update(zip(node.outputs, ctx.results, strict=False))
         for value, tensor in zip(node.outputs, tensors, strict=False):
             if tensor is not None:
@@ -159,3 +151,11 @@ class Planner(ValueTable):
         if self.program.bound(buffer.count) > MAX_ELEMENTS:
             raise TooLargeError(f"a tensor of {size >> 20} MiB is more than a kernel can index; use a shorter input")
         return max(-(-size // ALIGNMENT), 1) * ALIGNMENT
+
+
+def _why_no_shapes(op: str) -> str:
+    if op in BODY_RULES:
+        return "the host drives it"
+    if op in LOWERINGS or op in VIEWS:
+        return "its shapes depend on the data"
+    return "it has no kernel"

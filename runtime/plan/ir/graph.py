@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -16,19 +17,31 @@ from runtime.graph.walk import cone, operands
 from runtime.ops.shape_rules import analyse
 
 
-class Graph:
-    """The model's main graph or, given `body`, a subgraph with the graph around it and its own facts."""
+class Body(NamedTuple):
+    graph: ir.Graph
+    analysis: Analysis
+    outer_constants: dict[ir.Value, np.ndarray]
 
-    def __init__(self, model: ir.Model, body: tuple[Graph, ir.Graph, Analysis] | None = None) -> None:
-        outer, graph, analysis = body or (None, model.graph, analyse(model))
-        self.model, self.analysis, self.is_body = model, analysis, outer is not None
+
+class Graph:
+    """The model's main graph, or the body of a Scan, a Loop or an If."""
+
+    def __init__(self, model: ir.Model, body: Body | None = None) -> None:
+        graph = body.graph if body else model.graph
+        self.model = model
+        self.analysis = body.analysis if body else analyse(model)
+        self.is_body = body is not None
         self.outputs = list(graph.outputs)
         self.opset = model.opset_imports.get("", 0)
-        self._arrays: dict[ir.Value, np.ndarray] = {} if outer is None else dict(outer._arrays)
+        self._arrays: dict[ir.Value, np.ndarray] = dict(body.outer_constants) if body else {}
         live = set(cone(self.outputs)[0])
         self.nodes = [node for node in graph if node in live and not self._fold(node)]
         read = (value for node in self.nodes if node.op_type not in ("Shape", "Size") for value in operands(node))
         self.uses = Counter([*read, *self.outputs])
+
+    def subgraph(self, graph: ir.Graph, analysis: Analysis) -> Graph:
+        """The body of one of this graph's nodes, given the facts inside it."""
+        return Graph(self.model, Body(graph, analysis, self._arrays))
 
     def array(self, value: ir.Value | None) -> np.ndarray | None:
         """The contents of a constant. It is the same array on every call, and a view of the file where it can be."""
@@ -44,6 +57,7 @@ class Graph:
         return Fact(fact.dtype, fact.shape, fact.contents)
 
     def _fold(self, node: ir.Node) -> bool:
+        """Compute a node now if it reads only constants, and say whether that was possible."""
         if self.is_body and op_name(node) == "Constant" and (tensor := literal(node)) is not None:
             self._arrays[node.outputs[0]] = tensor.numpy()
             return True
@@ -57,7 +71,9 @@ class Graph:
         return True
 
     def _on_weights(self, node: ir.Node, fact: Fact) -> np.ndarray | None:
-        name, source = op_name(node), self.array(node.inputs[0])
+        """The result of a cheap op on weights that are too large for constant folding."""
+        name = op_name(node)
+        source = self.array(node.inputs[0])
         if source is None or fact.dtype is None or fact.shape is None:
             return None
         if name in RESHAPES:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from functools import partial
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import onnx_ir as ir
@@ -20,7 +21,8 @@ from runtime.plan.ir.kernel import Store, map_kernel
 from runtime.plan.ir.scalar import Buffer, Scalar, kind_of
 from runtime.plan.ir.tensor import Tensor, from_buffer, pick
 
-_MAX_COST, _MAX_LEAVES = 96, 6
+_MAX_COST = 96  # the ops that one expression may inline
+_MAX_LEAVES = 6  # the buffers that it may read
 
 
 class Step(Protocol):
@@ -38,13 +40,18 @@ class RangeCheck:
     offsets: bool = False  # they must also rise from 0 to the greatest index
 
 
-@dataclass
+class RegionSize(NamedTuple):
+    size: int  # in bytes
+    lifetime: str
+
+
+@dataclass(frozen=True)
 class RouteChoice:
     """A node's route, why each other one is not taken, and the bytes and the lifetime of each region of its recipe."""
 
     route: str
     ruled_out: dict[str, str]
-    regions: dict[str, tuple[int, str]] = field(default_factory=dict)
+    regions: dict[str, RegionSize] = field(default_factory=dict)
     geometry: object = None
 
 
@@ -66,9 +73,9 @@ class Program:
 
     def can_bind(self, kernel: Step) -> bool:
         """Whether the adapter has bindings for a kernel's buffers, and one more for the lengths."""
-        return (
-            sum(self.target.pieces(self.bound(b.size)) for b in kernel.reads() | kernel.writes()) < self.target.bindings
-        )
+        buffers = kernel.reads() | kernel.writes()
+        needed = sum(self.target.pieces(self.bound(buffer.size)) for buffer in buffers)
+        return needed < self.target.bindings
 
     def scratch(self, dtype: ir.DataType, count: Dim) -> Buffer:
         return Buffer(self.target.storage(dtype), count)
@@ -82,12 +89,7 @@ class Program:
         stored = self.target.storage(dtype)
         if dtype == ir.DataType.INT64 != stored and any(np.abs(part).max(initial=0) >= 2**31 for part in parts):
             raise scalar.Unsupported("a constant does not fit in this adapter's 32-bit integers")
-        places = tuple(
-            (part.dtype.name, part.tobytes())
-            if part.size <= FOLD_LIMIT
-            else (part.ctypes.data, part.shape, part.strides)
-            for part in parts
-        )
+        places = tuple(map(_identity, parts))
         buffer = Buffer(stored, sum(part.size for part in parts), "constant", (stored, places), tuple(parts))
         return self._constants.setdefault(buffer.key, buffer)
 
@@ -98,25 +100,28 @@ class Program:
         return [array[start : start + rows] for start in range(0, max(len(array), 1), rows)]
 
     def constant(self, array: np.ndarray, dtype: ir.DataType) -> Tensor:
-        kind, flat = kind_of(dtype), array.reshape(-1) if array.size <= FOLD_LIMIT else None
+        """An array as a tensor. Only the elements that are chosen at run time are read from a buffer."""
+        kind = kind_of(dtype)
+        is_symbolic = array.dtype == object
+        small = array.reshape(-1) if array.size <= FOLD_LIMIT else None
 
-        def literal(item: Dim) -> Scalar:
-            return (
-                scalar.convert(scalar.dim(item), kind) if isinstance(item, expr.Expr) else scalar.constant(item, kind)
-            )
+        def literal(item: Dim, _offset: Dim = 0) -> Scalar:
+            if isinstance(item, expr.Expr):
+                return scalar.convert(scalar.dim(item), kind)
+            return scalar.constant(item, kind)
 
         def at(index: Index) -> Scalar:
-            if flat is not None and (flat.size == 0 or (flat == flat[0]).all()):
-                return literal(flat[0] if flat.size else 0)
+            if small is not None and (small.size == 0 or (small == small[0]).all()):
+                return literal(small[0] if small.size else 0)
             offset = expr.ravel(index, array.shape)
-            if array.dtype == object:
-                return pick(offset, [(1, lambda _, item=item: literal(item)) for item in array.flat])  # type: ignore[misc]
+            if is_symbolic:
+                return pick(offset, [(1, partial(literal, item)) for item in array.flat])
             if isinstance(offset, int):
                 return scalar.constant(array[np.unravel_index(offset, array.shape)], kind)
-            blocks = [self.constant_buffer([block], dtype) for block in self.row_blocks(array, dtype)]
-            return pick(offset, [(b.count, lambda i, b=b: scalar.load(b, i, kind)) for b in blocks])  # type: ignore[misc]
+            buffers = [self.constant_buffer([block], dtype) for block in self.row_blocks(array, dtype)]
+            return pick(offset, [(buffer.count, partial(scalar.load, buffer, kind=kind)) for buffer in buffers])
 
-        return Tensor(array.shape, dtype, at, array=None if array.dtype == object else array)
+        return Tensor(array.shape, dtype, at, array=None if is_symbolic else array)
 
     def lazy(
         self,
@@ -130,10 +135,7 @@ class Program:
         """A tensor defined by `at`. Its sources go to memory first if the expression would grow too large."""
         tensor = Tensor(shape, dtype, at, tuple(sources), computes)
         for source in sorted(tensor.sources, key=_cost, reverse=True):
-            leaves = {
-                each for each in _cone(tensor) if not each.sources and (each.array is None or each.array.size > 1)
-            }
-            if _cost(tensor) <= _MAX_COST and len(leaves) <= _MAX_LEAVES:
+            if _cost(tensor) <= _MAX_COST and _count_leaves(tensor) <= _MAX_LEAVES:
                 break
             if source.sources:
                 self.dense(source)
@@ -146,7 +148,10 @@ class Program:
         """
         order = _cone(tensor)
         readers = Counter(source for each in order for source in each.sources)
-        shared = {each for each in order if readers[each] + (each is tensor) < each.uses or (cheap and each is tensor)}
+        readers[tensor] += 1
+        shared = {each for each in order if readers[each] < each.uses}
+        if cheap:
+            shared.add(tensor)
         for each in reversed(order):
             if each in shared and not each.computes:
                 shared.update(each.sources)
@@ -174,7 +179,7 @@ class Program:
     def _store(self, tensor: Tensor) -> Buffer:
         stored, buffer = self.result(tensor.shape, tensor.dtype)
         self.copy(tensor, buffer)
-        tensor.at, tensor.sources, tensor.computes, tensor.cache, tensor.parts = stored.at, (), False, None, None
+        tensor.read_from(stored)
         return buffer
 
     def copy(self, tensor: Tensor, buffer: Buffer, layout: Shape | None = None, corner: Index = ()) -> None:
@@ -201,6 +206,18 @@ class Program:
             negative = scalar.apply("Less", value, scalar.dim(0))
             value = scalar.apply("Where", negative, value + scalar.dim(extent), value)
         return scalar.as_index(value, extent)
+
+
+def _identity(array: np.ndarray) -> Hashable:
+    """A small array is known by its contents, and a large one by where it lies."""
+    if array.size <= FOLD_LIMIT:
+        return array.dtype.name, array.tobytes()
+    return array.ctypes.data, array.shape, array.strides
+
+
+def _count_leaves(tensor: Tensor) -> int:
+    """The inputs of its expression, other than single constants."""
+    return sum(not each.sources and (each.array is None or each.array.size > 1) for each in _cone(tensor))
 
 
 def _greatest(index: Dim) -> Dim | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -31,6 +31,12 @@ STORABLE = frozenset(
     )
 )
 _SMALL = 1 << 20  # larger integers stay out of index arithmetic, which is 32 bits wide
+_NARROW_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.FLOAT8E4M3FN, ir.DataType.INT32)
+_SMALL_FACTOR = 1024
+# The operand that leaves the other as it is.
+_IDENTITIES = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "And": True, "Or": False}
+
+BufferKind = Literal["scratch", "constant", "zeroed", "external"]
 
 
 class Unsupported(Exception):
@@ -48,7 +54,7 @@ class Buffer:
 
     dtype: ir.DataType
     count: Dim
-    kind: str = "scratch"
+    kind: BufferKind = "scratch"
     key: Hashable = None
     parts: tuple[np.ndarray, ...] = ()
 
@@ -58,15 +64,26 @@ class Buffer:
 
 
 def kind_of(dtype: ir.DataType) -> str:
-    return "b" if dtype == ir.DataType.BOOL else "f" if dtype.is_floating_point() else "i"
+    """What a kernel computes a type in: `f` for float32, `i` for an integer, or `b` for a boolean."""
+    if dtype == ir.DataType.BOOL:
+        return "b"
+    return "f" if dtype.is_floating_point() else "i"
 
 
 class Scalar:
-    """An interned expression: equal ones are the same object. `op` is a row of the op table or one of these.
+    """An interned expression: equal ones are the same object.
 
-    constant (`data`), dim (`data`, a symbolic integer), load (`data`: buffer and offset), argument (`data`: its name),
-    convert (to `kind`), round (to the type in `data`), bits (`data` of them from a word, at a shift),
-    and on CUDA address (of a load) and over_block (the sum over a block's threads).
+    `op` is an elementwise op of the op table, or one of these:
+
+    - `constant`: the number in `data`.
+    - `dim`: the symbolic integer in `data`.
+    - `load`: an element; `data` is its buffer and its offset.
+    - `argument`: the function's argument that `data` names.
+    - `convert`: its operand, converted to `kind`.
+    - `round`: its operand, rounded to the type in `data`.
+    - `bits`: `data` bits of a word, at a shift.
+    - `address`, on CUDA: where a load's element lies.
+    - `over_block`, on CUDA: the sum of its operand over a block's threads.
     """
 
     __slots__ = ("__weakref__", "args", "data", "kind", "op", "serial")
@@ -94,7 +111,11 @@ def _make(op: str, kind: str, args: tuple[Scalar, ...] = (), data: Any = None) -
     key = (op, kind, args, repr(data) if op == "constant" else data)
     if (found := _interned.get(key)) is None:
         found = _interned[key] = Scalar()
-        found.op, found.kind, found.args, found.data, found.serial = op, kind, args, data, next(_serials)
+        found.op = op
+        found.kind = kind
+        found.args = args
+        found.data = data
+        found.serial = next(_serials)
     return found
 
 
@@ -148,7 +169,7 @@ def convert(value: Scalar, kind: str) -> Scalar:
 def cast(value: Scalar, dtype: ir.DataType) -> Scalar:
     """Convert, and round or wrap as storing in `dtype` would."""
     value = convert(value, kind_of(dtype))
-    narrow = dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.FLOAT8E4M3FN, ir.DataType.INT32)
+    narrow = dtype in _NARROW_TYPES
     if value.op == "constant" and narrow:
         with np.errstate(all="ignore"):
             return constant(np.asarray(value.data).astype(dtype.numpy()), value.kind)
@@ -156,34 +177,51 @@ def cast(value: Scalar, dtype: ir.DataType) -> Scalar:
     return _make("round", value.kind, (value,), dtype) if narrow and not exact else value
 
 
-def apply(row: str, *args: Scalar) -> Scalar:
-    """A row of the op table, folded where that is exact."""
-    entry = ELEMENTWISE[row]
-    if entry.snippet(args[-1].kind if row == "Where" else args[0].kind) is None:
-        raise Unsupported(f"{row} has no kernel for this type")
-    kind = "b" if entry.predicate else args[-1].kind if row == "Where" else args[0].kind
+def apply(op: str, *args: Scalar) -> Scalar:
+    """An elementwise op of the op table, folded where that is exact."""
+    entry = ELEMENTWISE[op]
+    operand_kind = args[-1 if op == "Where" else 0].kind
+    if entry.snippet(operand_kind) is None:
+        raise Unsupported(f"{op} has no kernel for this type")
+    kind = "b" if entry.predicate else operand_kind
     known = [arg.data if arg.op == "constant" else None for arg in args]
     if None not in known:
         with np.errstate(all="ignore"):
             return constant(entry.numpy(*(_NUMPY[arg.kind](arg.data) for arg in args)), kind)
-    if row == "Where" and (known[0] is not None or args[1] is args[2]):
+    return _simplified(op, args, known) or _as_index_arithmetic(op, args, known) or _make(op, kind, args)
+
+
+def _simplified(op: str, args: tuple[Scalar, ...], known: list[Any]) -> Scalar | None:
+    """A cheaper form, if some operands allow one. `known` has the value of each constant operand."""
+    if op == "Where" and (known[0] is not None or args[1] is args[2]):
         return args[1] if known[0] else args[2]
-    for slot in (1, 0) if row in ("Add", "Mul", "And", "Or") else (1,) if row in ("Sub", "Div") else ():
-        if known[slot] is not None and known[slot] == (row in ("Mul", "Div", "And")):
-            return args[1 - slot]
-        if known[slot] is not None and row in ("And", "Or"):
-            return args[slot]
-    if row == "Pow" and known[1] in (2, 3, 0.5):
+    if op in _IDENTITIES:
+        slots = (1,) if op in ("Sub", "Div") else (1, 0)
+        for slot in slots:
+            if known[slot] == _IDENTITIES[op]:
+                return args[1 - slot]
+            if known[slot] is not None and op in ("And", "Or"):
+                return args[slot]
+    if op == "Pow" and known[1] == 0.5:
+        return apply("Sqrt", args[0])
+    if op == "Pow" and known[1] in (2, 3):
         square = args[0] * args[0]
-        return square if known[1] == 2 else square * args[0] if known[1] == 3 else apply("Sqrt", args[0])
+        return square if known[1] == 2 else square * args[0]
+    return None
+
+
+def _as_index_arithmetic(op: str, args: tuple[Scalar, ...], known: list[Any]) -> Scalar | None:
+    """The op as a symbolic integer, if its operands are such and the result stays within 32 bits."""
     dims = [as_dim(arg) for arg in args]
-    if None not in dims and (row != "Mul" or all(abs(value or 0) <= 1024 for value in known)):
-        try:
-            result = folding.symbolic(row, dims, Dims())
-            return constant(result, "b") if entry.predicate else dim(result)
-        except Unknown:
-            pass
-    return _make(row, kind, args)
+    if None in dims:
+        return None
+    if op == "Mul" and any(abs(factor or 0) > _SMALL_FACTOR for factor in known):
+        return None
+    try:
+        result = folding.symbolic(op, dims, Dims())
+    except Unknown:
+        return None
+    return constant(result, "b") if ELEMENTWISE[op].predicate else dim(result)
 
 
 def less(a: Dim, b: Dim) -> Scalar:
@@ -206,12 +244,18 @@ def as_index(value: Scalar, extent: Dim) -> Dim:
 
 
 def offsets_of(value: Scalar) -> tuple[Dim, ...]:
-    return (value.data,) if value.op == "dim" else (value.data[1],) if value.op == "load" else ()
+    """The symbolic integers that an expression holds itself."""
+    if value.op == "dim":
+        return (value.data,)
+    if value.op == "load":
+        return (value.data[1],)
+    return ()
 
 
 def walk(*roots: Scalar, indices: bool = True) -> Iterator[Scalar]:
     """Every expression under `roots`. Without those that compute `indices`, the order is always the same."""
-    seen, pending = set(roots), list(roots)
+    seen = set(roots)
+    pending = list(roots)
     while pending:
         value = pending.pop()
         yield value
@@ -235,7 +279,8 @@ class Substitution:
         on_load: Callable[[Buffer, Dim], Scalar | None],
         arguments: Mapping[Scalar, Scalar] | None = None,
     ) -> None:
-        self._mapping, self._on_load = mapping, on_load
+        self._mapping = mapping
+        self._on_load = on_load
         self._done = dict(arguments or {})
 
     def _atom(self, atom: Atom) -> Dim | None:
@@ -248,15 +293,17 @@ class Substitution:
 
     def scalar(self, value: Scalar) -> Scalar:
         if value not in self._done:
-            if value.op == "dim":
-                found = dim(self.dim(value.data))
-            elif value.op == "load":
-                buffer, offset = value.data[0], self.dim(value.data[1])
-                found = self._on_load(buffer, offset) or load(buffer, offset)
-            else:
-                args = tuple(map(self.scalar, value.args))
-                found = (
-                    apply(value.op, *args) if value.op in ELEMENTWISE else _make(value.op, value.kind, args, value.data)
-                )
-            self._done[value] = found
+            self._done[value] = self._rebuilt(value)
         return self._done[value]
+
+    def _rebuilt(self, value: Scalar) -> Scalar:
+        if value.op == "dim":
+            return dim(self.dim(value.data))
+        if value.op == "load":
+            buffer, old_offset = value.data
+            offset = self.dim(old_offset)
+            return self._on_load(buffer, offset) or load(buffer, offset)
+        args = tuple(map(self.scalar, value.args))
+        if value.op in ELEMENTWISE:
+            return apply(value.op, *args)
+        return _make(value.op, value.kind, args, value.data)

@@ -45,6 +45,14 @@ class Tensor:
     def reshaped(self, at: Index, shape: Shape) -> Scalar:
         return self.at(reshaped(at, shape, self.shape))
 
+    def read_from(self, stored: Tensor) -> None:
+        """From now on, readers load this tensor's elements from a copy in memory."""
+        self.at = stored.at
+        self.sources = ()
+        self.computes = False
+        self.cache = None
+        self.parts = None
+
     def flat(self) -> Scalar:
         """The element at offset `i`."""
         return self.at(expr.unravel(expr.index("i", self.count), self.shape))
@@ -65,6 +73,6 @@ def from_buffer(buffer: Buffer, shape: Shape, dtype: ir.DataType, layout: Shape 
 
 def pick(position: Dim, pieces: Sequence[tuple[Dim, Callable[[Dim], Scalar]]]) -> Scalar:
     """The element at `position` of pieces laid end to end, each a length and a reader."""
-    (length, read), rest = pieces[0], pieces[1:]
+    (length, read), *rest = pieces
     first = scalar.less(position, length) if rest else scalar.constant(True, "b")
     return scalar.select(first, lambda: read(expr.clamp(position, length)), lambda: pick(position - length, rest))

@@ -17,6 +17,8 @@ from runtime.plan.lower.values import ValueTable
 
 @dataclass
 class LoweringContext:
+    """What a lowering is given: the node, its inputs as tensors, and the inferred type and shape of each result."""
+
     values: ValueTable
     op: Op
     results: list[Fact]
@@ -59,9 +61,11 @@ class LoweringContext:
             raise Unsupported("no kernel gives its optional outputs")
 
     def computed(self, at: Callable[[Index], Scalar], sources: Iterable[Tensor | None]) -> Tensor:
+        """The node's result as a lazy tensor that does arithmetic on `sources`."""
         return self.program.lazy(self.shape, self.dtype, at, filter(None, sources), computes=True)
 
     def moved(self, at: Callable[[Index], Scalar], sources: Iterable[Tensor | None]) -> Tensor:
+        """The node's result as a lazy tensor that only moves elements of `sources`."""
         return self.program.lazy(self.shape, self.dtype, at, filter(None, sources), computes=False)
 
 

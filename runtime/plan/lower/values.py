@@ -24,7 +24,8 @@ class ValueTable:
 
     def bind(self, value: ir.Value, tensor: Tensor, fact: Fact | None = None) -> None:
         tensor.uses = self.graph.uses[value]
-        self._tensors[value], self.facts[value] = tensor, fact or Fact(tensor.dtype, tensor.shape)
+        self._tensors[value] = tensor
+        self.facts[value] = fact or Fact(tensor.dtype, tensor.shape)
 
     def fact(self, value: ir.Value) -> Fact:
         if value not in self.facts:
