@@ -2,6 +2,6 @@
 // An invocation owns a lane of updates, whose elements no other lane touches, and applies them in order.
   let lane = group * {{ threads }} + thread;
   if (lane >= LANES) { return; }
-  for (var iteration = 0; iteration < ITERATIONS; iteration++) {
-    update(lane, iteration);
+  for (var step = 0; step < STEPS; step++) {
+    update(lane, step);
   }

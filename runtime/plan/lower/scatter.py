@@ -24,22 +24,22 @@ _IN_ORDER_THREADS = 64
 
 @dataclass(frozen=True, kw_only=True)
 class InOrderOptions(Options):
-    """One invocation for each of `LANES` calls `update(lane, iteration)` for each of `ITERATIONS`, in order."""
+    """One invocation for each of `LANES` calls `update(lane, step)` for each of `STEPS`, in order."""
 
     template = "portable/in_order.wgsl"
 
 
 def _in_order_kernel(label: str, rows: Rows, stores: Callable[[Index], list[Store]]) -> Kernel:
     """Updates in one row may fall on the same element, so one invocation applies them all."""
-    extents = {"lane": rows.count, "iteration": rows.width}
-    update = writer(extents, lambda lane, iteration: stores(rows.index(lane, iteration)), kinds="")
+    extents = {"lane": rows.count, "step": rows.width}
+    update = writer(extents, lambda lane, step: stores(rows.index(lane, step)), kinds="")
     return Kernel(
         label=label,
         options=InOrderOptions(),
         groups=expr.ceil_div(rows.count, _IN_ORDER_THREADS),
         threads=_IN_ORDER_THREADS,
         functions={"update": update},
-        sizes={"LANES": rows.count, "ITERATIONS": rows.width},
+        sizes={"LANES": rows.count, "STEPS": rows.width},
         loop_iterations=rows.width + 1,
     )
 
