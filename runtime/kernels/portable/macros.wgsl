@@ -45,17 +45,36 @@
   }
 {% endmacro %}
 
-{# An attention score from a dot product. Hidden keys score HIDDEN, and a running maximum starts at FLOOR, which is
-   higher, so that they weigh nothing even in a row that has no other. #}
-{% set HIDDEN, FLOOR = "(-3.4e38f)", "(-3.0e38f)" %}
-{% macro score(dot, g, has_bias, at) -%}
-  {% set scaled = "%s * hyperbolic(%s * %s)" % (g.softcap | f32, dot, (g.scale / g.softcap) | f32) if g.softcap else "%s * %s" % (dot, g.scale | f32) %}
-  {{- "max(%s + bias(%s), %s)" % (scaled, at, HIDDEN) if has_bias else scaled -}}
-{% endmacro %}
+{# Masked keys score HIDDEN. A running maximum starts at FLOOR, which is higher, so that they weigh nothing even in a
+   row that has no other key. #}
+{% set HIDDEN = "(-3.4e38f)" %}
+{% set FLOOR = "(-3.0e38f)" %}
+
+{# A dot product times the attention's scale, under its softcap if it has one. #}
+{% macro scaled_dot(dot, geometry) -%}
+  {% if geometry.softcap -%}
+    {{ geometry.softcap | f32 }} * hyperbolic({{ dot }} * {{ (geometry.scale / geometry.softcap) | f32 }})
+  {%- else -%}
+    {{ dot }} * {{ geometry.scale | f32 }}
+  {%- endif %}
+{%- endmacro %}
+
+{# An attention score from a dot product. `at` holds the arguments of the function `bias`. #}
+{% macro score(dot, geometry, has_bias, at) -%}
+  {% if has_bias -%}
+    max({{ scaled_dot(dot, geometry) }} + bias({{ at }}), {{ HIDDEN }})
+  {%- else -%}
+    {{ scaled_dot(dot, geometry) }}
+  {%- endif %}
+{%- endmacro %}
 
 {# The first key that a query at `position` sees. #}
-{% macro first_key(g, position) -%}
-  {{ "max(%s - %d, 0)" % (position, g.window - 1) if g.window is not none else "0" }}
+{% macro first_key(geometry, position) -%}
+  {% if geometry.window is none -%}
+    0
+  {%- else -%}
+    max({{ position }} - {{ geometry.window - 1 }}, 0)
+  {%- endif %}
 {%- endmacro %}
 
 {# Vector `index` of an array that is bound in vectors of four, as float32. #}

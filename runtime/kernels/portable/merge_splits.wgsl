@@ -1,32 +1,39 @@
-// Joins the partials of a split attention in a fixed order, in float32. An invocation owns a channel of a head.
+// Combines the splits of a split attention in a fixed order, in float32. An invocation owns one channel of one head.
+// partials is [batch, heads, splits, head size + 2]: the weighted values, the maximum score and the sum of the weights.
+// Only the splits that had a tile of keys have written their rows.
 {% from "portable/macros.wgsl" import first_key, FLOOR %}
   let i = group * {{ threads }} + thread;
-  if (i >= BATCH * {{ g.heads * g.head_size }}) { return; }
-  let d = i % {{ g.head_size }};
-  let h = i / {{ g.head_size }} % {{ g.heads }};
-  let b = i / {{ g.heads * g.head_size }};
-  let keys = total(b);
-  let used = min((keys - {{ first_key(g, "keys - 1") }} + 63) / 64, {{ splits }});
-  var peak = {{ "sink(h)" if has_sink else FLOOR }};
-  var mass = {{ "1.0f" if has_sink else "0.0f" }};
+  if (i >= BATCH * {{ channels_per_request }}) { return; }
+  let d = i % {{ head_size }};
+  let h = i / {{ head_size }} % {{ geometry.heads }};
+  let b = i / {{ channels_per_request }};
+  let num_keys = total(b);
+  let used_splits = min((num_keys - {{ first_key(geometry, "num_keys - 1") }} + 63) / 64, {{ splits }});
+{% if has_sink %}
+  var max_score = sink(h);
+  var weight_sum = 1.0f;
+{% else %}
+  var max_score = {{ FLOOR }};
+  var weight_sum = 0.0f;
+{% endif %}
   var sum = 0.0f;
-{% set at_once = range(splits if splits <= 20 else 16) %}
-  for (var split = 0; split < used; split += {{ at_once | length }}) {
-    var higher = peak;
-{% for j in at_once %}
-    let row{{ j }} = ((b * {{ g.heads }} + h) * {{ splits }} + min(split + {{ j }}, used - 1)) * {{ g.head_size + 2 }};
+  for (var split = 0; split < used_splits; split += {{ unrolled_splits }}) {
+    var new_max = max_score;
+{% for j in range(unrolled_splits) %}
+    let row{{ j }} =
+      ((b * {{ geometry.heads }} + h) * {{ splits }} + min(split + {{ j }}, used_splits - 1)) * {{ partial_size }};
     let sum{{ j }} = partials[row{{ j }} + d];
-    let peak{{ j }} = partials[row{{ j }} + {{ g.head_size }}];
-    let mass{{ j }} = partials[row{{ j }} + {{ g.head_size + 1 }}];
-    higher = max(higher, peak{{ j }});
+    let max_score{{ j }} = partials[row{{ j }} + {{ max_score_column }}];
+    let weight_sum{{ j }} = partials[row{{ j }} + {{ weight_sum_column }}];
+    new_max = max(new_max, max_score{{ j }});
 {% endfor %}
-    sum *= exp(peak - higher);
-    mass *= exp(peak - higher);
-    peak = higher;
-{% for j in at_once %}
-    let share{{ j }} = select(0.0f, exp(peak{{ j }} - peak), split + {{ j }} < used);
-    sum += sum{{ j }} * share{{ j }};
-    mass += mass{{ j }} * share{{ j }};
+    sum *= exp(max_score - new_max);
+    weight_sum *= exp(max_score - new_max);
+    max_score = new_max;
+{% for j in range(unrolled_splits) %}
+    let factor{{ j }} = select(0.0f, exp(max_score{{ j }} - max_score), split + {{ j }} < used_splits);
+    sum += sum{{ j }} * factor{{ j }};
+    weight_sum += weight_sum{{ j }} * factor{{ j }};
 {% endfor %}
   }
-  put(b, 0, h, d, select(0.0f, sum / mass, mass > 0.0f));
+  put(b, 0, h, d, select(0.0f, sum / weight_sum, weight_sum > 0.0f));

@@ -1,6 +1,11 @@
-"""The ways to run DynamicSparseAttention, and the scratch memory of each."""
+"""The ways to run DynamicSparseAttention, and the scratch memory of each.
+
+A token's candidates are the rows that it attends to: its local window, if the op has one, and then those it selects.
+"""
 
 from __future__ import annotations
+
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -10,99 +15,118 @@ from runtime.ops.dsa.geometry import Geometry
 from runtime.ops.gqa.routes import MAX_SPLITS, WORKGROUP_BYTES, head_norm_regions
 from runtime.ops.routing import Region, Route, Target
 
-TILE = 64  # candidates that a workgroup takes at once
-_SPLIT_TOKENS = 128  # more tokens than these occupy a device without being split
-FEW_TOKENS = 8  # their faults are compared where they are needed, without a launch
-_STAGED_INDICES = 4096
-_SUMS = 160  # that a CUDA thread can keep in registers
+FEW_TOKENS = 8  # up to this many, a kernel that needs the status compares the tokens' faults itself, without a launch
+_TILE_ROWS = 64  # the candidates that a workgroup takes at once
+_MAX_SPLIT_TOKENS = 128  # more tokens than these occupy a device without being split
+_MAX_STAGED_INDICES = 4096  # that a validating block of the tensor-core kernel holds in shared memory
+_MAX_ACCUMULATORS = 160  # that a CUDA thread can keep in registers
 
 
-def on_tensor_cores(route: Route[Geometry]) -> bool:
-    return route.backend == "cuda" and route.name != "generic"
+@dataclass(frozen=True, kw_only=True)
+class SparseRoute(Route[Geometry]):
+    on_tensor_cores: bool  # if so, it takes the new tokens in their own type, and heads in tiles of 16
+    can_split: bool  # whether several workgroups may share a token's candidates, with a merge after them
 
 
-def heads_at_once(route: Route[Geometry], geometry: Geometry) -> int:
-    """The heads of a group that share one load of a row: all of them, as far as a workgroup can hold them."""
-    group, size = geometry.group, geometry.head_size
-    if on_tensor_cores(route):
-        return 16 * max(min(-(-group // 16), _SUMS * 8 // max(size, 256), 4), 1)
-    room = min((WORKGROUP_BYTES - 4 * TILE) // (4 * (size + TILE + 2)), 16)
-    return max((heads for heads in range(1, room + 1) if group % heads == 0), default=0)
+def tensor_core_heads(geometry: Geometry) -> int:
+    """The heads of a group that one block of the tensor-core kernel takes: up to four tiles of 16."""
+    needed_tiles = -(-geometry.group // 16)
+    tiles_in_registers = _MAX_ACCUMULATORS * 8 // max(geometry.head_size, 256)
+    return 16 * max(min(needed_tiles, tiles_in_registers, 4), 1)
 
 
-def tile_bytes(geometry: Geometry) -> int:
+def _portable_heads(geometry: Geometry) -> int:
+    """The largest divisor of the group, up to 16, whose heads fit in workgroup memory. It is 0 if no head fits."""
+    row_list_bytes = 4 * _TILE_ROWS
+    head_bytes = 4 * (geometry.head_size + _TILE_ROWS + 2)
+    max_heads = min((WORKGROUP_BYTES - row_list_bytes) // head_bytes, 16)
+    return max((heads for heads in range(1, max_heads + 1) if geometry.group % heads == 0), default=0)
+
+
+def tensor_core_shared_bytes(geometry: Geometry) -> int:
     """Queries, keys, values and scores in shared memory. Rows are padded against bank conflicts."""
-    heads = heads_at_once(ROUTES[0], geometry)
-    return (heads + 2 * TILE) * (2 * (-(-geometry.head_size // 16) * 16) + 16) + 4 * heads * (TILE + 8)
+    heads = tensor_core_heads(geometry)
+    padded_size = -(-geometry.head_size // 16) * 16
+    row_bytes = 2 * padded_size + 16
+    score_bytes = 4 * heads * (_TILE_ROWS + 8)
+    return (heads + 2 * _TILE_ROWS) * row_bytes + score_bytes
 
 
-def _tensor_cores(geometry: Geometry, target: Target) -> str | None:
-    obstacles = {
-        "tensor cores need float16 or bfloat16": geometry.dtype.bitwidth != 16,
-        "the cache or the output has another type than the queries": not (
-            geometry.dtype == geometry.cache_dtype == geometry.output_dtype
-        ),
-        "needs compute capability 8.0": target.architecture < 80,
-        f"head size {geometry.head_size} is not a multiple of 8": geometry.head_size % 8 != 0,
-        "its tiles do not fit in shared memory": tile_bytes(geometry) > target.shared_bytes,
-    }
-    return next((reason for reason, applies in obstacles.items() if applies), None)
+def _tensor_core_obstacle(geometry: Geometry, target: Target) -> str | None:
+    if geometry.dtype.bitwidth != 16:
+        return "tensor cores need float16 or bfloat16"
+    if not geometry.dtype == geometry.cache_dtype == geometry.output_dtype:
+        return "the cache or the output has another type than the queries"
+    if target.architecture < 80:
+        return "needs compute capability 8.0"
+    if geometry.head_size % 8:
+        return f"head size {geometry.head_size} is not a multiple of 8"
+    if tensor_core_shared_bytes(geometry) > target.shared_bytes:
+        return "its tiles do not fit in shared memory"
+    return None
 
 
-def _fits_workgroup(geometry: Geometry, _target: Target) -> str | None:
-    return None if heads_at_once(ROUTES[-1], geometry) else "a query does not fit in 16 KiB of workgroup memory"
+def _portable_obstacle(geometry: Geometry, _target: Target) -> str | None:
+    return None if _portable_heads(geometry) else "a query does not fit in 16 KiB of workgroup memory"
 
 
-ROUTES: tuple[Route[Geometry], ...] = (
-    Route("split_decode", "cuda", max_rows=1, obstacle=_tensor_cores),
-    Route("grouped_prefill", "cuda", obstacle=_tensor_cores),
-    Route("generic", "cuda", obstacle=_fits_workgroup),
-    Route("split_decode", "webgpu", max_rows=1, obstacle=_fits_workgroup),
-    Route("grouped_prefill", "webgpu", obstacle=_fits_workgroup),
+ROUTES: tuple[SparseRoute, ...] = (
+    SparseRoute("split_decode", "cuda", _tensor_core_obstacle, max_rows=1, on_tensor_cores=True, can_split=True),
+    SparseRoute("grouped_prefill", "cuda", _tensor_core_obstacle, on_tensor_cores=True, can_split=False),
+    SparseRoute("generic", "cuda", _portable_obstacle, on_tensor_cores=False, can_split=True),
+    SparseRoute("split_decode", "webgpu", _portable_obstacle, max_rows=1, on_tensor_cores=False, can_split=True),
+    SparseRoute("grouped_prefill", "webgpu", _portable_obstacle, on_tensor_cores=False, can_split=False),
 )
 
 
-def checks_while_attending(route: Route[Geometry], geometry: Geometry, *, tokens: int, selected: int) -> bool:
-    """Whether validation can run beside a split attention, whose blocks must then compute their own queries."""
-    few = geometry.group <= 16 and geometry.group * geometry.head_size <= 3072
-    return on_tensor_cores(route) and few and tokens <= FEW_TOKENS and 0 < selected <= _STAGED_INDICES
+def can_check_while_attending(geometry: Geometry, *, tokens: int, selected: int) -> bool:
+    """Whether validation can run beside a split attention on tensor cores, whose blocks then compute the queries."""
+    queries_fit = geometry.group <= 16 and geometry.group * geometry.head_size <= 3072
+    return queries_fit and tokens <= FEW_TOKENS and 0 < selected <= _MAX_STAGED_INDICES
 
 
-def teams(route: Route[Geometry], geometry: Geometry) -> int:
-    """The workgroups that serve one token, before any split."""
-    return geometry.kv_heads * -(-geometry.group // heads_at_once(route, geometry))
+def workgroups_per_token(route: SparseRoute, geometry: Geometry) -> int:
+    """Before any split. The heads of a group share one load of a row, as far as a workgroup can hold them."""
+    heads = tensor_core_heads(geometry) if route.on_tensor_cores else _portable_heads(geometry)
+    return geometry.kv_heads * -(-geometry.group // heads)
 
 
 def max_splits(geometry: Geometry, selected: int) -> int:
-    return max(1, min(MAX_SPLITS, -(-(selected + geometry.window) // TILE)))
+    tiles = -(-(selected + geometry.window) // _TILE_ROWS)
+    return max(1, min(MAX_SPLITS, tiles))
 
 
-def split_count(route: Route[Geometry], geometry: Geometry, target: Target, *, tokens: int, selected: int) -> int:
-    """Enough shares of the candidates to occupy the device, but none shorter than a tile."""
-    if route.name == "grouped_prefill" or tokens > _SPLIT_TOKENS:
+def split_count(route: SparseRoute, geometry: Geometry, target: Target, *, tokens: int, selected: int) -> int:
+    """Enough splits of the candidates to occupy the device, but none shorter than a tile."""
+    if not route.can_split or tokens > _MAX_SPLIT_TOKENS:
         return 1
-    # A single token is over sooner with a block on each multiprocessor, which leaves half as much to merge.
-    blocks = target.multiprocessors * (1 if on_tensor_cores(route) and tokens == 1 else 2)
-    wanted = blocks // (max(tokens, 1) * teams(route, geometry))
+    # A single token is over sooner with one block on each multiprocessor, which leaves half as much to merge.
+    per_multiprocessor = 1 if route.on_tensor_cores and tokens == 1 else 2
+    unsplit_workgroups = max(tokens, 1) * workgroups_per_token(route, geometry)
+    wanted = target.multiprocessors * per_multiprocessor // unsplit_workgroups
     return max(1, min(wanted, max_splits(geometry, selected)))
 
 
 def recipe(
-    route: Route[Geometry], geometry: Geometry, *, batch: Dim, sequence: Dim, selected: Dim, splits: Dim
+    route: SparseRoute, geometry: Geometry, *, batch: Dim, sequence: Dim, selected: Dim, splits: Dim
 ) -> list[Region]:
     """`prepared` holds the new queries, keys and values, then any cache scales and sinks.
 
     `candidates` holds the call's first fault, each token's fault, each token's count, and each token's rows.
     """
-    g, tokens = geometry, batch * sequence
-    numbers = (tokens * (g.heads + 2 * g.kv_heads) + 2 * g.kv_heads * g.quantized) * g.head_size + g.heads
+    tokens = batch * sequence
+    new_channels = tokens * (geometry.heads + 2 * geometry.kv_heads) * geometry.head_size
+    scales = 2 * geometry.kv_heads * geometry.head_size if geometry.quantized else 0
+    prepared_dtype = geometry.dtype if route.on_tensor_cores else ir.DataType.FLOAT
     regions = [
-        Region("prepared", g.dtype if on_tensor_cores(route) else ir.DataType.FLOAT, numbers, "preparation"),
-        Region("candidates", ir.DataType.INT32, 1 + tokens * (2 + selected + g.window), "preparation"),
-        *(head_norm_regions(tokens, g.heads, g.kv_heads, g.head_size) if g.normalises else ()),
-        *[Region("bad_scales", ir.DataType.INT32, 1, "preparation")] * g.quantized,
+        Region("prepared", prepared_dtype, new_channels + scales + geometry.heads, "preparation"),
+        Region("candidates", ir.DataType.INT32, 1 + tokens * (2 + selected + geometry.window), "preparation"),
     ]
-    if route.name == "grouped_prefill" or splits == 1:
-        return regions
-    rows = expr.minimum(tokens, _SPLIT_TOKENS) * g.heads * splits
-    return [*regions, Region("partials", ir.DataType.FLOAT, rows * (g.head_size + 2))]
+    if geometry.has_qk_norm:
+        regions += head_norm_regions(tokens, geometry.heads, geometry.kv_heads, geometry.head_size)
+    if geometry.quantized:
+        regions.append(Region("bad_scales", ir.DataType.INT32, 1, "preparation"))
+    if route.can_split and splits != 1:
+        rows = expr.minimum(tokens, _MAX_SPLIT_TOKENS) * geometry.heads * splits
+        regions.append(Region("partials", ir.DataType.FLOAT, rows * (geometry.head_size + 2)))
+    return regions

@@ -18,6 +18,7 @@ from runtime.plan.ir.scalar import Buffer, Scalar, apply
 from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower.context import Lowering, LoweringContext
 from runtime.plan.lower.gqa.call import AttentionCall
+from runtime.plan.lower.gqa.portable_options import MergeSplitsOptions, SplitDecodeOptions
 from runtime.plan.lower.routing import choose_route, region_buffers
 from runtime.plan.lower.rows import Rows, add_softmax
 from runtime.plan.lower.tiled_matmul import tiled_matmul
@@ -72,13 +73,23 @@ def _portable_decode(call: AttentionCall, route: str, out: Buffer, splits: int) 
         program.steps.append(kernel)
         del kernel.functions["append"]
         kernel.functions["query"] = reader(call.head_extents(0), lambda b, h, d: call.query(b, 0, h, d))
-    kernel.options |= {"splits": splits, "listed": False, "finishes": False, "appends": appends}
-    kernel.options["shuffles"] = program.target.subgroups
+    options = SplitDecodeOptions(
+        geometry=g,
+        splits=splits,
+        has_sink=call.has_sink,
+        has_bias="bias" in kernel.functions,
+        shuffles=program.target.subgroups,
+        appends=appends,
+        head_functions=kernel.by_head,
+    )
+    program.steps[-1] = replace(kernel.frozen(), options=options)
     groups = expr.ceil_div(call.batch * g.heads * g.head_size, MAP_THREADS)
     merge = call.kernel("portable/merge_splits.wgsl", "merge", groups, MAP_THREADS)
-    merge.arrays, merge.options["splits"] = {"partials": Array(partials)}, splits
+    merge.arrays = {"partials": Array(partials)}
     merge.functions.pop("bias", None)
-    merge.functions["put"], merge.takes_map = call.output_writer(out), True
+    merge.functions["put"] = call.output_writer(out)
+    merging = MergeSplitsOptions(geometry=g, splits=splits, has_sink=call.has_sink, accepts_epilogue=True)
+    program.steps[-1] = replace(merge.frozen(), options=merging)
 
 
 def _flash(call: AttentionCall, out: Buffer) -> None:
