@@ -152,7 +152,7 @@ def inspection(path: Path) -> Inspection:
     for node in fused_nodes(model):
         attributes = {name: a.value for name, a in node.attributes.items() if isinstance(a.value, int | float | str)}
         entry = made.get(node.name) or {"status": "fused", "op": node.op_type, "anchor": None, "facts": attributes}
-        metadata = dict(zip(("route", "recipe"), current(analysis, node)[0], strict=True))
+        metadata = current(analysis, node)._asdict()
         layers.append(
             {**{key: value for key, value in entry.items() if key != "picture"}, "node": node.name, **metadata}
         )

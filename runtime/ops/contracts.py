@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 from runtime.errors import FeedError
 from runtime.graph import expr
@@ -16,69 +17,84 @@ from runtime.ops.gdn import routes as gdn_routes
 from runtime.ops.gqa import routes as gqa_routes
 from runtime.ops.routing import ALIGNMENT, METADATA_VERSION, Region, Route, Target, decide, recipe_bytes, sort_routes
 
+JsonObject = dict[str, Any]
+
 FUSED_OPS = {"gqa": gqa.OP_TYPE, "dsa": dsa.OP_TYPE, "gdn": gdn.OP_TYPE}
-# Between them, these devices reach every route that any device reaches.
-_DEVICES = {
+# Between them, these devices reach every route that any device reaches. Recipes are sized for a backend's first.
+_TARGETS = {
     "cuda": (Target("cuda"), Target("cuda", 80), Target("cuda", 75, shared_bytes=64 << 10)),
     "webgpu": (Target("webgpu", float16=False, shared_bytes=16 << 10),),  # without float16 it needs the most room
 }
 
 
+class NodeMetadata(NamedTuple):
+    """A fused node's `fusewright.route` and `fusewright.recipe`, as docs/formats.md describes them."""
+
+    route: JsonObject
+    recipe: JsonObject
+
+
 @dataclass(frozen=True)
 class Contract:
-    """`limits` bounds the symbols of `recipe` besides `batch` and `sequence`, for a node and a context."""
+    """What the compiler and the planner both know of a fused op. Each op has its own type of geometry."""
 
     geometry_of: Callable[[Op], Any]
     routes: Sequence[Route[Any]]
-    recipe: Callable[..., list[Region]]
+    recipe: Callable[..., list[Region]]  # takes a route, a geometry, and each symbol by name
+    # For a node and the longest context: the upper bounds of the recipe's symbols other than `batch` and `sequence`.
     limits: Callable[[Op, int], dict[str, int]]
-    on_cpu: str = "onnxruntime"
+    on_cpu: str = "onnxruntime"  # the route that the cpu backend reports
 
-    def describe(
-        self, op: Op, *, pinned: str | None, max_batch: int, max_context: int
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The route metadata and the recipe metadata of a node."""
+    def describe(self, op: Op, *, pinned: str | None, max_batch: int, max_context: int) -> NodeMetadata:
         geometry = self.geometry_of(op)
         limits = {"batch": max_batch, "sequence": max_context, **self.limits(op, max_context)}
-        routes: dict[str, Any] = {}
-        recipes: dict[str, Any] = {}
-        for backend, (target, *_) in _DEVICES.items():
-            candidates, ruled_out = sort_routes(self.routes, geometry, target)
+        routes: JsonObject = {}
+        recipes: JsonObject = {}
+        for backend, targets in _TARGETS.items():
+            candidates, ruled_out = sort_routes(self.routes, geometry, targets[0])
             routes[backend] = {
-                "candidates": [{"name": r.name, "when": r.when} for r in candidates],
+                "candidates": [{"name": route.name, "when": route.when} for route in candidates],
                 "ruled_out": ruled_out,
             }
-            sized = {route.name: self._sized(route, geometry, target, limits) for route in candidates}
-            reached = self._reachable(geometry, backend, pinned, max_context)
-            bounds = [sized[name]["bound"] for name in reached]
+            by_route = {route.name: self._describe_recipe(route, geometry, targets[0], limits) for route in candidates}
+            reachable = self._reachable(geometry, targets, pinned=pinned, max_rows=max_context)
+            bounds = [by_route[name]["bound"] for name in reachable]
             recipes[backend] = {
-                "routes": sized,
-                "reachable": reached,
+                "routes": by_route,
+                "reachable": reachable,
                 "bound": None if None in bounds else max(bounds, default=None),
             }
         routes["cpu"] = {"candidates": [{"name": self.on_cpu, "when": "always"}], "ruled_out": {}}
-        return (
-            {"version": METADATA_VERSION, "pinned": pinned, "backends": routes},
-            {"version": METADATA_VERSION, "alignment": ALIGNMENT, "limits": limits, "backends": recipes},
+        return NodeMetadata(
+            route={"version": METADATA_VERSION, "pinned": pinned, "backends": routes},
+            recipe={"version": METADATA_VERSION, "alignment": ALIGNMENT, "limits": limits, "backends": recipes},
         )
 
-    def _reachable(self, geometry: Any, backend: str, pinned: str | None, longest: int) -> list[str]:
-        """The choice changes only where a route's conditions begin or end."""
-        edges = {1, *(r.min_rows for r in self.routes), *((r.max_rows or 0) + 1 for r in self.routes)}
-        taken = {
-            decide(self.routes, geometry, replace(target, low_memory=low_memory), rows=rows, pinned=pinned)[0]
-            for target in _DEVICES[backend]
-            for low_memory in (False, True)
-            for rows in edges
-            if rows <= longest
-        }
+    def _reachable(self, geometry: Any, targets: Sequence[Target], *, pinned: str | None, max_rows: int) -> list[str]:
+        """The names of the routes that one of `targets` takes for some call of up to `max_rows` rows."""
+        # The choice changes only where a route's range of rows begins or ends.
+        row_counts = {1}
+        for route in self.routes:
+            row_counts.add(route.min_rows)
+            if route.max_rows is not None:
+                row_counts.add(route.max_rows + 1)
+        taken = set()
+        for target, low_memory, rows in product(targets, (False, True), row_counts):
+            if rows <= max_rows:
+                configured = replace(target, low_memory=low_memory)
+                chosen, _ = decide(self.routes, geometry, configured, rows=rows, pinned=pinned)
+                taken.add(chosen)
         return [route.name for route in self.routes if route in taken]
 
-    def _sized(self, route: Route[Any], geometry: Any, target: Target, limits: dict[str, int]) -> dict[str, Any]:
-        sizes: dict[str, Dim] = {name: expr.symbol(name, 1) for name in limits}
-        regions = self.recipe(route, geometry, **sizes | ({"sequence": 1} if route.max_rows == 1 else {}))
+    def _describe_recipe(self, route: Route[Any], geometry: Any, target: Target, limits: dict[str, int]) -> JsonObject:
+        """A route's regions, with their sizes as formulas, and the most bytes that they take within `limits`."""
+        symbols: dict[str, Dim] = {name: expr.symbol(name, 1) for name in limits}
+        if route.max_rows == 1:
+            symbols["sequence"] = 1
+        regions = self.recipe(route, geometry, **symbols)
         listed = [
-            {"name": r.name, "bytes": str(r.size(target)), "stage": r.stage, "lifetime": r.lifetime} for r in regions
+            {"name": region.name, "bytes": str(region.size(target)), "stage": region.stage, "lifetime": region.lifetime}
+            for region in regions
         ]
         try:
             return {"regions": listed, "bound": sum(recipe_bytes(regions, target, limits).values())}
@@ -86,42 +102,52 @@ class Contract:
             return {"regions": listed, "bound": None, "unknown": str(reason)}
 
 
-def _of_attention(op: Op, context: int) -> dict[str, int]:
-    fixed = [size for slot in (gqa.Slot.PAST_KEY,) if op.has(slot) and isinstance(size := op.shape(slot)[2], int)]
-    keys = max([context, *fixed])
-    return {"keys": keys, "splits": gqa_routes.max_splits(gqa.geometry_of(op), keys)}
+def _gqa_limits(op: Op, max_context: int) -> dict[str, int]:
+    max_keys = max_context
+    if op.has(gqa.Slot.PAST_KEY):
+        cache_length = op.shape(gqa.Slot.PAST_KEY)[2]
+        if isinstance(cache_length, int):  # a static KV cache may be longer than the context
+            max_keys = max(max_keys, cache_length)
+    return {"keys": max_keys, "splits": gqa_routes.max_splits(gqa.geometry_of(op), max_keys)}
 
 
-def _of_selection(op: Op, context: int) -> dict[str, int]:
+def _dsa_limits(op: Op, max_context: int) -> dict[str, int]:
     selected = op.shape(dsa.Slot.INDICES)[1]
-    most = expr.interval(selected, {symbol.name: context for symbol in expr.symbols(selected)})[1]
-    return {"selected": most, "splits": dsa_routes.max_splits(dsa.geometry_of(op), most)}
+    _, max_selected = expr.interval(selected, {symbol.name: max_context for symbol in expr.symbols(selected)})
+    return {"selected": max_selected, "splits": dsa_routes.max_splits(dsa.geometry_of(op), max_selected)}
+
+
+def _gdn_limits(_op: Op, _max_context: int) -> dict[str, int]:
+    return {}
 
 
 CONTRACTS = {
-    dsa.OP_TYPE: Contract(dsa.geometry_of, dsa_routes.ROUTES, dsa_routes.recipe, _of_selection, on_cpu="numpy"),
-    gqa.OP_TYPE: Contract(gqa.geometry_of, gqa_routes.ROUTES, gqa_routes.recipe, _of_attention),
-    gdn.OP_TYPE: Contract(gdn.geometry_of, gdn_routes.ROUTES, gdn_routes.recipe, lambda _op, _context: {}),
+    dsa.OP_TYPE: Contract(dsa.geometry_of, dsa_routes.ROUTES, dsa_routes.recipe, _dsa_limits, on_cpu="numpy"),
+    gqa.OP_TYPE: Contract(gqa.geometry_of, gqa_routes.ROUTES, gqa_routes.recipe, _gqa_limits),
+    gdn.OP_TYPE: Contract(gdn.geometry_of, gdn_routes.ROUTES, gdn_routes.recipe, _gdn_limits),
 }
 
 
 def op_named(name: str, known: Mapping[str, str] = FUSED_OPS) -> str:
     """The op type that a user means by its short or its full name."""
-    for short, op_type in known.items():
-        if str(name).strip().lower() in (short, op_type.lower()):
+    for short_name, op_type in known.items():
+        if str(name).strip().lower() in (short_name, op_type.lower()):
             return op_type
     raise FeedError(f"{name!r} is not one of the ops {', '.join(known)}")
 
 
 def checked_pins(routes: Mapping[str, str] | None, backend: str | None = None) -> dict[str, str]:
     """Pins by op type. Each names a route of its op, on `backend` if that is given."""
-    if not isinstance(routes, Mapping | None):
+    if routes is None:
+        return {}
+    if not isinstance(routes, Mapping):
         raise FeedError(f"routes maps ops to routes, such as {{'gqa': 'generic'}}, not {routes!r}")
-    pins = {op_named(name, FUSED_OPS | {"matmul": matmul.OP_TYPE}): route for name, route in (routes or {}).items()}
-    for op_type, route in pins.items():
-        own = CONTRACTS[op_type].routes if op_type in CONTRACTS else matmul.ROUTES
-        names = dict.fromkeys(each.name for each in own if backend in (None, each.backend))
-        if route not in names:
+    pinnable_ops = FUSED_OPS | {"matmul": matmul.OP_TYPE}
+    pins = {op_named(name, pinnable_ops): pinned for name, pinned in routes.items()}
+    for op_type, pinned in pins.items():
+        op_routes = CONTRACTS[op_type].routes if op_type in CONTRACTS else matmul.ROUTES
+        names = dict.fromkeys(route.name for route in op_routes if backend in (None, route.backend))
+        if pinned not in names:
             where = f" on {backend}" if backend else ""
-            raise FeedError(f"{op_type} has no route {route!r}{where}; it has {', '.join(names) or 'none'}")
+            raise FeedError(f"{op_type} has no route {pinned!r}{where}; it has {', '.join(names) or 'none'}")
     return pins
