@@ -1,13 +1,16 @@
-"""The `fusewright` command, which offers the subcommands of `compiler`, `runtime` and `models` together."""
+"""The entry point that earlier installs have for the `fusewright` command, which `fusewright.py` holds."""
 
 from __future__ import annotations
 
-from compiler.__main__ import add_commands as compiler_commands
-from models.__main__ import add_commands as model_commands
-from runtime.cli.arguments import add_commands as runtime_commands
-from runtime.cli.terminal import run_command_line
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
 
 
 def main(argv: list[str] | None = None) -> int:
-    about = "Fuse the attention in ONNX language models, and run them on CUDA, WebGPU or the CPU."
-    return run_command_line("fusewright", about, argv, model_commands, compiler_commands, runtime_commands)
+    # By its path, because an earlier editable install knows only the top-level names that there were then.
+    path = str(Path(__file__).parents[1] / "fusewright.py")
+    command = ModuleType("fusewright")
+    command.__file__ = path
+    SourceFileLoader("fusewright", path).exec_module(command)
+    return command.main(argv)

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from runtime.errors import BackendError, FeedError, ModelError, TooLargeError
 
 if TYPE_CHECKING:
     from runtime.generation.generator import Generator
     from runtime.session.inference_session import InferenceSession
 
-__all__ = ["Generator", "InferenceSession"]
-_HOMES = {"Generator": "runtime.generation.generator", "InferenceSession": "runtime.session.inference_session"}
+__all__ = ["BackendError", "FeedError", "Generator", "InferenceSession", "ModelError", "TooLargeError"]
+_MODULES = {"Generator": "runtime.generation.generator", "InferenceSession": "runtime.session.inference_session"}
 
 
-def __getattr__(name: str) -> Any:
-    """Import on first use, so that `--help` does not wait for onnx."""
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:  # a checker that saw this function would accept any misspelled name
+
+    def __getattr__(name: str) -> object:
+        """Import on first use, so that `--help` does not wait for onnx."""
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_MODULES[name]), name)

@@ -1,4 +1,7 @@
-"""What the project raises on bad input. Each is a `ValueError` whose message names the cause."""
+"""What the project raises on bad input: each is a `ValueError` whose message names the cause.
+
+`runtime` and `fusewright` offer them too.
+"""
 
 
 class ModelError(ValueError):

@@ -2,7 +2,6 @@
 
 import json
 import warnings
-from importlib.resources import files
 from pathlib import Path
 
 import pytest
@@ -10,6 +9,7 @@ import pytest
 import runtime
 from tests.runtime.generation.test_generator import is_greedy
 
+DEMO = Path(__file__).parents[2] / "models/demo/model.onnx"
 RELEASED = sorted(Path(__file__).parents[1].joinpath("released").glob("*.opt.onnx"))
 
 
@@ -17,7 +17,7 @@ RELEASED = sorted(Path(__file__).parents[1].joinpath("released").glob("*.opt.onn
 def test_it_generates_without_a_warning(path, backend):
     with warnings.catch_warnings(action="error"):
         tokens = list(runtime.Generator(path, backend, 32, strict=True).generate([3, 1, 4], 8))
-    assert is_greedy((Path(str(files("models").joinpath("demo/model.onnx"))), path), [3, 1, 4], tokens)
+    assert is_greedy((DEMO, path), [3, 1, 4], tokens)
 
 
 @pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.name)

@@ -1,1 +1,0 @@
-"""Each row times Fusewright and a peer in one run, and checks Fusewright's result. See docs/performance.md."""
