@@ -9,7 +9,7 @@ from itertools import islice
 import numpy as np
 
 from runtime.errors import ModelError
-from runtime.generation.step_plan import RING_STEPS, StepKind, StepPlan, plan_step
+from runtime.generation.step_plan import RING_STEPS, StateKey, StepKind, StepPlan, plan_step
 from runtime.graph import expr
 from runtime.graph.interface import BATCH, PAST, SEQUENCE, Interface
 from runtime.ops.routing import Target
@@ -37,10 +37,6 @@ def token_shape(interface: Interface) -> tuple[int | str | None, ...]:
 
 def usual_chunk(interface: Interface, backend: str, batch: int, context: int) -> int:
     return 1 if token_shape(interface)[1] == 1 else min(max(CHUNKS[backend] // batch, 16), context)
-
-
-def is_state(key: Hashable) -> bool:
-    return isinstance(key, tuple)
 
 
 class StepPlans:
@@ -103,12 +99,12 @@ class StepPlans:
         """The bytes of the state, and of the little buffers through which the host steers a step."""
         counts = dict.fromkeys(("next", "pads", "seeds", "cuts"), self.batch) | {LENGTHS: 2, "settings": 3}
         counts |= {"prompt": self.batch * self.chunk, "ring": RING_STEPS * self.batch}
-        state = {key: size for key, (_, size) in keyed(self.plans, "external").items() if is_state(key)}
+        state = {key: size for key, (_, size) in keyed(self.plans, "external").items() if isinstance(key, StateKey)}
         return state | {key: -(-count // 4) * 16 for key, count in counts.items()}
 
     def footprint(self) -> Footprint:
         """Of the steps that are planned so far."""
         externals = self.externals()
-        state = sum(size for key, size in externals.items() if is_state(key))
+        state = sum(size for key, size in externals.items() if isinstance(key, StateKey))
         other = sum(externals.values()) - state + (READBACK_COPIES - 1) * externals["ring"]
         return shared_arena_footprint(self.plans, state=state, other=other)

@@ -11,9 +11,9 @@ from runtime.backends.base import Fetch, Span
 from runtime.execution.executable import Constants, Executable, Scratch
 from runtime.execution.profiling import Profile, timed
 from runtime.execution.run_stats import RunStats
-from runtime.generation.plans import StepPlans, is_state
+from runtime.generation.plans import StepPlans
 from runtime.generation.request import Request
-from runtime.generation.step_plan import RING_STEPS, StepPlan
+from runtime.generation.step_plan import RING_STEPS, StateKey, StepPlan
 from runtime.graph import expr
 from runtime.graph.interface import PAST, SEQUENCE
 
@@ -47,7 +47,7 @@ class ResidentEngine:
         write(self._spans["pads"], request.pads.astype(np.int32))
         write(self._spans["seeds"], request.seeds.astype(np.uint32))
         for key, span in self._spans.items():
-            if is_state(key) and not key[2]:  # type: ignore[index]  # state that does not grow starts as zeros
+            if isinstance(key, StateKey) and not key.grows:  # state that does not grow starts as zeros
                 self._device.clear(span)
 
     def run(self, request: Request, *, ahead: bool = True) -> Iterator[list[int]]:

@@ -16,16 +16,22 @@ from runtime.graph.walk import operands
 from runtime.ops.routing import Target
 from runtime.plan.ir import scalar
 from runtime.plan.ir.graph import Graph
-from runtime.plan.ir.kernel import Array, Function, reader
-from runtime.plan.ir.legacy import LegacyKernel
 from runtime.plan.ir.scalar import STORABLE, Buffer, Scalar, Unsupported
 from runtime.plan.ir.tensor import StateBuffer, Tensor, from_buffer
+from runtime.plan.lower.sampling import SETTINGS, SamplingCall, add_sampling
 from runtime.plan.plan import Plan
 from runtime.plan.planner import Planner
 
 RING_STEPS = 4  # the host reads a token while at most one more step is queued
 _INT32, _FLOAT = ir.DataType.INT32, ir.DataType.FLOAT
-_SIGNIFICANT_BITS = {ir.DataType.FLOAT16: 19, ir.DataType.BFLOAT16: 16}  # of such a number as a float32
+
+
+@dataclass(frozen=True)
+class StateKey:
+    """The key of the external buffer that holds a state input. Other external buffers have a string for a key."""
+
+    name: str
+    grows: bool  # with the sequence, as a KV cache does and a recurrent state does not
 
 
 @dataclass(frozen=True)
@@ -84,7 +90,7 @@ class _StepPlanner:
             raise Unsupported(f"no kernel takes the type of input {value.name!r}")
         if port.output is not None:
             capacity = port_shape(port, self._capacities)
-            buffer = self._external(("state", value.name, port.grows), dtype, expr.product(capacity))
+            buffer = self._external(StateKey(value.name or "", port.grows), dtype, expr.product(capacity))
             tensor = from_buffer(buffer, shape, dtype, capacity)
             tensor.cache = StateBuffer(buffer, capacity, self._outputs[port.output])
             return tensor
@@ -156,49 +162,20 @@ class _StepPlanner:
             self._program.copy(fresh, cache.buffer, cache.capacity)
 
     def _sample(self, logits: Buffer, vocabulary: Dim) -> None:
-        program, batch = self._program, self._kind.batch
-        settings = self._external("settings", _FLOAT, 3)
-        read = {
-            name: Function((), result=scalar.load(settings, slot))
-            for slot, name in enumerate(("temperature", "top_k", "top_p"))
-        }
-        logit = reader(
-            {"row": batch, "token": vocabulary}, lambda row, token: scalar.load(logits, row * vocabulary + token)
+        batch = self._kind.batch
+        call = SamplingCall(
+            batch=batch,
+            vocabulary=vocabulary,
+            total_length=self._sizes[TOTAL],
+            padding=self._pad,
+            filtered=self._kind.filtered,
+            ring_steps=RING_STEPS,
+            logits=logits,
+            settings=self._external("settings", _FLOAT, len(SETTINGS)),
+            seeds=self._external("seeds", _INT32, batch),
+            cuts=self._external("cuts", _INT32, batch),
+            next_tokens=self._external("next", _INT32, batch),
+            ring=self._external("ring", _INT32, RING_STEPS * batch),
+            lengths=self._planner.lengths,
         )
-        sizes = {"VOCABULARY": vocabulary}
-        shares = min(max(program.bound(vocabulary) // 512, 1), 128)
-        cuts = self._external("cuts", _INT32, batch)
-        best = {
-            "best_scores": program.scratch(_FLOAT, batch * shares),
-            "best_tokens": program.scratch(_INT32, batch * shares),
-        }
-        if self._kind.filtered:
-            threads, bits = 1024 if program.target.backend == "cuda" else 256, _SIGNIFICANT_BITS.get(logits.dtype, 32)
-            arrays = {"cuts": Array(cuts, True)}
-            kernel = LegacyKernel(
-                "portable/sample_cut.wgsl", "top-k and top-p", batch, threads, {"logit": logit, **read}, arrays, sizes
-            )
-            kernel.options, kernel.loop_iterations = {"bits": bits}, (2 * bits + 2) * (vocabulary // threads + 12)
-            program.steps.append(kernel)
-        functions = {
-            "logit": logit,
-            "temperature": read["temperature"],
-            "seed": reader({"row": batch}, lambda row: scalar.load(self._external("seeds", _INT32, batch), row)),
-            "position": reader({"row": batch}, lambda row: scalar.dim(self._sizes[TOTAL]) - self._pad(row)),
-        }
-        arrays = {name: Array(buffer, True) for name, buffer in best.items()} | (
-            {"cuts": Array(cuts)} if self._kind.filtered else {}
-        )
-        options = {"shares": shares, "filtered": self._kind.filtered, "ring_steps": RING_STEPS}
-        program.steps.append(
-            LegacyKernel("portable/sample_pick.wgsl", "sample", batch * shares, 256, functions, arrays, sizes, options)
-        )
-        arrays = {name: Array(buffer) for name, buffer in best.items()} | {
-            "next_tokens": Array(self._external("next", _INT32, batch), True),
-            "ring": Array(self._external("ring", _INT32, RING_STEPS * batch), True),
-            "lengths": Array(self._planner.lengths, True),
-        }
-        sizes = {"ROWS": batch, "TOTAL": self._sizes[TOTAL]}
-        program.steps.append(
-            LegacyKernel("portable/sample_finish.wgsl", "end of step", 1, 128, {}, arrays, sizes, options)
-        )
+        add_sampling(self._program, call)

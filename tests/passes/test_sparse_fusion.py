@@ -9,7 +9,7 @@ import runtime
 from compiler.report import read_log
 from compiler.result import log_path
 from compiler.verify import compare
-from runtime.generation.step_plan import StepKind, plan_step
+from runtime.generation.step_plan import StateKey, StepKind, plan_step
 from runtime.graph import expr
 from runtime.graph.interface import Interface
 from runtime.graph.loading import load
@@ -151,9 +151,9 @@ def test_a_step_neither_rewrites_nor_copies_its_caches(name, exports):
     touched = set()
     for launch in (launch for launch in step.plan.launches if isinstance(launch, Launch)):
         state = {
-            b.key[1]: w
+            b.key.name: w
             for b, w in zip(launch.buffers, launch.writable, strict=True)
-            if b.kind == "external" and b.key[0] == "state"
+            if b.kind == "external" and isinstance(b.key, StateKey)
         }
         if expr.evaluate(launch.groups, short) != expr.evaluate(launch.groups, long):
             assert all("indexer" in name and not written for name, written in state.items()), (launch.label, state)

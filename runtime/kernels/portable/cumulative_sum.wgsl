@@ -1,5 +1,5 @@
-// Running sums along each row of element(row, column), in float32 or integers.
-// An invocation owns a short row. A workgroup owns a long one, and each of its invocations a stretch of it.
+// Cumulative sums along each row of element(row, column), accumulated in float32 or in integers.
+// An invocation owns a short row. A workgroup owns a long one, and each of its invocations a chunk of it.
   var total = {{ type }}(0);
 {% if serial %}
   let row = group * {{ threads }} + thread;
@@ -9,9 +9,12 @@
 {% else %}
   {{ shared("totals", type, threads) }}
   let row = group;
-  let begin = thread * ((WIDTH + {{ threads - 1 }}) / {{ threads }});
-  let end = min(begin + (WIDTH + {{ threads - 1 }}) / {{ threads }}, WIDTH);
-  for (var done = begin; done < end; done++) { total += element(row, {{ column }}); }
+  let begin = thread * ({{ chunk_size }});
+  let end = min(begin + {{ chunk_size }}, WIDTH);
+  for (var done = begin; done < end; done++) {
+    total += element(row, {{ column }});
+  }
+  // Scan the chunks' totals, and start each chunk from the sum of those before it.
   for (var gap = 1; gap <= {{ threads }}; gap *= 2) {
     workgroupBarrier();
     totals[thread] = total;
@@ -22,6 +25,10 @@
 {% endif %}
   for (var done = begin; done < end; done++) {
     let next = total + element(row, {{ column }});
-    put(row, {{ column }}, {{ "total" if exclusive else "next" }});
+{% if exclusive %}
+    put(row, {{ column }}, total);
+{% else %}
+    put(row, {{ column }}, next);
+{% endif %}
     total = next;
   }

@@ -1,32 +1,50 @@
 {# The kernels in this folder keep to the part of WGSL that cuda/frame.cu makes valid C++: `let` and `var` without
    types, conversions written as calls, and float literals that end in f. #}
 
-{# Combine `value` over each run of `lanes` invocations, in a fixed order, and give them all the result. #}
-{% macro across(value, combine, scratch, lanes, cuda=false) %}
-{% if cuda %}
+{# Two ways to combine operands, for `all_reduce`. #}
+{% macro add(a, b) %}{{ a }} + {{ b }}{% endmacro %}
+{% macro maximum(a, b) %}max({{ a }}, {{ b }}){% endmacro %}
+
+{# Combine `value` over each run of `lanes` invocations, in a fixed order, and give them all the result. It needs a
+   workgroup array `scratch` with a slot for each invocation. With `shuffles`, each warp first combines its own. #}
+{% macro all_reduce(value, combine, lanes, shuffles=false) %}
+{% if shuffles %}
 {% for distance in (16, 8, 4, 2, 1) %}
-  { let other = subgroupShuffleXor({{ value }}, {{ distance }}); {{ value }} = {{ combine.format(value, "other") }}; }
+  {
+    let other = subgroupShuffleXor({{ value }}, {{ distance }});
+    {{ value }} = {{ combine(value, "other") }};
+  }
 {% endfor %}
 {% if lanes > 32 %}
-  {{ scratch }}[thread] = {{ value }};
+  scratch[thread] = {{ value }};
   workgroupBarrier();
-  {{ value }} = {{ scratch }}[thread - thread % {{ lanes }}];
-{% for warp in range(32, lanes, 32) %}
-  {{ value }} = {{ combine.format(value, "%s[thread - thread %% %d + %d]" % (scratch, lanes, warp)) }};
+  {{ value }} = scratch[thread - thread % {{ lanes }}];
+{% for warp_start in range(32, lanes, 32) %}
+  {{ value }} = {{ combine(value, lane_slot(lanes, warp_start)) }};
 {% endfor %}
   workgroupBarrier();
 {% endif %}
 {% else %}
-  {{ scratch }}[thread] = {{ value }};
+  scratch[thread] = {{ value }};
   workgroupBarrier();
   for (var half = {{ lanes // 2 }}; half > 0; half = half / 2) {
-    if (thread % {{ lanes }} < half) { {{ scratch }}[thread] = {{ combine.format(scratch ~ "[thread]", scratch ~ "[thread + half]") }}; }
+    if (thread % {{ lanes }} < half) {
+      scratch[thread] = {{ combine("scratch[thread]", "scratch[thread + half]") }};
+    }
     workgroupBarrier();
   }
-  {{ value }} = {{ scratch }}[thread - thread % {{ lanes }}];
+  {{ value }} = scratch[thread - thread % {{ lanes }}];
   workgroupBarrier();
 {% endif %}
 {% endmacro %}
+
+{# The slot of invocation number `lane` in this invocation's run. #}
+{% macro lane_slot(lanes, lane) %}scratch[thread - thread % {{ lanes }} + {{ lane }}]{% endmacro %}
+
+{# A float as an unsigned integer that sorts as the float does. #}
+{% macro ordered_bits(x) -%}
+  select(~to_bits({{ x }}), to_bits({{ x }}) | 0x80000000u, to_bits({{ x }}) < 0x80000000u)
+{%- endmacro %}
 
 {# Leave the greatest `best`, and the least `token` that has it, in scores[0] and tokens[0]. #}
 {% macro arg_max(threads) %}
@@ -79,7 +97,7 @@
 
 {# Vector `index` of an array that is bound in vectors of four, as float32. #}
 {% macro quad(array, index, cuda) -%}
-  {{ ("quad(%s, %s)" if cuda else "vec4f(%s[%s])") % (array, index) }}
+  {% if cuda %}quad({{ array }}, {{ index }}){% else %}vec4f({{ array }}[{{ index }}]){% endif %}
 {%- endmacro %}
 
 {# The sums that the functions named in `sums` take (see plan/heads.py), in 32 parts for each of `heads` query heads and

@@ -1,19 +1,23 @@
-// Reduces each row of element(row, column) in float32 or integers. An invocation owns a short row, and `lanes` of them a long one.
-{% from "portable/macros.wgsl" import across %}
+// Reduces each row of element(row, column) to put(row, total), accumulating in float32 or in integers.
+// An invocation owns a short row. A run of a workgroup's invocations shares a long one.
+{% from "portable/macros.wgsl" import all_reduce %}
 {% if serial %}
   let row = group * {{ threads }} + thread;
   if (row >= ROWS) { return; }
+  var total = {{ initial_total }};
+  for (var column = 0; column < WIDTH; column += 1) {
+    total = {{ next_total }};
+  }
 {% else %}
   {{ shared("scratch", type, threads) }}
-  let wanted = group * {{ threads // lanes }} + thread / {{ lanes }};
-  let row = min(wanted, ROWS - 1);
-{% endif %}
-  var total = {{ type }}({{ "element(row, 0)" if start is none else start }});
-  for (var column = {{ 0 if serial else "thread %% %d" % lanes }}; column < WIDTH; column += {{ 1 if serial else lanes }}) {
-    total = {{ combine.format("total", type ~ "(element(row, column))") }};
+  // Invocations past the last row repeat it, because every one must reach the barriers.
+  let own_row = group * {{ rows_per_group }} + thread / {{ lanes }};
+  let row = min(own_row, ROWS - 1);
+  var total = {{ initial_total }};
+  for (var column = thread % {{ lanes }}; column < WIDTH; column += {{ lanes }}) {
+    total = {{ next_total }};
   }
-{% if not serial %}
-{{ across("total", combine, "scratch", lanes, cuda) }}
-  if (thread % {{ lanes }} > 0 || wanted >= ROWS) { return; }
+{{ all_reduce("total", combine.format, lanes, shuffles=cuda) }}
+  if (thread % {{ lanes }} > 0 || own_row >= ROWS) { return; }
 {% endif %}
   put(row, total);

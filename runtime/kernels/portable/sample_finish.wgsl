@@ -1,10 +1,12 @@
-// Ends a step, in one workgroup: joins each row's shares, makes the token the next input, reports it to the host in a
-// ring of steps, and moves the past forward. A row without a finite logit reports -1.
+// Ends a step, in one workgroup. It takes each row's best token from best_scores and best_tokens, which are
+// [row, split] and compared in float32. It makes that token the next input, reports it to the host in ring[step, row],
+// and moves the past length forward. A row without a finite logit reports -1.
 {% from "portable/macros.wgsl" import arg_max %}
-  {{ shared("scores", "f32", threads) }}{{ shared("tokens", "i32", threads) }}
+  {{ shared("scores", "f32", threads) }}
+  {{ shared("tokens", "i32", threads) }}
   for (var row = 0; row < ROWS; row++) {
-    let best = best_scores[row * {{ shares }} + min(thread, {{ shares - 1 }})];
-    let token = best_tokens[row * {{ shares }} + min(thread, {{ shares - 1 }})];
+    let best = best_scores[row * {{ num_splits }} + min(thread, {{ last_split }})];
+    let token = best_tokens[row * {{ num_splits }} + min(thread, {{ last_split }})];
 {{ arg_max(threads) }}
     if (thread == 0) {
       next_tokens[row] = max(tokens[0], 0);

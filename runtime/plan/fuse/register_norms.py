@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
 from operator import add
@@ -9,73 +10,115 @@ from operator import add
 from runtime.graph import expr
 from runtime.ops.routing import Target
 from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import Function, Kernel, Store, calling, map_kernel
-from runtime.plan.ir.options import NormOptions
+from runtime.plan.ir.kernel import Function, Kernel, Store, calling
+from runtime.plan.ir.options import MapOptions, NormOptions
 from runtime.plan.ir.program import Step
 from runtime.plan.ir.scalar import Scalar
 from runtime.plan.ir.vectors import LANES
 
-_WIDTHS = range(32 * LANES, 1024 * LANES + 1, LANES)
+_WARP_SIZE = 32
+_MAX_THREADS = 1024
+_WIDTHS = range(_WARP_SIZE * LANES, _MAX_THREADS * LANES + 1, LANES)  # each thread holds one vector of the row
 
 
 def hold_norms(steps: list[Step], target: Target) -> list[Step]:
-    done: list[Step] = []
+    if target.backend != "cuda":
+        return list(steps)
+    fused: list[Step] = []
     for step in steps:
-        if target.backend != "cuda" or not isinstance(step, Kernel) or not _fits(step):
-            done.append(step)
-        elif done and isinstance(before := done[-1], Kernel) and (kept := _store_before(step, before)):
-            done[-1] = _held(replace(step, label=f"{before.label}, {step.label}"), kept)
-        else:
-            done.append(_held(step, None))
-    return done
+        if not isinstance(step, Kernel) or not _fits_in_registers(step):
+            fused.append(step)
+            continue
+        previous = fused[-1] if fused else None
+        input_store = None
+        label = step.label
+        if isinstance(previous, Kernel):
+            input_store = _fusable_store(previous, step)
+            if input_store:
+                label = f"{previous.label}, {label}"
+                fused.pop()
+        fused.append(_in_registers(replace(step, label=label), input_store))
+    return fused
 
 
-def _fits(kernel: Kernel) -> bool:
-    return (
-        isinstance(kernel.options, NormOptions) and isinstance(width := kernel.sizes["WIDTH"], int) and width in _WIDTHS
-    )
+def _fits_in_registers(kernel: Kernel) -> bool:
+    if not isinstance(kernel.options, NormOptions):
+        return False
+    width = kernel.sizes["WIDTH"]
+    return isinstance(width, int) and width in _WIDTHS
 
 
-def _store_before(norm: Kernel, before: Kernel) -> Store | None:
-    """That of a map which writes just the rows that the norm reads, as a residual sum does."""
-    if not before.is_map:
+def _fusable_store(producer: Kernel, norm: Kernel) -> Store | None:
+    """The producer's store, if it is a map that writes exactly the rows that the norm reads, as a residual sum does."""
+    if not producer.is_map:
         return None
-    store, rows, width = before.functions["element"].plain_store, norm.sizes["ROWS"], norm.sizes["WIDTH"]
-    if store is None or before.sizes["COUNT"] != rows * width or store.offset != expr.index("i", rows * width):
+    store = producer.functions["element"].plain_store
+    num_rows = norm.sizes["ROWS"]
+    width = norm.sizes["WIDTH"]
+    count = num_rows * width
+    if store is None or producer.sizes["COUNT"] != count or store.offset != expr.index("i", count):
         return None
-    own = expr.index("row", rows) * width + expr.index("column", width)
-    if norm.functions["element"].result is not scalar.load(store.buffer, own):
+    row_major_offset = expr.index("row", num_rows) * width + expr.index("column", width)
+    if norm.functions["element"].result is not scalar.load(store.buffer, row_major_offset):
         return None
-    loaded = before.reads() | scalar.buffers_of(*norm.functions["put"].scalars())
-    return None if loaded & (before.writes() | norm.writes()) else store
+    reads = producer.reads() | scalar.buffers_of(*norm.functions["put"].scalars())
+    writes = producer.writes() | norm.writes()
+    return None if reads & writes else store
 
 
-def _held(norm: Kernel, kept: Store | None) -> Kernel:
-    """A map with a block for each row, and a thread for each run of columns. Spare threads repeat the last run."""
-    rows, (width,), put = norm.sizes["ROWS"], expr.fixed([norm.sizes["WIDTH"]]), norm.functions["put"]
+def _normalized(values: list[Scalar], options: NormOptions, row_mean: Callable[[list[Scalar]], Scalar]) -> list[Scalar]:
+    """One thread's values after the norm. `row_mean` averages every thread's terms."""
+    if options.centered:
+        mean = row_mean(values)
+        values = [value - mean for value in values]
+    mean_square = row_mean([value * value for value in values])
+    rms = scalar.apply("Sqrt", mean_square + scalar.constant(options.epsilon))
+    scale = scalar.apply("Reciprocal", rms)
+    return [value * scale for value in values]
+
+
+def _in_registers(norm: Kernel, input_store: Store | None) -> Kernel:
+    """The norm as a map, with a block for each row and a thread for each vector of columns.
+
+    With `input_store`, the map also computes and stores the norm's input. Spare threads repeat the last vector.
+    """
     assert isinstance(norm.options, NormOptions)
-    threads = -(-width // (32 * LANES)) * 32
-    row, run = expr.unravel(expr.index("i", rows * threads), (rows, threads))
-    places = [{"row": row, "column": expr.clamp(run, width // LANES) * LANES + lane} for lane in range(LANES)]
+    num_rows = norm.sizes["ROWS"]
+    (width,) = expr.fixed([norm.sizes["WIDTH"]])
+    num_vectors = width // LANES
+    threads = -(-num_vectors // _WARP_SIZE) * _WARP_SIZE
+    row, thread = expr.unravel(expr.index("i", num_rows * threads), (num_rows, threads))
+    first_column = expr.clamp(thread, num_vectors) * LANES
+    columns = [first_column + lane for lane in range(LANES)]
 
-    def mean(terms: list[Scalar]) -> Scalar:
-        own = scalar.apply("Where", scalar.less(run, width // LANES), reduce(add, terms), scalar.constant(0))
-        return scalar.apply("Div", scalar.over_block(own), scalar.constant(width))
+    def row_mean(terms: list[Scalar]) -> Scalar:
+        thread_sum = scalar.apply("Where", scalar.less(thread, num_vectors), reduce(add, terms), scalar.constant(0))
+        return scalar.apply("Div", scalar.over_block(thread_sum), scalar.constant(width))
 
-    if kept:
-        stores = [kept.rebuilt(calling(kept.scalars(), {"i": row * width + at["column"]})) for at in places]
-        numbers = [scalar.cast(store.value, kept.buffer.dtype) for store in stores]
-    else:
-        (element,), stores = norm.functions["element"].scalars(), []
-        numbers = [calling([element], at).scalar(element) for at in places]
-    if norm.options.centered:
-        middle = mean(numbers)
-        numbers = [x - middle for x in numbers]
-    size = scalar.apply("Sqrt", mean([x * x for x in numbers]) + scalar.constant(norm.options.epsilon))
-    changes = [
-        calling(put.scalars(), at, x * scalar.apply("Reciprocal", size)) for at, x in zip(places, numbers, strict=True)
+    stores = []
+    values = []
+    for column in columns:
+        if input_store:
+            store = input_store.rebuilt(calling(input_store.scalars(), {"i": row * width + column}))
+            stores.append(store)
+            values.append(scalar.cast(store.value, store.buffer.dtype))
+        else:
+            (element,) = norm.functions["element"].scalars()
+            values.append(calling([element], {"row": row, "column": column}).scalar(element))
+
+    put = norm.functions["put"]
+    put_calls = [
+        calling(put.scalars(), {"row": row, "column": column}, value)
+        for column, value in zip(columns, _normalized(values, norm.options, row_mean), strict=True)
     ]
-    stores += [store.rebuilt(change) for store in put.stores for change in changes]
-    functions = {"element": Function(("i",), stores=tuple(stores), vectors=True)}
-    kernel = map_kernel(norm.label, rows * threads, lambda _: ())
-    return replace(kernel, groups=rows, threads=threads, functions=functions, elements=rows * width)
+    for store in put.stores:
+        stores += [store.rebuilt(call) for call in put_calls]
+    return Kernel(
+        label=norm.label,
+        options=MapOptions(),
+        groups=num_rows,
+        threads=threads,
+        functions={"element": Function(("i",), stores=tuple(stores), vectors=True)},
+        sizes={"COUNT": num_rows * threads},
+        elements=num_rows * width,
+    )

@@ -81,3 +81,12 @@ class ReduceOptions(Options):
     combine: str  # source text, with `{0}` and `{1}` for the operands
     start: float | None  # None starts from the row's first element
     is_float_sum: bool
+
+    @property
+    def initial_total(self) -> str:
+        start = "element(row, 0)" if self.start is None else self.start
+        return f"{self.type}({start})"
+
+    @property
+    def next_total(self) -> str:
+        return self.combine.format("total", f"{self.type}(element(row, column))")
