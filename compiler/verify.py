@@ -18,8 +18,8 @@ from runtime.graph.weight_data import weights
 from runtime.ops.accuracy import relative_error
 from runtime.ops.host import HostError, HostRegion
 from runtime.ops.shape_rules import analyse
-from runtime.session.feed_files import read_feeds
 from runtime.session.feeds import check_feeds
+from runtime.session.file_feeds import read_feeds
 from runtime.session.inference_session import InferenceSession
 from runtime.session.sample_feeds import sample_feeds, sample_tokens
 

@@ -24,7 +24,7 @@ from runtime.io.array_files import write_npz
 from runtime.io.files import refuse_overwrite
 from runtime.io.folders import companion, model_file
 from runtime.io.text_files import decoded
-from runtime.session.feed_files import read_feeds
+from runtime.session.file_feeds import read_feeds
 from runtime.session.inference_session import InferenceSession
 from runtime.session.sample_feeds import sample_feeds
 from runtime.tuning import matmul_routes

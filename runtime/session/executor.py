@@ -27,7 +27,7 @@ from runtime.plan.ir.program import RouteChoice
 from runtime.session.concatenate import Concatenator
 from runtime.session.feeds import check_feeds, pick_outputs
 from runtime.session.options import RunOptions
-from runtime.session.stages import StagedRun
+from runtime.session.staged_run import StagedRun
 from runtime.session.workspace import Values, Workspace
 
 _NO_LAUNCHES = "only the cuda and webgpu backends have launches to profile"

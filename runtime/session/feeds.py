@@ -13,10 +13,12 @@ from runtime.backends.base import Device
 from runtime.errors import FeedError
 from runtime.graph.inference import declared_dims
 
+_MAX_LISTED_NAMES = 6
+
 
 @dataclass(frozen=True)
 class NodeArg:
-    """As in onnxruntime."""
+    """An input or an output of a model, as onnxruntime describes one."""
 
     name: str
     type: str
@@ -25,14 +27,19 @@ class NodeArg:
     @classmethod
     def of(cls, value: ir.Value) -> NodeArg:
         shape = [dim if isinstance(dim, int) else dim.value for dim in value.shape or ()]
-        return cls(value.name or "", f"tensor({value.dtype.name.lower() if value.dtype else 'undefined'})", shape)
+        element_type = value.dtype.name.lower() if value.dtype else "undefined"
+        return cls(value.name or "", f"tensor({element_type})", shape)
 
 
 def _listed(names: Sequence[str | None]) -> str:
-    return ", ".join(map(str, names[:6])) + (f" and {len(names) - 6} more" if len(names) > 6 else "")
+    text = ", ".join(map(str, names[:_MAX_LISTED_NAMES]))
+    if len(names) > _MAX_LISTED_NAMES:
+        text += f" and {len(names) - _MAX_LISTED_NAMES} more"
+    return text
 
 
 def pick_outputs(graph: ir.Graph, names: Sequence[str] | None) -> list[ir.Value]:
+    """The named outputs, or all of them."""
     known = {value.name: value for value in graph.outputs}
     if isinstance(names, str):
         raise FeedError(f"output names are a list or None, such as [{names!r}]")
@@ -43,6 +50,7 @@ def pick_outputs(graph: ir.Graph, names: Sequence[str] | None) -> list[ir.Value]
 
 
 def check_feeds(graph: ir.Graph, feeds: Mapping[str, Any], device: Device | None) -> dict[ir.Value, Any]:
+    """Each input's feed, in the input's type. Raises `FeedError` if a name, a type or a shape does not fit."""
     if not isinstance(feeds, Mapping):
         raise FeedError(f"feeds are a dict from input names to arrays, not {type(feeds).__name__}")
     names = [value.name for value in graph.inputs]
@@ -59,7 +67,10 @@ def as_type(value: ir.Value, feed: Any) -> np.ndarray:
         array = np.asarray(feed)
     except (TypeError, ValueError) as error:
         raise FeedError(f"input {value.name!r} is not an array that this backend can read: {error}") from error
-    if value.dtype is None or value.dtype.is_string() or array.dtype == (wanted := value.dtype.numpy()):
+    if value.dtype is None or value.dtype.is_string():
+        return array
+    wanted = value.dtype.numpy()
+    if array.dtype == wanted:
         return array
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
         raise FeedError(f"input {value.name!r} must hold numbers, as the model takes {wanted}")
@@ -81,15 +92,22 @@ def as_type(value: ir.Value, feed: Any) -> np.ndarray:
 def _checked(value: ir.Value, feed: Any, device: Device | None) -> Any:
     if not isinstance(value.type, ir.TensorType):
         return feed
-    array = None if isinstance(feed, np.ndarray) or device is None else device.adopt(feed)
+    array = None
+    if device is not None and not isinstance(feed, np.ndarray):
+        array = device.adopt(feed)
     if array is None:
         array = as_type(value, feed)
-    elif array.dtype != (wanted := value.type.dtype.numpy()):
+    elif array.dtype != value.type.dtype.numpy():  # an array on the device is never converted
+        wanted = value.type.dtype.numpy()
         raise FeedError(f"input {value.name!r} is {array.dtype}, and the model takes {wanted}; convert it with astype")
     dims = declared_dims(value)
-    fits = len(dims) == array.ndim and all(
-        isinstance(dim, str) or dim == size for dim, size in zip(dims, array.shape, strict=True)
-    )
-    if value.shape is not None and not fits:
+    if value.shape is not None and not _fits(array.shape, dims):
         raise FeedError(f"input {value.name!r} has shape {list(array.shape)}, and the model takes {dims}")
     return array
+
+
+def _fits(shape: Sequence[int], dims: Sequence[int | str]) -> bool:
+    """A named dimension takes any size."""
+    if len(shape) != len(dims):
+        return False
+    return all(isinstance(dim, str) or dim == size for dim, size in zip(dims, shape, strict=True))

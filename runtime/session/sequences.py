@@ -25,7 +25,12 @@ SEQUENCE_OPS = frozenset(
 )
 
 
-def single(node: ir.Node, role: str, array: Any) -> int:
+def optional_input(inputs: list[Any], index: int) -> Any:
+    """None if the node leaves this input out."""
+    return inputs[index] if index < len(inputs) else None
+
+
+def read_scalar(node: ir.Node, role: str, array: Any) -> int:
     """The one number in a condition, a count or a position, read back if it lies on the device."""
     if getattr(array, "size", None) != 1:
         found = f"shape {list(array.shape)}" if hasattr(array, "shape") else "no tensor"
@@ -33,8 +38,10 @@ def single(node: ir.Node, role: str, array: Any) -> int:
     return int(on_host(array).item())
 
 
-def _position(node: ir.Node, array: Any, length: int, end: int) -> int:
-    position = single(node, "position", array)
+def _position(node: ir.Node, array: Any, length: int, *, allow_end: bool = False) -> int:
+    """A position in a sequence, counted from the front. With `allow_end` it may be the one after the last item."""
+    position = read_scalar(node, "position", array)
+    end = length + 1 if allow_end else length
     if not -length <= position < end:
         raise FeedError(f"{node.op_type} node {node.name!r} cannot take position {position} in a sequence of {length}")
     return position + length if position < 0 else position
@@ -44,7 +51,7 @@ def run_sequence_op(concatenator: Concatenator, graph: Graph, node: ir.Node, inp
     """The node's one result. No list is changed, since other nodes may read it."""
     if node.op_type in ("SequenceEmpty", "SequenceConstruct"):
         return inputs
-    items, second, third = (*inputs, None, None, None)[:3]
+    items = optional_input(inputs, 0)
     if not isinstance(items, list) or not all(hasattr(item, "dtype") for item in items):
         raise FeedError(f"{node.op_type} node {node.name!r} takes a sequence; feed one as a list of arrays")
     length = len(items)
@@ -52,13 +59,19 @@ def run_sequence_op(concatenator: Concatenator, graph: Graph, node: ir.Node, inp
         case "SequenceLength":
             return np.array(length, np.int64)
         case "SequenceAt":
-            return items[_position(node, second, length, length)]
+            return items[_position(node, optional_input(inputs, 1), length)]
         case "SequenceInsert":
-            at = length if third is None else _position(node, third, length, length + 1)
-            return [*items[:at], second, *items[at:]]
+            position = optional_input(inputs, 2)
+            index = length if position is None else _position(node, position, length, allow_end=True)
+            return [*items[:index], optional_input(inputs, 1), *items[index:]]
         case "SequenceErase":
-            at = _position(node, np.array(-1) if second is None else second, length, length)
-            return items[:at] + items[at + 1 :]
+            position = optional_input(inputs, 1)
+            index = _position(node, np.array(-1) if position is None else position, length)
+            return items[:index] + items[index + 1 :]
+    return _concat_from_sequence(concatenator, graph, node, items)
+
+
+def _concat_from_sequence(concatenator: Concatenator, graph: Graph, node: ir.Node, items: list[Any]) -> Any:
     axis = node.attributes.get_int("axis")
     if axis is None:
         raise ModelError(f"{node.op_type} node {node.name!r} has no axis")

@@ -14,67 +14,87 @@ from runtime.graph.expr import Dim
 from runtime.graph.facts import Fact, Facts, tidy
 from runtime.plan.body import COUNTER
 
-_LARGEST_LENGTH = 1 << 30  # kernels read symbols as 32-bit integers
+_MAX_LENGTH = 1 << 30  # kernels read symbols as 32-bit integers
 
 
 class Signature:
-    """Facts in which each dimension that can vary is a symbol, unless it is 0 or 1. `sizes` gives the symbols' values.
+    """The facts of a stage's inputs, in which each dimension that can vary is a symbol, unless it is 0 or 1.
 
-    The elements of the values in `lengths` are symbols too, each with the room to grow that it gives. What counts
-    iterations has room to reach `horizon`.
+    Args:
+        inferred: What shape inference knows of each value.
+        arrays: The inputs of this run.
+        lengths: The inputs whose elements become symbols too, each with the minimum limit of those symbols.
+        horizon: The minimum limit of a symbol that counts iterations.
     """
 
     def __init__(
-        self, known: Facts, values: Mapping[ir.Value, Any], lengths: Mapping[ir.Value, int], horizon: int
+        self, inferred: Facts, arrays: Mapping[ir.Value, Any], *, lengths: Mapping[ir.Value, int], horizon: int
     ) -> None:
+        self._lengths = lengths
         self._horizon = horizon
         self._symbols: dict[Hashable, Dim] = {}
-        self.sizes: dict[str, int] = {}
-        self.limits: dict[str, int] = {}
-        self.facts = {
-            value: self._fact(value, known[value], array, lengths.get(value)) for value, array in values.items()
-        }
-        self.key = tuple((value, fact.dtype, fact.shape, _symbolic(fact)) for value, fact in self.facts.items())
+        self.sizes: dict[str, int] = {}  # each symbol's value in this run
+        self.limits: dict[str, int] = {}  # the maximum to plan for, which leaves each symbol room to grow
+        self.facts = {value: self._fact(value, inferred[value], array) for value, array in arrays.items()}
+        # Runs with the same key can share a plan, if their sizes are within its limits.
+        self.key = tuple((value, fact.dtype, fact.shape, _contents_key(fact)) for value, fact in self.facts.items())
 
-    def _symbol(self, key: Hashable, size: int, low: int, room: int = 0) -> Dim:
-        if key not in self._symbols:
-            self.sizes[name := f"n{len(self.sizes)}"] = size
-            self.limits[name] = bucket(max(size, room))
-            self._symbols[key] = expr.symbol(name, low)
-        return self._symbols[key]
-
-    def _dim(self, known: Dim | None, size: int) -> Dim:
-        return size if isinstance(known, int) or size < 2 else self._symbol((known, size), size, 2)
-
-    def _item(self, known: Dim, number: int) -> Dim:
-        if isinstance(known, int) or not any(symbol.name.startswith(COUNTER) for symbol in expr.symbols(known)):
-            return self._dim(known, number)
-        if 0 <= number < _LARGEST_LENGTH:
-            return self._symbol((known, number, COUNTER), number, 0, self._horizon)
-        return self._length(known, number, self._horizon)
-
-    def _length(self, key: Hashable, number: int, room: int) -> Dim:
-        """-1, 0 and 1 stay numbers, since ops give them meanings of their own."""
-        if not 2 <= abs(number) < _LARGEST_LENGTH:
-            return number
-        symbol = self._symbol((key, number, COUNTER), abs(number), 2, room)
-        return symbol if number > 0 else -symbol
-
-    def _fact(self, value: ir.Value, known: Fact, array: Any, room: int | None) -> Fact:
-        if not hasattr(array, "shape") or array.dtype.kind in "OU":
+    def _fact(self, value: ir.Value, inferred: Fact, array: Any) -> Fact:
+        if not hasattr(array, "shape") or array.dtype.kind in "OU":  # a sequence, or strings
             return Fact(None, None)
-        dtype, contents = ir.DataType.from_numpy(array.dtype), known.contents
-        if contents is None and room is not None:
-            items = [self._length((value, slot), n, room) for slot, n in enumerate(on_host(array).reshape(-1).tolist())]
-        elif contents is not None and contents.dtype == object:
-            items = list(map(self._item, contents.flat, on_host(array).reshape(-1).tolist()))
+        dtype = ir.DataType.from_numpy(array.dtype)
+        contents = inferred.contents
+        if contents is None and value in self._lengths:
+            min_limit = self._lengths[value]
+            items = [self._length((value, index), number, min_limit) for index, number in enumerate(_numbers(array))]
+        elif contents is not None and contents.dtype == object:  # the result of shape arithmetic
+            items = list(map(self._element, contents.flat, _numbers(array)))
         else:
-            dims = known.shape if known.shape is not None and len(known.shape) == array.ndim else (None,) * array.ndim
-            return Fact(dtype, tuple(map(self._dim, dims, array.shape)), contents)
+            return Fact(dtype, self._shape(inferred, array), contents)
         return Fact(dtype, array.shape, tidy(np.array(items, object).reshape(array.shape), dtype))
 
+    def _shape(self, inferred: Fact, array: Any) -> tuple[Dim, ...]:
+        if inferred.shape is None or len(inferred.shape) != array.ndim:
+            return tuple(self._dim(None, size) for size in array.shape)
+        return tuple(map(self._dim, inferred.shape, array.shape))
 
-def _symbolic(fact: Fact) -> Hashable:
+    def _dim(self, inferred: Dim | None, size: int) -> Dim:
+        if isinstance(inferred, int) or size < 2:
+            return size
+        return self._symbol((inferred, size), size, minimum=2)
+
+    def _element(self, inferred: Dim, number: int) -> Dim:
+        """An element of a result of shape arithmetic. It counts as a dimension unless it depends on a loop counter."""
+        if isinstance(inferred, int) or not any(symbol.name.startswith(COUNTER) for symbol in expr.symbols(inferred)):
+            return self._dim(inferred, number)
+        if 0 <= number < _MAX_LENGTH:
+            return self._symbol((inferred, number, COUNTER), number, minimum=0, min_limit=self._horizon)
+        return self._length(inferred, number, self._horizon)
+
+    def _length(self, key: Hashable, number: int, min_limit: int) -> Dim:
+        """A length or a position, of either sign. -1, 0 and 1 stay numbers, as ops give them meanings of their own."""
+        if not 2 <= abs(number) < _MAX_LENGTH:
+            return number
+        symbol = self._symbol((key, number, COUNTER), abs(number), minimum=2, min_limit=min_limit)
+        return symbol if number > 0 else -symbol
+
+    def _symbol(self, key: Hashable, size: int, *, minimum: int, min_limit: int = 0) -> Dim:
+        """The symbol of `key`, which is new on first use."""
+        if key not in self._symbols:
+            name = f"n{len(self.sizes)}"
+            self.sizes[name] = size
+            self.limits[name] = bucket(max(size, min_limit))
+            self._symbols[key] = expr.symbol(name, minimum)
+        return self._symbols[key]
+
+
+def _numbers(array: Any) -> list[int]:
+    return on_host(array).reshape(-1).tolist()
+
+
+def _contents_key(fact: Fact) -> Hashable:
     if fact.contents is None:
         return None
-    return tuple(fact.contents.flat) if fact.contents.dtype == object else fact.contents.tobytes()
+    if fact.contents.dtype == object:
+        return tuple(fact.contents.flat)
+    return fact.contents.tobytes()
