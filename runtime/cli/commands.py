@@ -1,19 +1,18 @@
-"""What `python -m runtime` does."""
+"""What `python -m runtime` does: a function for each subcommand, which returns the exit status."""
 
 from __future__ import annotations
 
-import os
-import re
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
 from runtime.backends.devices import open_device
+from runtime.cli.prompt import read_prompt
 from runtime.cli.terminal import host_lines, printable
-from runtime.errors import BackendError, FeedError
+from runtime.errors import BackendError
 from runtime.execution.profiling import Profile
 from runtime.generation import inspection
 from runtime.generation.generator import DEFAULT_NEW_TOKENS, Generator
@@ -23,114 +22,78 @@ from runtime.graph.weight_data import weight_files
 from runtime.io.array_files import write_npz
 from runtime.io.files import refuse_overwrite
 from runtime.io.folders import companion, model_file
-from runtime.io.text_files import decoded
 from runtime.session.file_feeds import read_feeds
 from runtime.session.inference_session import InferenceSession
 from runtime.session.sample_feeds import sample_feeds
 from runtime.tuning import matmul_routes
 
-_SHOWN_OUTPUTS = 6
-_COMPANIONS = ("config.json", "tokenizer.json", "map.json", "template.json", ".jinja")
-_STRAY_BYTE = re.compile("[\udc80-\udcff]")  # how Python holds a byte of an argument that is not UTF-8
-
-
-def _where(report: dict[str, Any]) -> str:
-    lines = [f"backend {report['backend']} ({report['device']})"]
-    lines += host_lines(report)
-    lines += [f"state passes through the host: {report['fallback']}"] if report.get("fallback") else []
-    return "\n".join(map(printable, lines))
-
-
-def _options(args: Namespace) -> dict[str, Any]:
-    return {"strict": args.strict, "routes": dict(args.route), "memory_budget": args.budget}
-
-
-def _show(profile: Profile, trace: Path | None, file: TextIO) -> None:
-    print(*profile.lines(), sep="\n", file=file)
-    if trace:
-        profile.write_trace(trace)
-        print(f"wrote {trace}", file=file)
+_MAX_SHOWN_OUTPUTS = 6
+_COMPANION_SUFFIXES = ("config.json", "tokenizer.json", "map.json", "template.json", ".jinja")  # that `generate` reads
+_KEPT_CONTROL_CHARACTERS = "\n\t\u00a0\u200d"  # generated text needs these, though Python calls them unprintable
 
 
 def run(args: Namespace) -> int:
-    model = load(path := model_file(args.model))
-    inputs = [path, *weight_files(model), *filter(None, [args.inputs])]
-    refuse_overwrite(list(filter(None, [args.outputs])), inputs)
-    refuse_overwrite(list(filter(None, [args.trace])), [*inputs, *filter(None, [args.outputs])])
+    path = model_file(args.model)
+    model = load(path)
+    read_files = [path, *weight_files(model), *_given(args.inputs)]
+    refuse_overwrite(_given(args.outputs), read_files)
+    refuse_overwrite(_given(args.trace), read_files + _given(args.outputs))
     feeds = read_feeds(args.inputs, model) if args.inputs else sample_feeds(model)
-    session = InferenceSession(model, args.backend, **_options(args))
-    results = dict(zip((output.name for output in session.get_outputs()), session.run(None, feeds), strict=True))
+    session = InferenceSession(
+        model, args.backend, strict=args.strict, routes=dict(args.route), memory_budget=args.budget
+    )
+    names = [output.name for output in session.get_outputs()]
+    results = dict(zip(names, session.run(None, feeds), strict=True))
     report = session.report()
-    print(_where(report))
+    _print_placement(report, sys.stdout)
     if not args.inputs:
         print("no --inputs given: using seeded sample inputs")
-    for name, array in list(results.items())[:_SHOWN_OUTPUTS]:
-        print(f"{printable(name)}: {array.dtype} {list(array.shape)}")
-    if len(results) > _SHOWN_OUTPUTS:
-        print(f"and {len(results) - _SHOWN_OUTPUTS} more outputs")
+    _print_outputs(results)
     if args.profile or args.trace:
         started = time.perf_counter()
         session.run(None, feeds)
         print(f"a second run took {1e3 * (time.perf_counter() - started):.2f} ms with its copies")
         if report["backend"] != "cpu" or args.trace:
-            _show(session.executor.profile(feeds), args.trace, sys.stdout)
+            _print_profile(session.executor.profile(feeds), args.trace, sys.stdout)
     if args.outputs:
         write_npz(args.outputs, results)
         print(f"wrote {args.outputs}")
     return 0
 
 
-def _prompt(args: Namespace) -> str:
-    """That of a file or of standard input comes without the end of its last line."""
-    if args.prompt not in (None, "-"):
-        text = decoded(os.fsencode(args.prompt), "the prompt") if _STRAY_BYTE.search(args.prompt) else args.prompt
-    elif args.prompt_file not in (None, Path("-")):
-        text = decoded(args.prompt_file.read_bytes(), args.prompt_file).removesuffix("\n")
-    elif sys.stdin is None or (sys.stdin.isatty() and not (args.prompt or args.prompt_file)):
-        text = ""
-    else:
-        text = decoded(sys.stdin.buffer.read(), "standard input").removesuffix("\n")
-    if not text:
-        raise FeedError("the prompt is empty; give it with --prompt, with --prompt-file or on standard input")
-    return text
-
-
 def generate(args: Namespace) -> int:
-    if not (path := model_file(args.model)).is_file():
+    path = model_file(args.model)
+    if not path.is_file():
         load(path)  # which says what is wrong with the path
     if args.trace:
-        beside = [companion(path, args.trace.name)] * args.trace.name.endswith(_COMPANIONS)
-        refuse_overwrite([args.trace], [path, *weight_files(load(path)), *beside, *filter(None, [args.prompt_file])])
+        read_files = [path, *weight_files(load(path)), *_given(args.prompt_file)]
+        if args.trace.name.endswith(_COMPANION_SUFFIXES):
+            read_files.append(companion(path, args.trace.name))
+        refuse_overwrite([args.trace], read_files)
     text = Text(path)
-    prompt = text.encode(_prompt(args), chat=not args.raw)
-    wanted = DEFAULT_NEW_TOKENS if args.max_new_tokens is None else max(args.max_new_tokens, 1)
-    generator = Generator(path, args.backend, args.max_context or len(prompt) + wanted, **_options(args))
+    prompt = text.encode(read_prompt(args.prompt, args.prompt_file), chat=not args.raw)
+    max_new_tokens = DEFAULT_NEW_TOKENS if args.max_new_tokens is None else max(args.max_new_tokens, 1)
+    generator = Generator(
+        path,
+        args.backend,
+        max_context=args.max_context or len(prompt) + max_new_tokens,
+        strict=args.strict,
+        routes=dict(args.route),
+        memory_budget=args.budget,
+    )
     tokens = generator.generate(
         prompt, args.max_new_tokens, args.temperature, top_k=args.top_k, top_p=args.top_p, seed=args.seed
     )
-    times = [time.perf_counter()]
-
-    def timed() -> Iterator[int]:
-        for token in tokens:
-            times.append(time.perf_counter())
-            yield token
-
-    for piece in text.stream(prompt, timed()):
-        print(printable(piece, keep="\n\t\u00a0\u200d"), end="", flush=True)
+    clock = _TokenClock()
+    for piece in text.stream(prompt, clock.watch(tokens)):
+        print(printable(piece, keep=_KEPT_CONTROL_CHARACTERS), end="", flush=True)
     print()
-    print(_where(generator.report()), file=sys.stderr)
-    summary = f"{len(prompt)} prompt tokens, {len(times) - 1} new"
-    if len(times) > 1:
-        summary += f"; the first after {times[1] - times[0]:.2f} s with start-up"
-    if len(times) > 2:
-        summary += f", then {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens per second"
-    print(summary, file=sys.stderr)
-    if (args.profile or args.trace) and len(times) > 1:
-        _show(
-            inspection.profile(generator, prompt_length=len(prompt), total_length=len(prompt) + len(times) - 2),
-            args.trace,
-            sys.stderr,
-        )
+    _print_placement(generator.report(), sys.stderr)
+    print(f"{len(prompt)} prompt tokens, {clock.summary()}", file=sys.stderr)
+    if (args.profile or args.trace) and clock.num_tokens:
+        total_length = len(prompt) + clock.num_tokens - 1  # the last token is never fed
+        profile = inspection.profile(generator, prompt_length=len(prompt), total_length=total_length)
+        _print_profile(profile, args.trace, sys.stderr)
     return 0
 
 
@@ -149,8 +112,64 @@ def devices(_args: Namespace) -> int:
             print(f"{backend:8}{device and device.name}")
         except BackendError as error:
             print(f"{backend:8}absent: {error}")
-    for place, adapter in list(enumerate(adapters()))[1:]:
-        print(f"webgpu:{place} {adapter.info['device']}")
+    for index, adapter in list(enumerate(adapters()))[1:]:
+        print(f"webgpu:{index} {adapter.info['device']}")
     chosen = open_device("auto")
-    print(f"{'cpu':8}onnxruntime\nauto chooses {chosen.target.backend if chosen else 'cpu'}")
+    print(f"{'cpu':8}onnxruntime")
+    print(f"auto chooses {chosen.target.backend if chosen else 'cpu'}")
     return 0
+
+
+class _TokenClock:
+    """Notes when each token arrives, from the moment that it is made."""
+
+    def __init__(self) -> None:
+        self._started = time.perf_counter()
+        self._arrivals: list[float] = []
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self._arrivals)
+
+    def watch(self, tokens: Iterable[int]) -> Iterator[int]:
+        for token in tokens:
+            self._arrivals.append(time.perf_counter())
+            yield token
+
+    def summary(self) -> str:
+        summary = f"{self.num_tokens} new"
+        if self.num_tokens > 0:
+            summary += f"; the first after {self._arrivals[0] - self._started:.2f} s with start-up"
+        if self.num_tokens > 1:
+            decode_seconds = self._arrivals[-1] - self._arrivals[0]
+            summary += f", then {(self.num_tokens - 1) / decode_seconds:.1f} tokens per second"
+        return summary
+
+
+def _given(path: Path | None) -> list[Path]:
+    """The path of an optional flag, as a list."""
+    return [] if path is None else [path]
+
+
+def _print_placement(report: dict[str, Any], file: TextIO) -> None:
+    """Say which backend ran the model, and what it left to the host."""
+    lines = [f"backend {report['backend']} ({report['device']})", *host_lines(report)]
+    if report.get("fallback"):
+        lines.append(f"state passes through the host: {report['fallback']}")
+    for line in lines:
+        print(printable(line), file=file)
+
+
+def _print_outputs(results: Mapping[str, Any]) -> None:
+    for name, array in list(results.items())[:_MAX_SHOWN_OUTPUTS]:
+        print(f"{printable(name)}: {array.dtype} {list(array.shape)}")
+    if len(results) > _MAX_SHOWN_OUTPUTS:
+        print(f"and {len(results) - _MAX_SHOWN_OUTPUTS} more outputs")
+
+
+def _print_profile(profile: Profile, trace: Path | None, file: TextIO) -> None:
+    for line in profile.lines():
+        print(line, file=file)
+    if trace:
+        profile.write_trace(trace)
+        print(f"wrote {trace}", file=file)

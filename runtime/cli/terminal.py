@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from typing import Any, TextIO
 
 from runtime.backends.names import BACKENDS
 
@@ -17,14 +17,16 @@ FEEDS = "an .npz, .npy or JSON file"
 
 def printable(text: object, keep: str = "") -> str:
     """Escape control characters, so that a name from a model cannot steer the terminal."""
-    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in str(text))
+    return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in str(text))
 
 
 def host_lines(report: dict[str, Any]) -> list[str]:
-    return [f"on the host: {each['op']} node {each['node']!r}: {each['reason']}" for each in report["host_nodes"]]
+    """A line for each node that a GPU backend left to the host."""
+    return [f"on the host: {entry['op']} node {entry['node']!r}: {entry['reason']}" for entry in report["host_nodes"]]
 
 
 def pair(text: str) -> tuple[str, str]:
+    """An argparse type for NAME=VALUE."""
     name, equals, value = text.partition("=")
     if not (name and equals and value):
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
@@ -32,41 +34,67 @@ def pair(text: str) -> tuple[str, str]:
 
 
 def add_backend_option(command: argparse.ArgumentParser, default: str = "auto") -> None:
-    about = f"{', '.join(BACKENDS)}, or webgpu:ADAPTER as `devices` lists it (default: {default})"
-    command.add_argument("--backend", type=str.lower, default=default, metavar="B", help=about)
+    help_text = f"{', '.join(BACKENDS)}, or webgpu:ADAPTER as `devices` lists it (default: {default})"
+    command.add_argument("--backend", type=str.lower, default=default, metavar="B", help=help_text)
 
 
 def add_route_option(command: argparse.ArgumentParser) -> None:
-    about = "pin the route of gqa, dsa, gdn or matmul"
-    command.add_argument("--route", type=pair, action="append", default=[], metavar="OP=ROUTE", help=about)
+    help_text = "pin the route of gqa, dsa, gdn or matmul"
+    command.add_argument("--route", type=pair, action="append", default=[], metavar="OP=ROUTE", help=help_text)
+
+
+def _show_warning(
+    message: Warning | str,
+    category: type[Warning],
+    filename: str,
+    lineno: int,
+    file: TextIO | None = None,
+    line: str | None = None,
+) -> None:
+    """As `warnings.showwarning`, without the place in the code."""
+    print(f"warning: {printable(message)}", file=sys.stderr)
 
 
 def guarded(command: Callable[[], int]) -> int:
     """Run a command. Bad input becomes one line on standard error and exit status 2."""
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print(f"warning: {printable(message)}", file=sys.stderr)  # type: ignore[assignment]
+            warnings.showwarning = _show_warning
             return command()
     except BrokenPipeError:
+        # The reader has gone, as `head` does. Python flushes standard output at exit, which must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (ValueError, OSError) as error:
-        print(f"error: {printable(' '.join(str(error).split()))}", file=sys.stderr)
+        one_line = " ".join(str(error).split())
+        print(f"error: {printable(one_line)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
 
 
 def run_command_line(name: str, about: str, argv: list[str] | None, *sources: Callable[[Any], str]) -> int:
-    """Each source adds subcommands, and names the module with a function for each, which is imported on use."""
+    """Parse `argv` and run its subcommand.
+
+    Each source adds subcommands, and returns the name of a module with a function for each. Only the module that is
+    needed is imported, after the subcommand's `before_imports`, if it has one, is called with the arguments.
+    """
     parser = argparse.ArgumentParser(prog=name, description=about)
-    commands, homes = parser.add_subparsers(dest="command", required=True), dict[str, str]()
+    commands = parser.add_subparsers(dest="command", required=True)
+    modules: dict[str, str] = {}  # by subcommand
     for add_commands in sources:
-        home = add_commands(commands)
-        homes = dict.fromkeys(commands.choices, home) | homes
+        module = add_commands(commands)
+        for command in commands.choices:
+            modules.setdefault(command, module)
     args = parser.parse_args(argv)
-    getattr(args, "before_imports", lambda _: None)(args)
+    if hasattr(args, "before_imports"):
+        args.before_imports(args)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a console that lacks a character must not end the command
             stream.reconfigure(errors="backslashreplace")
-    return guarded(lambda: getattr(import_module(homes[args.command]), args.command)(args))
+
+    def import_and_run() -> int:
+        function = getattr(import_module(modules[args.command]), args.command)
+        return function(args)
+
+    return guarded(import_and_run)

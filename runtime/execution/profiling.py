@@ -11,86 +11,120 @@ from pathlib import Path
 
 import numpy as np
 
-from runtime.backends.base import Device
+from runtime.backends.base import Device, Span
 from runtime.execution.executable import Executable
 from runtime.graph import expr
 from runtime.io.files import replacing
 
-_COPY_BYTES, _COPIES, _RUNS = 128 << 20, 24, 5
+_COPY_BYTES = 128 << 20
+_NUM_COPIES = 24
+_NUM_RUNS = 5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Timing:
-    """`moved` counts each byte that a launch has to read or write once, and `operations` those of its products."""
+    """The time and the work of one launch."""
 
     label: str
     microseconds: float
-    moved: int
-    operations: int
+    bytes_moved: int  # each byte that it has to read or write, counted once
+    operations: int  # those of its matmuls
 
 
 def timed(executable: Executable, sizes: Mapping[str, int]) -> list[Timing]:
-    """The median of several runs, in which no launch overlaps another. State on the device advances with each."""
+    """Each launch's median over several runs, in which no launches overlap. State on the device advances with each."""
     runs = []
-    for _ in range(_RUNS):
+    for _ in range(_NUM_RUNS):
         executable.set_lengths(sizes)
         runs.append(executable.runner.time_launches(sizes))
-    return [
-        Timing(launch.label, float(microseconds), *(int(expr.evaluate(count, sizes)) for count in launch.work))
-        for launch, microseconds in zip(executable.plan.launches, np.median(runs, axis=0), strict=True)
-    ]
+    timings = []
+    for launch, microseconds in zip(executable.plan.launches, np.median(runs, axis=0), strict=True):
+        bytes_moved, operations = launch.work
+        timing = Timing(
+            label=launch.label,
+            microseconds=float(microseconds),
+            bytes_moved=int(expr.evaluate(bytes_moved, sizes)),
+            operations=int(expr.evaluate(operations, sizes)),
+        )
+        timings.append(timing)
+    return timings
 
 
 def copy_bandwidth(device: Device) -> float:
     """Bytes a microsecond, counting those read and those written."""
-    spans, times = [device.allocate(_COPY_BYTES) for _ in range(2)], []
-    for copies in (1, 1, 1 + _COPIES):
-        started = time.perf_counter()
-        device.copy_at_full_speed(spans[0], spans[1], copies)
-        device.read(spans[0], np.dtype(np.int32), (1,))
-        times.append(1e6 * (time.perf_counter() - started))
-    return 2 * _COPY_BYTES * _COPIES / max(times[2] - times[1], 1)
+    destination = device.allocate(_COPY_BYTES)
+    source = device.allocate(_COPY_BYTES)
+    _time_copies(device, destination, source, 1)  # to warm up
+    baseline = _time_copies(device, destination, source, 1)
+    extra = _time_copies(device, destination, source, 1 + _NUM_COPIES) - baseline
+    return 2 * _COPY_BYTES * _NUM_COPIES / max(extra, 1)
+
+
+def _time_copies(device: Device, destination: Span, source: Span, count: int) -> float:
+    """In microseconds."""
+    started = time.perf_counter()
+    device.copy_at_full_speed(destination, source, count)
+    device.read(destination, np.dtype(np.int32), (1,))  # which waits for the copies
+    return 1e6 * (time.perf_counter() - started)
 
 
 class Profile:
-    """`steps` has the timings of each plan, under a title."""
+    """The timings of some plans, each under a title, beside the roofline of the device."""
 
     def __init__(self, device: Device, steps: Mapping[str, Sequence[Timing]]) -> None:
-        self._steps, self._bandwidth, self._rate = steps, copy_bandwidth(device), device.matmul_rate
+        self._steps = steps
+        self._bandwidth = copy_bandwidth(device)
+        self._matmul_rate = device.matmul_rate
 
-    def _least(self, timing: Timing) -> float:
-        return max(timing.moved / self._bandwidth, timing.operations / self._rate if self._rate else 0)
+    def _share_of_limit(self, timing: Timing, microseconds: float) -> float:
+        """The minimum time for the work of `timing`, as a share of `microseconds`."""
+        memory_time = timing.bytes_moved / self._bandwidth
+        compute_time = timing.operations / self._matmul_rate if self._matmul_rate else 0
+        return max(memory_time, compute_time) / max(microseconds, 1e-3)
 
     def lines(self) -> Iterator[str]:
-        """Launches that do the same work share a line."""
-        products = f", and {self._rate / 1e6:.0f} TFLOP/s in 16-bit products by the card's rating" if self._rate else ""
-        yield f"the limit is {self._bandwidth / 1e3:.0f} GB/s, as a copy reaches{products}"
+        """A table for each plan. Launches that do the same work share a line."""
+        limit = f"the limit is {self._bandwidth / 1e3:.0f} GB/s, as a copy reaches"
+        if self._matmul_rate:
+            limit += f", and {self._matmul_rate / 1e6:.0f} TFLOP/s in 16-bit products by the card's rating"
+        yield limit
         for title, timings in self._steps.items():
-            groups: dict[tuple[str, int, int], list[Timing]] = defaultdict(list)
-            for timing in timings:
-                groups[timing.label, timing.moved, timing.operations].append(timing)
-            yield f"{title}: {len(timings)} launches, {sum(t.microseconds for t in timings):.1f} us"
+            yield f"{title}: {len(timings)} launches, {_total_time(timings):.1f} us"
             yield f"{'count':>7} {'us each':>9} {'us in all':>10} {'MB each':>9} {'of limit':>9}  launch (route)"
-            for total, group in sorted(
-                ((sum(t.microseconds for t in g), g) for g in groups.values()), key=lambda p: -p[0]
-            ):
-                first, each = group[0], total / len(group)
-                share = self._least(first) / max(each, 1e-3)
-                yield f"{len(group):7} {each:9.1f} {total:10.1f} {first.moved / 1e6:9.2f} {share:9.0%}  {first.label}"
+            for group in sorted(_grouped_by_work(timings), key=_total_time, reverse=True):
+                first = group[0]
+                total = _total_time(group)
+                mean = total / len(group)
+                megabytes = first.bytes_moved / 1e6
+                share = self._share_of_limit(first, mean)
+                yield f"{len(group):7} {mean:9.1f} {total:10.1f} {megabytes:9.2f} {share:9.0%}  {first.label}"
 
     def write_trace(self, path: Path) -> None:
         """In the Trace Event format, which Perfetto opens. Launches are laid end to end, a track for each step."""
         events: list[dict[str, object]] = []
-        for track, (title, timings) in enumerate(self._steps.items(), 1):
-            where, start = {"pid": 1, "tid": track}, 0.0
-            events.append({"ph": "M", "name": "thread_name", "args": {"name": title}, **where})
-            for t in timings:
-                about = {
-                    "bytes": t.moved,
-                    "operations": t.operations,
-                    "share_of_limit": self._least(t) / max(t.microseconds, 1e-3),
+        for thread, (title, timings) in enumerate(self._steps.items(), 1):
+            track = {"pid": 1, "tid": thread}
+            events.append({"ph": "M", "name": "thread_name", "args": {"name": title}, **track})
+            start = 0.0
+            for timing in timings:
+                duration = timing.microseconds
+                args = {
+                    "bytes": timing.bytes_moved,
+                    "operations": timing.operations,
+                    "share_of_limit": self._share_of_limit(timing, duration),
                 }
-                events.append({"ph": "X", "name": t.label, "ts": start, "dur": t.microseconds, "args": about, **where})
-                start += t.microseconds
+                events.append({"ph": "X", "name": timing.label, "ts": start, "dur": duration, "args": args, **track})
+                start += duration
         with replacing(path) as (scratch,):
             scratch.write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
+
+
+def _total_time(timings: Sequence[Timing]) -> float:
+    return sum(timing.microseconds for timing in timings)
+
+
+def _grouped_by_work(timings: Sequence[Timing]) -> list[list[Timing]]:
+    groups = defaultdict(list)
+    for timing in timings:
+        groups[timing.label, timing.bytes_moved, timing.operations].append(timing)
+    return list(groups.values())

@@ -15,7 +15,7 @@ import numpy as np
 
 from runtime.backends.devices import open_device
 from runtime.errors import BackendError, FeedError, ModelError
-from runtime.execution.executable import Constants
+from runtime.execution.constants import Constants
 from runtime.execution.profiling import Profile
 from runtime.generation import settings
 from runtime.generation.budget import BudgetPlanner

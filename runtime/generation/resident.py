@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from runtime.backends.base import Fetch, Span
-from runtime.execution.executable import Constants, Executable, Scratch
+from runtime.execution.constants import Constants
+from runtime.execution.executable import Executable, Scratch
 from runtime.execution.profiling import Profile, timed
 from runtime.execution.run_stats import RunStats
 from runtime.generation.plans import StepPlans

@@ -1,1 +1,1 @@
-"""Files, folders, sizes and the cache folder. Nothing here knows what a model computes."""
+"""Files, folders, feed files, sizes and the cache folder. Nothing here knows what a model computes."""

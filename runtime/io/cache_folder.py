@@ -10,19 +10,28 @@ from pathlib import Path
 from runtime.io.files import replacing
 
 VARIABLE = "FUSEWRIGHT_CACHE"
+_DIGEST_BYTES = 32
+
+
+def _folder() -> Path:
+    if chosen := os.environ.get(VARIABLE):
+        return Path(chosen)
+    home = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/.cache")
+    return Path(home, "fusewright")
 
 
 def path_of(kind: str, key: str) -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get(VARIABLE) or Path(home, "fusewright"), kind, hashlib.sha256(key.encode()).hexdigest())
+    return _folder() / kind / hashlib.sha256(key.encode()).hexdigest()
 
 
 def recall(kind: str, key: str) -> bytes | None:
     """A file starts with the digest of the rest, so one that is damaged counts as absent."""
     with suppress(OSError):
         stored = path_of(kind, key).read_bytes()
-        if stored[:32] == hashlib.sha256(stored[32:]).digest():
-            return stored[32:]
+        digest = stored[:_DIGEST_BYTES]
+        contents = stored[_DIGEST_BYTES:]
+        if digest == hashlib.sha256(contents).digest():
+            return contents
     return None
 
 

@@ -6,9 +6,21 @@ import os
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from runtime.errors import FeedError
+
+
+@dataclass(frozen=True)
+class _Move:
+    partial: Path  # the new file
+    path: Path  # where it goes
+
+    @property
+    def backup(self) -> Path:
+        """Where the file that it replaces is kept meanwhile."""
+        return self.partial.with_suffix(".earlier")
 
 
 @contextmanager
@@ -20,32 +32,35 @@ def replacing(*paths: Path) -> Iterator[list[Path]]:
     scratch = [path.with_name(f".{uuid.uuid4().hex}.partial") for path in paths]
     try:
         yield scratch
-        _exchange(scratch, paths)
+        _move_all([_Move(partial, path) for partial, path in zip(scratch, paths, strict=True)])
     finally:
         for partial in scratch:
             partial.unlink(missing_ok=True)
 
 
-def _exchange(scratch: Sequence[Path], paths: Sequence[Path]) -> None:
+def _move_all(moves: Sequence[_Move]) -> None:
     """Move all into place or none. The last move decides; until then the files that the others replace are kept."""
-    kept = [
-        (partial, partial.with_suffix(".earlier"), path) for partial, path in zip(scratch[:-1], paths, strict=False)
-    ]
+    *others, last = moves
     try:
-        for partial, earlier, path in kept:
-            if os.path.lexists(path):
-                os.replace(path, earlier)
-            os.replace(partial, path)
-        os.replace(scratch[-1], paths[-1])
+        for move in others:
+            if os.path.lexists(move.path):
+                os.replace(move.path, move.backup)
+            os.replace(move.partial, move.path)
+        os.replace(last.partial, last.path)
     finally:
-        undo = scratch[-1].exists()
-        for partial, earlier, path in kept:
-            if not undo:
-                earlier.unlink(missing_ok=True)
-            elif os.path.lexists(earlier):
-                os.replace(earlier, path)
-            elif not partial.exists():
-                path.unlink(missing_ok=True)
+        succeeded = not last.partial.exists()
+        for move in others:
+            if succeeded:
+                move.backup.unlink(missing_ok=True)
+            else:
+                _undo(move)
+
+
+def _undo(move: _Move) -> None:
+    if os.path.lexists(move.backup):
+        os.replace(move.backup, move.path)
+    elif not move.partial.exists():  # it was moved to where no file had been
+        move.path.unlink(missing_ok=True)
 
 
 def require_writable(path: Path) -> None:

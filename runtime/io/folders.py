@@ -14,11 +14,10 @@ def model_file(path: Path, *, optimized: bool = True) -> Path:
     """`path`, or the model in it if it is a folder. `optimized` says which kind to take where it has both."""
     if not path.is_dir():
         return path
-    listed = (
-        sorted(file for file in folder.glob("[!.]*.onnx") if not file.is_dir()) for folder in (path, path / _SUBFOLDER)
-    )
-    if not (found := next(filter(None, listed), None)):
+    found = _onnx_files(path) or _onnx_files(path / _SUBFOLDER)
+    if not found:
         raise ModelError(f"the folder {path} holds no .onnx file")
+    # Each preference narrows the choice, unless it would leave nothing.
     found = [file for file in found if file.name.endswith(OPTIMIZED) == optimized] or found
     found = [file for file in found if file.name in ("model.onnx", f"model{OPTIMIZED}")] or found
     if len(found) > 1:
@@ -26,8 +25,15 @@ def model_file(path: Path, *, optimized: bool = True) -> Path:
     return found[0]
 
 
+def _onnx_files(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.glob("[!.]*.onnx") if not file.is_dir())
+
+
 def companion(model: Path, name: str) -> Path:
     """The file `name` beside the model or, in a repository's layout, one folder up. It may not exist."""
-    beside, folder = model.with_name(name), model.absolute().parent
+    beside = model.with_name(name)
+    folder = model.absolute().parent
     above = folder.parent / name
-    return above if folder.name == _SUBFOLDER and not beside.exists() and above.exists() else beside
+    if folder.name == _SUBFOLDER and not beside.exists() and above.exists():
+        return above
+    return beside

@@ -12,7 +12,8 @@ import onnx_ir as ir
 
 from runtime.backends.base import Device, Span
 from runtime.errors import BackendError, TooLargeError
-from runtime.execution.executable import Constants, Executable
+from runtime.execution.constants import Constants
+from runtime.execution.executable import Executable
 from runtime.execution.memory import DeviceArray, Pool, store
 from runtime.execution.profiling import timed
 from runtime.execution.run_stats import RunStats
@@ -73,7 +74,7 @@ class Workspace:
     def load(self, plan: Plan) -> Executable:
         """Raises `TooLargeError`, before it allocates anything, if the plan does not fit in the budget."""
         plan_bytes = plan.arena_bytes + plan.zeroed_bytes + 4 * len(plan.limits) + ALIGNMENT
-        weight_bytes = self._constants.growth(plan)
+        weight_bytes = self._constants.bytes_to_load(plan)
         upload_bytes = largest_recipe([plan], "initialisation") if weight_bytes else 0
         self._check_budget(weight_bytes + max(plan_bytes, upload_bytes))
         executable = Executable(plan, self._constants)
