@@ -11,9 +11,11 @@ import onnx_ir as ir
 from runtime.graph import expr
 from runtime.graph.expr import Dim
 
-ROUTE_KEY, RECIPE_KEY = "fusewright.route", "fusewright.recipe"
+# The keys of a fused node's metadata.
+ROUTE_KEY = "fusewright.route"
+RECIPE_KEY = "fusewright.recipe"
 METADATA_VERSION = 1
-ALIGNMENT = 256
+ALIGNMENT = 256  # of each region, in bytes
 MAX_ELEMENTS = 2**31 - 1  # that a kernel can index
 
 Geometry = TypeVar("Geometry")
@@ -32,13 +34,13 @@ class Target:
     binding_bytes: int = 1 << 62
     bindings: int = 64
     loop_iterations: int = 1 << 62  # of all loops of one invocation together
-    subgroups: bool = True  # whether neighbouring invocations can swap values
+    subgroups: bool = True  # whether neighboring invocations can swap values
     pins: Mapping[str, str] = field(default_factory=dict)  # routes by op type, which override those of the model
     tuned_routes: Mapping[str, str] = field(default_factory=dict)  # measured routes, by a geometry's `key`
-    low_memory: bool = False  # whether to pass over the routes that buy speed with memory
+    low_memory: bool = False  # whether to skip the routes that trade memory for speed
 
     def pieces(self, size: int) -> int:
-        """The bindings that a buffer of `size` bytes takes."""
+        """How many bindings a buffer of `size` bytes takes."""
         return max(-(-size // self.binding_bytes), 1)
 
     def storage(self, dtype: ir.DataType) -> ir.DataType:
@@ -73,71 +75,110 @@ def aligned(size: Dim) -> Dim:
 
 
 def recipe_bytes(regions: Sequence[Region], target: Target, limits: Mapping[str, int]) -> dict[str, int]:
-    """The most bytes of each region under `limits`. Raises `OverflowError` for one that no kernel can index."""
+    """The maximum bytes of each region under `limits`. Raises `OverflowError` for one that no kernel can index."""
     sizes = {region.name: expr.interval(aligned(region.size(target)), limits)[1] for region in regions}
-    assert len(sizes) == len(regions) and sum(region.zeroed for region in regions) < 2, "regions would overlap"
+    assert len(sizes) == len(regions), "regions would overlap"
+    assert sum(region.zeroed for region in regions) < 2, "regions would overlap"
     for region in regions:
-        if (count := expr.interval(region.count, limits)[1]) > MAX_ELEMENTS:
+        count = expr.interval(region.count, limits)[1]
+        if count > MAX_ELEMENTS:
             raise OverflowError(f"region {region.name} would have {count} elements, more than a kernel can index")
     return sizes
 
 
 @dataclass(frozen=True)
 class Route(Generic[Geometry]):
-    """One way to run an op. `obstacle` names the first static condition that fails, if any does.
+    """One way to run an op. An op lists its routes best first.
 
-    A call has rows: new tokens for each request, or those of a product. A route cannot take more than `max_rows`, and
-    is not worth taking for fewer than `min_rows`. A `needs_much_memory` one needs much more memory than those after it.
-    `drawback` names any other reason to prefer a later route.
+    The rows of a call are the new tokens of each request, or the rows of a matmul.
     """
 
     name: str
     backend: str
+    # Names the first static condition that fails, if any does.
     obstacle: Callable[[Geometry, Target], str | None] = lambda _geometry, _target: None
-    max_rows: int | None = None
-    min_rows: int = 1
-    needs_much_memory: bool = False
+    max_rows: int | None = None  # the route cannot take more
+    min_rows: int = 1  # the route is not worth taking for fewer
+    needs_much_memory: bool = False  # compared with the routes after it
+    # Names any other reason to prefer a later route.
     drawback: Callable[[Geometry, Target], str | None] = lambda _geometry, _target: None
 
     @property
     def when(self) -> str:
-        bounds = [f"rows >= {self.min_rows}"] * (self.min_rows > 1)
-        return " and ".join(bounds + [f"rows <= {self.max_rows}"] * (self.max_rows is not None)) or "always"
+        """The calls that the route is for, as the metadata states it."""
+        conditions = []
+        if self.min_rows > 1:
+            conditions.append(f"rows >= {self.min_rows}")
+        if self.max_rows is not None:
+            conditions.append(f"rows <= {self.max_rows}")
+        return " and ".join(conditions) or "always"
 
 
 def sort_routes(
     routes: Sequence[Route[Geometry]], geometry: Geometry, target: Target
 ) -> tuple[list[Route[Geometry]], dict[str, str]]:
-    """A backend's candidates, best first, and the others with the reason."""
+    """The routes of the target's backend that can run `geometry`, best first, and why each of the others cannot."""
     unsupported = getattr(geometry, "unsupported", None)
-    own = [route for route in routes if route.backend == target.backend]
-    reasons = {r.name: f"no kernel takes {unsupported}" if unsupported else r.obstacle(geometry, target) for r in own}
-    return [r for r in own if not reasons[r.name]], {name: reason for name, reason in reasons.items() if reason}
+    candidates = []
+    reasons = {}
+    for route in routes:
+        if route.backend != target.backend:
+            continue
+        reason = f"no kernel takes {unsupported}" if unsupported else route.obstacle(geometry, target)
+        if reason:
+            reasons[route.name] = reason
+        else:
+            candidates.append(route)
+    return candidates, reasons
 
 
 def decide(
     routes: Sequence[Route[Geometry]], geometry: Geometry, target: Target, *, rows: int, pinned: str | None
 ) -> tuple[Route[Geometry] | None, dict[str, str]]:
-    """The route for calls of up to `rows` rows, and why each other route is not taken."""
+    """The route for calls of up to `rows` rows, and why each other route is not taken.
+
+    Among the routes that can run the call, a pinned one wins, then one that was measured to be fastest, and then the
+    first that has nothing against it. The last is taken whatever speaks against it.
+    """
     candidates, reasons = sort_routes(routes, geometry, target)
-    reasons |= {r.name: f"needs rows <= {r.max_rows}" for r in candidates if r.max_rows and rows > r.max_rows}
-    possible = [route for route in candidates if route.name not in reasons]
-    if chosen := next((route for route in possible if route.name == pinned), None):
-        return chosen, reasons | {r.name: f"{pinned} is pinned" for r in possible if r is not chosen}
-    winner = target.tuned_routes.get(getattr(geometry, "key", ""))
-    if chosen := next(
-        (r for r in possible if r.name == winner and not (r.needs_much_memory and target.low_memory)), None
-    ):
-        return chosen, reasons | {r.name: f"{winner} was measured to be faster" for r in possible if r is not chosen}
-    for route in possible:
-        if chosen:
-            reasons[route.name] = f"{chosen.name} is faster"
-        elif route is not possible[-1] and rows < route.min_rows:
-            reasons[route.name] = f"pays only for rows >= {route.min_rows}"
-        elif route is not possible[-1] and route.needs_much_memory and target.low_memory:
-            reasons[route.name] = "does not fit the memory budget"
-        elif route is not possible[-1] and (drawback := route.drawback(geometry, target)):
-            reasons[route.name] = drawback
+    possible = []
+    for route in candidates:
+        if route.max_rows and rows > route.max_rows:
+            reasons[route.name] = f"needs rows <= {route.max_rows}"
         else:
-            chosen = route
-    return chosen, reasons
+            possible.append(route)
+    if not possible:
+        return None, reasons
+
+    for route in possible:
+        if route.name == pinned:
+            return route, reasons | _losers(possible, route, f"{pinned} is pinned")
+
+    tuned = target.tuned_routes.get(getattr(geometry, "key", ""))
+    for route in possible:
+        if route.name == tuned and _fits_memory(route, target):
+            return route, reasons | _losers(possible, route, f"{tuned} was measured to be faster")
+
+    for index, route in enumerate(possible[:-1]):
+        objection = _objection(route, geometry, target, rows)
+        if not objection:
+            return route, reasons | _losers(possible[index:], route, f"{route.name} is faster")
+        reasons[route.name] = objection
+    return possible[-1], reasons
+
+
+def _losers(routes: Sequence[Route[Geometry]], winner: Route[Geometry], reason: str) -> dict[str, str]:
+    return {route.name: reason for route in routes if route is not winner}
+
+
+def _fits_memory(route: Route[Geometry], target: Target) -> bool:
+    return not (route.needs_much_memory and target.low_memory)
+
+
+def _objection(route: Route[Geometry], geometry: Geometry, target: Target, rows: int) -> str | None:
+    """Why a later route is better than this one, although this one could run the call."""
+    if rows < route.min_rows:
+        return f"pays only for rows >= {route.min_rows}"
+    if not _fits_memory(route, target):
+        return "does not fit the memory budget"
+    return route.drawback(geometry, target)

@@ -1,0 +1,143 @@
+"""Some nodes of a model as a model of their own, in an onnxruntime session on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime
+
+from runtime.graph.facts import FOLD_LIMIT
+
+HALF_TYPES = frozenset({ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
+_FATAL_ONLY = 4  # a log severity
+_MAX_MESSAGE_LENGTH = 300
+
+
+class HostError(Exception):
+    """onnxruntime refused a graph or its inputs."""
+
+    def __init__(self, cause: Exception) -> None:
+        text = " ".join(str(cause).split())
+        message = text.rpartition("Status Message: ")[2].removeprefix("[ONNXRuntimeError] : ")
+        super().__init__(message[-_MAX_MESSAGE_LENGTH:])
+
+
+def as_float32(array: Any, types: Collection[ir.DataType]) -> Any:
+    """An array of one of `types` as float32. Anything else, such as a sequence, stays as it is."""
+    if isinstance(array, np.ndarray) and any(array.dtype == dtype.numpy() for dtype in types):
+        return array.astype(np.float32)
+    return array
+
+
+class OrtRegion:
+    """See `HostRegion` for `widen` and `tuned`. An input without a type is declared as it is in the model."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        nodes: Sequence[ir.Node],
+        *,
+        inputs: Mapping[ir.Value, ir.DataType | None],
+        weights: Sequence[ir.Value],
+        outputs: Sequence[ir.Value],
+        widen: bool,
+        tuned: bool,
+    ) -> None:
+        self._widened_types = HALF_TYPES if widen else frozenset({ir.DataType.BFLOAT16})
+        self._output_names = [value.name for value in outputs]
+        self._back_to_bfloat16 = [not widen and value.dtype == ir.DataType.BFLOAT16 for value in outputs]
+
+        graph = onnx.GraphProto(name="region", node=[ir.serde.serialize_node(node) for node in nodes])
+        graph.input.extend(_declare(value, dtype) for value, dtype in inputs.items())
+        graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(self._output_names))
+        external = self._add_weights(graph, weights)
+        _widen_graph(graph, self._widened_types)
+        opsets = [onnx.helper.make_opsetid(domain, version) for domain, version in model.opset_imports.items()]
+        proto = onnx.helper.make_model(graph, ir_version=model.ir_version, opset_imports=opsets)
+        self._session = _open_session(proto, external, tuned)
+
+    def _add_weights(self, graph: onnx.GraphProto, weights: Sequence[ir.Value]) -> dict[str, np.ndarray]:
+        """Returns the large ones, to be handed over as arrays, which avoids a copy and protobuf's limit of 2 GB."""
+        external = {}
+        for value in weights:
+            tensor = value.const_value
+            assert tensor is not None
+            name = value.name or ""
+            array = as_float32(tensor.numpy(), self._widened_types)
+            if array.size <= FOLD_LIMIT or array.dtype.kind not in "fiub" or tensor.dtype.bitwidth < 8:
+                graph.initializer.append(ir.serde.serialize_tensor(ir.tensor(array, name=name)))
+            else:
+                external[name] = np.ascontiguousarray(array)
+                graph.initializer.append(_external_tensor(name, array))
+        return external
+
+    def run(self, feeds: Mapping[ir.Value, Any]) -> list[Any]:
+        named = {value.name: as_float32(array, self._widened_types) for value, array in feeds.items()}
+        try:
+            results = self._session.run(self._output_names, named)
+        except Exception as error:  # onnxruntime's exceptions share no narrower base
+            raise HostError(error) from error
+        bfloat16 = ir.DataType.BFLOAT16.numpy()
+        return [
+            array.astype(bfloat16) if convert else array
+            for array, convert in zip(results, self._back_to_bfloat16, strict=True)
+        ]
+
+
+def _declare(value: ir.Value, dtype: ir.DataType | None) -> onnx.ValueInfoProto:
+    """A graph input that fixes the rank, but no dimension."""
+    if dtype is None:
+        return ir.serde.serialize_value(value)
+    shape = None if value.shape is None else [None] * len(value.shape)
+    return onnx.helper.make_tensor_value_info(value.name or "", dtype, shape)
+
+
+def _external_tensor(name: str, array: np.ndarray) -> onnx.TensorProto:
+    proto = onnx.TensorProto(name=name, dims=array.shape, data_type=ir.DataType.from_numpy(array.dtype))
+    proto.data_location = onnx.TensorProto.EXTERNAL
+    proto.external_data.add(key="location", value="memory")
+    return proto
+
+
+def _open_session(
+    proto: onnx.ModelProto, external: Mapping[str, np.ndarray], tuned: bool
+) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    levels = onnxruntime.GraphOptimizationLevel
+    options.graph_optimization_level = levels.ORT_ENABLE_BASIC if tuned else levels.ORT_DISABLE_ALL
+    if not tuned and not external:
+        options.intra_op_num_threads = 1
+    weights = [onnxruntime.OrtValue.ortvalue_from_numpy(array) for array in external.values()]
+    if external:
+        options.add_external_initializers(list(external), weights)
+    try:
+        session = onnxruntime.InferenceSession(proto.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    except Exception as error:
+        raise HostError(error) from error
+    session.external_weights = weights  # onnxruntime may read them for as long as the session lives
+    return session
+
+
+def _widen_graph(graph: onnx.GraphProto, types: frozenset[ir.DataType]) -> None:
+    """Replace `types` with float32 in a graph and its subgraphs."""
+    tensors = list(graph.initializer)
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        if value.type.tensor_type.elem_type in types:
+            value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.name in ("to", "dtype") and attribute.i in types:
+                attribute.i = onnx.TensorProto.FLOAT
+            elif attribute.HasField("t"):
+                tensors.append(attribute.t)
+            elif attribute.HasField("g"):
+                _widen_graph(attribute.g, types)
+    for tensor in tensors:
+        if tensor.data_type in types:
+            array = onnx.numpy_helper.to_array(tensor).astype(np.float32)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
