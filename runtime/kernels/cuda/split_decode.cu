@@ -1,140 +1,188 @@
-// One new token a request: rotates it, appends it, and attends, in one launch and in float32.
-// keys and values are [batch, kv heads, capacity, D]. A block owns every SPLITS-th tile
-// of one key head and reads it once for HEADS query heads.
-// partials is [batch, heads, SPLITS, D + 2]. The block that finishes last joins them, always in the same order.
+// Decode attention: rotates each request's new token, appends it, and attends, in one launch and in float32.
+// keys and values are [batch, kv heads, capacity, D]. A block owns every SPLITS-th tile of one KV head, and reads it
+// once for HEADS query heads. partials is [batch, heads, SPLITS, D + 2]: the weighted sum of values, the maximum score
+// and the softmax denominator. The block that finishes last merges them, always in the same order.
 {% from "portable/macros.wgsl" import first_key, FLOOR %}
-{% import "cuda/decode_tensor_cores.cu" if tensor_cores else "cuda/decode_lanes.cu" as way %}
-{% set most_heads = (g.group + head_tiles - 1) // head_tiles %}
+{% from main_loop import define_load_tile, attend %}
+{# The indices of the query channel that a thread loads in pass `i`. #}
+{% macro query_indices(i) -%}
+  b, first_head + min(query_head({{ i }}), heads - 1), min(query_channel({{ i }}), D - 1)
+{%- endmacro %}
+{# Merges partial results into `results`. It loads `batch` rows at once, of which the first `count` are real. `row` is
+   the address of row j. #}
+{% macro merge(batch, count, row, load) %}
+    float2 stats[{{ batch }}],
+           pairs[{{ batch }}][OUTPUTS / 2];
+    f32 new_max = merged_max;
+#pragma unroll
+    for (int j = 0; j < {{ batch }}; j++) {
+      stats[j] = {{ load }}((const float2*)({{ row }} + D)),
+      new_max = max(new_max, stats[j].x);
+#pragma unroll
+      for (int i = 0; i < OUTPUTS / 2; i++) pairs[j][i] = {{ load }}((const float2*)({{ row }} + d) + i);
+    }
+    const f32 rescale = __expf(merged_max - new_max);
+    weight *= rescale,
+    merged_max = new_max{% for i in range(outputs_per_thread) %},
+    results[{{ i }}] *= rescale{% endfor %};
+#pragma unroll
+    for (int j = 0; j < {{ batch }}; j++) {
+      const f32 factor = j < {{ count }} ? __expf(stats[j].x - merged_max) : 0.0f;
+      weight += factor * stats[j].y;
+#pragma unroll
+      for (int i = 0; i < OUTPUTS / 2; i++)
+        results[2 * i] += factor * pairs[j][i].x,
+        results[2 * i + 1] += factor * pairs[j][i].y;
+    }
+{% endmacro %}
   using T = {{ keys_type }};
-  constexpr int D = {{ g.head_size }}, GROUP = {{ g.group }}, HEAD_TILES = {{ head_tiles }}, HEADS = {{ most_heads }};
-  constexpr int THREADS = {{ threads }}, WARPS = THREADS / 32, TILE = {{ tile }}, SPLITS = {{ splits }};
+  constexpr int D = {{ geometry.head_size }},
+                GROUP = {{ geometry.group }},
+                HEAD_TILES = {{ head_tiles }},
+                HEADS = {{ heads_per_block }};
+  constexpr int THREADS = {{ threads }},
+                WARPS = THREADS / 32,
+                TILE = {{ tile_keys }},
+                SPLITS = {{ splits }};
   if (group >= GROUPS) return;
-  const int split = group % SPLITS, team = group / SPLITS, head_tile = team % HEAD_TILES;
-  const int kv = team / HEAD_TILES % {{ g.kv_heads }}, b = team / (HEAD_TILES * {{ g.kv_heads }});
-  const int first_head = kv * GROUP + head_tile * HEADS, heads = min(HEADS, GROUP - head_tile * HEADS);
-  auto* const key_rows = keys + size_t(b * {{ g.kv_heads }} + kv) * KEY_CAPACITY * D;
-  auto* const value_rows = values + size_t(b * {{ g.kv_heads }} + kv) * VALUE_CAPACITY * D;
-{% if not early %}
+  const int split = group % SPLITS,
+            head_block = group / SPLITS,  // the same for all blocks that serve the same heads of a request
+            head_tile = head_block % HEAD_TILES;
+  const int kv = head_block / HEAD_TILES % {{ geometry.kv_heads }},
+            b = head_block / (HEAD_TILES * {{ geometry.kv_heads }});
+  const int first_head = kv * GROUP + head_tile * HEADS,
+            heads = min(HEADS, GROUP - head_tile * HEADS);
+  auto* const key_rows = keys + size_t(b * {{ geometry.kv_heads }} + kv) * KEY_CAPACITY * D;
+  auto* const value_rows = values + size_t(b * {{ geometry.kv_heads }} + kv) * VALUE_CAPACITY * D;
+{% if not loads_cache_early %}
   wait_for_inputs();
 {% endif %}
-  const int length = total(b), stored = length - fresh(b), low = {{ first_key(g, "length - 1") }};
-  const int used = max(min((length - low + TILE - 1) / TILE, SPLITS), 1);
-  if (split >= used) return;
+  const int length = total(b),
+            num_cached = length - num_new_tokens(b),
+            low = {{ first_key(geometry, "length - 1") }};  // the first key in the window
+  const int active_splits = max(min((length - low + TILE - 1) / TILE, SPLITS), 1);
+  if (split >= active_splits) return;
 
-{{ way.requests(keys_type) }}
-  request(low + split * TILE);
-{% if early %}
+{{ define_load_tile(keys_type) }}
+  load_tile(low + split * TILE);
+{% if loads_cache_early %}
   wait_for_inputs();
 {% endif %}
 
+  // The new token. A thread takes a channel of the key, the value and a few queries. Calling key, value or query only
+  // starts its loads, and returns a function that finishes the work, so all loads start before any is used.
   __shared__ __align__(16) f32 queries[HEADS][D];
-  __shared__ __align__(16) T newest[2][D];
-  // A thread takes a channel of the key, the value and a few queries. All their loads start before any is used.
-  constexpr int PIECES = (D + 31) / 32, PADDED = 32 * PIECES;
+  __shared__ __align__(16) T new_kv[2][D];
+  constexpr int WARPS_PER_HEAD = (D + 31) / 32,
+                PADDED = 32 * WARPS_PER_HEAD;
   const int new_channel = min(thread, D - 1);
-  const auto key_of = key(b, kv, new_channel);
-  const auto value_of = value(b, kv, new_channel);
-  auto query_head = [&](int turn) { return min((turn * THREADS + thread) / PADDED, HEADS - 1); };
-  auto query_channel = [&](int turn) { return (turn * THREADS + thread) % PADDED; };
-{% set turns = range((most_heads * ((g.head_size + 31) // 32 * 32) + threads - 1) // threads) %}
-{% macro at(turn) %}b, first_head + min(query_head({{ turn }}), heads - 1), min(query_channel({{ turn }}), D - 1){% endmacro %}
-{% for turn in turns %}
-  const auto query_of{{ turn }} = query({{ at(turn) }});
+  const auto finish_key = key(b, kv, new_channel);
+  const auto finish_value = value(b, kv, new_channel);
+  auto query_head = [&](int query_pass) { return min((query_pass * THREADS + thread) / PADDED, HEADS - 1); };
+  auto query_channel = [&](int query_pass) { return (query_pass * THREADS + thread) % PADDED; };
+{% for i in range(query_passes) %}
+  const auto finish_query{{ i }} = query({{ query_indices(i) }});
 {% endfor %}
 {% if sums %}
-  __shared__ f32 parts[{{ turns | length + 1 }} * WARPS];
-{% if "key" in sums %}
+  // A fused norm needs a sum over each head. Every warp leaves its part: first the key's, then each query pass's.
+  __shared__ f32 parts[{{ sums_per_warp }} * WARPS];
+  {% if sums_key %}
   const f32 key_part = over_warp(select(0.0f, key_term(b, kv, new_channel), thread < D));
-{% endif %}
-{% for turn in turns if "query" in sums %}
-  const f32 part{{ turn }} = over_warp(select(0.0f, query_term({{ at(turn) }}), query_channel({{ turn }}) < D));
-{% endfor %}
+  {% endif %}
+  {% for i in range(query_passes) if sums_query %}
+  const f32 part{{ i }} = over_warp(select(0.0f, query_term({{ query_indices(i) }}), query_channel({{ i }}) < D));
+  {% endfor %}
   if (thread % 32 == 0) {
-    {{ "parts[thread / 32] = key_part;" if "key" in sums else "" }}
-    {% for turn in turns if "query" in sums %}parts[{{ turn + 1 }} * WARPS + thread / 32] = part{{ turn }}; {% endfor %}
-
+  {% if sums_key %}
+    parts[thread / 32] = key_part;
+  {% endif %}
+  {% for i in range(query_passes) if sums_query %}
+    parts[{{ loop.index }} * WARPS + thread / 32] = part{{ i }};
+  {% endfor %}
   }
   __syncthreads();
-  auto summed = [&](int first) {
+  auto head_sum = [&](int first) {
     f32 sum = 0.0f;
 #pragma unroll
-    for (int piece = 0; piece < PIECES; piece++) sum += parts[first + piece];
+    for (int piece = 0; piece < WARPS_PER_HEAD; piece++) sum += parts[first + piece];
     return sum;
   };
 {% endif %}
-{% for turn in turns %}
-  if ({{ turn }} * THREADS + thread < HEADS * PADDED && query_channel({{ turn }}) < D)
-    queries[query_head({{ turn }})][query_channel({{ turn }})] = query_of{{ turn }}({{ "summed(WARPS + query_head(%d) * PIECES)" % turn if "query" in sums else "" }});
+{% for i in range(query_passes) %}
+  if ({{ i }} * THREADS + thread < HEADS * PADDED && query_channel({{ i }}) < D)
+    queries[query_head({{ i }})][query_channel({{ i }})] =
+  {% if sums_query %}
+        finish_query{{ i }}(head_sum(WARPS + query_head({{ i }}) * WARPS_PER_HEAD));
+  {% else %}
+        finish_query{{ i }}();
+  {% endif %}
 {% endfor %}
   if (thread < D) {
-    const T new_key = T(key_of({{ "summed(0)" if "key" in sums else "" }})), new_value = T(value_of());
-    newest[0][thread] = new_key, newest[1][thread] = new_value;
-{% if not g.shares_kv %}
-    if (split == 0 && head_tile == 0 && stored < length) key_rows[stored * D + thread] = new_key, value_rows[stored * D + thread] = new_value;
+    const T new_key = T(finish_key({% if sums_key %}head_sum(0){% endif %})),
+            new_value = T(finish_value());
+    new_kv[0][thread] = new_key,
+    new_kv[1][thread] = new_value;
+{% if not geometry.shares_kv %}
+    if (split == 0 && head_tile == 0 && num_cached < length)
+      key_rows[num_cached * D + thread] = new_key,
+      value_rows[num_cached * D + thread] = new_value;
 {% endif %}
   }
   __syncthreads();
 
+  // Attend to this split's tiles. Each warp leaves a row for each head, laid out as those of partials.
   __shared__ __align__(8) f32 warps[WARPS][HEADS][D + 2];
-{{ way.attend(g, has_bias) }}
+{{ attend(geometry, has_bias) }}
   __syncthreads();
 
-  // From here a thread owns EACH channels of one head.
-{% set each = range(2 if most_heads * g.head_size <= 2 * threads else 4) %}
-  constexpr int EACH = {{ each | length }};
-  const bool owns = EACH * thread < heads * D;
-  const int own_head = min(EACH * thread / D, heads - 1), d = EACH * thread % D;
-{% for i in each %}
-  const auto end{{ i }} = put(b, 0, first_head + own_head, d + {{ i }});
+  // Merge the warps. From here a thread owns OUTPUTS channels of one head.
+  constexpr int OUTPUTS = {{ outputs_per_thread }};
+  const bool has_output = OUTPUTS * thread < heads * D;
+  const int own_head = min(OUTPUTS * thread / D, heads - 1),
+            d = OUTPUTS * thread % D;
+{% for i in range(outputs_per_thread) %}
+  const auto finish_put{{ i }} = put(b, 0, first_head + own_head, d + {{ i }});
 {% endfor %}
-  f32 greatest = {{ FLOOR }}, results[EACH] = {}, weight = 0.0f;
-{# Adds the first `count` of `at_once` rows of sums, each with its greatest score and its weight. `row` is the address of row j. #}
-{% macro join(at_once, count, row, load) %}
-    float2 abouts[{{ at_once }}], pairs[{{ at_once }}][EACH / 2];
-    f32 higher = greatest;
-#pragma unroll
-    for (int j = 0; j < {{ at_once }}; j++) {
-      abouts[j] = {{ load }}((const float2*)({{ row }} + D)), higher = max(higher, abouts[j].x);
-#pragma unroll
-      for (int i = 0; i < EACH / 2; i++) pairs[j][i] = {{ load }}((const float2*)({{ row }} + d) + i);
-    }
-    const f32 faded = __expf(greatest - higher);
-    weight *= faded, greatest = higher{% for i in each %}, results[{{ i }}] *= faded{% endfor %};
-#pragma unroll
-    for (int j = 0; j < {{ at_once }}; j++) {
-      const f32 factor = j < {{ count }} ? __expf(abouts[j].x - greatest) : 0.0f;
-      weight += factor * abouts[j].y;
-#pragma unroll
-      for (int i = 0; i < EACH / 2; i++) results[2 * i] += factor * pairs[j][i].x, results[2 * i + 1] += factor * pairs[j][i].y;
-    }
-{% endmacro %}
-  if (owns) {
-{{ join("WARPS", "WARPS", "warps[j][own_head]", "*") }}
+  f32 merged_max = {{ FLOOR }},
+      results[OUTPUTS] = {},
+      weight = 0.0f;
+  if (has_output) {
+{{ merge(batch="WARPS", count="WARPS", row="warps[j][own_head]", load="*") }}
   }
 
-  if (used > 1) {
-    f32* const rows = partials + (b * {{ g.heads }} + first_head + own_head) * SPLITS * (D + 2);
-    if (owns) {
+  // Merge the splits. Each block stores its rows and draws a ticket, and only the one with the last ticket goes on.
+  if (active_splits > 1) {
+    f32* const rows = partials + (b * {{ geometry.heads }} + first_head + own_head) * SPLITS * (D + 2);
+    if (has_output) {
 #pragma unroll
-      for (int i = 0; i < EACH; i += 2) *(float2*)(rows + split * (D + 2) + d + i) = make_float2(results[i], results[i + 1]);
-      if (d == 0) *(float2*)(rows + split * (D + 2) + D) = make_float2(greatest, weight);
+      for (int i = 0; i < OUTPUTS; i += 2)
+        *(float2*)(rows + split * (D + 2) + d + i) = make_float2(results[i], results[i + 1]);
+      if (d == 0) *(float2*)(rows + split * (D + 2) + D) = make_float2(merged_max, weight);
     }
     __syncthreads();
     int ticket = 0;
-    if (thread == 0) asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(ticket) : "l"(tickets + team), "r"(used - 1) : "memory");
-    if (!__syncthreads_or(thread == 0 && ticket == used - 1) || !owns) return;
-    greatest = {{ FLOOR }}, weight = {% for i in each %}results[{{ i }}] = {% endfor %}0.0f;
-    constexpr int AT_ONCE = SPLITS < 16 ? SPLITS : 16;
-    for (int base = 0; base < used; base += AT_ONCE) {
-{{ join("AT_ONCE", "used - base", "rows + min(base + j, used - 1) * (D + 2)", "__ldcg") }}
+    if (thread == 0)  // the last increment wraps around, which leaves the counter at zero for the next launch
+      asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                   : "=r"(ticket) : "l"(tickets + head_block), "r"(active_splits - 1) : "memory");
+    if (!__syncthreads_or(thread == 0 && ticket == active_splits - 1) || !has_output) return;
+    merged_max = {{ FLOOR }},
+    weight = {% for i in range(outputs_per_thread) %}results[{{ i }}] = {% endfor %}0.0f;
+    constexpr int MERGE_BATCH = SPLITS < 16 ? SPLITS : 16;
+    for (int base = 0; base < active_splits; base += MERGE_BATCH) {
+{{ merge(batch="MERGE_BATCH", count="active_splits - base",
+         row="rows + min(base + j, active_splits - 1) * (D + 2)", load="__ldcg") }}
     }
   }
-  if (!owns) return;
-  f32 share = 1.0f;
-{% if has_sink %}
-  const f32 extra = sink(first_head + own_head), higher = max(greatest, extra);
-  share = __expf(greatest - higher), weight = weight * share + __expf(extra - higher);
-{% endif %}
-  share = weight > 0.0f ? share / weight : 0.0f;
-  {% for i in each %}end{{ i }}(results[{{ i }}] * share); {% endfor %}
 
+  if (!has_output) return;
+  f32 output_scale = 1.0f;
+{% if has_sink %}
+  const f32 sink_logit = sink(first_head + own_head),
+            new_max = max(merged_max, sink_logit);
+  output_scale = __expf(merged_max - new_max),
+  weight = weight * output_scale + __expf(sink_logit - new_max);
+{% endif %}
+  output_scale = weight > 0.0f ? output_scale / weight : 0.0f;
+{% for i in range(outputs_per_thread) %}
+  finish_put{{ i }}(results[{{ i }}] * output_scale);
+{% endfor %}

@@ -1,129 +1,206 @@
-// Tiled attention for any head size and type: query(b, s, h, d) against key and value(b, kv head, t, d), in float32.
-// A workgroup owns 32 queries of one head and walks the keys 32 at a time, keeping a running softmax. Channels pass
-// through workgroup memory 32 at a time, in vectors of four, so it needs 14 KiB whatever the head size. An invocation
-// owns 4 queries by 4 keys, 8 apart, and then those queries by one vector of channels.
+// Tiled prefill attention for any head size and type, in float32.
+// The queries and the output are [batch, sequence, heads, head size]; keys and values are [batch, kv heads, capacity,
+// head size]. A workgroup owns 32 queries of one head and walks the keys 32 at a time, with an online softmax. Channels
+// pass through workgroup memory 32 at a time, in vectors of four, so it needs 14 KiB whatever the head size.
+// An invocation owns 4 queries by 4 keys, 8 apart, and then those queries by one vector of channels.
 {% from "portable/macros.wgsl" import score, first_key, quad, HIDDEN, FLOOR %}
-{% set size, chunks, zeros = g.head_size, (g.head_size + 31) // 32, "vec4f(0.0f, 0.0f, 0.0f, 0.0f)" %}
-{# Channels `d` to `d + 3` of a query, a key or a value, as zeros where the head ends. #}
-{% macro four(name, row, d) -%}
-{% set at = "b, %s, h" % row if name == "query" else "b, kv, %s" % row %}
-{% if in_vectors %}
-{% set first = "(b * SEQUENCE + %s) * %d + h" % (row, g.heads) if name == "query" else "(b * %d + kv) * %s_CAPACITY + %s" % (g.kv_heads, name | upper, row) %}
-{% set vector = quad("queries" if name == "query" else name ~ "s", "(%s) * %d + min(%s, %d) / 4" % (first, size // 4, d, size - 4), cuda) %}
-{{- vector if size % 32 == 0 else "select(%s, %s, %s < %d)" % (zeros, vector, d, size) -}}
-{% else %}
-vec4f({% for c in range(4) %}select(0.0f, {{ name }}({{ at }}, min({{ d }} + {{ c }}, {{ size - 1 }})), {{ d }} + {{ c }} < {{ size }}){{ "" if loop.last else ", " }}{% endfor %})
-{%- endif %}
+{% set ZEROS = "vec4f(0.0f, 0.0f, 0.0f, 0.0f)" %}
+{# Channels `d` to `d + 3` of a row of an array, as zeros where the head ends. The caller's body is the row. #}
+{% macro from_array(array, d) %}
+  {% set index %}({{ caller() }}) * {{ head_vectors }} + min({{ d }}, {{ last_vector_channel }}) / 4{% endset %}
+  {% if has_partial_chunk -%}
+    select({{ ZEROS }}, {{ quad(array, index, cuda) }}, {{ d }} < {{ geometry.head_size }})
+  {%- else -%}
+    {{ quad(array, index, cuda) }}
+  {%- endif %}
+{% endmacro %}
+{# The same from a function. The caller's body is its arguments before the channel. #}
+{% macro from_function(name, d) -%}
+  vec4f(
+  {% for c in range(4) %}
+        select(0.0f, {{ name }}({{ caller() }}, min({{ d }} + {{ c }}, {{ last_channel }})),
+               {{ d }} + {{ c }} < {{ geometry.head_size }}){% if not loop.last %},
+  {% endif %}
+  {% endfor %})
 {%- endmacro %}
-  {{ shared("near", "vec4f", 32 * 9) }}{{ shared("far", "vec4f", 32 * 9) }}{{ shared("weights", "vec4f", 32 * 9) }}{{ shared("factors", "f32", 32) }}
-  let h = group % {{ g.heads }};
-  let b = group / {{ g.heads }} % BATCH;
-  let top = (GROUPS - 1 - group) / ({{ g.heads }} * BATCH) * 32;  // the workgroups with most keys start first
-  let kv = h / {{ g.group }};
+{# Those channels of the invocation's query `i`. #}
+{% macro query_vector(i, d) %}
+  {% if in_vectors %}
+    {% call from_array("queries", d) %}(b * SEQUENCE + s{{ i }}) * {{ geometry.heads }} + h{% endcall %}
+  {% else %}
+    {% call from_function("query", d) %}b, s{{ i }}, h{% endcall %}
+  {% endif %}
+{% endmacro %}
+{# Those channels of the key or the value in the invocation's row `i` of the KV cache. #}
+{% macro cache_vector(i, d, array, capacity, function) %}
+  {% if in_vectors %}
+    {% call from_array(array, d) %}(b * {{ geometry.kv_heads }} + kv) * {{ capacity }} + t{{ i }}{% endcall %}
+  {% else %}
+    {% call from_function(function, d) %}b, kv, t{{ i }}{% endcall %}
+  {% endif %}
+{% endmacro %}
+{# The score of the invocation's query `i` and key `j`. #}
+{% macro masked_score(i, j) %}
+  {% set dot %}dot{{ i }}{{ j }}{% endset %}
+  {% set bias_indices %}b, h, s{{ i }}, min(key_index{{ j }}, length - 1){% endset %}
+          select({{ HIDDEN }}, {{ score(dot, geometry, has_bias, bias_indices) }}, visible{{ j }})
+{%- endmacro %}
+  {{ shared("query_tile", "vec4f", tile_vectors) }}
+  {{ shared("key_tile", "vec4f", tile_vectors) }}
+  {{ shared("weights", "vec4f", tile_vectors) }}
+  {{ shared("factors", "f32", 32) }}
+  let h = group % {{ geometry.heads }};
+  let b = group / {{ geometry.heads }} % BATCH;
+  // The workgroups with most keys start first.
+  let first_query = (GROUPS - 1 - group) / ({{ geometry.heads }} * BATCH) * 32;
+  let kv = h / {{ geometry.group }};
   let length = total(b);
-  let past = length - fresh(b);
+  let past = length - num_new_tokens(b);
   let x = thread % 8;
   let y = thread / 8;
-  var peak = {{ FLOOR }};  // of query `thread`, in the first 32 invocations
-  var mass = 0.0f;
+  var max_score = {{ FLOOR }};  // of query `thread`, in the first 32 invocations
+  var weight_sum = 0.0f;
 {% if has_sink %}
-  peak = sink(h);
-  mass = 1.0f;
+  max_score = sink(h);
+  weight_sum = 1.0f;
 {% endif %}
-{% for c in range(chunks) %}
-  {% for i in range(4) %}var out{{ c }}_{{ i }} = {{ zeros }}; {% endfor %}
-
+{% for chunk in chunks %}
+  {% for i in range(4) %}
+  var out{{ chunk.index }}_{{ i }} = {{ ZEROS }};
+  {% endfor %}
 {% endfor %}
-  let end = {{ "min(past + top + 32, length)" if g.causal else "length" }};
-  for (var start = {{ first_key(g, "min(past + top, length - 1)") }}; start < end; start += 32) {
+{% if geometry.causal %}
+  let end = min(past + first_query + 32, length);
+{% else %}
+  let end = length;
+{% endif %}
+  for (var start = {{ first_key(geometry, "min(past + first_query, length - 1)") }}; start < end; start += 32) {
+    // Queries times keys.
 {% for i in range(4) %}
-    {% for j in range(4) %}var dot{{ i }}{{ j }} = 0.0f; dot{{ i }}{{ j }} = 0.0f; {% endfor %}
-
-    let s{{ i }} = min(top + y + {{ 8 * i }}, SEQUENCE - 1);
+  {% for j in range(4) %}
+    var dot{{ i }}{{ j }} = 0.0f;
+    dot{{ i }}{{ j }} = 0.0f;
+  {% endfor %}
+    let s{{ i }} = min(first_query + y + {{ 8 * i }}, SEQUENCE - 1);
     let t{{ i }} = min(start + y + {{ 8 * i }}, length - 1);
 {% endfor %}
-    for (var base = 0; base < {{ size }}; base += 32) {
+    for (var base = 0; base < {{ geometry.head_size }}; base += 32) {
       let d = base + 4 * x;
 {% for i in range(4) %}
-      let query{{ i }} = {{ four("query", "s%d" % i, "d") }};
-      let key{{ i }} = {{ four("key", "t%d" % i, "d") }};
+      let query{{ i }} = {{ query_vector(i, "d") }};
+      let key{{ i }} = {{ cache_vector(i, "d", array="keys", capacity="KEY_CAPACITY", function="key") }};
 {% endfor %}
 {% for i in range(4) %}
-      near[(y + {{ 8 * i }}) * 9 + x] = query{{ i }};
-      far[(y + {{ 8 * i }}) * 9 + x] = key{{ i }};
+      query_tile[(y + {{ 8 * i }}) * 9 + x] = query{{ i }};
+      key_tile[(y + {{ 8 * i }}) * 9 + x] = key{{ i }};
 {% endfor %}
       workgroupBarrier();
-{% for e in range([8, (size + 3) // 4] | min) %}
+{% for vector in range(chunk_vectors) %}
       {
-        {% for i in range(4) %}let q{{ i }} = near[(y + {{ 8 * i }}) * 9 + {{ e }}]; let k{{ i }} = far[(x + {{ 8 * i }}) * 9 + {{ e }}]; {% endfor %}
-
-{% for i in range(4) %}
-        {% for j in range(4) %}dot{{ i }}{{ j }} = {% for c in "xyzw" %}fma(q{{ i }}.{{ c }}, k{{ j }}.{{ c }}, {% endfor %}dot{{ i }}{{ j }})))); {% endfor %}
-
-{% endfor %}
+  {% for i in range(4) %}
+        let q{{ i }} = query_tile[(y + {{ 8 * i }}) * 9 + {{ vector }}];
+        let k{{ i }} = key_tile[(x + {{ 8 * i }}) * 9 + {{ vector }}];
+  {% endfor %}
+  {% for i in range(4) %}
+    {% for j in range(4) %}
+        dot{{ i }}{{ j }} = fma(q{{ i }}.x, k{{ j }}.x, fma(q{{ i }}.y, k{{ j }}.y,
+                fma(q{{ i }}.z, k{{ j }}.z, fma(q{{ i }}.w, k{{ j }}.w, dot{{ i }}{{ j }}))));
+    {% endfor %}
+  {% endfor %}
       }
 {% endfor %}
       workgroupBarrier();
     }
+
+    // The masked scores go to `weights`.
 {% for i in range(4) %}
     {
       let position = min(past + s{{ i }}, length - 1);
-{% for j in range(4) %}
-      let at{{ j }} = start + x + {{ 8 * j }};
-      let seen{{ j }} = at{{ j }} >= {{ first_key(g, "position") }} && at{{ j }} {{ "<= position" if g.causal else "< length" }};
-{% endfor %}
-      weights[(y + {{ 8 * i }}) * 9 + x] = vec4f({% for j in range(4) %}select({{ HIDDEN }}, {{ score("dot%d%d" % (i, j), g, has_bias, "b, h, s%d, min(at%d, length - 1)" % (i, j)) }}, seen{{ j }}){{ "" if loop.last else ", " }}{% endfor %});
+  {% for j in range(4) %}
+      let key_index{{ j }} = start + x + {{ 8 * j }};
+      let visible{{ j }} = key_index{{ j }} >= {{ first_key(geometry, "position") }}
+    {% if geometry.causal %}
+          && key_index{{ j }} <= position;
+    {% else %}
+          && key_index{{ j }} < length;
+    {% endif %}
+  {% endfor %}
+      weights[(y + {{ 8 * i }}) * 9 + x] = vec4f(
+{{ masked_score(i, 0) }},
+{{ masked_score(i, 1) }},
+{{ masked_score(i, 2) }},
+{{ masked_score(i, 3) }});
     }
 {% endfor %}
     workgroupBarrier();
+
+    // The online softmax, with one invocation for each query.
     if (thread < 32) {
-      var higher = peak;
-{% for e in range(8) %}
-      { let w = weights[thread * 9 + {{ e }}]; higher = max(max(higher, max(w.x, w.y)), max(w.z, w.w)); }
-{% endfor %}
-      factors[thread] = exp(peak - higher);
-      mass *= exp(peak - higher);
-      peak = higher;
-{% for e in range(8) %}
+      var new_max = max_score;
+{% for vector in range(8) %}
       {
-        let w = weights[thread * 9 + {{ e }}];
-        let p = vec4f(exp(w.x - peak), exp(w.y - peak), exp(w.z - peak), exp(w.w - peak));
-        weights[thread * 9 + {{ e }}] = p;
-        mass += (p.x + p.y) + (p.z + p.w);
+        let w = weights[thread * 9 + {{ vector }}];
+        new_max = max(max(new_max, max(w.x, w.y)), max(w.z, w.w));
+      }
+{% endfor %}
+      factors[thread] = exp(max_score - new_max);
+      weight_sum *= exp(max_score - new_max);
+      max_score = new_max;
+{% for vector in range(8) %}
+      {
+        let w = weights[thread * 9 + {{ vector }}];
+        let p = vec4f(exp(w.x - max_score), exp(w.y - max_score), exp(w.z - max_score), exp(w.w - max_score));
+        weights[thread * 9 + {{ vector }}] = p;
+        weight_sum += (p.x + p.y) + (p.z + p.w);
       }
 {% endfor %}
     }
-{% for c in range(chunks) %}
+
+    // Weights times values. The values reuse the tiles of the keys and of the queries in turn.
+{% for chunk in chunks %}
+  {% set d %}4 * x + {{ chunk.first_channel }}{% endset %}
     {
-{% set tile = "near" if c % 2 else "far" %}
-{% for i in range(4) %}
-      {{ tile }}[(y + {{ 8 * i }}) * 9 + x] = {{ four("value", "t%d" % i, "4 * x + %d" % (32 * c)) }};
-{% endfor %}
+  {% for i in range(4) %}
+      {{ chunk.tile }}[(y + {{ 8 * i }}) * 9 + x] =
+          {{ cache_vector(i, d, array="values", capacity="VALUE_CAPACITY", function="value") }};
+  {% endfor %}
       workgroupBarrier();
-      {% for i in range(4) %}out{{ c }}_{{ i }} = factors[y + {{ 8 * i }}] * out{{ c }}_{{ i }}; {% endfor %}
-
+  {% for i in range(4) %}
+      out{{ chunk.index }}_{{ i }} = factors[y + {{ 8 * i }}] * out{{ chunk.index }}_{{ i }};
+  {% endfor %}
       for (var pair = 0; pair < 8; pair += 2) {
-{% for e in range(2) %}
+  {% for step in range(2) %}
         {
-          {% for i in range(4) %}let p{{ i }} = weights[(y + {{ 8 * i }}) * 9 + pair + {{ e }}]; let v{{ i }} = {{ tile }}[(pair + {{ e + 8 * i }}) * 9 + x]; {% endfor %}
-
-{% for i in range(4) %}
-          {% for j in range(4) %}out{{ c }}_{{ i }} += p{{ i }}.{{ "xyzw"[j] }} * v{{ j }}; {% endfor %}
-
-{% endfor %}
+    {% for i in range(4) %}
+          let p{{ i }} = weights[(y + {{ 8 * i }}) * 9 + pair + {{ step }}];
+          let v{{ i }} = {{ chunk.tile }}[(pair + {{ step + 8 * i }}) * 9 + x];
+    {% endfor %}
+    {% for i in range(4) %}
+          out{{ chunk.index }}_{{ i }} += p{{ i }}.x * v0;
+          out{{ chunk.index }}_{{ i }} += p{{ i }}.y * v1;
+          out{{ chunk.index }}_{{ i }} += p{{ i }}.z * v2;
+          out{{ chunk.index }}_{{ i }} += p{{ i }}.w * v3;
+    {% endfor %}
         }
-{% endfor %}
+  {% endfor %}
       }
     }
 {% endfor %}
     workgroupBarrier();
   }
-  if (thread < 32) { factors[thread] = select(0.0f, 1.0f / mass, mass > 0.0f); }
+
+  // Divide by the softmax denominator, and store.
+  if (thread < 32) { factors[thread] = select(0.0f, 1.0f / weight_sum, weight_sum > 0.0f); }
   workgroupBarrier();
 {% for i in range(4) %}
-  if (top + y + {{ 8 * i }} < SEQUENCE) {
-{% for c in range(chunks) %}{% for j in range(4) %}
-    if (4 * x < {{ size - 32 * c - j }}) { put(b, top + y + {{ 8 * i }}, h, 4 * x + {{ 32 * c + j }}, out{{ c }}_{{ i }}.{{ "xyzw"[j] }} * factors[y + {{ 8 * i }}]); }
-{% endfor %}{% endfor %}
+  if (first_query + y + {{ 8 * i }} < SEQUENCE) {
+  {% for chunk in chunks %}
+    {% for component in chunk.components %}
+    if (4 * x < {{ component.limit }}) {
+      put(b, first_query + y + {{ 8 * i }}, h, 4 * x + {{ component.offset }},
+          out{{ chunk.index }}_{{ i }}.{{ component.name }} * factors[y + {{ 8 * i }}]);
+    }
+    {% endfor %}
+  {% endfor %}
   }
 {% endfor %}

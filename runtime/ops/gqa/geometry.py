@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from runtime.graph import expr
 from runtime.graph.dims import Mismatch
+from runtime.graph.expr import Dim
 from runtime.graph.facts import Fact, Op, Unknown
 from runtime.ops.heads import head_counts
 
@@ -16,12 +17,27 @@ OP_TYPE = "GroupQueryAttention"
 
 _CACHE_BITS = {ir.DataType.INT8: 8, ir.DataType.FLOAT8E4M3FN: 8, ir.DataType.UINT8: 4}
 
-Slot = IntEnum(
-    "Slot",
-    "QUERY KEY VALUE PAST_KEY PAST_VALUE SEQLENS_K TOTAL COS SIN POSITIONS BIAS SINK K_SCALE V_SCALE Q_NORM K_NORM"
-    " QUERY_SEQLENS",
-    start=0,
-)
+
+class Slot(IntEnum):
+    """The positions of the node's inputs."""
+
+    QUERY = 0  # without KEY and VALUE, it holds all three, packed
+    KEY = 1
+    VALUE = 2
+    PAST_KEY = 3
+    PAST_VALUE = 4
+    SEQLENS_K = 5  # each request's tokens, new ones included, minus one
+    TOTAL = 6  # the tokens of the longest request
+    COS = 7
+    SIN = 8
+    POSITIONS = 9
+    BIAS = 10
+    SINK = 11
+    K_SCALE = 12
+    V_SCALE = 13
+    Q_NORM = 14
+    K_NORM = 15
+    QUERY_SEQLENS = 16  # each request's new tokens, without the padding on the right
 
 
 @dataclass(frozen=True)
@@ -37,23 +53,22 @@ class Geometry:
     rotary: int = 0  # rotated channels of each head
     interleaved: bool = False
     cache_dtype: ir.DataType | None = None  # of a quantized cache
-    cache_bits: int = 0
-    normalises: bool = False  # queries and new keys, before they are rotated
+    cache_bits: int = 0  # of a quantized cache, or 0
+    has_qk_norm: bool = False  # queries and new keys get an RMS norm before they are rotated
     evicts: bool = False  # the cache holds only the latest tokens
     shares_kv: bool = False  # there are no new keys: the past already holds those of the queries' tokens
-    scores: int = 0  # an output of the scores before (1) or after (2) the softmax
+    qk_output: int = 0  # an output of the scores before (1) or after (2) the softmax
 
     @property
     def unsupported(self) -> str | None:
         """A combination that the schema does not define."""
-        return (
-            "qk_output or borrowed keys with sliding_window_cache"
-            if self.evicts and (self.scores or self.shares_kv)
-            else None
-        )
+        if self.evicts and (self.qk_output or self.shares_kv):
+            return "qk_output or borrowed keys with sliding_window_cache"
+        return None
 
     @property
-    def stored(self) -> ir.DataType:
+    def stored_dtype(self) -> ir.DataType:
+        """The type of the cache, quantized or not."""
         return self.cache_dtype or self.dtype
 
     @property
@@ -63,17 +78,18 @@ class Geometry:
 
     @property
     def group(self) -> int:
+        """The query heads that share one KV head."""
         return self.heads // self.kv_heads
 
 
 def _cache_bits(op: Op) -> int:
     """0 for a cache of the queries' type."""
-    cache = op.dtype(Slot.PAST_KEY) if op.has(Slot.PAST_KEY) else op.dtype()
-    kinds = {op.attr(name, "NONE") for name in ("k_quant_type", "v_quant_type")}
-    if cache == op.dtype() and kinds == {"NONE"}:
+    dtype = op.dtype(Slot.PAST_KEY) if op.has(Slot.PAST_KEY) else op.dtype()
+    quant_types = {op.attr("k_quant_type", "NONE"), op.attr("v_quant_type", "NONE")}
+    if dtype == op.dtype() and quant_types == {"NONE"}:
         return 0
-    bits = op.attr("kv_cache_bit_width", 0) or _CACHE_BITS.get(cache)
-    if bits is None or _CACHE_BITS.get(cache) != bits or not kinds <= {"PER_TENSOR", "PER_CHANNEL"}:
+    bits = op.attr("kv_cache_bit_width", 0) or _CACHE_BITS.get(dtype)
+    if bits is None or _CACHE_BITS.get(dtype) != bits or not quant_types <= {"PER_TENSOR", "PER_CHANNEL"}:
         raise Mismatch(
             "a quantized cache is a past of 8 bits in int8 or float8e4m3fn, or of 4 in uint8, with both quant types"
         )
@@ -84,58 +100,81 @@ def _cache_bits(op: Op) -> int:
 
 def geometry_of(op: Op) -> Geometry:
     heads, kv_heads = head_counts(op)
-    width, packed = op.shape()[2], heads if op.has(Slot.KEY) else heads + 2 * kv_heads
+    width = op.shape()[2]
+    packed_heads = heads if op.has(Slot.KEY) else heads + 2 * kv_heads
     rotary = 2 * op.shape(Slot.COS)[1] if op.attr("do_rotary", 0) else 0
     if not isinstance(width, int) or not isinstance(rotary, int):
         raise Unknown
-    size = width // packed
-    if width % packed or not size or rotary > size:
-        raise Mismatch(f"a query of width {width} does not hold {packed} heads with {rotary} rotated channels")
-    window, bits = op.attr("local_window_size", -1), _cache_bits(op)
+    head_size = width // packed_heads
+    if width % packed_heads or not head_size or rotary > head_size:
+        raise Mismatch(f"a query of width {width} does not hold {packed_heads} heads with {rotary} rotated channels")
+    window = op.attr("local_window_size", -1)
+    cache_bits = _cache_bits(op)
     return Geometry(
-        op.dtype(),
-        heads,
-        kv_heads,
-        size,
-        scale=op.attr("scale", 0.0) or size**-0.5,
+        dtype=op.dtype(),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        scale=op.attr("scale", 0.0) or head_size**-0.5,
         causal=bool(op.attr("causal", 1)),
         window=window if window >= 0 else None,
         softcap=op.attr("softcap", 0.0),
         rotary=rotary,
         interleaved=bool(op.attr("rotary_interleaved", 0)),
-        cache_dtype=op.dtype(Slot.PAST_KEY) if bits else None,
-        cache_bits=bits,
-        normalises=op.has(Slot.Q_NORM),
+        cache_dtype=op.dtype(Slot.PAST_KEY) if cache_bits else None,
+        cache_bits=cache_bits,
+        has_qk_norm=op.has(Slot.Q_NORM),
         evicts=bool(op.attr("sliding_window_cache", 0)),
         shares_kv=op.has(Slot.KEY) and op.shape(Slot.KEY)[1] == 0 and op.shape()[1] != 0,
-        scores=op.attr("qk_output", 0) if len(op.node.outputs) > 3 else 0,
+        qk_output=op.attr("qk_output", 0) if len(op.node.outputs) > 3 else 0,
     )
 
 
-def output_facts(op: Op) -> list[Fact]:
-    g, (batch, sequence, _) = geometry_of(op), op.shape()
-    output = Fact(g.dtype, (batch, sequence, g.heads * g.head_size))
-    past = op.shape(Slot.PAST_KEY)[2] if op.has(Slot.PAST_KEY) else 0
-    known = op.fact(Slot.TOTAL).contents is not None
-    total = op.values(Slot.TOTAL)[0] if known else past if g.shares_kv else past + sequence
-    for slots, shape in (
-        ((Slot.KEY, Slot.VALUE), (batch, 0 if g.shares_kv else sequence, g.kv_heads * g.head_size)),
-        ((Slot.PAST_KEY, Slot.PAST_VALUE), (batch, g.kv_heads, past, g.row_size)),
-        ((Slot.Q_NORM, Slot.K_NORM), (g.head_size,)),
-    ):
-        if op.has(slots[0]) != op.has(slots[1]):
-            raise Mismatch(f"inputs {int(slots[0])} and {int(slots[1])} are given together or not at all")
-        for slot in slots:
-            op.require(slot, *shape)
-    for slot, name in ((Slot.K_SCALE, "k_quant_type"), (Slot.V_SCALE, "v_quant_type")) if g.cache_bits else ():
-        op.dims.equal(expr.product(op.shape(slot)), 1 if op.attr(name) == "PER_TENSOR" else g.kv_heads * g.head_size)
-    if g.evicts and (not g.window or op.dims.holds(past - g.window) is False):
+def _require_pair(op: Op, first: Slot, second: Slot, shape: tuple[Dim, ...]) -> None:
+    if op.has(first) != op.has(second):
+        raise Mismatch(f"inputs {int(first)} and {int(second)} are given together or not at all")
+    op.require(first, *shape)
+    op.require(second, *shape)
+
+
+def _check_inputs(op: Op, geometry: Geometry, *, batch: Dim, sequence: Dim, past: Dim) -> None:
+    """All but the bias. `past` is the length of the past."""
+    kv_channels = geometry.kv_heads * geometry.head_size
+    new_keys = 0 if geometry.shares_kv else sequence
+    _require_pair(op, Slot.KEY, Slot.VALUE, (batch, new_keys, kv_channels))
+    _require_pair(op, Slot.PAST_KEY, Slot.PAST_VALUE, (batch, geometry.kv_heads, past, geometry.row_size))
+    _require_pair(op, Slot.Q_NORM, Slot.K_NORM, (geometry.head_size,))
+    if geometry.cache_bits:
+        for slot, quant_type in ((Slot.K_SCALE, "k_quant_type"), (Slot.V_SCALE, "v_quant_type")):
+            scales = 1 if op.attr(quant_type) == "PER_TENSOR" else kv_channels
+            op.dims.equal(expr.product(op.shape(slot)), scales)
+    if geometry.evicts and (not geometry.window or op.dims.holds(past - geometry.window) is False):
         raise Mismatch("sliding_window_cache needs a local_window_size, and a past with room for that many tokens")
-    op.require(Slot.SINK, g.heads)
+    op.require(Slot.SINK, geometry.heads)
     op.require(Slot.QUERY_SEQLENS, batch)
     op.dims.equal(expr.product(op.shape(Slot.SEQLENS_K)), batch)
-    present = Fact(g.stored, (batch, g.kv_heads, past if g.evicts else expr.maximum(past, total), g.row_size))
+
+
+def output_facts(op: Op) -> list[Fact]:
+    """The output, the present keys and values, and `qk_output`."""
+    geometry = geometry_of(op)
+    batch, sequence, _ = op.shape()
+    past = op.shape(Slot.PAST_KEY)[2] if op.has(Slot.PAST_KEY) else 0
+    total_is_known = op.fact(Slot.TOTAL).contents is not None
+    if total_is_known:
+        total = op.values(Slot.TOTAL)[0]
+    elif geometry.shares_kv:
+        total = past
+    else:
+        total = past + sequence
+    _check_inputs(op, geometry, batch=batch, sequence=sequence, past=past)
     if op.has(Slot.BIAS):
-        op.dims.broadcast((batch, g.heads), op.shape(Slot.BIAS)[:2])
-        op.require(Slot.BIAS, *op.shape(Slot.BIAS)[:2], sequence, total if known else op.shape(Slot.BIAS)[-1])
-    return [output, present, present, Fact(g.dtype, (batch, g.heads, sequence, total))]
+        op.dims.broadcast((batch, geometry.heads), op.shape(Slot.BIAS)[:2])
+        bias_keys = total if total_is_known else op.shape(Slot.BIAS)[-1]
+        op.require(Slot.BIAS, *op.shape(Slot.BIAS)[:2], sequence, bias_keys)
+
+    present_length = past if geometry.evicts else expr.maximum(past, total)
+    output = Fact(geometry.dtype, (batch, sequence, geometry.heads * geometry.head_size))
+    present = Fact(geometry.stored_dtype, (batch, geometry.kv_heads, present_length, geometry.row_size))
+    scores = Fact(geometry.dtype, (batch, geometry.heads, sequence, total))
+    return [output, present, present, scores]

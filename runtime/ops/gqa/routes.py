@@ -2,46 +2,51 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import onnx_ir as ir
 
 from runtime.graph.expr import Dim
+from runtime.ops.gqa import tiling
 from runtime.ops.gqa.geometry import Geometry
 from runtime.ops.routing import Region, Route, Target
 
 MAX_SPLITS = 64
 WORKGROUP_BYTES = 16 << 10
-NORMED, STAGED = ("normed_query", "normed_key"), ("staged_keys", "staged_values")
-_LEAST_TILE = 32
+_MIN_SPLIT_KEYS = 32
 _FLOAT = ir.DataType.FLOAT
 
-
-def flash_shared_bytes(geometry: Geometry) -> int:
-    """Tiles of 64 rows for the queries, the keys and the values. A row is padded by 16 bytes against bank conflicts."""
-    return 3 * 64 * (2 * (-(-geometry.head_size // 16) * 16) + 16)
-
-
-def hopper_tiles(geometry: Geometry) -> tuple[int, int]:
-    """The keys of a tile, and the pairs of tiles in the ring."""
-    return (64, 2) if geometry.head_size > 128 else (128, 2 if geometry.head_size == 128 else 4)
+# Names of regions.
+NORMED_QUERY = "normed_query"
+NORMED_KEY = "normed_key"
+NORMED = (NORMED_QUERY, NORMED_KEY)
+STAGED_KEYS = "staged_keys"
+STAGED_VALUES = "staged_values"
 
 
-def hopper_shared_bytes(geometry: Geometry) -> int:
-    """128 queries and the ring, with room to align them and for the barriers."""
-    keys, stages = hopper_tiles(geometry)
-    return 2 * geometry.head_size * (128 + 2 * stages * keys) + 1280
+def _query_region(geometry: Geometry, batch: Dim, sequence: Dim) -> Region:
+    """The rotated queries, which a kernel writes before the attention kernel runs."""
+    return Region("query", geometry.dtype, batch * sequence * geometry.heads * geometry.head_size, "preparation")
 
 
-def decodes_on_tensor_cores(geometry: Geometry, target: Target) -> bool:
-    return geometry.dtype.bitwidth == 16 and target.architecture >= 80 and geometry.head_size % 64 == 0
+def _ticket_region(geometry: Geometry, batch: Dim, _sequence: Dim) -> Region:
+    """Counters of finished splits, by which the last block knows that it is to merge them."""
+    count = batch * geometry.kv_heads * tiling.max_head_tiles(geometry)
+    return Region("tickets", ir.DataType.INT32, count, lifetime="persistent", zeroed=True)
 
 
-def decode_head_tiles(geometry: Geometry, target: Target | None = None) -> int:
-    """The CUDA blocks that share a group's heads. Without a device, the most on any."""
-    wide = target is not None and decodes_on_tensor_cores(geometry, target) and geometry.head_size <= 128
-    return -(-geometry.group // (8 if wide else 4))
+@dataclass(frozen=True, kw_only=True)
+class AttentionRoute(Route[Geometry]):
+    # What the route needs besides the regions that `recipe` gives to all, from the batch and the sequence length.
+    own_region: Callable[[Geometry, Dim, Dim], Region] = _query_region
+    # Given if the route splits the KV cache between blocks, whose partial results are then merged.
+    decode_tiling: Callable[[Geometry, Target], tiling.DecodeTiling] | None = None
 
 
-def _vector_heads(geometry: Geometry, _target: Target) -> str | None:
+def _vector_load_obstacle(geometry: Geometry) -> str | None:
+    """The CUDA kernels read the cache as it is stored, eight channels at a time."""
     if geometry.cache_bits:
         return "the cache is quantized"
     if geometry.head_size % 8 or geometry.head_size > 256:
@@ -49,100 +54,108 @@ def _vector_heads(geometry: Geometry, _target: Target) -> str | None:
     return None
 
 
-def _flash(geometry: Geometry, target: Target) -> str | None:
+def _cuda_decode_obstacle(geometry: Geometry, _target: Target) -> str | None:
+    if geometry.qk_output:
+        return "qk_output needs the queries in memory"
+    return _vector_load_obstacle(geometry)
+
+
+def _portable_decode_obstacle(geometry: Geometry, _target: Target) -> str | None:
+    if tiling.portable_decode_shared_bytes(geometry) > WORKGROUP_BYTES:
+        return "a group's queries do not fit in 16 KiB of workgroup memory"
+    return None
+
+
+def _flash_obstacle(geometry: Geometry, target: Target) -> str | None:
     if geometry.dtype not in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
         return "tensor cores need float16 or bfloat16"
     if target.architecture < 80:
         return "needs compute capability 8.0"
-    if flash_shared_bytes(geometry) > target.shared_bytes:
+    if tiling.flash_shared_bytes(geometry) > target.shared_bytes:
         return "its tiles do not fit in shared memory"
-    return _vector_heads(geometry, target)
+    return _vector_load_obstacle(geometry)
 
 
-def _hopper(geometry: Geometry, target: Target) -> str | None:
-    if reason := _flash(geometry, target):
+def _hopper_obstacle(geometry: Geometry, target: Target) -> str | None:
+    if reason := _flash_obstacle(geometry, target):
         return reason
     if target.architecture != 90:
         return "needs compute capability 9.0"
-    fits = geometry.head_size % 64 == 0 and geometry.scale > 0
-    return None if fits else "needs a head size that is a multiple of 64, and a positive scale"
+    if geometry.head_size % 64 == 0 and geometry.scale > 0:
+        return None
+    return "needs a head size that is a multiple of 64, and a positive scale"
 
 
-def _portable_decode_bytes(geometry: Geometry) -> int:
-    return 4 * geometry.group * (geometry.head_size + 64 + 3)
-
-
-def _fits_workgroup(geometry: Geometry, _target: Target) -> str | None:
-    fits = _portable_decode_bytes(geometry) <= WORKGROUP_BYTES
-    return None if fits else "a group's queries do not fit in 16 KiB of workgroup memory"
-
-
-def has_room_to_append(geometry: Geometry) -> bool:
-    """Whether the portable decode kernel can also hold the sum over a key head."""
-    return _portable_decode_bytes(geometry) + 4 * 32 <= WORKGROUP_BYTES
-
-
-def portable_decode_turns(geometry: Geometry, keys: int) -> int:
-    """The loop turns of an invocation whose workgroup takes `keys` keys."""
-    return (keys // 64 + 2) * (geometry.head_size // 128 + geometry.group // 4 + 12)
-
-
-def _cuda_decode(geometry: Geometry, target: Target) -> str | None:
-    return "qk_output needs the queries in memory" if geometry.scores else _vector_heads(geometry, target)
-
-
-ROUTES: tuple[Route[Geometry], ...] = (
-    Route("split_decode", "cuda", _cuda_decode, max_rows=1),
-    Route("generic_decode", "cuda", _fits_workgroup, max_rows=1),
-    Route("hopper_prefill", "cuda", _hopper),
-    Route("flash_prefill", "cuda", _flash),
-    Route("generic", "cuda"),
-    Route("split_decode", "webgpu", _fits_workgroup, max_rows=1),
-    Route("tiled_prefill", "webgpu"),
+ROUTES: tuple[AttentionRoute, ...] = (
+    AttentionRoute(
+        "split_decode",
+        "cuda",
+        _cuda_decode_obstacle,
+        max_rows=1,
+        own_region=_ticket_region,
+        decode_tiling=tiling.cuda_decode_tiling,
+    ),
+    AttentionRoute(
+        "generic_decode", "cuda", _portable_decode_obstacle, max_rows=1, decode_tiling=tiling.portable_decode_tiling
+    ),
+    AttentionRoute("hopper_prefill", "cuda", _hopper_obstacle),
+    AttentionRoute("flash_prefill", "cuda", _flash_obstacle),
+    AttentionRoute("generic", "cuda"),
+    AttentionRoute(
+        "split_decode", "webgpu", _portable_decode_obstacle, max_rows=1, decode_tiling=tiling.portable_decode_tiling
+    ),
+    AttentionRoute("tiled_prefill", "webgpu"),
 )
 
 
-def is_one_launch(route: Route[Geometry]) -> bool:
-    """Whether the attention kernel itself rotates, appends and merges."""
-    return (route.backend, route.name) == ("cuda", "split_decode")
+def portable_decode_iterations(geometry: Geometry, keys: int) -> int:
+    """An upper bound on the loop iterations of an invocation whose workgroup takes `keys` keys."""
+    tiles = keys // tiling.PORTABLE_DECODE_KEYS + 2
+    return tiles * (geometry.head_size // 128 + geometry.group // 4 + 12)
 
 
-def max_splits(geometry: Geometry, keys: int, tile: int = _LEAST_TILE) -> int:
-    """The count that is taken also depends on the batch and the device, and not monotonically. It is never more."""
-    return max(1, min(MAX_SPLITS, -(-min(keys, geometry.window or keys) // tile)))
+def max_splits(geometry: Geometry, keys: int, tile_keys: int = _MIN_SPLIT_KEYS) -> int:
+    """An upper bound on `split_count`, which also depends on the batch and the device, and not monotonically."""
+    visible_keys = min(keys, geometry.window or keys)
+    return max(1, min(MAX_SPLITS, math.ceil(visible_keys / tile_keys)))
 
 
-def split_count(route: Route[Geometry], geometry: Geometry, target: Target, *, batch: int, keys: int, tile: int) -> int:
-    """Enough pieces of the cache to occupy the device, but none shorter than a tile."""
-    blocks = batch * geometry.kv_heads * (decode_head_tiles(geometry, target) if is_one_launch(route) else 1)
-    # With the registers that large heads take on tensor cores, a multiprocessor holds one block.
-    alone = is_one_launch(route) and decodes_on_tensor_cores(geometry, target) and geometry.head_size > 64
-    return max(
-        1,
-        min((1 if alone else 2) * target.multiprocessors // blocks, max_splits(geometry, keys, max(tile, _LEAST_TILE))),
-    )
+def split_count(route: AttentionRoute, geometry: Geometry, target: Target, *, batch: int, keys: int) -> int:
+    """Enough splits of the KV cache to occupy the device, but none shorter than a tile."""
+    if route.decode_tiling is None:
+        return 1
+    tiles = route.decode_tiling(geometry, target)
+    blocks_per_split = batch * geometry.kv_heads * tiles.head_tiles
+    to_fill_device = tiles.blocks_per_multiprocessor * target.multiprocessors // blocks_per_split
+    limit = max_splits(geometry, keys, max(tiles.tile_keys, _MIN_SPLIT_KEYS))
+    return max(1, min(to_fill_device, limit))
 
 
 def head_norm_regions(tokens: Dim, heads: int, kv_heads: int, size: int) -> list[Region]:
+    """The queries and the new keys after their RMS norm."""
     return [
-        Region(name, _FLOAT, tokens * n * size, "preparation")
-        for name, n in zip(NORMED, (heads, kv_heads), strict=True)
+        Region(NORMED_QUERY, _FLOAT, tokens * heads * size, "preparation"),
+        Region(NORMED_KEY, _FLOAT, tokens * kv_heads * size, "preparation"),
     ]
 
 
 def recipe(
-    route: Route[Geometry], geometry: Geometry, *, batch: Dim, sequence: Dim, keys: Dim, splits: Dim
+    route: AttentionRoute, geometry: Geometry, *, batch: Dim, sequence: Dim, keys: Dim, splits: Dim
 ) -> list[Region]:
     """`keys` counts the tokens so far or, with a cache that evicts, that cache's rows."""
-    g, tokens = geometry, batch * sequence
-    regions = head_norm_regions(tokens, g.heads, g.kv_heads, g.head_size) if g.normalises else []
-    for name in STAGED if g.evicts else ():  # the cache, and after it the new tokens
-        regions.append(Region(name, g.stored, batch * g.kv_heads * (keys + sequence) * g.row_size, "preparation"))
-    if is_one_launch(route):
-        teams = batch * g.kv_heads * decode_head_tiles(g)
-        regions.append(Region("tickets", ir.DataType.INT32, teams, lifetime="persistent", zeroed=True))
-    else:
-        regions.append(Region("query", g.dtype, tokens * g.heads * g.head_size, "preparation"))
-    if route.max_rows == 1:  # sums, then the greatest score and the total weight
-        regions.append(Region("partials", _FLOAT, batch * g.heads * splits * (g.head_size + 2)))
-    return regions + [Region("scores", _FLOAT, tokens * g.heads * keys)] * bool(g.scores)
+    tokens = batch * sequence
+    regions = []
+    if geometry.has_qk_norm:
+        regions += head_norm_regions(tokens, geometry.heads, geometry.kv_heads, geometry.head_size)
+    if geometry.evicts:
+        # A copy of the cache, with the new tokens after it.
+        count = batch * geometry.kv_heads * (keys + sequence) * geometry.row_size
+        regions.append(Region(STAGED_KEYS, geometry.stored_dtype, count, "preparation"))
+        regions.append(Region(STAGED_VALUES, geometry.stored_dtype, count, "preparation"))
+    regions.append(route.own_region(geometry, batch, sequence))
+    if route.decode_tiling:
+        # For each head and split: the weighted sum of values, the maximum score and the softmax denominator.
+        regions.append(Region("partials", _FLOAT, batch * geometry.heads * splits * (geometry.head_size + 2)))
+    if geometry.qk_output:
+        regions.append(Region("scores", _FLOAT, tokens * geometry.heads * keys))
+    return regions

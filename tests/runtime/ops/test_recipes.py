@@ -81,11 +81,12 @@ def test_the_bound_holds_for_every_route_and_shape():
 
 
 def test_split_counts_stay_under_their_limit_at_every_length():
-    from runtime.ops.gqa import Geometry, routes
+    from runtime.ops.gqa import Geometry, routes, tiling
 
+    route = replace(routes.ROUTES[0], decode_tiling=lambda *_: tiling.DecodeTiling(tile_keys=16))
     geometry, counts = Geometry(ir.DataType.FLOAT16, 8, 2, 64, 1.0), []
     for batch, keys in ((batch, keys) for batch in (1, 2, 3, 9) for keys in range(1, 3000, 7)):
-        counts.append(routes.split_count(routes.ROUTES[0], geometry, DEVICES["a100"], batch=batch, keys=keys, tile=16))
+        counts.append(routes.split_count(route, geometry, DEVICES["a100"], batch=batch, keys=keys))
         assert 1 <= counts[-1] <= routes.max_splits(geometry, keys) <= routes.max_splits(geometry, 3000)
     assert counts != sorted(counts)
 

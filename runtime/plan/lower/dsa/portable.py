@@ -6,7 +6,7 @@ from functools import partial
 
 from runtime.ops.dsa import Slot
 from runtime.ops.dsa.routes import workgroups_per_token
-from runtime.ops.gqa.routes import portable_decode_turns
+from runtime.ops.gqa.routes import portable_decode_iterations
 from runtime.plan.ir.kernel import Kernel
 from runtime.plan.lower.dsa.attention import SparseAttention
 from runtime.plan.lower.dsa.kv_cache import KvCache
@@ -41,7 +41,7 @@ def lower(attention: SparseAttention) -> KvCache:
         threads=SPLIT_DECODE_THREADS,
         functions=functions,
         sizes={"BATCH": call.tokens},
-        loop_iterations=portable_decode_turns(geometry, keys_per_split),
+        loop_iterations=portable_decode_iterations(geometry, keys_per_split),
     )
     head_repeats = repeated_heads // call.geometry.kv_heads
     attention.launch(kernel, cache, partial(cache.element_reader, head_repeats=head_repeats))

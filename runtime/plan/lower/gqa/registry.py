@@ -1,0 +1,16 @@
+"""The lowering of each route of GroupQueryAttention, by backend and name."""
+
+from __future__ import annotations
+
+from runtime.plan.lower.gqa import flash_prefill, hopper_prefill, portable_decode, split_decode, tiled_prefill
+from runtime.plan.lower.gqa.call import RouteLowering
+
+ROUTE_LOWERINGS: dict[tuple[str, str], RouteLowering] = {
+    ("cuda", "split_decode"): split_decode.lower,
+    ("cuda", "generic_decode"): portable_decode.lower,
+    ("cuda", "hopper_prefill"): hopper_prefill.lower,
+    ("cuda", "flash_prefill"): flash_prefill.lower,
+    ("cuda", "generic"): tiled_prefill.lower,
+    ("webgpu", "split_decode"): portable_decode.lower,
+    ("webgpu", "tiled_prefill"): tiled_prefill.lower,
+}

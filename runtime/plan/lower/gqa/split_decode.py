@@ -1,0 +1,97 @@
+"""CUDA's decode route: one launch rotates the new token, appends it, attends, and merges the splits."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from runtime.ops.gqa import tiling
+from runtime.ops.gqa.tiling import DECODE_THREADS
+from runtime.plan.ir import scalar
+from runtime.plan.ir.kernel import Array, reader
+from runtime.plan.ir.options import HeadOptions
+from runtime.plan.lower.gqa.call import AttentionCall
+from runtime.plan.lower.gqa.options import AttentionOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class CudaDecodeOptions(AttentionOptions, HeadOptions):
+    template = "cuda/split_decode.cu"
+    prefetching_functions = ("query", "key", "value", "put")
+
+    splits: int  # the blocks that share the keys of one KV head
+    head_tiles: int  # the blocks that divide a group's query heads between them
+    tile_keys: int
+    uses_tensor_cores: bool
+    loads_cache_early: bool  # before the previous kernel has ended
+
+    @property
+    def main_loop(self) -> str:
+        """The template whose macros load the tiles and attend to them."""
+        return "cuda/decode_tensor_cores.cu" if self.uses_tensor_cores else "cuda/decode_lanes.cu"
+
+    @property
+    def heads_per_block(self) -> int:
+        return math.ceil(self.geometry.group / self.head_tiles)
+
+    @property
+    def query_passes(self) -> int:
+        """The query channels that each thread loads. A head is padded to whole warps."""
+        padded_head_size = math.ceil(self.geometry.head_size / 32) * 32
+        return math.ceil(self.heads_per_block * padded_head_size / DECODE_THREADS)
+
+    @property
+    def sums_query(self) -> bool:
+        return "query" in self.sums
+
+    @property
+    def sums_key(self) -> bool:
+        return "key" in self.sums
+
+    @property
+    def sums_per_warp(self) -> int:
+        """The parts of those sums that a warp finds: one of the key, and one in each query pass."""
+        return 1 + self.query_passes
+
+    @property
+    def outputs_per_thread(self) -> int:
+        return 2 if self.heads_per_block * self.geometry.head_size <= 2 * DECODE_THREADS else 4
+
+
+def lower(call: AttentionCall) -> None:
+    geometry = call.geometry
+    cache = call.cache
+    target = call.program.target
+    functions = {
+        **call.common_functions,
+        "put": call.output_writer(),
+        "num_new_tokens": reader({"b": call.batch}, call.lengths.num_new_keys),
+        "query": call.decode_reader(call.new_tokens.query, geometry.heads),
+        "key": call.decode_reader(call.new_tokens.key, geometry.kv_heads),
+        "value": call.decode_reader(call.new_tokens.value, geometry.kv_heads),
+    }
+    arrays = {
+        "keys": Array(cache.keys.buffer, written=not geometry.shares_kv),
+        "values": Array(cache.values.buffer, written=not geometry.shares_kv),
+        "partials": Array(call.regions["partials"], written=True),
+        "tickets": Array(call.regions["tickets"], written=True),
+    }
+    # The cache can be read before the previous kernel ends if no kernel of this step writes it or its lengths.
+    length_buffers = scalar.buffers_of(*functions["total"].scalars(), *functions["num_new_tokens"].scalars())
+    loads_cache_early = not length_buffers and cache.keys.is_ready_early and cache.values.is_ready_early
+    tiles = tiling.cuda_decode_tiling(geometry, target)
+    options = CudaDecodeOptions(
+        geometry=geometry,
+        has_bias=call.has_bias,
+        has_sink=call.has_sink,
+        splits=call.splits,
+        head_tiles=tiles.head_tiles,
+        tile_keys=tiles.tile_keys,
+        uses_tensor_cores=tiling.decodes_on_tensor_cores(geometry, target),
+        loads_cache_early=loads_cache_early,
+        head_functions={"query": geometry.head_size, "key": geometry.head_size},
+        accepts_epilogue=True,
+    )
+    blocks = call.batch * geometry.kv_heads * tiles.head_tiles * call.splits
+    kernel = call.attention_kernel(options, groups=blocks, threads=DECODE_THREADS, functions=functions, arrays=arrays)
+    call.program.steps.append(kernel)
