@@ -100,28 +100,46 @@
   {% if cuda %}quad({{ array }}, {{ index }}){% else %}vec4f({{ array }}[{{ index }}]){% endif %}
 {%- endmacro %}
 
-{# The sums that the functions named in `sums` take (see plan/heads.py), in 32 parts for each of `heads` query heads and
-   then for one key head. `queries` and `keys` are a function's name and its indices before the channel. #}
+{# Sums `NAME_term` over a head of `size` channels, for each function that is named in `sums` (see plan/fuse/heads.py).
+   It leaves 32 partial sums in `scratch` for each of `heads` query heads, and then for one key head. `queries` and
+   `keys` are each a function's name and its indices before the channel. #}
 {% macro head_sums(sums, scratch, threads, size, heads, queries, keys) %}
+{% set query_function, query_indices = queries %}
+{% set key_function, key_indices = keys %}
 {% if sums %}
   for (var i = thread; i < {{ 32 * (heads + 1) }}; i += {{ threads }}) {
     let head = i / 32;
     var part = 0.0f;
     part = 0.0f;
-{% for name, indices in (queries, keys) if name in sums %}
-    if (head {{ "<" if name == queries[0] else "==" }} {{ heads }}) {
-{% for d in range(0, size, 32) %}
-      part += select(0.0f, {{ name }}_term({{ indices }}, min(i % 32 + {{ d }}, {{ size - 1 }})), i % 32 < {{ size - d }});
-{% endfor %}
+  {% if query_function in sums %}
+    if (head < {{ heads }}) {
+{{ add_head_terms(query_function, query_indices, size) }}
     }
-{% endfor %}
+  {% endif %}
+  {% if key_function in sums %}
+    if (head == {{ heads }}) {
+{{ add_head_terms(key_function, key_indices, size) }}
+    }
+  {% endif %}
     {{ scratch }}[i] = part;
   }
   workgroupBarrier();
 {% endif %}
 {% endmacro %}
 
-{# That sum as a further argument, if function `name` takes one. #}
+{# Within head_sums: adds every 32nd term of a head to `part`. #}
+{% macro add_head_terms(function, indices, size) %}
+{% for first in range(0, size, 32) %}
+      part += select(
+        0.0f, {{ function }}_term({{ indices }}, min(i % 32 + {{ first }}, {{ size - 1 }})),
+        i % 32 < {{ size - first }});
+{% endfor %}
+{% endmacro %}
+
+{# The total of the partial sums that head_sums left for `head`, as a further argument, if function `name` takes one. #}
 {% macro summed(sums, name, scratch, head) -%}
-  {% for j in range(32) if name in sums %}{{ " + " if j else ", " }}{{ scratch }}[({{ head }}) * 32 + {{ j }}]{% endfor %}
+  {% if name in sums -%}
+    , {{ scratch }}[({{ head }}) * 32 + 0]
+    {%- for part in range(1, 32) %} + {{ scratch }}[({{ head }}) * 32 + {{ part }}]{% endfor %}
+  {%- endif %}
 {%- endmacro %}
