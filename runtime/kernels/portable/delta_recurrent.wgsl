@@ -1,142 +1,211 @@
 // The delta rule token by token, in float32. The state is [request, head, value channel, key channel].
-// `lanes` invocations own one value channel and keep its state in registers for the whole request, so the past and
-// the present may be one buffer. Queries, keys and gates pass through workgroup memory, `staged` tokens at a time.
+// A workgroup owns some value channels (columns) of one head. A few invocations (lanes) share each column and keep its
+// state in registers for the whole request, so the past and the present may be one buffer. Queries, keys, values and
+// gates pass through workgroup memory, a stage of several tokens at a time.
 {% from "portable/macros.wgsl" import head_sums, summed %}
-{% set dk, dv, columns = g.key_size, g.value_size, threads // lanes %}
-{% set wide = 4 if vectors else 1 %}
-{% set loads = (dk + wide * lanes - 1) // (wide * lanes) %}
-{% set padded = loads * wide * lanes %}
-{% set own = [] %}{% for load in range(loads) %}{% for i in range(wide) %}{{ own.append(load * wide * lanes + i) or "" }}{% endfor %}{% endfor %}
-{% set totals = ["read", "recalled", "overlap"] + (["query_size", "key_size"] if g.normalises else []) %}
-{% macro vector(name) %}{{ "((float4*)%s)" % name if cuda else name }}{% endmacro %}
-  {{ shared("queries", "f32", staged * padded) }}{{ shared("keys", "f32", staged * padded) }}{{ shared("values", "f32", staged * columns) }}
-  {{ shared("decays", "f32", staged * (padded if g.per_key else 1)) }}{{ shared("betas", "f32", staged) }}
-  {{ shared("parts", "f32", 64) if sums else "" }}{{ "" if shuffles else shared("scratch", "f32", threads * totals | length) }}
+{% macro as_vectors(array) -%}
+  {% if cuda %}((float4*){{ array }}){% else %}{{ array }}{% endif %}
+{%- endmacro %}
+  {{ shared("queries", "f32", key_tile_size) }}
+  {{ shared("keys", "f32", key_tile_size) }}
+  {{ shared("values", "f32", value_tile_size) }}
+  {{ shared("decays", "f32", decay_tile_size) }}
+  {{ shared("betas", "f32", staged_tokens) }}
+{% if sums %}
+  {{ shared("partial_sums", "f32", 64) }}
+{% endif %}
+{% if not use_subgroups %}
+  {{ shared("scratch", "f32", scratch_size) }}
+{% endif %}
   let lane = thread % {{ lanes }};
-  let base = group % {{ (dv + columns - 1) // columns }} * {{ columns }};
-  let h = group / {{ (dv + columns - 1) // columns }} % {{ g.heads }};
-  let b = group / {{ (dv + columns - 1) // columns * g.heads }};
-  let real = base + thread / {{ lanes }} < {{ dv }};
-  let column = min(base + thread / {{ lanes }}, {{ dv - 1 }});
-  let row = ((b * {{ g.heads }} + h) * {{ dv }} + column) * {{ dk // wide }} + lane;
+  let first_column = group % {{ groups_per_head }} * {{ columns }};
+  let h = group / {{ groups_per_head }} % {{ geometry.heads }};
+  let b = group / {{ groups_per_request }};
+  let in_range = first_column + thread / {{ lanes }} < {{ geometry.value_size }};
+  let column = min(first_column + thread / {{ lanes }}, {{ last_value_channel }});
+  let row = ((b * {{ geometry.heads }} + h) * {{ geometry.value_size }} + column) * {{ accesses_per_row }} + lane;
   let begin = first(b);
   let end = first(b + 1);
-{% for load in range(loads) %}
-  {% for i in range(wide) %}var s{{ load * wide * lanes + i }} = 0.0f; {% endfor %}
 
-{% if has_state %}
-  if (real && lane < {{ dk // wide - load * lanes }}) {
-{% if vectors %}
-    let four = {{ vector("present" if aliased else "past") }}[row + {{ load * lanes }}];
-    {% for i in range(4) %}s{{ load * 4 * lanes + i }} = four.{{ "xyzw"[i] }}; {% endfor %}
-
-{% else %}
-    s{{ load * lanes }} = before(row + {{ load * lanes }});
-{% endif %}
+  // Load the state.
+{% for access in state_accesses %}
+  {% for register in access.registers %}
+  var state{{ register.channel }} = 0.0f;
+  {% endfor %}
+  {% if has_past %}
+  if (in_range && lane < {{ access.active_lanes }}) {
+    {% if vectorized %}
+    let four = {{ as_vectors(past_array) }}[row + {{ access.offset }}];
+      {% for register in access.registers %}
+    state{{ register.channel }} = four.{{ register.component }};
+      {% endfor %}
+    {% else %}
+    state{{ access.offset }} = load_past(row + {{ access.offset }});
+    {% endif %}
   }
-{% endif %}
+  {% endif %}
 {% endfor %}
-  for (var start = begin; start < end; start += {{ staged }}) {
-    let count = min(end - start, {{ staged }});
-{{ head_sums(sums, "parts", threads, dk, 1, ("query", "start, h / %d" % g.group), ("key", "start, h / %d" % g.group)) }}
-{# Every load is issued before the first is used. #}
-{% set rounds, value_rounds = (staged * padded + threads - 1) // threads, (staged * columns + threads - 1) // threads %}
-{% for r in range(rounds) %}
-    let n{{ r }} = start + min((thread + {{ r * threads }}) / {{ padded }}, count - 1);
-    let d{{ r }} = (thread + {{ r * threads }}) % {{ padded }};
-    let query{{ r }} = query(n{{ r }}, h / {{ g.group }}, min(d{{ r }}, {{ dk - 1 }}){{ summed(sums, "query", "parts", 0) }});
-    let key{{ r }} = key(n{{ r }}, h / {{ g.group }}, min(d{{ r }}, {{ dk - 1 }}){{ summed(sums, "key", "parts", 1) }});
-{% if g.per_key %}
-    let decay{{ r }} = decay(n{{ r }}, h, min(d{{ r }}, {{ dk - 1 }}));
-{% endif %}
+
+  for (var start = begin; start < end; start += {{ staged_tokens }}) {
+    let count = min(end - start, {{ staged_tokens }});
+{{ head_sums(sums, "partial_sums", threads, geometry.key_size, 1,
+             ("query", key_head_indices), ("key", key_head_indices)) }}
+    // Stage `count` tokens. Every load is issued before the first is used.
+{% for pass in key_passes %}
+    let n{{ pass.number }} = start + min((thread + {{ pass.offset }}) / {{ padded_key_size }}, count - 1);
+    let d{{ pass.number }} = (thread + {{ pass.offset }}) % {{ padded_key_size }};
+    let query{{ pass.number }} = query(
+      n{{ pass.number }}, h / {{ geometry.group }}, min(d{{ pass.number }}, {{ last_key_channel }})
+      {{- summed(sums, "query", "partial_sums", 0) }});
+    let key{{ pass.number }} = key(
+      n{{ pass.number }}, h / {{ geometry.group }}, min(d{{ pass.number }}, {{ last_key_channel }})
+      {{- summed(sums, "key", "partial_sums", 1) }});
+  {% if geometry.per_key %}
+    let decay{{ pass.number }} = decay(n{{ pass.number }}, h, min(d{{ pass.number }}, {{ last_key_channel }}));
+  {% endif %}
 {% endfor %}
-{% for r in range(value_rounds) %}
-    let value{{ r }} = value(start + min((thread + {{ r * threads }}) / {{ columns }}, count - 1), h, min(base + thread % {{ columns }}, {{ dv - 1 }}));
+{% for pass in value_passes %}
+    let value{{ pass.number }} = value(
+      start + min((thread + {{ pass.offset }}) / {{ columns }}, count - 1),
+      h,
+      min(first_column + thread % {{ columns }}, {{ last_value_channel }}));
 {% endfor %}
-    if ({{ threads - 1 }} - thread < count) {
-      let t = {{ threads - 1 }} - thread;
-{% if not g.per_key %}
-      decays[t] = {{ "exp(decay(start + t, h, 0))" if g.gated else "1.0f" }};
+    if ({{ last_thread }} - thread < count) {
+      let t = {{ last_thread }} - thread;
+{% if not geometry.gated %}
+      decays[t] = 1.0f;
+{% elif not geometry.per_key %}
+      decays[t] = exp(decay(start + t, h, 0));
 {% endif %}
-      betas[t] = {{ "beta(start + t, h, 0)" if g.delta else "1.0f" }};
+{% if geometry.delta %}
+      betas[t] = beta(start + t, h, 0);
+{% else %}
+      betas[t] = 1.0f;
+{% endif %}
     }
-{% for r in range(rounds) %}
-    if (thread < {{ staged * padded - r * threads }}) {
-      queries[thread + {{ r * threads }}] = select(0.0f, query{{ r }}, d{{ r }} < {{ dk }});
-      keys[thread + {{ r * threads }}] = select(0.0f, key{{ r }}, d{{ r }} < {{ dk }});
-{% if g.per_key %}
-      decays[thread + {{ r * threads }}] = exp(decay{{ r }});
-{% endif %}
+{% for pass in key_passes %}
+    if (thread < {{ pass.active_threads }}) {
+      queries[thread + {{ pass.offset }}] =
+        select(0.0f, query{{ pass.number }}, d{{ pass.number }} < {{ geometry.key_size }});
+      keys[thread + {{ pass.offset }}] =
+        select(0.0f, key{{ pass.number }}, d{{ pass.number }} < {{ geometry.key_size }});
+  {% if geometry.per_key %}
+      decays[thread + {{ pass.offset }}] = exp(decay{{ pass.number }});
+  {% endif %}
     }
 {% endfor %}
-{% for r in range(value_rounds) %}
-    if (thread < {{ staged * columns - r * threads }}) { values[thread + {{ r * threads }}] = value{{ r }}; }
+{% for pass in value_passes %}
+    if (thread < {{ pass.active_threads }}) { values[thread + {{ pass.offset }}] = value{{ pass.number }}; }
 {% endfor %}
     workgroupBarrier();
+
     for (var t = 0; t < count; t++) {
-      let at = t * {{ padded }} + lane * {{ wide }};
-      {% for name in totals %}var {{ name }} = 0.0f; {{ name }} = 0.0f; {% endfor %}
-
-{% for d in own %}
-      let k{{ d }} = keys[at + {{ d }}];
-      let q{{ d }} = queries[at + {{ d }}];
-{% if g.gated %}
-      s{{ d }} *= decays[{{ "at + %d" % d if g.per_key else "t" }}];
-{% endif %}
-      read += s{{ d }} * q{{ d }}; recalled += s{{ d }} * k{{ d }}; overlap += q{{ d }} * k{{ d }};
-{% if g.normalises %}
-      query_size += q{{ d }} * q{{ d }}; key_size += k{{ d }} * k{{ d }};
-{% endif %}
+      // Decay the state S, and sum read = S q, recalled = S k and overlap = q k.
+      let at = t * {{ padded_key_size }} + lane * {{ access_width }};
+{% for dot in dot_products %}
+      var {{ dot.name }} = 0.0f;
+      {{ dot.name }} = 0.0f;
 {% endfor %}
-{% if shuffles %}
-{% for name in totals %}{% for distance in (1, 2, 4) if distance < lanes %}
-      {{ name }} += subgroupShuffleXor({{ name }}, {{ distance }}u);
-{% endfor %}{% endfor %}
+{% for register in state_registers %}
+      let k{{ register.channel }} = keys[at + {{ register.channel }}];
+      let q{{ register.channel }} = queries[at + {{ register.channel }}];
+  {% if geometry.per_key %}
+      state{{ register.channel }} *= decays[at + {{ register.channel }}];
+  {% elif geometry.gated %}
+      state{{ register.channel }} *= decays[t];
+  {% endif %}
+      read += state{{ register.channel }} * q{{ register.channel }};
+      recalled += state{{ register.channel }} * k{{ register.channel }};
+      overlap += q{{ register.channel }} * k{{ register.channel }};
+  {% if geometry.qk_l2_norm %}
+      query_squares += q{{ register.channel }} * q{{ register.channel }};
+      key_squares += k{{ register.channel }} * k{{ register.channel }};
+  {% endif %}
+{% endfor %}
+
+      // Add up the lanes' parts.
+{% if use_subgroups %}
+  {% for dot in dot_products %}
+    {% for distance in shuffle_distances %}
+      {{ dot.name }} += subgroupShuffleXor({{ dot.name }}, {{ distance }}u);
+    {% endfor %}
+  {% endfor %}
 {% else %}
-{% for name in totals %}
-      scratch[{{ loop.index0 * threads }} + thread] = {{ name }};
-{% endfor %}
+  {% for dot in dot_products %}
+      scratch[{{ dot.scratch_slots.start }} + thread] = {{ dot.name }};
+  {% endfor %}
       workgroupBarrier();
-{% for name in totals %}{% set slot = loop.index0 %}
-      {{ name }} = 0.0f{% for other in range(lanes) %} + scratch[{{ slot * threads + other }} + thread - lane]{% endfor %};
-{% endfor %}
+  {% for dot in dot_products %}
+      {{ dot.name }} = 0.0f{% for slot in dot.scratch_slots %} + scratch[{{ slot }} + thread - lane]{% endfor %};
+  {% endfor %}
       workgroupBarrier();
 {% endif %}
-      let query_scale = {{ g.scale | f32 }}{{ " / sqrt(query_size + 1e-12f)" if g.normalises else "" }};
-      let key_scale = 1.0f{{ " / sqrt(key_size + 1e-12f)" if g.normalises else "" }};
-      let delta = betas[t] * (values[t * {{ columns }} + thread / {{ lanes }}]{{ " - recalled * key_scale" if g.delta else "" }});
-      let change = delta * key_scale;
-      {% for d in own %}s{{ d }} += change * k{{ d }}; {% endfor %}
 
-      if (real && lane == 0) { put(start + t, h, column, query_scale * (read + change * overlap)); }
-{% if g.capture %}
-{% set widths = g.capture_widths %}
-      let turn = start + t - begin;
-      if (real && turn < captured(b)) {
-        let notes = b * {{ g.capture * widths | sum }};
-        if (lane == 0) { note(notes + {{ g.capture * (widths[0] + widths[1]) }} + (turn * {{ g.heads }} + h) * {{ dv }} + column, delta); }
-{% if not g.per_key %}
-        if (column == 0 && lane == 0) { note(notes + turn * {{ g.heads }} + h, decays[t]); }
+      // Write the delta into the state. The output is the new state times q, which the sums above already give.
+{% if geometry.qk_l2_norm %}
+      let query_scale = {{ geometry.scale | f32 }} / sqrt(query_squares + 1e-12f);
+      let key_scale = 1.0f / sqrt(key_squares + 1e-12f);
+{% else %}
+      let query_scale = {{ geometry.scale | f32 }};
+      let key_scale = 1.0f;
 {% endif %}
-{% for d in own %}
-        if (column == 0 && lane * {{ wide }} < {{ dk - d }}) {
-{% if g.per_key %}
-          note(notes + (turn * {{ g.heads }} + h) * {{ dk }} + lane * {{ wide }} + {{ d }}, decays[at + {{ d }}]);
+{% if geometry.delta %}
+      let delta = betas[t] * (values[t * {{ columns }} + thread / {{ lanes }}] - recalled * key_scale);
+{% else %}
+      let delta = betas[t] * (values[t * {{ columns }} + thread / {{ lanes }}]);
 {% endif %}
-          if (h % {{ g.group }} == 0) { note(notes + {{ g.capture * widths[0] }} + (turn * {{ g.key_heads }} + h / {{ g.group }}) * {{ dk }} + lane * {{ wide }} + {{ d }}, k{{ d }} * key_scale); }
-        }
+      let scaled_delta = delta * key_scale;
+{% for register in state_registers %}
+      state{{ register.channel }} += scaled_delta * k{{ register.channel }};
 {% endfor %}
+      if (in_range && lane == 0) { put(start + t, h, column, query_scale * (read + scaled_delta * overlap)); }
+{% if geometry.capture_capacity %}
+
+      // Record the token's delta, decays and key in the request's row of state_update.
+      let position = start + t - begin;
+      if (in_range && position < capture_count(b)) {
+        let update_row = b * {{ capture_layout.size }};
+        if (lane == 0) {
+          store_update(
+            update_row + {{ capture_layout.deltas_start }}
+              + (position * {{ geometry.heads }} + h) * {{ geometry.value_size }} + column,
+            delta);
+        }
+  {% if not geometry.per_key %}
+        if (column == 0 && lane == 0) { store_update(update_row + position * {{ geometry.heads }} + h, decays[t]); }
+  {% endif %}
+  {% for register in state_registers %}
+        if (column == 0 && lane * {{ access_width }} < {{ register.channels_left }}) {
+    {% if geometry.per_key %}
+          store_update(
+            update_row + (position * {{ geometry.heads }} + h) * {{ geometry.key_size }}
+              + lane * {{ access_width }} + {{ register.channel }},
+            decays[at + {{ register.channel }}]);
+    {% endif %}
+          if (h % {{ geometry.group }} == 0) {
+            store_update(
+              update_row + {{ capture_layout.keys_start }}
+                + (position * {{ geometry.key_heads }} + h / {{ geometry.group }}) * {{ geometry.key_size }}
+                + lane * {{ access_width }} + {{ register.channel }},
+              k{{ register.channel }} * key_scale);
+          }
+        }
+  {% endfor %}
       }
 {% endif %}
     }
     workgroupBarrier();
   }
-{% for load in range(loads) %}
-  if (real && lane < {{ dk // wide - load * lanes }}) {
-{% if vectors %}
-    {{ vector("present") }}[row + {{ load * lanes }}] = vec4f({% for i in range(4) %}s{{ load * 4 * lanes + i }}{{ ", " if not loop.last }}{% endfor %});
-{% else %}
-    keep(row + {{ load * lanes }}, s{{ load * lanes }});
-{% endif %}
+
+  // Store the state.
+{% for access in state_accesses %}
+  if (in_range && lane < {{ access.active_lanes }}) {
+  {% if vectorized %}
+    {{ as_vectors("present") }}[row + {{ access.offset }}] = vec4f(
+    {%- for register in access.registers %}state{{ register.channel }}{% if not loop.last %}, {% endif %}{% endfor -%}
+    );
+  {% else %}
+    store_present(row + {{ access.offset }}, state{{ access.offset }});
+  {% endif %}
   }
 {% endfor %}

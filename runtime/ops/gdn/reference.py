@@ -2,7 +2,15 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
+
+
+class RecurrenceResult(NamedTuple):
+    outputs: np.ndarray  # [tokens, heads, dv]
+    state: np.ndarray  # [heads, dv, dk], after the last token
+    deltas: np.ndarray  # [tokens, heads, dv]: what each token wrote under its key
 
 
 def recur(
@@ -14,19 +22,24 @@ def recur(
     beta: np.ndarray | None,
     state: np.ndarray,
     scale: float,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """One request: the outputs, the final state, and each token's delta.
+) -> RecurrenceResult:
+    """Runs one request.
 
     Queries and keys are `[tokens, key heads, dk]`, values `[tokens, heads, dv]` and the state `[heads, dv, dk]`. The
     log-decay is `[tokens, heads]` or `[tokens, heads, dk]`. Without `beta` nothing is retrieved before writing.
     """
-    q, k = (x.astype(np.float64).repeat(value.shape[1] // x.shape[1], 1) for x in (query, key))
-    s, outputs, deltas = state.astype(np.float64), np.zeros(value.shape), value.astype(np.float64)
+    heads = value.shape[1]
+    query = query.astype(np.float64).repeat(heads // query.shape[1], axis=1)
+    key = key.astype(np.float64).repeat(heads // key.shape[1], axis=1)
+    state = state.astype(np.float64)
+    deltas = value.astype(np.float64)
+    outputs = np.zeros(value.shape)
     for t in range(len(value)):
         if decay is not None:
-            s = s * np.exp(decay[t].astype(np.float64)).reshape(len(s), 1, -1)
+            state = state * np.exp(decay[t].astype(np.float64)).reshape(len(state), 1, -1)
         if beta is not None:
-            deltas[t] = beta[t].astype(np.float64)[:, None] * (deltas[t] - np.einsum("hvk,hk->hv", s, k[t]))
-        s = s + deltas[t][:, :, None] * k[t][:, None, :]
-        outputs[t] = scale * np.einsum("hvk,hk->hv", s, q[t])
-    return outputs, s, deltas
+            retrieved = np.einsum("hvk,hk->hv", state, key[t])
+            deltas[t] = beta[t].astype(np.float64)[:, None] * (deltas[t] - retrieved)
+        state = state + deltas[t][:, :, None] * key[t][:, None, :]
+        outputs[t] = scale * np.einsum("hvk,hk->hv", state, query[t])
+    return RecurrenceResult(outputs, state, deltas)

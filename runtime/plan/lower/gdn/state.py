@@ -1,0 +1,90 @@
+"""The recurrent state of a GatedDeltaNet node: where it lies, and how a template reaches it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from runtime.graph import expr
+from runtime.graph.expr import Shape
+from runtime.ops.gdn import Slot
+from runtime.plan.ir import scalar
+from runtime.plan.ir.kernel import Array, Function, Store, reader, writer
+from runtime.plan.ir.scalar import Buffer
+from runtime.plan.lower.context import LoweringContext
+
+VECTOR_WIDTH = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class StateBuffers:
+    """The state before and after a call, each `[request, head, value channel, key channel]` in float32."""
+
+    past: Buffer | None  # None stands for zeros
+    present: Buffer
+
+    @property
+    def in_place(self) -> bool:
+        return self.past is self.present
+
+    @property
+    def past_array(self) -> str:
+        """The one of `vector_arrays` from which the past is read."""
+        return "present" if self.in_place else "past"
+
+    def vector_arrays(self) -> dict[str, Array]:
+        """For a template that moves the state in vectors. A buffer that is updated in place is bound once."""
+        arrays = {"present": Array(self.present, written=True, width=VECTOR_WIDTH)}
+        if self.past is not None and not self.in_place:
+            arrays["past"] = Array(self.past, width=VECTOR_WIDTH)
+        return arrays
+
+    def element_functions(self) -> dict[str, Function]:
+        """For a template that moves the state one number at a time."""
+        extents = {"i": self.present.count}
+        functions = {"store_present": writer(extents, lambda i, value: [Store(self.present, i, value)])}
+        if past := self.past:
+            functions["load_past"] = reader(extents, lambda i: scalar.load(past, i))
+        return functions
+
+
+def state_buffers(ctx: LoweringContext, shape: Shape) -> StateBuffers:
+    """State that stays on the device is updated in place, and any other is written to a new buffer."""
+    program = ctx.program
+    if resident := _resident_state(ctx):
+        program.updated.add(resident)
+        return StateBuffers(past=resident, present=resident)
+    past = program.dense(ctx.input(Slot.STATE)) if ctx.op.has(Slot.STATE) else None
+    return StateBuffers(past=past, present=program.scratch(ir.DataType.FLOAT, expr.product(shape)))
+
+
+def _resident_state(ctx: LoweringContext) -> Buffer | None:
+    """The buffer of state that only this node reads and writes, if there is one."""
+    past = ctx.node.inputs[Slot.STATE] if ctx.op.has(Slot.STATE) else None
+    if past is None or len(ctx.node.outputs) < 2:
+        return None
+    chain = _state_chain(past, ctx.node.outputs[1])
+    resident = ctx.values.tensor(chain[0]).cache
+    is_private = all(ctx.values.graph.uses[value] == 1 for value in chain)
+    if resident and is_private and resident.successor is chain[-1]:
+        return resident.buffer
+    return None
+
+
+def _state_chain(past: ir.Value, present: ir.Value) -> list[ir.Value]:
+    """The values that the state passes through, taking in a transpose on the way in that is undone on the way out.
+
+    Resident state starts as zeros and never leaves the device, so such a pair can be left out.
+    """
+    producer = past.producer()
+    consumers = present.consumers()
+    if producer is not None and len(consumers) == 1 and _swaps_channels(producer) and _swaps_channels(consumers[0]):
+        source = producer.inputs[0]
+        if source is not None:
+            return [source, past, present, consumers[0].outputs[0]]
+    return [past, present]
+
+
+def _swaps_channels(node: ir.Node) -> bool:
+    return node.op_type == "Transpose" and list(node.attributes.get_ints("perm") or ()) == [0, 1, 3, 2]
