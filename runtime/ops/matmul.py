@@ -1,7 +1,8 @@
-"""The contract of a product of activations with a weight: MatMul, Gemm and MatMulNBits."""
+"""The contract of a matmul of activations with a weight: MatMul, Gemm and MatMulNBits."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -11,9 +12,10 @@ from runtime.ops.routing import Region, Route, Target
 
 OP_TYPE = "MatMul"
 OP_TYPES = (OP_TYPE, "Gemm", "MatMulNBits")
-LIBRARY_BYTES = 32 << 20  # cuBLAS's workspace, which all products share
+LIBRARY_BYTES = 32 << 20  # cuBLAS's workspace, which all matmuls share
 STAGING_BYTES = 16 << 20  # through which weights pass to be transposed on a CUDA device
-_LEAST_SLICE, _MOST_SPLITS = 128, 16
+_MIN_SLICE = 128  # of `k`, in one split
+_MAX_SPLITS = 16
 
 
 @dataclass(frozen=True)
@@ -24,14 +26,17 @@ class Geometry:
     rows: int
     n: int
     k: int
-    bits: int = 0  # of a quantised weight
+    bits: int = 0  # of a quantized weight
     in_vectors: bool = True  # whether the weight can be read 16 bytes at a time, each with one scale and zero point
 
     @property
     def key(self) -> str:
-        """What a measured choice of route is remembered under."""
-        kind = self.dtype.numpy().name + f" int{self.bits}" * bool(self.bits)
-        return f"{kind} {1 << (self.rows - 1).bit_length()} x {self.k} x {self.n}"
+        """What a measured choice of route is remembered under. Users' tuning files hold it, so it must not change."""
+        kind = self.dtype.numpy().name
+        if self.bits:
+            kind += f" int{self.bits}"
+        rounded_rows = 1 << (self.rows - 1).bit_length()
+        return f"{kind} {rounded_rows} x {self.k} x {self.n}"
 
 
 @dataclass(frozen=True)
@@ -62,72 +67,124 @@ def choose_tile(rows: int, columns: int, target: Target) -> Tile:
     return Tile(16, 64)
 
 
-def split_count(geometry: Geometry, target: Target) -> int:
+def _useful_splits(geometry: Geometry, target: Target) -> int:
     """Enough slices of `k` for about 512 threads on each multiprocessor."""
     tile = choose_tile(geometry.rows, geometry.n, target)
     threads = tile.count(geometry.rows, geometry.n) * tile.threads
     wanted = 512 * target.multiprocessors // threads
-    return max(min(wanted, geometry.k // _LEAST_SLICE, _MOST_SPLITS), 1)
+    return max(min(wanted, geometry.k // _MIN_SLICE, _MAX_SPLITS), 1)
 
 
-def _tensor_cores(geometry: Geometry, target: Target) -> str | None:
-    obstacles = {
-        "tensor cores need float16 or bfloat16": geometry.dtype.bitwidth != 16,
-        "needs compute capability 8.0": target.architecture < 80,
-        "the weight cannot be read 16 bytes at a time": not geometry.in_vectors,
-        "bfloat16 cannot hold 8-bit levels": geometry.bits == 8 and geometry.dtype == ir.DataType.BFLOAT16,
-    }
-    return next((reason for reason, applies in obstacles.items() if applies), None)
+def _two_or_more_splits(geometry: Geometry, target: Target) -> int:
+    """A route that is pinned or tuned may be taken where splitting does not pay."""
+    return max(_useful_splits(geometry, target), 2)
 
 
-def _hopper(geometry: Geometry, target: Target) -> str | None:
-    obstacles = {
-        "needs compute capability 9.0": target.architecture != 90,
-        "the weight is quantised": geometry.bits,
-        "the columns are not a multiple of 8": geometry.n % 8,
-    }
-    return _tensor_cores(geometry, target) or next((reason for reason, applies in obstacles.items() if applies), None)
+def _tensor_core_obstacle(geometry: Geometry, target: Target) -> str | None:
+    if geometry.dtype.bitwidth != 16:
+        return "tensor cores need float16 or bfloat16"
+    if target.architecture < 80:
+        return "needs compute capability 8.0"
+    if not geometry.in_vectors:
+        return "the weight cannot be read 16 bytes at a time"
+    if geometry.bits == 8 and geometry.dtype == ir.DataType.BFLOAT16:
+        return "bfloat16 cannot hold 8-bit levels"
+    return None
 
 
-def _not_widening(geometry: Geometry, _target: Target) -> str | None:
-    """Only a widening product occupies the device at any length, and has an activation whose pass is worth saving."""
-    return None if geometry.n >= max(4 * geometry.k, 4096) else "pays only for 4096 columns or more, and 4 times k"
+def _hopper_obstacle(geometry: Geometry, target: Target) -> str | None:
+    if reason := _tensor_core_obstacle(geometry, target):
+        return reason
+    if target.architecture != 90:
+        return "needs compute capability 9.0"
+    if geometry.bits:
+        return "the weight is quantised"
+    if geometry.n % 8:
+        return "the columns are not a multiple of 8"
+    return None
+
+
+def _not_an_up_projection(geometry: Geometry, _target: Target) -> str | None:
+    """Only a widening matmul occupies the device at any length, and has an activation whose pass is worth saving."""
+    if geometry.n < max(4 * geometry.k, 4096):
+        return "pays only for 4096 columns or more, and 4 times k"
+    return None
 
 
 def _too_few_rows(geometry: Geometry, _target: Target) -> str | None:
-    return "pays only for 3 rows or more, or a quantised weight" if geometry.rows < 3 and not geometry.bits else None
+    if geometry.rows < 3 and not geometry.bits:
+        return "pays only for 3 rows or more, or a quantised weight"
+    return None
 
 
-def _busy_without(geometry: Geometry, target: Target) -> str | None:
-    return None if split_count(geometry, target) > 1 else "the tiles occupy the device, or k is too short to split"
+def _no_use_splitting(geometry: Geometry, target: Target) -> str | None:
+    if _useful_splits(geometry, target) == 1:
+        return "the tiles occupy the device, or k is too short to split"
+    return None
 
 
 def _too_few_columns(geometry: Geometry, target: Target) -> str | None:
-    narrow = geometry.rows > 2 and geometry.n <= 512 and geometry.k >= 1024 and split_count(geometry, target) > 1
-    return "too few columns to occupy the device" if narrow else None
+    is_narrow_and_deep = geometry.n <= 512 and geometry.k >= 1024
+    if geometry.rows > 2 and is_narrow_and_deep and _useful_splits(geometry, target) > 1:
+        return "too few columns to occupy the device"
+    return None
 
 
-ROUTES: tuple[Route[Geometry], ...] = (
-    Route("tensor_matvec", "cuda", _tensor_cores, max_rows=16, drawback=_too_few_rows),
-    Route("matvec", "cuda", max_rows=8),
-    Route("hopper_tiled", "cuda", _hopper, drawback=_not_widening),
-    Route("cublas", "cuda", needs_much_memory=True),
-    Route("split_k", "cuda", drawback=_busy_without, needs_much_memory=True),
-    Route("tiled", "cuda"),
-    Route("matvec", "webgpu", max_rows=8, drawback=_too_few_columns),
-    Route("split_k", "webgpu", drawback=_busy_without, needs_much_memory=True),
-    Route("tiled", "webgpu"),
+def _cublas_regions(geometry: Geometry, _rows: Dim, _splits: Dim) -> list[Region]:
+    """cuBLAS takes no quantized weight, so one is unpacked for each call."""
+    regions = [Region("library", ir.DataType.UINT8, LIBRARY_BYTES, lifetime="persistent")]
+    if geometry.bits:
+        regions.append(Region("unpacked", geometry.dtype, geometry.n * geometry.k, stage="preparation"))
+    return regions
+
+
+def _split_k_regions(geometry: Geometry, rows: Dim, splits: Dim) -> list[Region]:
+    return [Region("partials", ir.DataType.FLOAT, splits * rows * geometry.n)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatmulRoute(Route[Geometry]):
+    # The slices of `k` that it multiplies apart.
+    num_splits: Callable[[Geometry, Target], int] = lambda _geometry, _target: 1
+    # What it needs besides the weight, for a count of rows and of splits.
+    regions: Callable[[Geometry, Dim, Dim], list[Region]] = lambda _geometry, _rows, _splits: []
+
+
+def _split_k(backend: str) -> MatmulRoute:
+    return MatmulRoute(
+        "split_k",
+        backend,
+        drawback=_no_use_splitting,
+        needs_much_memory=True,
+        num_splits=_two_or_more_splits,
+        regions=_split_k_regions,
+    )
+
+
+ROUTES: tuple[MatmulRoute, ...] = (
+    MatmulRoute("tensor_matvec", "cuda", obstacle=_tensor_core_obstacle, max_rows=16, drawback=_too_few_rows),
+    MatmulRoute("matvec", "cuda", max_rows=8),
+    MatmulRoute("hopper_tiled", "cuda", obstacle=_hopper_obstacle, drawback=_not_an_up_projection),
+    MatmulRoute("cublas", "cuda", needs_much_memory=True, regions=_cublas_regions),
+    _split_k("cuda"),
+    MatmulRoute("tiled", "cuda"),
+    MatmulRoute("matvec", "webgpu", max_rows=8, drawback=_too_few_columns),
+    _split_k("webgpu"),
+    MatmulRoute("tiled", "webgpu"),
 )
 
 
-def recipe(route: Route[Geometry], geometry: Geometry, *, rows: Dim, splits: Dim) -> list[Region]:
-    """A dense weight is held only as `packed_weight`, with `k` innermost. A quantised one is held as it is."""
-    g, count, byte = geometry, geometry.n * geometry.k, ir.DataType.UINT8
-    regions = [] if g.bits else [Region("packed_weight", g.dtype, count, "preparation", "persistent")]
-    if regions and route.backend == "cuda":
-        staged = min(count * g.dtype.bitwidth // 8, STAGING_BYTES)
-        regions.append(Region("staging", byte, staged, "preparation", "initialisation"))
-    if route.name == "cublas":
-        regions.append(Region("library", byte, LIBRARY_BYTES, lifetime="persistent"))
-        regions += [Region("unpacked", g.dtype, count, "preparation")] * bool(g.bits)
-    return regions + [Region("partials", ir.DataType.FLOAT, splits * rows * g.n)] * (route.name == "split_k")
+def _weight_regions(geometry: Geometry, backend: str) -> list[Region]:
+    """A dense weight is held only as `packed_weight`, with `k` innermost. A quantized one is held as it is."""
+    if geometry.bits:
+        return []
+    count = geometry.n * geometry.k
+    regions = [Region("packed_weight", geometry.dtype, count, stage="preparation", lifetime="persistent")]
+    if backend == "cuda":  # which transposes weights on the device as it uploads them, whatever the route
+        size = min(count * geometry.dtype.bitwidth // 8, STAGING_BYTES)
+        regions.append(Region("staging", ir.DataType.UINT8, size, stage="preparation", lifetime="initialisation"))
+    return regions
+
+
+def recipe(route: MatmulRoute, geometry: Geometry, *, rows: Dim, splits: Dim) -> list[Region]:
+    return _weight_regions(geometry, route.backend) + route.regions(geometry, rows, splits)

@@ -21,20 +21,23 @@ from runtime.plan import arena
 from runtime.plan.codegen.bindings import Layout
 from runtime.plan.codegen.launch import Launch
 from runtime.plan.codegen.source import generate
-from runtime.plan.fuse.fusion import fuse, live_steps, merge_maps
+from runtime.plan.fuse.dead_steps import drop_dead_steps
 from runtime.plan.fuse.heads import fuse_heads
+from runtime.plan.fuse.maps import merge_maps
+from runtime.plan.fuse.matmuls import fuse_matmuls
 from runtime.plan.fuse.register_norms import hold_norms
 from runtime.plan.fuse.vectorize import vectorized
 from runtime.plan.ir import scalar
 from runtime.plan.ir.graph import Graph
 from runtime.plan.ir.kernel import Gemm, Kernel
 from runtime.plan.ir.legacy import frozen
+from runtime.plan.ir.matmul import MatmulStep
 from runtime.plan.ir.program import Program
 from runtime.plan.ir.scalar import STORABLE, Buffer, Unsupported
 from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower import elementwise
 from runtime.plan.lower.context import LoweringContext
-from runtime.plan.lower.matmul.kernels import MatmulStep, kernels_of
+from runtime.plan.lower.matmul.registry import matmul_kernels
 from runtime.plan.lower.registry import DATA_MOVEMENT_OPS, EMPTY_INPUT_OPS, LOWERINGS
 from runtime.plan.lower.values import ValueTable
 from runtime.plan.plan import LENGTHS, Plan
@@ -94,11 +97,15 @@ class Planner(ValueTable):
         program, target = self.program, self.program.target
         kernels: list[Kernel | Gemm] = []
         steps = fuse_heads(
-            fuse(live_steps([frozen(step) for step in program.steps], outputs), outputs, target), outputs, program
+            fuse_matmuls(drop_dead_steps([frozen(step) for step in program.steps], outputs), outputs, target),
+            outputs,
+            program,
         )
         steps = hold_norms(merge_maps(steps, target), target)
         for kernel in (
-            frozen(k) for step in steps for k in (kernels_of(step, program) if isinstance(step, MatmulStep) else [step])
+            frozen(k)
+            for step in steps
+            for k in (matmul_kernels(step, program) if isinstance(step, MatmulStep) else [step])
         ):
             assert isinstance(kernel, Kernel | Gemm)
             if isinstance(kernel, Kernel) and program.bound(kernel.loop_iterations) > target.loop_iterations:

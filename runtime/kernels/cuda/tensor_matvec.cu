@@ -1,77 +1,102 @@
 // Up to 16 rows x[M, K] times weight[n, K] on tensor cores (compute capability 8.0 and up), with float32 sums.
 // A block owns 16 columns, or 8 of each of two parts, and its warps share K. Operands go straight to registers: the
-// order of the summed axis is free, so a thread takes 16 bytes in a row. With BITS of 4 or 8 those are levels in one
-// block of a column, which has scale(column, k) and zero(column, k).
+// order of the summed axis is free, so a thread takes a chunk of 16 bytes in a row. With BITS of 4 or 8 those are
+// levels in one block of a column, which has scale(column, k) and zero_point(column, k).
 {% from "cuda/tensor_cores.cu" import tensor_cores %}
   using T = {{ x_type }};
-  constexpr int K = {{ k }}, BITS = {{ bits }}, EACH = 128 / BITS, CHUNKS = K / EACH, LOADS = {{ loads }}, WARPS = {{ threads // 32 }};
-  constexpr int PARTS = {{ parts | length }}, COLUMNS = {{ columns }}, OCTETS = {{ (max_rows + 7) // 8 }}, SHIFTS[PARTS] = { {{ parts | join(", ") }} };
+  constexpr int K = {{ k }},
+                BITS = {{ bits }},
+                CHUNK_SIZE = 128 / BITS,
+                CHUNKS = K / CHUNK_SIZE,
+                LOADS = {{ loads }},
+                WARPS = {{ warps }};
+  constexpr int PARTS = {{ num_parts }},
+                COLUMNS = {{ columns }},
+                ROW_TILES = {{ row_tiles }},  // of 8 rows each
+                PART_OFFSETS[PARTS] = { {{ part_offsets | join(", ") }} };
 {{ tensor_cores(x_type) }}
-  int own[2];
+  int own_columns[2];  // one in each half of the block's 16
 #pragma unroll
-  for (int half = 0; half < 2; half++) own[half] = min(group * (16 / PARTS) + lane / 4 + (PARTS == 1) * 8 * half, COLUMNS - 1) + SHIFTS[half % PARTS];
+  for (int half = 0; half < 2; half++)
+    own_columns[half] = min(group * (16 / PARTS) + lane / 4 + (PARTS == 1) * 8 * half, COLUMNS - 1)
+                        + PART_OFFSETS[half % PARTS];
   uint4 weights[LOADS][2];
   u32 scales[LOADS][2], zeros[LOADS][2];
   // Adding this to a small integer puts it in the low bits of a 16-bit number.
-  constexpr f32 MAGIC = {{ "1024.0f" if x_type == "f16" else "128.0f" }};
-  auto request = [&](int load, int base) {
+  constexpr f32 MAGIC = {{ magic }}f;
+  auto load_weights = [&](int load, int base) {
     const int chunk = min(base + load * 4 + lane % 4, CHUNKS - 1);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      weights[load][half] = streamed((const uint4*)weight + size_t(own[half]) * CHUNKS + chunk);
-{% if bits < 16 %}
-      const f32 factor = scale(own[half], chunk * EACH), middle = zero(own[half], chunk * EACH) + MAGIC;
-      scales[load][half] = pack(factor, factor), zeros[load][half] = pack(-middle, -middle);
+      weights[load][half] = streamed((const uint4*)weight + size_t(own_columns[half]) * CHUNKS + chunk);
+{% if is_quantized %}
+      const f32 factor = scale(own_columns[half], chunk * CHUNK_SIZE),
+                biased_zero = zero_point(own_columns[half], chunk * CHUNK_SIZE) + MAGIC;
+      scales[load][half] = pack(factor, factor),
+      zeros[load][half] = pack(-biased_zero, -biased_zero);
 {% endif %}
     }
   };
 #pragma unroll
-  for (int load = 0; load < LOADS; load++) request(load, warp * LOADS * 4);
+  for (int load = 0; load < LOADS; load++) load_weights(load, warp * LOADS * 4);
   wait_for_inputs();
 
-  f32 sums[OCTETS][4] = {};
+  // The weight is the tensor cores' left operand, and x their right.
+  f32 sums[ROW_TILES][4] = {};
   for (int base = warp * LOADS * 4; base < CHUNKS; base += WARPS * LOADS * 4) {
 #pragma unroll
     for (int load = 0; load < LOADS; load++) {
       const int chunk = base + load * 4 + lane % 4;
 #pragma unroll
-      for (int run = 0; run < EACH / 8; run++) {  // of 8 along K
+      for (int run = 0; run < CHUNK_SIZE / 8; run++) {  // of 8 along K
         u32 left[2][4];
 #pragma unroll
         for (int i = 0; i < 8; i++) {
-          const int half = i % 2, pair = i / 2;
-          const u32 words[4] = {weights[load][half].x, weights[load][half].y, weights[load][half].z, weights[load][half].w};
+          const int half = i % 2,
+                    pair = i / 2;
+          const u32 words[4] = {weights[load][half].x, weights[load][half].y,
+                                weights[load][half].z, weights[load][half].w};
           u32& to = left[pair / 2][pair % 2 * 2 + half];
-{% if bits == 16 %}
-          to = words[pair];
-{% else %}
-          to = BITS == 4 ? words[run] >> 4 * pair & 0x000f000fu : __byte_perm(words[(2 * run + pair / 2) % 4], 0, pair % 2 ? 0x4342 : 0x4140);
-          asm("fma.rn.{{ x_type }}x2 %0, %1, %2, %3;" : "=r"(to) : "r"(to | pack(MAGIC, MAGIC)), "r"(pack(1.0f, 1.0f)), "r"(zeros[load][half]));
+{% if is_quantized %}
+          // Dequantize two levels at once: ((MAGIC + level) - (MAGIC + zero point)) * scale.
+          to = BITS == 4 ? words[run] >> 4 * pair & 0x000f000fu
+                         : __byte_perm(words[(2 * run + pair / 2) % 4], 0, pair % 2 ? 0x4342 : 0x4140);
+          asm("fma.rn.{{ x_type }}x2 %0, %1, %2, %3;"
+              : "=r"(to) : "r"(to | pack(MAGIC, MAGIC)), "r"(pack(1.0f, 1.0f)), "r"(zeros[load][half]));
           asm("fma.rn.{{ x_type }}x2 %0, %0, %1, %2;" : "+r"(to) : "r"(scales[load][half]), "r"(0));
+{% else %}
+          to = words[pair];
 {% endif %}
         }
 #pragma unroll
-        for (int octet = 0; octet < OCTETS; octet++) {
+        for (int row_tile = 0; row_tile < ROW_TILES; row_tile++) {
           uint4 row = make_uint4(0, 0, 0, 0);
-          if (chunk < CHUNKS && octet * 8 + lane / 4 < M) row = ((const uint4*)x)[(octet * 8 + lane / 4) * (K / 8) + chunk * (EACH / 8) + run];
+          if (chunk < CHUNKS && row_tile * 8 + lane / 4 < M)
+            row = ((const uint4*)x)[(row_tile * 8 + lane / 4) * (K / 8) + chunk * (CHUNK_SIZE / 8) + run];
           if (BITS == 4)  // a pair of levels is 4 apart
-            row = make_uint4(__byte_perm(row.x, row.z, 0x5410), __byte_perm(row.x, row.z, 0x7632), __byte_perm(row.y, row.w, 0x5410), __byte_perm(row.y, row.w, 0x7632));
-          multiply_half(sums[octet], left[0], row.x, row.y);
-          multiply_half(sums[octet], left[1], row.z, row.w);
+            row = make_uint4(__byte_perm(row.x, row.z, 0x5410), __byte_perm(row.x, row.z, 0x7632),
+                             __byte_perm(row.y, row.w, 0x5410), __byte_perm(row.y, row.w, 0x7632));
+          multiply_half(sums[row_tile], left[0], row.x, row.y);
+          multiply_half(sums[row_tile], left[1], row.z, row.w);
         }
       }
-      if (CHUNKS > WARPS * LOADS * 4 && base + WARPS * LOADS * 4 < CHUNKS) request(load, base + WARPS * LOADS * 4);
+      if (CHUNKS > WARPS * LOADS * 4 && base + WARPS * LOADS * 4 < CHUNKS)
+        load_weights(load, base + WARPS * LOADS * 4);
     }
   }
 
-  __shared__ f32 warps[WARPS][OCTETS * 8][17];
+  // The warps' sums meet in shared memory, and one thread for each result calls the epilogue.
+  __shared__ f32 warps[WARPS][ROW_TILES * 8][17];
 #pragma unroll
-  for (int i = 0; i < 4 * OCTETS; i++) warps[warp][i / 4 * 8 + lane % 4 * 2 + i % 2][i % 4 / 2 * 8 + lane / 4] = sums[i / 4][i % 4];
+  for (int i = 0; i < 4 * ROW_TILES; i++)
+    warps[warp][i / 4 * 8 + lane % 4 * 2 + i % 2][i % 4 / 2 * 8 + lane / 4] = sums[i / 4][i % 4];
   __syncthreads();
   for (int i = thread; i < M * (16 / PARTS); i += WARPS * 32) {
-    const int row = i / (16 / PARTS), column = i % (16 / PARTS);
+    const int row = i / (16 / PARTS),
+              column = i % (16 / PARTS);
     f32 totals[PARTS] = {};
 #pragma unroll
     for (int j = 0; j < WARPS * PARTS; j++) totals[j % PARTS] += warps[j / PARTS][row][j % PARTS * 8 + column];
-    if (group * (16 / PARTS) + column < COLUMNS) finish(row, group * (16 / PARTS) + column{% for part in parts %}, totals[{{ loop.index0 }}]{% endfor %});
+    if (group * (16 / PARTS) + column < COLUMNS)
+      epilogue(row, group * (16 / PARTS) + column{% for part in range(num_parts) %}, totals[{{ part }}]{% endfor %});
   }

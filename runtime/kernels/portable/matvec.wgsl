@@ -1,63 +1,125 @@
 // A few rows x[M, k] times weight[n, k], summed in float32, with an RMS norm of x when there is a gain.
-// `lanes` invocations own `each` columns of every part, and one takes `step` of k at a time: an element, a vector, or 16
-// bytes of levels that share scale(column, k) and zero(column, k).
+// A workgroup is groups of lanes. A group owns a few columns of every part, and its lanes share k in chunks. A chunk is
+// an element, a vector of four, or 16 bytes of levels that share scale(column, k) and zero_point(column, k).
 {% from "portable/macros.wgsl" import quad %}
-{% set owned = each * parts | length %}{% set slots = owned + (epsilon is not none) %}{% set chunks = k // step %}
-{% set stored = lanes // 4 if shuffles else lanes %}
-  {{ shared("sums", "f32", threads * slots) }}
-  let lane = thread % {{ lanes }};
-  let first = (group * {{ threads // lanes }} + thread / {{ lanes }}) * {{ each }};
-{% for c in range(owned) %}
-  let column{{ c }} = min(first + {{ c // parts | length }}, {{ columns - 1 }}) + {{ parts[c % parts | length] }};
-{% endfor %}
-{% for m in range(max_rows) %}
-  {% for slot in range(slots) %}var sum{{ m }}_{{ slot }} = 0.0f; {% endfor %}
-
-{% endfor %}
-  for (var base = lane; base < {{ chunks }}; base += {{ lanes * unroll }}) {
-{% for u in range(unroll) %}
-    let at{{ u }} = min(base + {{ u * lanes }}, {{ chunks - 1 }});
-{% for c in range(owned) %}
-{% set place = "column%d * %d + at%d" % (c, chunks, u) %}
-{% if bits %}
-    let words{{ c }} = {{ ("((const int4*)weight)[%s]" if cuda else "weight[%s]") % place }};
-    let scale{{ c }} = scale(column{{ c }}, at0 * {{ step }});
-    let zero{{ c }} = zero(column{{ c }}, at0 * {{ step }});
+{% macro weight_index(slot, load) %}column{{ slot }} * {{ chunks }} + at{{ load.index }}{% endmacro %}
+{% macro k_index(load, vector) %}at{{ load.index }} * {{ chunk_vectors }} + {{ vector }}{% endmacro %}
+{% macro x_index(row, load, vector) %}
+min({{ row }}, M - 1) * {{ row_vectors }} + {{ k_index(load, vector) }}
+{%- endmacro %}
+{# Loads a chunk of the column in `slot`. Packed levels are loaded one chunk at a time. #}
+{% macro load_weights(slot, load) %}
+{% if level_bits %}
+{% if cuda %}
+    let words{{ slot }} = ((const int4*)weight)[{{ weight_index(slot, load) }}];
 {% else %}
-    let w{{ u }}_{{ c }} = {{ quad("weight", place, cuda) if step == 4 else "weight(column%d, at%d)" % (c, u) }};
+    let words{{ slot }} = weight[{{ weight_index(slot, load) }}];
 {% endif %}
-{% endfor %}{% endfor %}
-{% for u in range(unroll) %}{% for run in range((step + 3) // 4) %}
-    {{ "if (base + %d < %d) " % (u * lanes, chunks) if u and chunks % (lanes * unroll) else "" }}{
-{% set index = "at%d * %d + %d" % (u, step // 4, run) %}
-{% for c in range(owned) if bits %}
-      let w0_{{ c }} = vec4f({% for j in range(4 * run, 4 * run + 4) %}f32((u32(words{{ c }}.{{ "xyzw"[j * bits // 32] }}) >> {{ j * bits % 32 }}u) & {{ 2 ** bits - 1 }}u) - zero{{ c }}{{ "" if loop.last else ", " }}{% endfor %});
+    let scale{{ slot }} = scale(column{{ slot }}, at0 * {{ chunk_size }});
+    let zero{{ slot }} = zero_point(column{{ slot }}, at0 * {{ chunk_size }});
+{%- elif in_vectors %}
+    let w{{ load.index }}_{{ slot }} = {{ quad("weight", weight_index(slot, load), cuda) }};
+{%- else %}
+    let w{{ load.index }}_{{ slot }} = weight(column{{ slot }}, at{{ load.index }});
+{%- endif %}
+{% endmacro %}
+{% macro unpack_levels(slot, levels) %}
+      let w0_{{ slot }} = vec4f(
+{% for level in levels %}
+        f32((u32(words{{ slot }}.{{ level.word }}) >> {{ level.shift }}u) & {{ level_mask }}u) - zero{{ slot }}
+        {%- if not loop.last %},{% endif +%}
 {% endfor %}
-{% for m in range(max_rows) %}
-      let x{{ m }} = {{ quad("x", "min(%d, M - 1) * %d + %s" % (m, k // 4, index), cuda) if step > 1 else "x(min(%d, M - 1), at%d)" % (m, u) }};
-      let y{{ m }} = x{{ m }}{{ " * " ~ quad("gain", index, cuda) if epsilon is not none else "" }};
-{% for c in range(owned) %}
-      sum{{ m }}_{{ c }} += {{ ("dot(y%d, w%d_%d)" if step > 1 else "y%d * w%d_%d") % (m, u, c) }}{{ " * scale%d" % c if bits else "" }};
-{% endfor %}
-{% if epsilon is not none %}
-      sum{{ m }}_{{ owned }} += dot(x{{ m }}, x{{ m }});
+      );
+{%- endmacro %}
+{# Multiplies a vector of one row, or an element, with every owned column. #}
+{% macro accumulate(row, load, vector) %}
+{% if in_vectors %}
+      let x{{ row }} = {{ quad("x", x_index(row, load, vector), cuda) }};
+{% else %}
+      let x{{ row }} = x(min({{ row }}, M - 1), at{{ load.index }});
 {% endif %}
+{% if has_norm %}
+      let y{{ row }} = x{{ row }} * {{ quad("gain", k_index(load, vector), cuda) }};
+{% else %}
+      let y{{ row }} = x{{ row }};
+{% endif %}
+{% for column in owned_columns %}
+{% if level_bits %}
+      sum{{ row }}_{{ column.slot }} += dot(y{{ row }}, w0_{{ column.slot }}) * scale{{ column.slot }};
+{% elif in_vectors %}
+      sum{{ row }}_{{ column.slot }} += dot(y{{ row }}, w{{ load.index }}_{{ column.slot }});
+{% else %}
+      sum{{ row }}_{{ column.slot }} += y{{ row }} * w{{ load.index }}_{{ column.slot }};
+{% endif %}
+{% endfor %}
+{% if has_norm %}
+      sum{{ row }}_{{ squares_slot }} += dot(x{{ row }}, x{{ row }});
+{% endif %}
+{% endmacro %}
+{% macro part_slot(part) %}lane * {{ num_parts }} + {{ part }}{% endmacro %}
+{# The sum of a slot over the group's lanes. #}
+{% macro total(slot) %}
+{% for other in summed_lanes %}
+sums[({{ slot }}) * {{ threads }} + thread - lane + {{ other }}]{% if not loop.last %} + {% endif %}
+{% endfor %}
+{% endmacro %}
+  {{ shared("sums", "f32", shared_sums) }}
+  let lane = thread % {{ lanes }};
+  let first_column = (group * {{ lane_groups }} + thread / {{ lanes }}) * {{ thread_columns }};
+{% for column in owned_columns %}
+  let column{{ column.slot }} = min(first_column + {{ column.offset }}, {{ columns - 1 }}) + {{ column.part_offset }};
+{% endfor %}
+{% for row in range(max_rows) %}
+{% for _ in slot_starts %}
+  var sum{{ row }}_{{ loop.index0 }} = 0.0f;
+{% endfor %}
+{% endfor %}
+
+  for (var base = lane; base < {{ chunks }}; base += {{ iteration_chunks }}) {
+    // All of an iteration's weights are requested before the first is used.
+{% for load in chunk_loads %}
+    let at{{ load.index }} = min(base + {{ load.offset }}, {{ chunks - 1 }});
+{% for column in owned_columns %}
+{{ load_weights(column.slot, load) }}
+{% endfor %}
+{% endfor %}
+{% for load in chunk_loads %}
+{% for vector in range(chunk_vectors) %}
+{% if load.may_overrun %}
+    if (base + {{ load.offset }} < {{ chunks }})
+{% endif %}
+    {
+{% if level_bits %}
+{% for column in owned_columns %}
+{{ unpack_levels(column.slot, packed_levels[vector]) }}
+{% endfor %}
+{% endif %}
+{% for row in range(max_rows) %}
+{{ accumulate(row, load, vector) -}}
 {% endfor %}
     }
-{% endfor %}{% endfor %}
-  }
-{% for m in range(max_rows) %}
-{% for slot in range(slots) %}
-{% for distance in (1, 2) if shuffles %}
-  sum{{ m }}_{{ slot }} += subgroupShuffleXor(sum{{ m }}_{{ slot }}, {{ distance }}u);
 {% endfor %}
-  sums[{{ slot * threads }} + thread] = sum{{ m }}_{{ slot }};
+{% endfor %}
+  }
+
+  // Row by row, the lanes' sums meet in shared memory, and one lane for each column calls the epilogue.
+{% for row in range(max_rows) %}
+{% for slot_start in slot_starts %}
+{% if shuffles %}
+  sum{{ row }}_{{ loop.index0 }} += subgroupShuffleXor(sum{{ row }}_{{ loop.index0 }}, 1u);
+  sum{{ row }}_{{ loop.index0 }} += subgroupShuffleXor(sum{{ row }}_{{ loop.index0 }}, 2u);
+{% endif %}
+  sums[{{ slot_start }} + thread] = sum{{ row }}_{{ loop.index0 }};
 {% endfor %}
   workgroupBarrier();
-  if (lane < {{ each }} && first + lane < {{ columns }} && {{ m }} < M) {
-{% macro total(slot) %}{% for j in range(0, lanes, lanes // stored) %}{{ " + " if j else "" }}sums[({{ slot }}) * {{ threads }} + thread - lane + {{ j }}]{% endfor %}{% endmacro %}
-    let factor = {{ "1.0f" if epsilon is none else "1.0f / sqrt((%s) / %s + %s)" % (total(owned), k | f32, epsilon | f32) }};
-    finish({{ m }}, first + lane{% for part in parts %}, ({{ total("lane * %d + %d" % (parts | length, loop.index0)) }}) * factor{% endfor %});
+  if (lane < {{ thread_columns }} && first_column + lane < {{ columns }} && {{ row }} < M) {
+{% if has_norm %}
+    let factor = 1.0f / sqrt(({{ total(squares_slot) }}) / {{ k | f32 }} + {{ epsilon | f32 }});
+{% else %}
+    let factor = 1.0f;
+{% endif %}
+    epilogue({{ row }}, first_column + lane
+      {%- for part in range(num_parts) %}, ({{ total(part_slot(part)) }}) * factor{% endfor %});
   }
 {% if not loop.last %}
   workgroupBarrier();

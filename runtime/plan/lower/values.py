@@ -18,7 +18,8 @@ class ValueTable:
         self.graph = graph
         self.program = program
         self.facts: Facts = {}
-        self.products: dict[ir.Node, Callable[[Index], Scalar]] = {}  # computed along with a sibling
+        # The result of each matmul with a weight. One that is packed with a sibling is here before it is lowered.
+        self.projections: dict[ir.Node, Callable[[Index], Scalar]] = {}
         self.together = set(graph.nodes)  # the nodes that may share a kernel with the one that is lowered
         self._tensors: dict[ir.Value, Tensor] = {}
 

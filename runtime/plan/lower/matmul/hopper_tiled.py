@@ -1,0 +1,78 @@
+"""Route `hopper_tiled`: persistent pairs of blocks on compute capability 9.0, which also run the epilogue."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from runtime.graph import expr
+from runtime.plan.ir import scalar
+from runtime.plan.ir.kernel import Array, Function, Kernel, calling
+from runtime.plan.ir.matmul import DenseWeight, Epilogue, Fusible, MatmulStep
+from runtime.plan.ir.program import Program
+from runtime.plan.ir.vectors import LANES
+from runtime.plan.lower.matmul.route import EpilogueOptions, RouteLowering
+
+_THREADS = 3 * 128  # one warpgroup fetches, and two multiply
+_STAGES = 4  # of the ring in shared memory
+_PANEL_ROWS = 128  # of `x` or of the weight, which the copy engine fetches at once
+_STAGE_BYTES = 3 * _PANEL_ROWS * 128  # a panel of `x` and two of the weight
+_SPARE_BYTES = 1280  # to align the ring, and for its barriers
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopperMatmulOptions(EpilogueOptions):
+    template = "cuda/hopper_matmul.cu"
+    cluster_size = 2
+
+    k: int
+    stages: int
+
+    @property
+    def first_panel_offset(self) -> int:
+        """The column of the weight at which the first block of a pair fetches, from the tile's first."""
+        return self.part_offsets[0]
+
+    @property
+    def second_panel_offset(self) -> int:
+        """The second block fetches the second part, or else the second half of the only one."""
+        if self.num_parts > 1:
+            return self.part_offsets[1]
+        return self.part_offsets[0] + _PANEL_ROWS
+
+    @property
+    def epilogue_sums(self) -> int:
+        return LANES * self.num_parts
+
+
+def _in_runs(epilogue: Epilogue) -> Function:
+    """The epilogue for a run of neighboring columns at once. It takes the run's sums of one part, then of the next."""
+    run = expr.index("run", epilogue.columns // LANES)
+    sums = tuple(scalar.argument(f"a{slot}") for slot in range(LANES * epilogue.num_parts))
+    scalars = epilogue.function.scalars()
+    calls = [calling(scalars, {"column": run * LANES + lane}, *sums[lane::LANES]) for lane in range(LANES)]
+    stores = tuple(store.rebuilt(call) for store in epilogue.function.stores for call in calls)
+    return Function(("row", "run"), sums, stores=stores, vectors=True)
+
+
+def _kernels(step: MatmulStep, program: Program) -> list[Kernel]:
+    assert isinstance(step.weight, DenseWeight)
+    epilogue = step.epilogue
+    options = HopperMatmulOptions(
+        columns=epilogue.columns, part_offsets=epilogue.part_offsets, k=step.k, stages=_STAGES
+    )
+    tile = (step.k, _PANEL_ROWS)
+    kernel = Kernel(
+        label=step.label,
+        options=options,
+        groups=program.target.multiprocessors // 2 * 2,
+        threads=_THREADS,
+        functions={"epilogue": _in_runs(epilogue)},
+        arrays={"x": Array(step.x, tile=tile), "weight": Array(step.weight.buffer, tile=tile)},
+        sizes={"M": step.m},
+        shared_bytes=_STAGES * _STAGE_BYTES + _SPARE_BYTES,
+        operations=2 * step.m * epilogue.columns * epilogue.num_parts * step.k,
+    )
+    return [kernel]
+
+
+LOWERING = RouteLowering(kernels=_kernels, fusible=Fusible(max_epilogue_parts=2, epilogue_run=LANES))

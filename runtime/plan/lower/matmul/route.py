@@ -1,0 +1,52 @@
+"""What the lowerings of all matmul routes have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from runtime.plan.ir.kernel import Array, Function, Gemm, Kernel, reader
+from runtime.plan.ir.matmul import Fusible, MatmulStep, QuantizedWeight
+from runtime.plan.ir.options import Options
+from runtime.plan.ir.program import Program
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouteLowering:
+    kernels: Callable[[MatmulStep, Program], Sequence[Kernel | Gemm]]  # called after fusion
+    fusible: Fusible
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpilogueOptions(Options):
+    """The options of a template that calls an `Epilogue`, with that record's sizes."""
+
+    columns: int
+    part_offsets: tuple[int, ...]
+
+    @property
+    def num_parts(self) -> int:
+        return len(self.part_offsets)
+
+
+def matvec_arrays(step: MatmulStep) -> dict[str, Array]:
+    """What a matrix-vector kernel reads in vectors: everything, unless the weight does not allow it."""
+    if step.weight.vectors is None:
+        return {}
+    arrays = {"x": Array(step.x, width=4), "weight": Array(step.weight.vectors, width=4)}
+    if step.norm:
+        arrays["gain"] = Array(step.norm.gain, width=4)
+    return arrays
+
+
+def matvec_functions(step: MatmulStep) -> dict[str, Function]:
+    """The epilogue of a matrix-vector kernel, and readers for what `matvec_arrays` leaves out."""
+    functions = {"epilogue": step.epilogue.function}
+    weight_extents = {"column": step.n, "k": step.k}
+    if step.weight.vectors is None:
+        functions["x"] = reader({"row": step.m, "k": step.k}, step.x_element)
+        functions["weight"] = reader(weight_extents, step.weight.element)
+    elif isinstance(step.weight, QuantizedWeight):
+        functions["scale"] = reader(weight_extents, step.weight.scale)
+        functions["zero_point"] = reader(weight_extents, step.weight.zero_point)
+    return functions
