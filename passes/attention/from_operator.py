@@ -11,9 +11,9 @@ from passes.axes import Place, extent, input_of
 from passes.builder import Builder
 from passes.log import Miss
 from runtime.graph import expr
+from runtime.graph.attention_rules import split_heads
 from runtime.graph.expr import Dim
 from runtime.graph.facts import MICROSOFT, Op
-from runtime.graph.rules import split_heads
 from runtime.graph.views import broadcast_index
 from runtime.graph.walk import used_output
 

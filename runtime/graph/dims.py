@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from copy import copy
 from itertools import combinations
 
 from runtime.graph import expr
@@ -19,6 +20,56 @@ def _is_nonzero(dim: Dim) -> bool:
     return expr.nonnegative(dim - 1) or expr.nonnegative(-dim - 1)
 
 
+def _simpler(a: Dim, b: Dim) -> Dim:
+    return min(a, b, key=lambda dim: len(list(expr.atoms(dim))))
+
+
+def _unclamped(zero: Dim) -> dict[Atom, Dim]:
+    """For each `min(length, constant)` in `zero`, the length."""
+    lengths: dict[Atom, Dim] = {}
+    for atom in expr.atoms(zero):
+        if isinstance(atom, Call) and atom.function == "min" and any(isinstance(arg, int) for arg in atom.args):
+            first, second = atom.args
+            lengths[atom] = first if isinstance(first, Expr) else second
+    return lengths
+
+
+def _forced_side(zero: Dim) -> dict[Atom, Dim]:
+    """The first minimum or maximum in `zero` of which only one side lets it be 0, mapped to that side."""
+    for atom in expr.atoms(zero):
+        if not isinstance(atom, Call) or atom.function == "floordiv":
+            continue
+        outcomes = {side: expr.substitute(zero, {atom: side}) for side in atom.args}
+        sides = [side for side, outcome in outcomes.items() if outcome == 0]
+        if not sides:
+            sides = [side for side, outcome in outcomes.items() if not _is_nonzero(outcome)]
+        if len(sides) == 1:
+            return {atom: sides[0]}
+    return {}
+
+
+def _vanishing_difference(zero: Dim) -> Dim | None:
+    """`a - b`, if `zero` is that difference of two symbols times a symbolic factor that is never 0."""
+    for a, b in combinations(map(expr.of_atom, sorted(expr.symbols(zero))), 2):
+        factor, rest = expr.divide(zero, a - b)
+        if rest == 0 and isinstance(factor, Expr) and _is_nonzero(factor):
+            return a - b
+    return None
+
+
+def _solutions(zero: Dim, *, may_fix: bool) -> dict[Symbol, Dim]:
+    """The symbols for which the polynomial equation `zero == 0` can be solved, each with its value."""
+    solutions = {}
+    for symbol in expr.symbols(zero):
+        slope, rest = expr.divide(zero, expr.of_atom(symbol))
+        if slope not in (1, -1) or symbol in expr.symbols(rest):
+            continue
+        solution = -slope * rest
+        if expr.nonnegative(solution) and (may_fix or isinstance(solution, Expr)):
+            solutions[symbol] = solution
+    return solutions
+
+
 class Mismatch(Exception):
     """Shapes cannot be what an op needs."""
 
@@ -27,15 +78,22 @@ class Dims:
     """The compiler's view: a valid input satisfies every op, so an equation that an op needs relates the symbols."""
 
     def __init__(self) -> None:
-        self.relations: dict[Atom, Dim] = {}
-        self.ranks: dict[str, int] = {}  # of two equal symbols, the one declared first stays
+        self.relations: dict[Atom, Dim] = {}  # what each eliminated atom equals
+        self._declaration_order: dict[str, int] = {}  # of two equal symbols, the one declared first stays
+
+    def fork(self) -> Dims:
+        """A copy whose new relations do not reach this one."""
+        forked = copy(self)
+        forked.relations = dict(self.relations)
+        return forked
 
     def symbol(self, name: str, low: int) -> Dim:
-        self.ranks.setdefault(name, len(self.ranks))
+        self._declaration_order.setdefault(name, len(self._declaration_order))
         return self.resolve(expr.symbol(name, low))
 
     def resolve(self, dim: Dim) -> Dim:
-        while self.relations and isinstance(dim, Expr) and any(a in self.relations for a in expr.atoms(dim)):
+        """`dim` without the atoms that relations have eliminated."""
+        while self.relations and isinstance(dim, Expr) and any(atom in self.relations for atom in expr.atoms(dim)):
             dim = expr.substitute(dim, self.relations)
         return dim
 
@@ -43,70 +101,68 @@ class Dims:
         """Whether `dim >= 0`, or None if that depends on the input."""
         if expr.nonnegative(dim):
             return True
-        return False if expr.nonnegative(-dim - 1) else None
+        if expr.nonnegative(-dim - 1):
+            return False
+        return None
 
     def equal(self, a: Dim, b: Dim) -> Dim:
         """Require `a == b`, and return the simpler of the two."""
         if a == b:
             return a
-        a, b = self.resolve(a), self.resolve(b)
+        a = self.resolve(a)
+        b = self.resolve(b)
         if isinstance(a - b, Expr):
             self._relate(a - b)
         elif a != b:
             raise Mismatch(f"{a} and {b} must be equal")
-        return min(self.resolve(a), self.resolve(b), key=lambda dim: len(list(expr.atoms(dim))))
+        return _simpler(self.resolve(a), self.resolve(b))
 
     def _relate(self, zero: Dim, *, may_fix: bool = True) -> None:
+        """Record what follows from `zero == 0`. Only with `may_fix` may a symbol become a constant."""
         # A slice of a table stops at the table's end. If only the unclamped length fits, valid inputs stay inside it.
-        clamps: dict[Atom, Dim] = {
-            atom: max(atom.args, key=lambda arg: isinstance(arg, Expr))
-            for atom in expr.atoms(zero)
-            if isinstance(atom, Call) and atom.function == "min" and any(isinstance(arg, int) for arg in atom.args)
-        }
-        if clamps and expr.substitute(zero, clamps) == 0:
-            self.relations.update(clamps)
+        unclamped = _unclamped(zero)
+        if unclamped and expr.substitute(zero, unclamped) == 0:
+            self.relations.update(unclamped)
             return
-        for call in (atom for atom in expr.atoms(zero) if isinstance(atom, Call) and atom.function != "floordiv"):
-            sides = {arg: expr.substitute(zero, {call: arg}) for arg in call.args}
-            possible = [arg for arg in sides if sides[arg] == 0] or [
-                arg for arg in sides if not _is_nonzero(sides[arg])
-            ]
-            if len(possible) == 1:  # only one side of this minimum or maximum lets the equation hold
-                self.relations[call] = possible[0]
-                return self._relate(self.resolve(zero), may_fix=may_fix)
-        for a, b in combinations(map(expr.of_atom, sorted(expr.symbols(zero))), 2):
-            factor, rest = expr.divide(zero, a - b)
-            if rest == 0 and isinstance(factor, Expr) and _is_nonzero(factor):
-                return self._relate(a - b, may_fix=may_fix)
+        forced = _forced_side(zero)
+        if forced:
+            self.relations.update(forced)
+            self._relate(self.resolve(zero), may_fix=may_fix)
+            return
+        difference = _vanishing_difference(zero)
+        if difference is not None:
+            self._relate(difference, may_fix=may_fix)
+            return
         if any(isinstance(atom, Call) for atom in expr.atoms(zero)):
             return
-        solutions = {}
-        for atom in expr.symbols(zero):
-            slope, rest = expr.divide(zero, expr.of_atom(atom))
-            solved = slope in (1, -1) and atom not in expr.symbols(rest) and expr.nonnegative(-slope * rest)
-            if solved and (may_fix or isinstance(rest, Expr)):
-                solutions[atom] = -slope * rest
+        solutions = _solutions(zero, may_fix=may_fix)
         if solutions:
-            last: Symbol = max(solutions, key=lambda atom: self.ranks.get(atom.name, 0))
-            self.relations[last] = solutions[last]
-
-    def _stretch(self, a: Dim, b: Dim) -> Dim:
-        a, b = self.resolve(a), self.resolve(b)
-        if isinstance(a, int) != isinstance(b, int):  # the symbol may be 1 or that constant; the result is the same
-            return (a if a != 1 else b) if isinstance(a, int) else (b if b != 1 else a)
-        if isinstance(a, int):
-            return self.equal(a, b) if 1 not in (a, b) else a * b
-        if isinstance(a - b, Expr) and is_resolved((a, b)):  # an unresolved dimension may well be 1
-            self._relate(a - b, may_fix=False)
-        return expr.maximum(self.resolve(a), self.resolve(b))
+            newest = max(solutions, key=lambda symbol: self._declaration_order.get(symbol.name, 0))
+            self.relations[newest] = solutions[newest]
 
     def broadcast(self, *shapes: Shape) -> Shape:
         result: list[Dim] = [1] * max(map(len, shapes))
         for shape in shapes:
             for axis, dim in enumerate(shape, len(result) - len(shape)):
                 if dim != 1 and dim != result[axis]:
-                    result[axis] = dim if result[axis] == 1 else self._stretch(result[axis], dim)
+                    result[axis] = dim if result[axis] == 1 else self._broadcast_dims(result[axis], dim)
         return tuple(result)
+
+    def _broadcast_dims(self, a: Dim, b: Dim) -> Dim:
+        """The result for two dimensions that are spelled differently, and neither as 1."""
+        a = self.resolve(a)
+        b = self.resolve(b)
+        if a == 1:
+            return b
+        if b == 1:
+            return a
+        if isinstance(a, int) and isinstance(b, int):
+            return self.equal(a, b)
+        if isinstance(a, int) or isinstance(b, int):  # the symbol may be 1 or that constant; the result is the same
+            return a if isinstance(a, int) else b
+        if isinstance(a - b, Expr) and is_resolved((a, b)):  # an unresolved dimension may well be 1
+            self._relate(a - b, may_fix=False)
+        return expr.maximum(self.resolve(a), self.resolve(b))
 
 
 class GuardedDims(Dims):
@@ -127,14 +183,19 @@ class GuardedDims(Dims):
     def equal(self, a: Dim, b: Dim) -> Dim:
         if a != b and not (self.holds(a - b) and self.holds(b - a)):
             raise Mismatch(f"{expr.evaluate(a, self.example)} and {expr.evaluate(b, self.example)} must be equal")
-        return min(a, b, key=lambda dim: len(list(expr.atoms(dim))))
+        return _simpler(a, b)
 
-    def _stretch(self, a: Dim, b: Dim) -> Dim:
-        sizes = [expr.evaluate(dim, self.example) for dim in (a, b)]
-        if sizes[0] != sizes[1] and 1 in sizes:
-            self.equal((a, b)[sizes.index(1)], 1)
-            return (b, a)[sizes.index(1)]
+    def _broadcast_dims(self, a: Dim, b: Dim) -> Dim:
+        size_a = expr.evaluate(a, self.example)
+        size_b = expr.evaluate(b, self.example)
+        if size_a == 1 and size_b != 1:
+            self.equal(a, 1)
+            return b
+        if size_b == 1 and size_a != 1:
+            self.equal(b, 1)
+            return a
         return self.equal(a, b)
 
     def allows(self, sizes: Mapping[str, int]) -> bool:
+        """Whether `sizes` answer every question as the example did."""
         return all(expr.evaluate(guard, sizes) >= 0 for guard in self.guards)

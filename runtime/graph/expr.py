@@ -64,10 +64,10 @@ class Expr:
 
     def __mul__(self, other: Dim) -> Dim:
         total: dict[Monomial, int] = {}
-        for right, b in terms(other).items():
-            for left, a in self.terms.items():
+        for right, right_coefficient in terms(other).items():
+            for left, left_coefficient in self.terms.items():
                 monomial = tuple(sorted(left + right)) if left and right else left or right
-                total[monomial] = total.get(monomial, 0) + a * b
+                total[monomial] = total.get(monomial, 0) + left_coefficient * right_coefficient
         return _from_terms(total)
 
     __radd__ = __add__
@@ -103,12 +103,14 @@ Shape: TypeAlias = tuple[Dim, ...]
 
 
 def terms(value: Dim) -> dict[Monomial, int]:
+    """The coefficient of each monomial. The constant term has the empty monomial."""
     return value.terms if isinstance(value, Expr) else {(): int(value)}
 
 
 def _from_terms(found: dict[Monomial, int]) -> Dim:
-    found = {monomial: coefficient for monomial, coefficient in found.items() if coefficient}
-    return Expr(found) if any(found) else found.get((), 0)
+    nonzero = {monomial: coefficient for monomial, coefficient in found.items() if coefficient}
+    has_atoms = any(nonzero)
+    return Expr(nonzero) if has_atoms else nonzero.get((), 0)
 
 
 def of_atom(atom: Atom) -> Expr:
@@ -116,6 +118,7 @@ def of_atom(atom: Atom) -> Expr:
 
 
 def as_atom(value: Dim) -> Atom | None:
+    """The atom, if `value` is nothing more than one."""
     if isinstance(value, Expr) and len(value.terms) == 1:
         ((monomial, coefficient),) = value.terms.items()
         if coefficient == 1 and len(monomial) == 1:
@@ -124,8 +127,12 @@ def as_atom(value: Dim) -> Atom | None:
 
 
 def symbol(name: str, low: int = 0, end: Dim | None = None, payload: Any = None) -> Expr:
-    atom = Symbol(f"{name}[{low},{'' if end is None else _identity(end)})")
-    atom.name, atom.low, atom.end, atom.payload = name, low, end, payload
+    end_text = "" if end is None else _identity(end)
+    atom = Symbol(f"{name}[{low},{end_text})")
+    atom.name = name
+    atom.low = low
+    atom.end = end
+    atom.payload = payload
     return of_atom(atom)
 
 
@@ -140,7 +147,8 @@ def _identity(value: Dim) -> str:
 
 def _call(function: str, a: Dim, b: Dim) -> Expr:
     atom = Call(f"{function}({_identity(a)},{_identity(b)})")
-    atom.function, atom.args = function, (a, b)
+    atom.function = function
+    atom.args = (a, b)
     return of_atom(atom)
 
 
@@ -151,15 +159,24 @@ def _describe(atom: Atom) -> str:
     return atom.name
 
 
+def _reading_order(term: tuple[Monomial, int]) -> tuple[bool, bool, Monomial]:
+    """Positive terms, then negative ones, then the constant."""
+    monomial, coefficient = term
+    return not monomial, coefficient < 0, monomial
+
+
 def render(value: Dim, spell: Callable[[Atom], str]) -> str:
     """Infix text, with each atom spelled by `spell`."""
     text = ""
-    for monomial, coefficient in sorted(terms(value).items(), key=lambda term: (not term[0], term[1] < 0, term[0])):
+    for monomial, coefficient in sorted(terms(value).items(), key=_reading_order):
         factors = [spell(atom) for atom in monomial]
         if abs(coefficient) != 1 or not factors:
             factors.append(str(abs(coefficient)))
-        sign = (" - " if text else "-") if coefficient < 0 else (" + " if text else "")
-        text += sign + " * ".join(factors)
+        if text:
+            text += " - " if coefficient < 0 else " + "
+        elif coefficient < 0:
+            text = "-"
+        text += " * ".join(factors)
     return text
 
 
@@ -178,6 +195,7 @@ def symbols(*values: Dim) -> set[Symbol]:
 
 
 def mentions(values: Iterable[Dim], *variables: Dim) -> bool:
+    """Whether any of `values` has a symbol of any of `variables`."""
     return not symbols(*values).isdisjoint(symbols(*variables))
 
 
@@ -201,14 +219,18 @@ def ceil_div(value: Dim, divisor: int) -> Dim:
 def minimum(a: Dim, b: Dim) -> Dim:
     if nonnegative(b - a):
         return a
-    return b if nonnegative(a - b) else _call("min", *sorted((a, b), key=_identity))
+    if nonnegative(a - b):
+        return b
+    return _call("min", *sorted((a, b), key=_identity))
 
 
 @lru_cache(maxsize=1 << 16)
 def maximum(a: Dim, b: Dim) -> Dim:
     if nonnegative(a - b):
         return a
-    return b if nonnegative(b - a) else _call("max", *sorted((a, b), key=_identity))
+    if nonnegative(b - a):
+        return b
+    return _call("max", *sorted((a, b), key=_identity))
 
 
 def clamp(value: Dim, extent: Dim) -> Dim:
@@ -217,6 +239,7 @@ def clamp(value: Dim, extent: Dim) -> Dim:
 
 
 def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    """`monomial` divided by `factors`, or None if it lacks one of them."""
     rest = list(monomial)
     for atom in factors:
         if atom not in rest:
@@ -227,14 +250,17 @@ def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
 
 def divide(value: Dim, divisor: Dim) -> tuple[Dim, Dim]:
     """Polynomial division: `value == quotient * divisor + rest`."""
-    lead, scale = max(terms(divisor).items(), key=lambda term: (len(term[0]), term[0]))
+    divisor_terms = terms(divisor)
+    lead = max(divisor_terms, key=lambda monomial: (len(monomial), monomial))
+    scale = divisor_terms[lead]
     quotient: Dim = 0
     for _ in range(2 * len(terms(value)) + 2):
         for monomial, coefficient in terms(value).items():
             rest = _without(monomial, lead)
             if coefficient and rest is not None and coefficient % scale == 0:
                 step = _from_terms({rest: coefficient // scale})
-                quotient, value = quotient + step, value - step * divisor
+                quotient = quotient + step
+                value = value - step * divisor
                 break
         else:
             break
@@ -246,13 +272,16 @@ def _floordiv(value: Dim, divisor: Dim) -> Dim:
     if isinstance(divisor, int) and divisor < 0:
         return (-value) // -divisor
     quotient, rest = divide(value, divisor)
-    if isinstance(divisor, int) and (whole := terms(rest).get((), 0) // divisor) > 0:
-        quotient, rest = quotient + whole, rest - whole * divisor
-    slopes = [coefficient for monomial, coefficient in terms(rest).items() if monomial]
-    if isinstance(divisor, int) and slopes and max(slopes) < 0 and all(s.end is None for s in symbols(rest)):
-        return quotient - ceil_div(-rest, divisor)
+    if isinstance(divisor, int):
+        carry = terms(rest).get((), 0) // divisor
+        if carry > 0:
+            quotient = quotient + carry
+            rest = rest - carry * divisor
+        if _only_decreases(rest):
+            return quotient - ceil_div(-rest, divisor)
     if not nonnegative(rest):
-        quotient, rest = 0, value
+        quotient = 0
+        rest = value
     elif rest == 0 or nonnegative(divisor - 1 - rest):
         return quotient
     inner = as_atom(rest)
@@ -265,11 +294,17 @@ def _floordiv(value: Dim, divisor: Dim) -> Dim:
     return quotient + _call("floordiv", rest, divisor)
 
 
+def _only_decreases(value: Dim) -> bool:
+    """Whether `value` has symbols, none of them an index, and every term with one is negative."""
+    slopes = [coefficient for monomial, coefficient in terms(value).items() if monomial]
+    return bool(slopes) and max(slopes) < 0 and all(each.end is None for each in symbols(value))
+
+
 def _common_factors(value: Dim, divisor: Dim) -> Iterator[Dim]:
     """Proper factors of `divisor` that also divide a term of `value`."""
     content = math.gcd(*terms(divisor).values())
     for monomial, coefficient in sorted(terms(value).items()):
-        shared = tuple(dict.fromkeys(a for a in monomial if all(a in other for other in terms(divisor))))
+        shared = tuple(atom for atom in dict.fromkeys(monomial) if all(atom in other for other in terms(divisor)))
         factor = _from_terms({shared: math.gcd(coefficient, content)})
         if factor != 1 and factor != divisor:
             yield factor
@@ -280,21 +315,27 @@ def nonnegative(value: Dim, depth: int = _PROOF_DEPTH) -> bool:
     """Whether `value >= 0` can be proved from the symbols' ranges. Divisors are taken to be positive."""
     if not isinstance(value, Expr):
         return value >= 0
-    top = {atom for monomial in value.terms for atom in monomial}
-    bounded = [atom for atom in top if not isinstance(atom, Symbol) or atom.end is not None]
+    outermost = {atom for monomial in value.terms for atom in monomial}
+    bounded = [atom for atom in outermost if not isinstance(atom, Symbol) or atom.end is not None]
     if not bounded:
-        shifted = substitute(value, {a: of_atom(a) + a.low for a in top if isinstance(a, Symbol) and a.low})
-        return all(coefficient >= 0 for coefficient in terms(shifted).values())
+        # Once every symbol starts at zero, no coefficient may be negative.
+        shifts = {atom: of_atom(atom) + atom.low for atom in outermost if isinstance(atom, Symbol) and atom.low}
+        return all(coefficient >= 0 for coefficient in terms(substitute(value, shifts)).values())
     if depth == 0:
         return False
-    atom = max(bounded, key=lambda a: (len(a), a))  # a nested atom has the shorter text, and goes later
+    atom = max(bounded, key=lambda each: (len(each), each))  # a nested atom has the shorter text, and goes later
+    return _nonnegative_at_worst(value, atom, depth - 1)
+
+
+def _nonnegative_at_worst(value: Expr, atom: Atom, depth: int) -> bool:
+    """Write `value` as `slope * atom + rest`, and prove it at the bound of `atom` where that is smallest."""
     slope, rest = divide(value, of_atom(atom))
-    rising = nonnegative(slope, depth - 1)
-    if not rising and not nonnegative(-slope, depth - 1):
+    rising = nonnegative(slope, depth)
+    if not rising and not nonnegative(-slope, depth):
         return False
 
     def holds_at(point: Dim) -> bool:
-        return nonnegative(slope * point + rest, depth - 1)
+        return nonnegative(slope * point + rest, depth)
 
     if isinstance(atom, Symbol):
         assert atom.end is not None
@@ -302,11 +343,15 @@ def nonnegative(value: Dim, depth: int = _PROOF_DEPTH) -> bool:
     assert isinstance(atom, Call)
     a, b = atom.args
     if atom.function == "floordiv":
-        if rising and nonnegative(a, depth - 1) and holds_at(0):
+        if rising and nonnegative(a, depth) and holds_at(0):
             return True
-        return nonnegative(slope * (a - b + 1 if rising else a) + b * rest + b - 1, depth - 1)
-    either = rising == (atom.function == "max")
-    return (any if either else all)(holds_at(arg) for arg in (a, b))
+        # b * (a // b) lies between a - b + 1 and a, and an integer is nonnegative if b times it is above -b.
+        worst = a - b + 1 if rising else a
+        return nonnegative(slope * worst + b * rest + b - 1, depth)
+    one_side_suffices = rising == (atom.function == "max")
+    if one_side_suffices:
+        return holds_at(a) or holds_at(b)
+    return holds_at(a) and holds_at(b)
 
 
 _SYMBOLIC: dict[str, Callable[[Dim, Dim], Dim]] = {"floordiv": lambda a, b: a // b, "min": minimum, "max": maximum}
@@ -319,13 +364,17 @@ def rewrite(value: Dim, replace: Callable[[Atom], Dim | None]) -> Dim:
         return value
 
     def rebuilt(atom: Atom) -> Dim:
-        if (found := replace(atom)) is not None:
-            return found
+        replacement = replace(atom)
+        if replacement is not None:
+            return replacement
         if isinstance(atom, Call):
             return _SYMBOLIC[atom.function](*(rewrite(arg, replace) for arg in atom.args))
         return of_atom(atom)
 
-    return sum((product(map(rebuilt, monomial)) * c for monomial, c in value.terms.items()), 0)
+    total: Dim = 0
+    for monomial, coefficient in value.terms.items():
+        total = total + product(map(rebuilt, monomial)) * coefficient
+    return total
 
 
 def substitute(value: Dim, mapping: Mapping[Any, Dim]) -> Dim:
@@ -349,14 +398,16 @@ def evaluate(value: Dim, sizes: Mapping[str, Any]) -> Any:
 
 
 def interval(value: Dim, limits: Mapping[str, int]) -> tuple[int, int]:
-    """Bounds on `value` while each symbol stays between its least value and its entry in `limits`."""
+    """Bounds on `value` while each symbol stays between its `low` and its entry in `limits`."""
     low = high = 0
     for monomial, coefficient in terms(value).items():
-        span = (coefficient, coefficient)
+        term_low = term_high = coefficient
         for atom in monomial:
-            corners = [a * b for a in span for b in _atom_interval(atom, limits)]
-            span = (min(corners), max(corners))
-        low, high = low + span[0], high + span[1]
+            corners = [a * b for a in _atom_interval(atom, limits) for b in (term_low, term_high)]
+            term_low = min(corners)
+            term_high = max(corners)
+        low += term_low
+        high += term_high
     return low, high
 
 
@@ -364,10 +415,11 @@ def _atom_interval(atom: Atom, limits: Mapping[str, int]) -> tuple[int, int]:
     if isinstance(atom, Symbol):
         return atom.low, limits[atom.name]
     assert isinstance(atom, Call)
-    a, b = (interval(arg, limits) for arg in atom.args)
-    if atom.function == "floordiv":
-        b = (max(b[0], 1), max(b[1], 1))
-    corners = [int(_NUMERIC[atom.function](x, y)) for x in a for y in b]
+    left = interval(atom.args[0], limits)
+    right = interval(atom.args[1], limits)
+    if atom.function == "floordiv":  # divisors are taken to be positive
+        right = (max(right[0], 1), max(right[1], 1))
+    corners = [int(_NUMERIC[atom.function](a, b)) for a in left for b in right]
     return min(corners), max(corners)
 
 

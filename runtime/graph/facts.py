@@ -20,15 +20,16 @@ Index = tuple[Any, ...]
 
 @dataclass(frozen=True)
 class Fact:
-    """`contents` is an object array if an element is symbolic. `view` maps an index into the node's first input."""
+    """What is known about one value. A field is None where nothing is."""
 
     dtype: ir.DataType | None
     shape: Shape | None
-    contents: np.ndarray | None = None
-    view: Callable[[Index], Index] | None = None
+    contents: np.ndarray | None = None  # an array of objects if an element is symbolic
+    view: Callable[[Index], Index] | None = None  # of a layout op: maps an index to one into its first input
 
     @property
     def constant(self) -> np.ndarray | None:
+        """The contents, if they are plain numbers."""
         return None if self.contents is None or self.contents.dtype == object else self.contents
 
 
@@ -54,10 +55,15 @@ def op_name(node: ir.Node) -> str:
 
 
 class Op:
-    """A node with the facts of its inputs."""
+    """A node with the facts of its inputs, as a shape rule sees it.
+
+    Its methods raise `Unknown` for what only a run can tell, and `Mismatch` for what makes the node invalid.
+    """
 
     def __init__(self, node: ir.Node, facts: Mapping[ir.Value, Fact], dims: Dims, opset: int) -> None:
-        self.node, self.dims, self.opset = node, dims, opset
+        self.node = node
+        self.dims = dims
+        self.opset = opset
         self.inputs = [None if value is None or not value.name else facts[value] for value in node.inputs]
 
     def has(self, slot: int) -> bool:
@@ -83,22 +89,25 @@ class Op:
 
     def require(self, slot: int, *shape: Dim) -> None:
         """An input, if it is given, must have this shape."""
-        if self.has(slot):
-            if len(self.shape(slot)) != len(shape):
-                raise Mismatch(f"input {int(slot)} must have rank {len(shape)}")
-            for actual, wanted in zip(self.shape(slot), shape, strict=True):
-                self.dims.equal(actual, wanted)
+        if not self.has(slot):
+            return
+        if len(self.shape(slot)) != len(shape):
+            raise Mismatch(f"input {int(slot)} must have rank {len(shape)}")
+        for actual, wanted in zip(self.shape(slot), shape, strict=True):
+            self.dims.equal(actual, wanted)
 
     def attr(self, name: str, default: Any = None) -> Any:
         found = self.node.attributes.get(name)
         return default if found is None else found.value
 
     def required(self, name: str) -> Any:
+        """An attribute that has no default."""
         if name not in self.node.attributes:
             raise Mismatch(f"attribute {name} is missing")
         return self.attr(name)
 
     def values(self, slot: int) -> list[Any]:
+        """The contents of an input, flattened."""
         contents = self.fact(slot).contents
         if contents is None:
             raise Unknown
@@ -108,9 +117,11 @@ class Op:
         """A list that older opsets give as an attribute and newer ones as an input."""
         if self.has(slot):
             return self.values(slot)
-        return None if self.attr(attribute) is None else list(self.attr(attribute))
+        given = self.attr(attribute)
+        return None if given is None else list(given)
 
     def axis(self, axis: Dim, rank: int | None = None) -> int:
+        """`axis` counted from the front. `rank` defaults to that of the first input."""
         rank = len(self.shape()) if rank is None else rank
         if not isinstance(axis, int) or not -rank <= axis < max(rank, 1):
             raise Mismatch(f"axis {axis} does not exist at rank {rank}")
@@ -123,6 +134,6 @@ class Op:
         return sorted({self.axis(axis) for axis in axes})
 
 
-Rules = Mapping[str, Callable[[Op], list[Fact]]]  # shape rules, by `op_name`
+Rules = Mapping[str, Callable[[Op], list[Fact]]]  # shape rules by `op_name`; each gives a fact for each output
 # The ops that the compiler writes. Their shape rules are part of their contracts, in `runtime/ops`.
 FUSED_OP_TYPES = ("DynamicSparseAttention", "GatedDeltaNet", "GroupQueryAttention")

@@ -14,6 +14,8 @@ from runtime.graph.expr import Dim
 from runtime.graph.facts import Unknown
 from runtime.graph.op_table import ELEMENTWISE
 
+_VARIADIC = ("Add", "Min", "Max")
+
 
 def widened(array: np.ndarray) -> np.ndarray:
     """16-bit floats as float32, which is how kernels compute."""
@@ -23,19 +25,20 @@ def widened(array: np.ndarray) -> np.ndarray:
 def fold(row: str, operands: Sequence[np.ndarray], dims: Dims) -> np.ndarray | None:
     """Apply a row of the op table. None if the result is not known before the model runs."""
     if all(operand.dtype != object for operand in operands):
-        function, arrays = ELEMENTWISE[row].numpy, [widened(operand) for operand in operands]
+        function = ELEMENTWISE[row].numpy
+        arrays = [widened(operand) for operand in operands]
         with np.errstate(all="ignore"):
-            return np.asarray(reduce(function, arrays) if row in ("Add", "Min", "Max") else function(*arrays))
+            return np.asarray(reduce(function, arrays) if row in _VARIADIC else function(*arrays))
     if any(operand.dtype.kind not in "Oib" for operand in operands):
         return None
-    each = np.frompyfunc(lambda *items: symbolic(row, items, dims), len(operands), 1)
+    elementwise = np.frompyfunc(lambda *items: symbolic(row, items, dims), len(operands), 1)
     try:
-        return np.asarray(each(*(operand.astype(object) for operand in operands)))
+        return np.asarray(elementwise(*(operand.astype(object) for operand in operands)))
     except Unknown:
         return None
 
 
-def _decide(dim: Dim, dims: Dims) -> bool:
+def _is_nonnegative(dim: Dim, dims: Dims) -> bool:
     answer = dims.holds(dim)
     if answer is None:
         raise Unknown
@@ -44,8 +47,10 @@ def _decide(dim: Dim, dims: Dims) -> bool:
 
 def nonzero(dim: Dim) -> Dim:
     """1 or 0. For a remainder it is a division, so that a floor division that is spelled out becomes one again."""
-    divisions = (atom for atom in expr.atoms(dim) if isinstance(atom, expr.Call) and atom.function == "floordiv")
-    for divisor in (atom.args[1] for atom in divisions):
+    for atom in expr.atoms(dim):
+        if not isinstance(atom, expr.Call) or atom.function != "floordiv":
+            continue
+        divisor = atom.args[1]
         if isinstance(divisor, int) and expr.nonnegative(dim) and expr.nonnegative(divisor - 1 - dim):
             return expr.ceil_div(dim, divisor)
     return expr.minimum(expr.maximum(dim, -dim), 1)
@@ -53,7 +58,8 @@ def nonzero(dim: Dim) -> Dim:
 
 def symbolic(row: str, items: Sequence[Any], dims: Dims) -> Dim:
     """One element of an op on integers, or on truth values as 0 and 1. Raises `Unknown` where algebra cannot say."""
-    a, b = items[0], items[-1]
+    a = items[0]
+    b = items[-1]
     match row:
         case "Add":
             return sum(items)
@@ -75,23 +81,26 @@ def symbolic(row: str, items: Sequence[Any], dims: Dims) -> Dim:
             return reduce(expr.minimum, items)
         case "Max":
             return reduce(expr.maximum, items)
-        case "Div" | "Mod" | "Fmod" if b != 0 and _decide(b, dims):
+        case "Div" | "Mod" | "Fmod" if b != 0 and _is_nonnegative(b, dims):
             if row == "Mod":
                 return a % b
-            quotient = a // b if _decide(a, dims) else -(-a // b)
+            quotient = a // b if _is_nonnegative(a, dims) else -(-a // b)  # toward zero
             return quotient if row == "Div" else a - quotient * b
         case "Where":
             return a * items[1] + (1 - a) * b
         case "Equal":
-            answers = (dims.holds(a - b), dims.holds(b - a))
-            if False in answers or None not in answers:
-                return all(answers)
+            at_least = dims.holds(a - b)
+            at_most = dims.holds(b - a)
+            if at_least is False or at_most is False:
+                return False
+            if at_least and at_most:
+                return True
         case "Less":
-            return _decide(b - a - 1, dims)
+            return _is_nonnegative(b - a - 1, dims)
         case "LessOrEqual":
-            return _decide(b - a, dims)
+            return _is_nonnegative(b - a, dims)
         case "Greater":
-            return _decide(a - b - 1, dims)
+            return _is_nonnegative(a - b - 1, dims)
         case "GreaterOrEqual":
-            return _decide(a - b, dims)
+            return _is_nonnegative(a - b, dims)
     raise Unknown

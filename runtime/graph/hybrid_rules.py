@@ -2,57 +2,69 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from runtime.graph.dims import Mismatch
-from runtime.graph.facts import MICROSOFT, Fact, Op, Unknown
+from runtime.graph.facts import MICROSOFT, Fact, Op, Rules, Unknown
 
-_EXTENDED_CONV = {"ndim": 1, "state_window": 0, "channels_last": 0, "state_update_capacity": 0, "state_length": 0}
-_EXTENDED_CONV |= {"state_channels_last": -1, "input_channel_offset": 0, "input_channels": 0}
+# Attributes of CausalConvWithState for which the rule knows only the default.
+_CAUSAL_CONV_DEFAULTS = {
+    "ndim": 1,
+    "state_window": 0,
+    "channels_last": 0,
+    "state_update_capacity": 0,
+    "state_length": 0,
+    "state_channels_last": -1,
+    "input_channel_offset": 0,
+    "input_channels": 0,
+}
 
 
 def _conv(op: Op) -> list[Fact]:
-    source, weight = op.shape(0), op.shape(1)
+    source = op.shape(0)
+    weight = op.shape(1)
     if op.attr("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
         raise Unknown
     rank = len(source) - 2
     op.dims.equal(source[1], weight[1] * op.attr("group", 1))
     op.require(2, weight[0])
-    pads, strides, gaps = (
-        op.attr("pads", [0] * 2 * rank),
-        op.attr("strides", [1] * rank),
-        op.attr("dilations", [1] * rank),
-    )
-    lengths = [
-        (source[2 + a] + pads[a] + pads[rank + a] - gaps[a] * (weight[2 + a] - 1) - 1) // strides[a] + 1
-        for a in range(rank)
-    ]
+    pads = op.attr("pads", [0] * 2 * rank)
+    strides = op.attr("strides", [1] * rank)
+    dilations = op.attr("dilations", [1] * rank)
+    lengths = []
+    for axis in range(rank):
+        padded = source[2 + axis] + pads[axis] + pads[rank + axis]
+        reach = dilations[axis] * (weight[2 + axis] - 1)
+        lengths.append((padded - reach - 1) // strides[axis] + 1)
     if any(op.dims.holds(length) is False for length in lengths):
         raise Mismatch("the input is shorter than the kernel")
     return [Fact(op.dtype(), (source[0], weight[0], *lengths))]
 
 
 def _causal_conv(op: Op) -> list[Fact]:
-    if any(op.attr(name, usual) != usual for name, usual in _EXTENDED_CONV.items()):
+    if any(op.attr(name, default) != default for name, default in _CAUSAL_CONV_DEFAULTS.items()):
         raise Unknown
-    (batch, channels, _), taps = op.shape(), op.shape(1)[-1]
-    state = (batch, channels, (taps - 1) * op.attr("dilation", 1))
-    op.require(1, channels, 1, taps)
+    source = op.shape()
+    kernel_size = op.shape(1)[-1]
+    batch, channels, _ = source
+    state = (batch, channels, (kernel_size - 1) * op.attr("dilation", 1))
+    op.require(1, channels, 1, kernel_size)
     op.require(2, channels)
     op.require(3, *state)
-    return [Fact(op.dtype(), op.shape()), Fact(op.dtype(), state)]
+    return [Fact(op.dtype(), source), Fact(op.dtype(), state)]
 
 
 def _linear_attention(op: Op) -> list[Fact]:
     if op.attr("state_window", 0):
         raise Unknown
-    (batch, sequence, width), heads, kv_heads = op.shape(), op.required("q_num_heads"), op.required("kv_num_heads")
-    state = (batch, kv_heads, width // heads, op.shape(2)[-1] // kv_heads)
+    query = op.shape()
+    heads = op.required("q_num_heads")
+    kv_heads = op.required("kv_num_heads")
+    batch, sequence, width = query
+    key_size = width // heads
+    value_size = op.shape(2)[-1] // kv_heads
+    state = (batch, kv_heads, key_size, value_size)
     op.require(3, *state)
-    return [
-        Fact(op.dtype(), (batch, sequence, max(heads, kv_heads) * state[3])),
-        Fact(op.dtype(3 if op.has(3) else 0), state),
-    ]
+    output = (batch, sequence, max(heads, kv_heads) * value_size)
+    return [Fact(op.dtype(), output), Fact(op.dtype(3 if op.has(3) else 0), state)]
 
 
 def _gate(op: Op) -> list[Fact]:
@@ -68,7 +80,7 @@ def _gated_norm(op: Op) -> list[Fact]:
     return [Fact(op.dtype(), op.shape())]
 
 
-RULES: dict[str, Callable[[Op], list[Fact]]] = {
+RULES: Rules = {
     "CausalConvWithState": _causal_conv,
     "Conv": _conv,
     "LinearAttention": _linear_attention,

@@ -17,8 +17,13 @@ from runtime.graph.inference import declared_dims
 KEY = "fusewright.io"
 VERSION = 1
 ROLES = ("tokens", "mask", "positions", "past_length", "segments", "unknown")
-BATCH, SEQUENCE, PAST, TOTAL = "batch", "sequence", "past", "total"
-_BLOCKS = re.compile(r"\(past \+ (\d{1,9})\) // ([1-9]\d{0,8})")
+# The four lengths of a step.
+BATCH = "batch"
+SEQUENCE = "sequence"
+PAST = "past"
+TOTAL = "total"
+_REMEDY = "run `python -m compiler optimize` on it"
+_BLOCKS = re.compile(r"\(past \+ (?P<rounding>\d{1,9})\) // (?P<size>[1-9]\d{0,8})")
 
 
 def blocks_of_past(size: int, rounding: int) -> str:
@@ -39,6 +44,7 @@ class Port:
 
     @property
     def grows(self) -> bool:
+        """Whether its shape depends on the past."""
         return any(isinstance(dim, str) and PAST in dim for dim in self.shape)
 
 
@@ -53,10 +59,12 @@ class Interface:
     symbols: dict[str, str] = field(default_factory=dict)  # the file's dimension names, as the four lengths
 
     def named(self, role: str) -> list[str]:
+        """The names of the inputs that have this role."""
         return [name for name, port in self.inputs.items() if port.role == role]
 
     @property
     def state(self) -> dict[str, str]:
+        """For each state input, the output that feeds it."""
         return {name: port.output for name, port in self.inputs.items() if port.output is not None}
 
     def obstacle(self) -> str | None:
@@ -66,7 +74,9 @@ class Interface:
                 return f"the purpose of input {name!r} is not known; name it with `optimize --role {name}=ROLE`"
             if None in port.shape:
                 return f"a dimension of input {name!r} is not the batch, a length or a constant"
-        return None if self.named("tokens") else "no input holds token ids; name one with `optimize --role NAME=tokens`"
+        if not self.named("tokens"):
+            return "no input holds token ids; name one with `optimize --role NAME=tokens`"
+        return None
 
     def store(self, model: ir.Model) -> None:
         model.metadata_props[KEY] = json.dumps({"version": VERSION, **asdict(self)})
@@ -77,34 +87,51 @@ class Interface:
 
     @classmethod
     def read(cls, model: ir.Model) -> Interface:
-        remedy = "run `python -m compiler optimize` on it"
         if KEY not in model.metadata_props:
-            raise ModelError(f"the model has no description of its inputs and outputs ({KEY}); {remedy}")
+            raise ModelError(f"the model has no description of its inputs and outputs ({KEY}); {_REMEDY}")
         try:
-            fields = json.loads(model.metadata_props[KEY])
-            if (version := fields.pop("version")) != VERSION:
-                raise ModelError(f"the model's {KEY} has version {version}, and this release reads {VERSION}; {remedy}")
-            ports = {n: Port(p["role"], tuple(p["shape"]), p["output"]) for n, p in fields.pop("inputs").items()}
-            found = cls(ports, **fields)
-            for port in ports.values():
-                port_shape(port, lengths(1, 1, 0))
+            interface = _parse(model.metadata_props[KEY])
         except (json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
-            raise ModelError(f"the model's {KEY} is damaged; {remedy}") from error
-        ranks = {value.name: len(declared_dims(value)) for value in model.graph.inputs}
-        outputs = {None, *(value.name for value in model.graph.outputs)}
-        if ranks != {n: len(p.shape) for n, p in ports.items()} or not outputs >= {found.logits, *found.state.values()}:
-            raise ModelError(f"the model's {KEY} does not match its inputs and outputs; {remedy}")
-        return found
+            raise ModelError(f"the model's {KEY} is damaged; {_REMEDY}") from error
+        if not _matches(interface, model.graph):
+            raise ModelError(f"the model's {KEY} does not match its inputs and outputs; {_REMEDY}")
+        return interface
+
+
+def _parse(text: str) -> Interface:
+    fields = json.loads(text)
+    version = fields.pop("version")
+    if version != VERSION:
+        raise ModelError(f"the model's {KEY} has version {version}, and this release reads {VERSION}; {_REMEDY}")
+    ports = {}
+    for name, port in fields.pop("inputs").items():
+        ports[name] = Port(port["role"], tuple(port["shape"]), port["output"])
+        port_shape(ports[name], lengths(1, 1, 0))  # raises for a dimension that means nothing
+    return Interface(ports, **fields)
+
+
+def _matches(interface: Interface, graph: ir.Graph) -> bool:
+    """Whether the graph has exactly these inputs, with their ranks, and every output that is named."""
+    ranks = {value.name: len(declared_dims(value)) for value in graph.inputs}
+    if ranks != {name: len(port.shape) for name, port in interface.inputs.items()}:
+        return False
+    named_outputs = {interface.logits, *interface.state.values()} - {None}
+    return named_outputs <= {value.name for value in graph.outputs}
 
 
 def lengths(batch: Any, sequence: Any, past: Any) -> dict[str, Any]:
+    """The four lengths by name. They may be numbers or symbolic."""
     return {BATCH: batch, SEQUENCE: sequence, PAST: past, TOTAL: past + sequence}
 
 
 def port_shape(port: Port, sizes: Mapping[str, Any]) -> tuple[Any, ...]:
+    """An input's shape for the `lengths` in `sizes`."""
+
     def size(dim: str) -> Any:
         blocks = _BLOCKS.fullmatch(dim)
-        return (sizes[PAST] + int(blocks[1])) // int(blocks[2]) if blocks else sizes[dim]
+        if blocks is None:
+            return sizes[dim]
+        return (sizes[PAST] + int(blocks["rounding"])) // int(blocks["size"])
 
     return tuple(size(dim) if isinstance(dim, str) else dim for dim in port.shape)
 
@@ -125,7 +152,7 @@ def step_feeds(
         array = np.zeros(port_shape(port, lengths(batch, sequence, past)), value.dtype.numpy())
         if port.role == "tokens":
             array[...] = tokens
-        elif port.role == "mask":  # that of a static cache is longer than the tokens so far
+        elif port.role == "mask":  # a static cache's mask is longer than the tokens so far
             array[:, : mask.shape[1]] = mask[:, -array.shape[1] :]
         elif port.role == "positions":
             positions = np.maximum(mask.cumsum(1) - 1, 0)[:, past:]

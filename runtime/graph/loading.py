@@ -1,11 +1,10 @@
-"""Read a model, check that it is whole, and bring it into the form that the analyses expect."""
+"""Read a model, check that it is intact, and bring it into the form that the analyses expect."""
 
 from __future__ import annotations
 
 import os
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -16,7 +15,7 @@ from runtime.errors import ModelError
 from runtime.graph import validation
 from runtime.graph.facts import FUSED_OP_TYPES, MICROSOFT
 from runtime.graph.rules import RULES
-from runtime.graph.weight_data import LFS_POINTER, attach_weights, stand_in_for_absent, weights
+from runtime.graph.weight_data import LFS_POINTER, attach_weights, stand_in_for_absent
 from runtime.io.folders import model_file
 
 ORIGINAL_OPS = "original_ops"  # in `model.meta`: the op counts of the file, before anything was inlined or lifted
@@ -34,14 +33,7 @@ def load(source: ModelSource, *, need_weights: bool = True) -> ir.Model:
     """
     path = model_path(source)
     label = str(path or "the model")
-    if isinstance(source, ir.Model):
-        model = source.clone()
-    else:
-        proto = source if isinstance(source, onnx.ModelProto) else _parse(path or source, label)
-        try:
-            model = ir.serde.deserialize_model(proto)
-        except ir.serde.SerdeError as error:
-            raise ModelError(f"{label} is not a valid ONNX model: {_root_cause(error)}") from error
+    model = _read(path or source, label)
     if not len(model.graph.outputs):
         raise ModelError(f"{label} is not an ONNX model, or is cut short: it has no outputs")
     validation.check_size(model, label)
@@ -50,11 +42,7 @@ def load(source: ModelSource, *, need_weights: bool = True) -> ir.Model:
         _prepare(model)
     except ir.passes.PassError as error:
         raise ModelError(f"{label} is not a valid ONNX model: {_root_cause(error)}") from error
-    validation.check_defined(model, label)
-    validation.check_ops(model, label)
-    validation.check_operands(model, label)
-    for value in weights(model):
-        validation.check_weight(value, label)
+    validation.check_model(model, label)
     if not need_weights and path:
         stand_in_for_absent(model, path.parent)
     attach_weights(model, path)
@@ -69,7 +57,17 @@ def _root_cause(error: BaseException) -> BaseException:
     return _root_cause(error.__cause__) if error.__cause__ else error
 
 
-def _parse(source: Any, label: str) -> onnx.ModelProto:
+def _read(source: ModelSource, label: str) -> ir.Model:
+    if isinstance(source, ir.Model):
+        return source.clone()
+    proto = source if isinstance(source, onnx.ModelProto) else _parse(source, label)
+    try:
+        return ir.serde.deserialize_model(proto)
+    except ir.serde.SerdeError as error:
+        raise ModelError(f"{label} is not a valid ONNX model: {_root_cause(error)}") from error
+
+
+def _parse(source: object, label: str) -> onnx.ModelProto:
     if isinstance(source, Path):
         if not source.is_file():
             raise ModelError(f"{source} does not exist")
@@ -106,13 +104,15 @@ def literal(node: ir.Node) -> ir.TensorProtocol | None:
 
 
 def lift_constants(graph: ir.Graph) -> None:
-    for node in [node for node in graph if node.op_type == "Constant" and not node.domain]:
-        old, tensor = node.outputs[0], literal(node)
+    """Turn Constant nodes into initializers."""
+    constants = [node for node in graph if node.op_type == "Constant" and not node.domain]
+    for node in constants:
+        old = node.outputs[0]
+        tensor = literal(node)
         if tensor is None or old.is_graph_output():
             continue
-        new = ir.Value(
-            name=old.name, const_value=tensor, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy())
-        )
+        shape = ir.Shape(tensor.shape.numpy())
+        new = ir.Value(name=old.name, const_value=tensor, type=ir.TensorType(tensor.dtype), shape=shape)
         old.replace_all_uses_with(new)
         graph.remove(node, safe=True)
         graph.register_initializer(new)

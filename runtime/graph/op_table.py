@@ -9,22 +9,29 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 
+class Attribute(NamedTuple):
+    name: str
+    default: float
+
+
 @dataclass(frozen=True)
 class Elementwise:
-    """`source` is keyed by the kinds of the last operand that it serves. `attributes` become further operands."""
-
     numpy: Callable[..., Any]
-    source: dict[str, str]
-    predicate: bool = False
-    attributes: tuple[tuple[str, float], ...] = ()
+    source: dict[str, str]  # format strings, keyed by the kinds of operand that each serves
+    predicate: bool = False  # whether the result is boolean, whatever the operands are
+    attributes: tuple[Attribute, ...] = ()  # which become further operands
 
     def snippet(self, kind: str) -> str | None:
-        return next((text for kinds, text in self.source.items() if kind in kinds), None)
+        """The source for operands of `kind`, or None if kernels have none."""
+        for kinds, text in self.source.items():
+            if kind in kinds:
+                return text
+        return None
 
 
 def _divide(a: Any, b: Any) -> Any:
@@ -51,9 +58,9 @@ ELEMENTWISE = {
     "Cos": Elementwise(np.cos, {"f": "cosine({0})"}),
     "Div": Elementwise(_divide, {"fi": "{0} / {1}"}),
     "Elu": Elementwise(
-        lambda x, a: np.where(x < 0, a * np.expm1(x), x),
+        lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x),
         {"f": "select({0}, {1} * (exp({0}) - 1.0f), {0} < 0.0f)"},
-        attributes=(("alpha", 1.0),),
+        attributes=(Attribute("alpha", 1.0),),
     ),
     "Equal": Elementwise(np.equal, {"fib": "{0} == {1}"}, predicate=True),
     "Erf": Elementwise(_erf, {"f": "erf({0})"}),
@@ -69,21 +76,21 @@ ELEMENTWISE = {
     "Greater": Elementwise(np.greater, {"fi": "{0} > {1}"}, predicate=True),
     "GreaterOrEqual": Elementwise(np.greater_equal, {"fi": "{0} >= {1}"}, predicate=True),
     "HardSigmoid": Elementwise(
-        lambda x, a, b: np.clip(a * x + b, 0, 1),
+        lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1),
         {"f": "min(max({1} * {0} + {2}, 0.0f), 1.0f)"},
-        attributes=(("alpha", 0.2), ("beta", 0.5)),
+        attributes=(Attribute("alpha", 0.2), Attribute("beta", 0.5)),
     ),
     "IsInf": Elementwise(
-        lambda x, low, high: np.isinf(x) & np.where(x < 0, low != 0, high != 0),
+        lambda x, negative, positive: np.isinf(x) & np.where(x < 0, negative != 0, positive != 0),
         {"f": "is_infinite({0}) && select({2}, {1}, {0} < 0.0f) != 0.0f"},
         predicate=True,
-        attributes=(("detect_negative", 1.0), ("detect_positive", 1.0)),
+        attributes=(Attribute("detect_negative", 1.0), Attribute("detect_positive", 1.0)),
     ),
     "IsNaN": Elementwise(np.isnan, {"f": "is_nan({0})"}, predicate=True),
     "LeakyRelu": Elementwise(
-        lambda x, a: np.where(x < 0, a * x, x),
+        lambda x, alpha: np.where(x < 0, alpha * x, x),
         {"f": "select({0}, {1} * {0}, {0} < 0.0f)"},
-        attributes=(("alpha", 0.01),),
+        attributes=(Attribute("alpha", 0.01),),
     ),
     "Less": Elementwise(np.less, {"fi": "{0} < {1}"}, predicate=True),
     "LessOrEqual": Elementwise(np.less_equal, {"fi": "{0} <= {1}"}, predicate=True),
@@ -108,7 +115,9 @@ ELEMENTWISE = {
     "Sqrt": Elementwise(np.sqrt, {"f": "sqrt({0})"}),
     "Sub": Elementwise(np.subtract, {"fi": "{0} - {1}"}),
     "Swish": Elementwise(
-        lambda x, a: x * _sigmoid(a * x), {"f": "{0} * sigmoid({1} * {0})"}, attributes=(("alpha", 1.0),)
+        lambda x, alpha: x * _sigmoid(alpha * x),
+        {"f": "{0} * sigmoid({1} * {0})"},
+        attributes=(Attribute("alpha", 1.0),),
     ),
     "Tanh": Elementwise(np.tanh, {"f": "hyperbolic({0})"}),
     "Where": Elementwise(np.where, {"fib": "select({2}, {1}, {0})"}),
@@ -137,25 +146,29 @@ class Reduction:
 
     numpy: Callable[..., Any]
     combine: str
-    start: float
+    start: float  # the identity of `combine`
     before: str | None = None
     after: str | None = None
 
     def of_nothing(self, dtype: np.dtype[Any]) -> float:
-        """A type without infinities has its least and its greatest value in their place."""
-        if dtype.kind not in "biu":
-            return self.start
-        least, greatest = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        return min(max(self.start, least), greatest)
+        """The result for an empty input. A type without infinities has its minimum and maximum in their place."""
+        if dtype.kind == "b":
+            return min(max(self.start, 0), 1)
+        if dtype.kind in "iu":
+            limits = np.iinfo(dtype)
+            return min(max(self.start, limits.min), limits.max)
+        return self.start
 
 
 REDUCTIONS = {
-    "ReduceL1": Reduction(lambda x, **how: np.sum(np.abs(x), **how), "Add", 0, before="Abs"),
-    "ReduceL2": Reduction(lambda x, **how: np.sqrt(np.sum(x * x, **how)), "Add", 0, before="Square", after="Sqrt"),
+    "ReduceL1": Reduction(lambda x, **kwargs: np.sum(np.abs(x), **kwargs), "Add", 0, before="Abs"),
+    "ReduceL2": Reduction(
+        lambda x, **kwargs: np.sqrt(np.sum(x * x, **kwargs)), "Add", 0, before="Square", after="Sqrt"
+    ),
     "ReduceMax": Reduction(np.max, "Max", -math.inf),
     "ReduceMean": Reduction(np.mean, "Add", 0, after="Mean"),
     "ReduceMin": Reduction(np.min, "Min", math.inf),
     "ReduceProd": Reduction(np.prod, "Mul", 1),
     "ReduceSum": Reduction(np.sum, "Add", 0),
-    "ReduceSumSquare": Reduction(lambda x, **how: np.sum(x * x, **how), "Add", 0, before="Square"),
+    "ReduceSumSquare": Reduction(lambda x, **kwargs: np.sum(x * x, **kwargs), "Add", 0, before="Square"),
 }
