@@ -23,6 +23,8 @@ class Rewrite:
     sources: Mapping[ir.Value, str]
     before: Sequence[ir.Value]
     after: Sequence[ir.Value]
+    proved: Sequence[str] = ()  # what holds for all sizes and inputs, a sentence each
+    requires: Sequence[Record] = ()  # the premises of those proofs, which are checked when the model runs
 
 
 class Outcomes:
@@ -47,4 +49,5 @@ class Outcomes:
             about["picture"] = {side: picture(values, rewrite.sources) for side, values in sides.items()}
         for old, new in rewrite.swaps.items():
             self._build.replace(old, new)
+        about |= {"proved": list(rewrite.proved), "requires": list(rewrite.requires)}
         return record(self._stage, "fused", reason, **about, node=rewrite.node.name, replaced=replaced)

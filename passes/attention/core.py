@@ -14,6 +14,7 @@ from runtime.graph import expr
 from runtime.graph.expr import Dim
 
 MASKED = -1e4  # a bias this low hides a key: exp(-1e4) is 0 in float32 by a margin that no real score closes
+HIDDEN = 0.99 * MASKED  # as bfloat16 rounds it, and a little less
 STAYS = "none needed: the attention stays as it is"
 TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
@@ -47,6 +48,8 @@ class Term:
 
     place: Place
     keep: bool | None = None
+    fill: float | None = None  # the score that such a key is given, if the graph says so
+    is_floor: bool = False  # it is not added: lower scores are raised to it
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ class Guard:
     condition: Place
     zero_when: bool
     result: Place | None = None
+    scores: ir.Value | None = None  # the matmul of queries and keys
+    for_empty_rows: bool = False  # it looks like a test for a row with no visible key
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,10 @@ import onnx_ir as ir
 from passes.attention.cache import Cache
 from passes.attention.core import Axes
 from passes.attention.mask import Mask
+from passes.attention.mask_claims import Padding
 from passes.axes import Place, extent, gather_axes
 from passes.builder import Builder, by_slot
+from runtime.graph.expr import Dim
 from runtime.graph.facts import MICROSOFT
 from runtime.ops.gqa import OP_TYPE, Geometry, Slot
 
@@ -30,6 +32,7 @@ class Attention:
     output: Place
     tables: tuple[ir.Value, ir.Value] | None
     sink: ir.Value | None
+    rotary_outside: str | None = None  # why a rotary embedding stays outside the node
 
 
 def emit(build: Builder, attention: Attention) -> ir.Node:
@@ -96,12 +99,29 @@ def _bias(build: Builder, attention: Attention) -> ir.Value | None:
     mask, axes, dtype = attention.mask, attention.axes, attention.geometry.dtype
     sequence, keys = extent(axes.s), extent(axes.t)
     if mask.padding is not None:
-        shown = build.cast(build.slice(mask.padding, 1, 0, keys), ir.DataType.BOOL)
-        fills = (build.constant(fill, dtype) for fill in (0, ml_dtypes.finfo(dtype.numpy()).min))
-        requests, length = build.analysis.shape(shown)
-        bias = build.reshape(build.op("Where", shown, *fills), (requests, 1, 1, length))
+        by_key = _padding_bias(build, mask.padding, keys, dtype)
+        requests, length = build.analysis.shape(by_key)
+        bias = build.reshape(by_key, (requests, 1, 1, length))
     elif mask.bias is not None:
         bias = build.cast(mask.bias, dtype)
     else:
         return None
     return build.expand(bias, (*build.analysis.shape(bias)[:2], sequence, keys))
+
+
+def _padding_bias(build: Builder, padding: Padding, keys: Dim, dtype: ir.DataType) -> ir.Value:
+    """0 for each real key, and the lowest number for padding."""
+    marks = build.slice(padding.mask, 1, 0, keys)
+    lowest = ml_dtypes.finfo(dtype.numpy()).min
+    if padding.marks == "nonzero":
+        is_real = build.cast(marks, ir.DataType.BOOL)
+    else:
+        assert padding.mask.dtype is not None
+        is_real = build.op("Equal", marks, build.constant(1, padding.mask.dtype))
+    if padding.marks != "binary":
+        return build.op("Where", is_real, build.constant(0, dtype), build.constant(lowest, dtype))
+    # Any mark but 0 and 1 gives an index that is out of range, which makes onnxruntime refuse the call.
+    otherwise = build.op("Where", build.cast(marks, ir.DataType.BOOL), build.constant(2), build.constant(0))
+    return build.op(
+        "Gather", build.constant([lowest, 0], dtype), build.op("Where", is_real, build.constant(1), otherwise)
+    )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from passes.attention.core import MASKED, Axes, Core, Guard, Term
+from passes.attention.core import HIDDEN, Axes, Core, Guard, Term
 from passes.axes import (
     SCALED,
     Place,
@@ -117,7 +117,7 @@ def _split_sink(analysis: Analysis, logits: ir.Value) -> tuple[ir.Value, ir.Valu
 class _Forward:
     product: ir.Node
     probabilities: ir.Value
-    guards: tuple[ir.Node, ...]
+    guards: dict[ir.Node, bool]  # and whether each tests for an empty row
 
 
 def _tests_for_empty_rows(analysis: Analysis, condition: ir.Value, softmax: ir.Node) -> bool:
@@ -156,7 +156,7 @@ def _zeroing(analysis: Analysis, node: ir.Node, value: ir.Value) -> bool:
 
 def _forward(analysis: Analysis, softmax: ir.Node, keys: Dim, *, has_sink: bool) -> _Forward:
     value = softmax.outputs[0]
-    guards: list[ir.Node] = []
+    guards: dict[ir.Node, bool] = {}
     while True:
         users = [user for user in value.consumers() if op_name(user) != "IsNaN" and user.graph is not None]
         if value.is_graph_output() or len(users) != 1:
@@ -164,11 +164,10 @@ def _forward(analysis: Analysis, softmax: ir.Node, keys: Dim, *, has_sink: bool)
             raise Miss("the attention probabilities are also used elsewhere, and the fused op does not give them", hint)
         (node,) = users
         if _is_contraction(node) and not has_sink and analysis.shape(value)[-1] == keys:
-            return _Forward(node, value, tuple(guards))
+            return _Forward(node, value, guards)
         result = node.outputs[0]
         if _zeroing(analysis, node, value):
-            if not _tests_for_empty_rows(analysis, input_of(node, 0), softmax):
-                guards.append(node)
+            guards[node] = _tests_for_empty_rows(analysis, input_of(node, 0), softmax)
         elif has_sink and _drops_last_column(analysis, value, result):
             has_sink = False
         elif op_name(node) not in ("Cast", *RESHAPES) or analysis.shape(result)[-1] != analysis.shape(value)[-1]:
@@ -242,11 +241,14 @@ def _read(
     values = input_of(forward.product, 1 - slot)
     known[channel] = expr.index("d", analysis.shape(values)[letters[1 - slot].index(channel)])
     output = _at(analysis, forward.product.outputs[0], result, known)
-    guards = [_guard(analysis, Place(node.outputs[0], located(node.outputs[0]))) for node in forward.guards]
+    guards = []
+    for node, for_empty_rows in forward.guards.items():
+        guard = _guard(analysis, Place(node.outputs[0], located(node.outputs[0])))
+        guards.append(replace(guard, scores=found.product.value, for_empty_rows=for_empty_rows))
     users = output.value.consumers()
     if len(users) == 1 and not output.value.is_graph_output() and _zeroing(analysis, users[0], output.value):
         after = Place(users[0].outputs[0], output.at)
-        guards.append(replace(_guard(analysis, after), result=after))
+        guards.append(replace(_guard(analysis, after), result=after, scores=found.product.value))
     sink_place = None if sink is None else Place(sink, (*located(scores)[:-1], 0))
     value = _at(analysis, values, letters[1 - slot], known)
     core = Core(axes, query, key, value, output, found.scale, known[channel], found.terms, tuple(guards))
@@ -269,14 +271,31 @@ class _Scores:
     softcap: float = 0.0
 
 
-def _is_floor(analysis: Analysis, value: ir.Value | None) -> bool:
-    """Whether every element of `value` is one number that hides a key."""
-    if value is None:
-        return False
-    shape = analysis.shape(value)
-    origin = follow(analysis, Place(value, (0,) * len(shape)), {"Expand"})[-1].value
+def _hiding_number(analysis: Analysis, value: ir.Value) -> float | None:
+    """The one number that fills `value`, if that is low enough to hide a key."""
+    origin = follow(analysis, Place(value, (0,) * len(analysis.shape(value))), {"Expand"})[-1].value
     number = scalar_of(analysis, origin)
-    return number is not None and number <= MASKED
+    return number if number is not None and number <= HIDDEN else None
+
+
+def _floored(analysis: Analysis, place: Place) -> _Scores | None:
+    """Read `Max(scores, floor)` or `Where(condition, scores, floor)`, in either order."""
+    first = 1 if place.op == "Where" else 0
+    if len(place.node.inputs) != first + 2:
+        return None
+    for slot, other in ((first, first + 1), (first + 1, first)):
+        floor = _hiding_number(analysis, input_of(place.node, other))
+        if floor is None:
+            continue
+        inner = _backward(analysis, operand(analysis, place, slot))
+        if floor * place.factor > HIDDEN:
+            return None
+        if place.op == "Where":
+            term = Term(operand(analysis, place, 0), keep=slot == 1, fill=floor * place.factor)
+        else:
+            term = Term(operand(analysis, place, other), is_floor=True)
+        return replace(inner, terms=(*inner.terms, term))
+    return None
 
 
 def _backward(analysis: Analysis, place: Place) -> _Scores:
@@ -298,16 +317,8 @@ def _backward(analysis: Analysis, place: Place) -> _Scores:
         inner = _backward(analysis, replace(operand(analysis, place, 0), factor=1.0))
         if not inner.terms and not inner.softcap:
             return replace(inner, scale=inner.scale * place.factor, softcap=place.factor)
-    if place.op in ("Max", "Where") and place.factor > 0:
-        first = int(place.op == "Where")
-        for slot in (first, first + 1):
-            if len(node.inputs) == first + 2 and _is_floor(analysis, node.inputs[2 * first + 1 - slot]):
-                inner = _backward(analysis, operand(analysis, place, slot))
-                floor = scalar_of(analysis, node.inputs[2 * first + 1 - slot]) or -math.inf
-                if floor * place.factor > MASKED / 2:
-                    break
-                hidden = [Term(operand(analysis, place, 0), keep=slot == 1)] if first else []
-                return replace(inner, terms=(*inner.terms, *hidden))
+    if place.op in ("Max", "Where") and place.factor > 0 and (floored := _floored(analysis, place)):
+        return floored
     if place.op in ("Add", "Sub"):
         misses = []
         for slot in (0, 1) if place.op == "Add" else (0,):

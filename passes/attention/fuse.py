@@ -79,7 +79,10 @@ class AttentionFusion:
         cache = find_cache(build, core)
         mask = self._masks.read(axes, core.terms, core.guards, cache.key.slots, core.causal)
         if not mask.causal and cache.kind != "none":
-            reason = "the mask lets queries see later keys, which onnxruntime's kernel refuses for a batch with a cache"
+            reason = (
+                "the mask may let queries see later keys, which onnxruntime's kernel refuses for a batch with a cache: "
+                f"{mask.not_causal or 'it shows every key'}"
+            )
             raise Miss(reason, "export without a cache to fuse a mask that is not causal")
         if self._assume_unpadded:
             mask = replace(mask, padding=None)
@@ -106,26 +109,30 @@ class AttentionFusion:
         """Trace queries, keys and values back as far as they go, through the rotary embedding if it fits."""
         axes, cache, geometry = attention.axes, attention.cache, attention.geometry
         query, key = self._earliest(attention, attention.query, axes.h, SCALED), cache.key.new
-        turns = [
-            self._rotary.find(replace(p, factor=1.0), axes, h, geometry.dtype)
-            for p, h in ((query, axes.h), (key, cache.kv))
-        ]
         tables = None
-        if turns[0] and turns[1] and self._rotary.agree(turns[0], turns[1], axes):
-            cos, sin = (self._rotary.table(uses[0], axes, turns[0].pair) for uses in (turns[0].cosines, turns[0].sines))
-            # Without query_seqlens, which needs causal=1, onnxruntime gives the whole batch the first row's positions.
-            if cos and sin and (geometry.causal or self._analysis.shape(cos)[0] == self._analysis.shape(sin)[0] == 1):
-                tables = cos, sin
-                query = self._earliest(attention, replace(turns[0].source, factor=query.factor), axes.h, SCALED)
-                key = turns[1].source
-                geometry = replace(geometry, rotary=2 * extent(turns[0].pair), interleaved=turns[0].interleaved)  # type: ignore[arg-type]
+        rotary_outside = None
+        try:
+            rotary = self._rotary.find(replace(query, factor=1.0), key, axes, cache.kv, geometry)
+        except Miss as miss:
+            rotary = None
+            rotary_outside = miss.reason
+        if rotary is not None:
+            tables = rotary.cos, rotary.sin
+            query = self._earliest(attention, replace(rotary.query, factor=query.factor), axes.h, SCALED)
+            key = rotary.key
+            geometry = replace(geometry, rotary=rotary.channels, interleaved=rotary.interleaved)
         keys, values = (
             replace(stream, new=self._earliest(attention, place, cache.kv, MOVES))
             for stream, place in ((cache.key, key), (cache.value, cache.value.new))
         )
         geometry = replace(geometry, scale=scale * query.factor)
         return replace(
-            attention, geometry=geometry, query=query, cache=replace(cache, key=keys, value=values), tables=tables
+            attention,
+            geometry=geometry,
+            query=query,
+            cache=replace(cache, key=keys, value=values),
+            tables=tables,
+            rotary_outside=rotary_outside,
         )
 
     def _feeds_itself(self, core: Core, cache: Cache) -> bool:
@@ -158,7 +165,10 @@ class AttentionFusion:
                 boundary[operands(add)[0]] = boundary.pop(value)  # the old op adds this projection bias itself
         verdict = self._check(attention, old, new, list(boundary))
         stand_ins = {place.value: value for (place, _, _), value in zip(swaps, fresh, strict=True)}
-        rewrite, facts = Rewrite(node, stand_ins, boundary, list(stand_ins), node.outputs), _facts(attention)
+        rewrite, facts = (
+            Rewrite(node, stand_ins, boundary, list(stand_ins), node.outputs, _proved(attention), _requires(attention)),
+            _facts(attention),
+        )
         return self._outcomes.conclude(
             anchor, rewrite, verdict, f"{facts['mask']} attention {_CACHES[cache.kind]}", facts
         )
@@ -190,6 +200,21 @@ def _boundary(attention: Attention) -> dict[ir.Value, str]:
     return {value: label for value, label in found.items() if not value.is_initializer()}
 
 
+def _proved(attention: Attention) -> list[str]:
+    proved = ["the graph computes softmax(scale * q k + bias) v, head by head", *attention.mask.proved]
+    if attention.cache.kind == "static":
+        proved.append("the new tokens are written to consecutive slots of the cache")
+    if attention.tables is not None:
+        proved.append("queries and keys are rotated by the same cosines and sines")
+    if attention.mask.idle_guards:
+        proved.append("what is set to zero after the Softmax belongs to hidden keys or to padding")
+    return proved
+
+
+def _requires(attention: Attention) -> list[Record]:
+    return attention.mask.premises.requirements()
+
+
 def _facts(attention: Attention) -> dict[str, Any]:
     geometry, mask = attention.geometry, attention.mask
     rotary = "interleaved" if geometry.interleaved else "half"
@@ -201,6 +226,8 @@ def _facts(attention: Attention) -> dict[str, Any]:
         "cache": attention.cache.kind,
         "rotary": rotary if geometry.rotary else None,
         "rotary_size": geometry.rotary,
+        "rotary_outside": attention.rotary_outside,
+        "bias_because": mask.not_plain and str(mask.not_plain),
         "softcap": geometry.softcap,
         "sinks": attention.sink is not None,
     }

@@ -1,20 +1,26 @@
-"""Classify a mask by what it computes, on probes that reach past every constant in it."""
+"""Classify a mask by proof: causal or not, its window, and what is left for the fused op to add to the scores.
+
+The plain forms are tried first. A mask that is none of them is handed to the op whole, which is exact but slower.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
 
-from passes.attention.core import MASKED, STAYS, Axes, Guard, Term
-from passes.axes import gather_earliest
-from passes.builder import Builder
+from passes.attention.core import STAYS, Axes, Guard, Term
+from passes.attention.mask_claims import MaskClaims, Padding
+from passes.axes import Place, follow, gather_earliest, variables
+from passes.builder import Builder, attribute_key
 from passes.log import Miss
-from passes.probing import Lengths, Probe, Prober
-from runtime.graph.facts import Unknown
-from runtime.ops.host import HostError
+from passes.probing import Prober
+from passes.proof.premises import FLOAT32_LENGTH, Premises
+from passes.proof.prover import Failure, Prover
+from runtime.graph.views import VIEWS
+from runtime.graph.walk import cone, operands
 
 _FLOAT = ir.DataType.FLOAT
 
@@ -25,15 +31,21 @@ class Mask:
 
     causal: bool
     window: int | None = None
-    padding: ir.Value | None = None
+    padding: Padding | None = None
     bias: ir.Value | None = None
-    idle_guards: frozenset[int] = frozenset()  # those that touch only padding
+    premises: Premises = field(default_factory=Premises)
+    proved: tuple[str, ...] = ()
+    not_causal: Failure | None = None  # why it is not known to be causal
+    not_plain: Failure | None = None  # why it needs a whole bias
+    idle_guards: frozenset[int] = frozenset()  # those that touch only hidden keys and padding
 
 
 def total_bias(build: Builder, terms: Sequence[Term], axes: Axes) -> ir.Value:
     """The sum of the terms as `[batch, heads, queries, keys]` in float32, with size 1 where it does not vary."""
     total = None
     for term in terms:
+        if term.is_floor:
+            continue
         value = gather_earliest(build, term.place, axes.scores)
         if value is None:
             raise Miss("the mask does not line up with the scores", STAYS)
@@ -48,108 +60,149 @@ def total_bias(build: Builder, terms: Sequence[Term], axes: Axes) -> ir.Value:
 
 
 class MaskReader:
+    """Proves each distinct mask once."""
+
     def __init__(self, build: Builder, prober: Prober) -> None:
-        self._build, self._prober = build, prober
-        self._known: dict[Hashable, Mask | Miss] = {}
+        self._build = build
+        self._prober = prober
+        self._prover = Prover(build.analysis, prober.is_activation)
+        self._masks: dict[Hashable, Mask | Miss] = {}
+        self._guards: dict[Hashable, bool] = {}
 
     def read(
         self, axes: Axes, terms: Sequence[Term], guards: Sequence[Guard], slots: ir.Value | None, causal: bool
     ) -> Mask:
         """`slots` says where a static cache is written. With `causal`, the op itself hides later keys."""
-        is_activation = self._prober.is_activation
-        if any(is_activation(term.place.value) for term in terms):
+        if any(self._prober.is_activation(term.place.value) for term in terms):
             raise Miss("the mask depends on the activations", "none needed: a learned bias stays as it is")
-        conditions = [gather_earliest(self._build, guard.condition, axes.scores) for guard in guards]
-        probed = {index: value for index, value in enumerate(conditions) if value and not is_activation(value)}
-        zero_when = {index: guards[index].zero_when for index in probed}
-        total = total_bias(self._build, terms, axes)
-        key = (total, tuple(probed.items()), tuple(zero_when.values()), slots, causal, axes.lengths)
-        if key not in self._known:
+        masks = [value for value in self._build.graph.inputs if self._prober.role(value) == "mask"]
+        masks = [value for value in masks if len(self._build.facts[value].shape or ()) == 2]
+        claims = MaskClaims(self._prover, self._build.analysis, axes, tuple(terms), slots, causal, tuple(masks))
+        key = (axes, tuple(terms), slots, causal)
+        if key not in self._masks:
             try:
-                self._known[key] = self._classify(axes.lengths, total, probed, zero_when, slots, causal)
+                self._masks[key] = self._classify(claims)
             except Miss as miss:
-                self._known[key] = miss
-            except (HostError, Unknown) as error:
-                self._known[key] = Miss(
-                    f"the mask cannot be evaluated: {error}", "check that onnxruntime runs the model"
-                )
-        found = self._known[key]
-        if isinstance(found, Miss):
-            raise found
-        return found
+                self._masks[key] = miss
+        mask = self._masks[key]
+        if isinstance(mask, Miss):
+            raise mask
+        idle = [index for index, guard in enumerate(guards) if self._is_idle(claims, mask, guard, key)]
+        return replace(mask, idle_guards=frozenset(idle))
 
-    def _classify(
-        self,
-        lengths: Lengths,
-        total: ir.Value,
-        guards: dict[int, ir.Value],
-        zero_when: dict[int, bool],
-        slots: ir.Value | None,
-        forced: bool,
-    ) -> Mask:
-        prober = self._prober
-        region = prober.region([total, *guards.values(), *([slots] if slots else [])])
-        probes, complete = prober.thorough(region, lengths)
-        if not probes:
-            raise Miss("the mask's own graph rejects every probe", "name the inputs' purposes with --role")
-        if slots is not None and not all(map(_writes_after_past, probes)):
-            raise Miss("the static cache is not written right after its past", "export with a growing cache")
-        grids = [_Grid(probe, forced, static=slots is not None) for probe in probes]
-        causal = all(grid.hides_future() for grid in grids)
-        idle = frozenset(
-            index
-            for slot, index in enumerate(guards, 1)
-            if not any(((g.probe.results[slot] == zero_when[index]) & g.shown & g.rows(causal)).any() for g in grids)
-        )
-        read = prober.data_inputs(region)
-        masks = [value for value in read if prober.role(value) == "mask"]
-        offsets = ("past_length", "positions") if slots is not None else ()
-        if complete and len(masks) < 2 and all(prober.role(value) in ("mask", *offsets) for value in read):
-            reach = max(grid.reach() for grid in grids) if causal else None
-            for window in dict.fromkeys((None, reach)):
-                for padding in (None, *masks):
-                    if all(grid.equals(causal, window, padding is not None) for grid in grids):
-                        return Mask(causal, window, padding, None, idle)
-        return Mask(causal, None, None, total, idle)
+    def _classify(self, claims: MaskClaims) -> Mask:
+        inputs = self._data_inputs([term.place.value for term in claims.terms])
+        ladder = list(self._premises(claims, inputs))
+        not_plain = None
+        for premises in ladder:
+            for causal, window, padding in self._plain_forms(claims, premises, inputs):
+                failure = claims.is_plain(premises, causal=causal, window=window, padding=padding)
+                if failure is None:
+                    proved = (_describe(causal, window, padding),)
+                    return Mask(causal, window, padding, premises=premises, proved=proved)
+                not_plain = not_plain or failure
+        is_fed_whole = any(len(self._build.facts[value].shape or ()) > 2 for value in inputs)
+        return replace(self._whole(claims, ladder, is_fed_whole), not_plain=not_plain)
+
+    def _premises(self, claims: MaskClaims, inputs: list[ir.Value]) -> Iterator[Premises]:
+        """From the weakest to the strongest."""
+        premises = Premises() if claims.slots is None else self._static_premises(claims, claims.slots)
+        yield premises
+        numeric = [mask for mask in claims.masks if mask in inputs and mask.dtype != ir.DataType.BOOL]
+        if numeric:
+            premises = replace(premises, binary=frozenset(numeric))
+            yield premises
+        yield replace(premises, max_length=FLOAT32_LENGTH)
+
+    def _static_premises(self, claims: MaskClaims, slots: ir.Value) -> Premises:
+        """Those under which the new tokens are written one after another, as the fused op writes them."""
+        whole = Place(slots, variables(self._build.analysis.shape(slots)))
+        inputs = frozenset(value for value in self._data_inputs([slots]) if value not in claims.masks)
+        origin = follow(self._build.analysis, whole, VIEWS)[-1]
+        while origin.op == "Cast":
+            origin = follow(self._build.analysis, replace(origin, value=operands(origin.node)[0]), VIEWS)[-1]
+        tried = [Premises(counts=inputs)]
+        if origin.value in inputs and origin.at:
+            tried.append(Premises(counts=inputs - {origin.value}, consecutive=frozenset([origin.value])))
+        for premises in tried:
+            failure = claims.writes_in_order(premises)
+            if failure is None:
+                return premises
+        raise Miss(f"the static cache may not be written in one run: {failure}", "export with a growing cache")
+
+    def _plain_forms(
+        self, claims: MaskClaims, premises: Premises, inputs: list[ir.Value]
+    ) -> Iterator[tuple[bool, int | None, Padding | None]]:
+        paddings: list[Padding | None] = []
+        for mask in claims.masks:
+            if mask in inputs and mask in premises.binary:
+                paddings.append(Padding(mask, "binary"))
+            elif mask in inputs:
+                paddings += [Padding(mask, "nonzero"), Padding(mask, "one")]
+        paddings.append(None)
+        yield from ((True, None, padding) for padding in paddings)
+        if window := claims.widest_reach(premises):
+            yield from ((True, window, padding) for padding in paddings)
+        if not claims.forced_causal:
+            yield from ((False, None, padding) for padding in paddings)
+
+    def _whole(self, claims: MaskClaims, ladder: list[Premises], is_fed_whole: bool) -> Mask:
+        """The mask as a whole bias; with the op's own causal mask if that is proved to change nothing.
+
+        Where the caller feeds a mask for each query, a query from which that hides all keys counts as padding.
+        """
+        bias = total_bias(self._build, claims.terms, claims.axes)
+        not_causal = None
+        obstacle = ""
+        for causal in (True,) if claims.forced_causal else (True, False):
+            for premises in ladder:
+                if causal and (failure := claims.hides_later_keys(premises)):
+                    not_causal = not_causal or failure
+                elif failure := claims.adds_up(premises):
+                    obstacle = obstacle or f"a key that is filled in as hidden may be seen after all: {failure}"
+                elif not is_fed_whole and (failure := claims.shows_a_key(premises)):
+                    obstacle = obstacle or f"a query may see no key, and then averages all of them: {failure}"
+                else:
+                    proved = ["later keys are hidden"] if causal else []
+                    proved += [] if is_fed_whole else ["every query sees a key"]
+                    return Mask(
+                        causal,
+                        bias=bias,
+                        premises=premises,
+                        proved=(*proved, "the op adds the graph's own bias"),
+                        not_causal=None if causal else not_causal,
+                    )
+        raise Miss(obstacle, STAYS)
+
+    def _is_idle(self, claims: MaskClaims, mask: Mask, guard: Guard, mask_key: Hashable) -> bool:
+        condition = guard.condition
+        key = (mask_key, guard.zero_when, condition.at, self._structure(condition.value))
+        if key not in self._guards:
+            self._guards[key] = claims.spares_visible_keys(mask.premises, guard) is None
+        return self._guards[key]
+
+    def _structure(self, value: ir.Value) -> Hashable:
+        """Equal for values that two layers compute alike, each from the results of its own matmuls and Softmax."""
+        node = value.producer()
+        if node is None or not self._prober.is_activation(value):
+            return value
+        if node.op_type in ("MatMul", "Einsum", "Softmax"):
+            return node.op_type, self._build.facts[value].shape
+        return node.op_type, attribute_key(node.attributes.values()), tuple(map(self._structure, operands(node)))
+
+    def _data_inputs(self, values: list[ir.Value]) -> list[ir.Value]:
+        """The graph's inputs whose contents, not only whose shapes, the values depend on."""
+        nodes, _ = cone(values)
+        read = {*values, *(each for node in nodes if node.op_type not in ("Shape", "Size") for each in operands(node))}
+        return [value for value in self._build.graph.inputs if value in read]
 
 
-def _writes_after_past(probe: Probe) -> bool:
-    slots = probe.results[-1]
-    return bool((slots == probe.past + np.arange(slots.shape[1])).all())
-
-
-class _Grid:
-    """A probed mask as `[batch, heads, queries, keys]`."""
-
-    def __init__(self, probe: Probe, forced: bool, *, static: bool) -> None:
-        self.probe = probe
-        keys = probe.present.shape[1]
-        past = probe.past if static else keys - probe.sequence
-        self.distance = (past + np.arange(probe.sequence, dtype=np.int32)[:, None] - np.arange(keys, dtype=np.int32))[
-            None, None
-        ]
-        self.keys = probe.present[:, None, None, :]
-        bias = np.broadcast_to(probe.results[0], np.broadcast_shapes(probe.results[0].shape, self.distance.shape))
-        self.bias = np.where(self.distance < 0, np.float32(-np.inf), bias) if forced else bias
-        peak = self.bias.max(-1, keepdims=True)
-        with np.errstate(invalid="ignore", over="ignore"):
-            self.shown = ~(self.bias - peak <= MASKED / 2) & ~(peak <= MASKED)
-
-    def rows(self, causal: bool) -> np.ndarray | np.bool_:
-        """The queries whose results are specified. An encoder's padding attends like any other token."""
-        real = self.probe.real_queries
-        return real[:, None, :, None] if causal and real.shape[1] == self.probe.sequence else np.True_
-
-    def hides_future(self) -> bool:
-        return not (self.shown & (self.distance < 0) & self.rows(True)).any()
-
-    def reach(self) -> int:
-        """How many keys back a real query sees, its own included."""
-        seen = (self.shown & self.rows(True)).any((0, 1))
-        return int(self.distance[0, 0][seen].max(initial=0)) + 1
-
-    def equals(self, causal: bool, window: int | None, padding: bool) -> bool:
-        shown = self.keys if padding else np.True_
-        if causal:
-            shown = shown & (self.distance >= 0) & (window is None or self.distance < window)
-        return bool((np.where(shown, self.bias == 0, self.bias <= MASKED) | ~self.rows(causal)).all())
+def _describe(causal: bool, window: int | None, padding: Padding | None) -> str:
+    conditions = ["is not later than the query"] if causal else []
+    if window:
+        conditions.append(f"is among the last {window}")
+    if padding:
+        conditions.append(f"is not padding in {padding.mask.name!r}")
+    if not conditions:
+        return "every key is seen, with no bias"
+    return f"a key is seen, with no bias, exactly if it {' and '.join(conditions)}"

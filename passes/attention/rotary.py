@@ -8,18 +8,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
-import numpy as np
 import onnx_ir as ir
 
-from passes.attention.core import Axes
+from passes.attention.core import STAYS, Axes
 from passes.axes import SIGNED, Place, earliest_whole, extent, follow, gather_axes, input_of, operand
 from passes.builder import Builder
-from passes.probing import Probe, Prober
+from passes.log import Miss
+from passes.probing import Prober
+from passes.proof.elements import Elements
+from passes.proof.prover import Failure, Prover
 from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.graph.facts import MICROSOFT
 from runtime.graph.views import with_axis
+from runtime.ops.gqa import Geometry
 
 _OPERATORS = ("RotaryEmbedding", f"{MICROSOFT}.RotaryEmbedding")
 _PAIRS_MULTIPLE = 8  # what onnxruntime's kernels ask of the tables' width
@@ -36,12 +40,57 @@ class Rotation:
     sines: tuple[Place, ...]
 
 
+@dataclass(frozen=True)
+class Rotary:
+    """A rotary embedding that the fused node can apply. `cos` and `sin` are `[batch or 1, sequence, pairs]`."""
+
+    query: Place
+    key: Place
+    cos: ir.Value
+    sin: ir.Value
+    channels: int
+    interleaved: bool
+
+
 class RotaryFinder:
     def __init__(self, build: Builder, prober: Prober) -> None:
-        self._build, self._analysis, self._prober = build, build.analysis, prober
-        self._equal: dict[tuple[Place, ...], bool] = {}
+        self._build = build
+        self._analysis = build.analysis
+        self._prober = prober
+        self._prover = Prover(build.analysis, prober.is_activation)
+        self._differences: dict[tuple[Place, ...], Failure | None] = {}
 
-    def find(self, place: Place, axes: Axes, head: Dim, dtype: ir.DataType) -> Rotation | None:
+    def find(self, query: Place, key: Place, axes: Axes, kv: Dim, geometry: Geometry) -> Rotary | None:
+        """None if there is no sign of a rotation. Raises `Miss` with the reason why one has to stay outside."""
+        of_query = self._rotation(query, axes, axes.h, geometry.dtype)
+        of_key = self._rotation(replace(key, factor=1.0), axes, kv, geometry.dtype)
+        if of_query is None or of_key is None:
+            if of_query or of_key:
+                raise Miss("only one of the queries and the keys is rotated in pairs", STAYS)
+            if self._looks_rotated(query, axes, geometry.dtype):
+                raise Miss("it is not a rotation of pairs of channels, on a multiple of 16 channels", STAYS)
+            return None
+        self._require_agreement(of_query, of_key, axes)
+        cos = self._table(of_query.cosines[0], axes, of_query.pair)
+        sin = self._table(of_query.sines[0], axes, of_query.pair)
+        if cos is None or sin is None:
+            raise Miss("its cosines and sines are not tables with a row for each new token", STAYS)
+        # Without query_seqlens, which needs causal=1, onnxruntime gives the whole batch the first row's positions.
+        if not geometry.causal and any(self._analysis.shape(table)[0] != 1 for table in (cos, sin)):
+            raise Miss("each request has its own positions, which onnxruntime reads only under a causal mask", STAYS)
+        (pairs,) = expr.fixed([extent(of_query.pair)])
+        return Rotary(of_query.source, of_key.source, cos, sin, 2 * pairs, of_query.interleaved)
+
+    def _looks_rotated(self, place: Place, axes: Axes, dtype: ir.DataType) -> bool:
+        """Whether the first channel comes from the op, or is a sum of two products."""
+        end = follow(self._analysis, place.where(axes.d, 0), rounding=dtype)[-1]
+        if end.op not in ("Add", "Sub"):
+            return end.op.endswith("RotaryEmbedding")
+        return all(
+            follow(self._analysis, operand(self._analysis, end, slot), SIGNED)[-1].op == "Mul" for slot in (0, 1)
+        )
+
+    def _rotation(self, place: Place, axes: Axes, head: Dim, dtype: ir.DataType) -> Rotation | None:
         """The rotation that makes `place`, which is indexed by `(b, head, s, d)`."""
         size = extent(axes.d)
         end = follow(self._analysis, place, rounding=dtype)[-1]
@@ -153,34 +202,21 @@ class RotaryFinder:
         x, y = (follow(self._analysis, replace(place, value=input_of(node, 0))) for place in (first, second))
         return [(x, 0), (y, 1), (x, 0), (y, 1)], [tables[0]] * 2, [tables[1]] * 2
 
-    def agree(self, query: Rotation, key: Rotation, axes: Axes) -> bool:
-        """Whether queries and keys are turned alike, each pair by one cosine and one sine."""
+    def _require_agreement(self, query: Rotation, key: Rotation, axes: Axes) -> None:
+        """Prove that queries and keys are turned alike, each pair by one cosine and one sine."""
         if (query.pair, query.interleaved) != (key.pair, key.interleaved):
-            return False
-        groups = [tuple(dict.fromkeys(places)) for places in (query.cosines + key.cosines, query.sines + key.sines)]
-        if any(self._prober.is_activation(place.value) for group in groups for place in group):
-            return False
-        for group in groups:
-            if group not in self._equal:
-                self._equal[group] = len(group) == 1 or self._equal_in_probes(group, axes, query.pair)
-        return all(self._equal[group] for group in groups)
+            raise Miss("queries and keys pair their channels differently", STAYS)
+        for uses in (query.cosines + key.cosines, query.sines + key.sines):
+            places = tuple(dict.fromkeys(uses))
+            if any(self._prober.is_activation(place.value) for place in places):
+                raise Miss("its angles depend on the activations", STAYS)
+            if places not in self._differences:
+                shown = {"row": axes.b, "new token": axes.s, "pair": query.pair}
+                self._differences[places] = self._prover.refute(partial(_are_equal, places), shown=shown)
+            if self._differences[places] is not None:
+                raise Miss("queries, keys and both channels of a pair are not proved to share their angle", STAYS)
 
-    def _equal_in_probes(self, places: Sequence[Place], axes: Axes, pair: Dim) -> bool:
-        region = self._prober.region([place.value for place in places])
-        probes, _ = self._prober.thorough(region, axes.lengths)
-
-        def equal(probe: Probe) -> bool:
-            grid = np.indices([expr.evaluate(extent(axis), probe.sizes) for axis in (axes.b, axes.s, pair)])
-            known = {**probe.sizes, **dict(zip(("b", "s", "pair"), grid, strict=True))}
-            picked = [
-                place.factor * result[tuple(expr.evaluate(dim, known) + 0 * grid[0] for dim in place.at)]
-                for place, result in zip(places, probe.results, strict=True)
-            ]
-            return all(np.array_equal(picked[0], other) for other in picked[1:])
-
-        return bool(probes) and all(map(equal, probes))
-
-    def table(self, place: Place, axes: Axes, pair: Dim) -> ir.Value | None:
+    def _table(self, place: Place, axes: Axes, pair: Dim) -> ir.Value | None:
         """A coefficient as `[batch or 1, sequence, pairs]`."""
         build, value, at = self._build, place.value, place.at
         for axis, position in enumerate(place.at):
@@ -192,6 +228,14 @@ class RotaryFinder:
         if found is None or self._analysis.shape(found)[1:] != (axes.lengths.sequence, extent(pair)):
             return None
         return found if place.factor == 1 else build.op("Neg", found)
+
+
+def _are_equal(places: Sequence[Place], elements: Elements) -> bool:
+    if len(places) == 1:
+        return True
+    numbers = [elements.read(place.value, place.at) for place in places]
+    signed = [number if place.factor > 0 else -number for place, number in zip(places, numbers, strict=True)]
+    return len({number.identity for number in signed}) == 1
 
 
 def _over_channels(place: Place, pair: Dim, channel: Dim, d: Dim) -> Place | None:

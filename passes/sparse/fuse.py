@@ -73,6 +73,7 @@ class SparseFusion:
         build, axes = self._build, core.axes
         if core.softcap:
             raise Miss("the scores are capped, and the op has no softcap", STAYS)
+        core = replace(core, guards=tuple(guard for guard in core.guards if not guard.for_empty_rows))
         core, swaps = with_plain_cache(build, core)
         over_rows, gathered, value_row = self._finder.ungathered(core) or (core, None, axes.t)
         spans = segments(self._analysis, over_rows)

@@ -1,0 +1,31 @@
+"""What a proof may take for granted about a model's inputs. Each premise is checked when the model runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+MAX_LENGTH = 1 << 30  # the fused ops count tokens in 32 bits, so no call is longer
+FLOAT32_LENGTH = 1 << 23  # two such lengths still add up exactly in float32
+
+
+@dataclass(frozen=True)
+class Premises:
+    binary: frozenset[ir.Value] = frozenset()  # inputs that hold only 0 and 1
+    counts: frozenset[ir.Value] = frozenset()  # integer inputs that lie between 0 and `max_length`
+    consecutive: frozenset[ir.Value] = frozenset()  # those that also rise by 1 along their last axis
+    max_length: int = MAX_LENGTH  # of any dimension of an input
+
+    def requirements(self) -> list[dict[str, Any]]:
+        """As the log and `fusewright.io` hold them."""
+        kinds = {"binary": self.binary, "count": self.counts, "consecutive": self.consecutive}
+        found: list[dict[str, Any]] = [
+            {"kind": kind, "input": name}
+            for kind, inputs in kinds.items()
+            for name in sorted(value.name or "" for value in inputs)
+        ]
+        if self.max_length < MAX_LENGTH:
+            found.append({"kind": "max_length", "length": self.max_length})
+        return found
