@@ -1,4 +1,4 @@
-"""An optimized model with its log, and saving both without ever leaving half a file."""
+"""An optimized model with its log, and saving them so that the files always belong together."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from runtime.io.files import refuse_overwrite, replacing
 _EMBEDDED_BYTES = 256 << 20  # of weights in all; more go to a file of their own
 _SMALL_BYTES = 1024  # a tensor that always stays in the model
 _ALIGNMENT = 4096
+_COPY_BYTES = 4 << 20  # at a time, from one file to the other
 
 
 def log_path(model: Path) -> Path:
@@ -36,42 +37,48 @@ class Result:
         """Write the model, its log, and `PATH.data` if the weights were external or are large."""
         path = Path(path)
         size = sum(value.const_value.nbytes for value in weights(self.model) if value.const_value is not None)
-        data = [path.with_name(f"{path.name}.data")] if self._external or size > _EMBEDDED_BYTES else []
-        targets = [*data, log_path(path), path]
+        targets = [log_path(path), path]
+        if self._external or size > _EMBEDDED_BYTES:
+            targets.insert(0, path.with_name(f"{path.name}.data"))
         refuse_overwrite(targets, self._inputs)
         originals = {value: value.const_value for value in weights(self.model)}
         try:
-            with replacing(*targets) as scratch:
-                if data:
-                    with scratch[0].open("wb") as file:
-                        _move_weights(self.model, file, data[0].name)
-                scratch[-2].write_text("".join(f"{json.dumps(entry)}\n" for entry in self.log), encoding="utf-8")
-                scratch[-1].write_bytes(ir.serde.serialize_model(self.model).SerializeToString(deterministic=True))
+            with replacing(*targets) as (*data_files, log_file, model_file):
+                for data_file in data_files:
+                    _move_weights(self.model, data_file)
+                log_file.write_text("".join(f"{json.dumps(entry)}\n" for entry in self.log), encoding="utf-8")
+                model_file.write_bytes(ir.serde.serialize_model(self.model).SerializeToString(deterministic=True))
         finally:
             for value, tensor in originals.items():
                 value.const_value = tensor
 
 
-def _move_weights(model: ir.Model, file: BinaryIO, location: str) -> None:
-    """Stream each weight into `file`, and point the model at it there."""
-    for value in weights(model):
-        tensor = value.const_value
-        if tensor is None or tensor.dtype.is_string():
-            continue
-        if tensor.nbytes <= _SMALL_BYTES:
-            if isinstance(tensor, ir.ExternalTensor):
+def _move_weights(model: ir.Model, path: Path) -> None:
+    """Stream each weight into the file `path`, and point the model at it by the file's name."""
+    with path.open("wb") as file:
+        for value in weights(model):
+            tensor = value.const_value
+            if tensor is None or tensor.dtype.is_string():
+                continue
+            if tensor.nbytes > _SMALL_BYTES:
+                offset = _append(tensor, file)
+                shape = ir.Shape(tensor.shape.numpy())
+                value.const_value = ir.ExternalTensor(
+                    path.name, offset, tensor.nbytes, tensor.dtype, shape=shape, name=value.name or ""
+                )
+            elif isinstance(tensor, ir.ExternalTensor):
                 value.const_value = ir.tensor(tensor.numpy().copy(), tensor.dtype, name=value.name)
-            continue
-        file.write(bytes(-file.tell() % _ALIGNMENT))
-        offset = file.tell()
-        if isinstance(tensor, ir.ExternalTensor):
-            with open(tensor.path, "rb") as source:
-                source.seek(tensor.offset or 0)
-                for start in range(0, tensor.nbytes, 1 << 22):
-                    file.write(source.read(min(1 << 22, tensor.nbytes - start)))
-        else:
-            file.write(tensor.tobytes())
-        shape = ir.Shape(tensor.shape.numpy())
-        value.const_value = ir.ExternalTensor(
-            location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=value.name or ""
-        )
+
+
+def _append(tensor: ir.TensorProtocol, file: BinaryIO) -> int:
+    """Write a tensor at the next aligned offset, and return that offset."""
+    file.write(bytes(-file.tell() % _ALIGNMENT))
+    offset = file.tell()
+    if isinstance(tensor, ir.ExternalTensor):
+        with open(tensor.path, "rb") as source:
+            source.seek(tensor.offset or 0)
+            for start in range(0, tensor.nbytes, _COPY_BYTES):
+                file.write(source.read(min(_COPY_BYTES, tensor.nbytes - start)))
+    else:
+        file.write(tensor.tobytes())
+    return offset

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from models.errors import ExportError
+from runtime.io.scratch import clear_leftovers, exclusive, scratch_folder
 
 MODEL_FILE = "model.onnx"
 _EMBEDDED_BYTES = 16 << 20
@@ -18,14 +18,15 @@ _EMBEDDED_BYTES = 16 << 20
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
     """Yield a scratch folder whose files move into `folder` on success. Existing files are never replaced."""
+    clear_leftovers(folder)
     _refuse_existing(folder, [MODEL_FILE])
-    with _created(folder), tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
-        yield Path(scratch)
+    with _created(folder), scratch_folder(folder) as scratch:
+        yield scratch.new
         # The model goes last: once it is there, so is everything that it needs.
-        files = sorted(Path(scratch).iterdir(), key=lambda file: file.name == MODEL_FILE)
-        _refuse_existing(folder, [file.name for file in files])
-        for file in files:
-            file.rename(folder / file.name)
+        files = sorted(scratch.new.iterdir(), key=lambda file: file.name == MODEL_FILE)
+        with exclusive(folder / MODEL_FILE):
+            _refuse_existing(folder, [file.name for file in files])
+            scratch.add_together(files)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ ALLOWED = {
     "runtime/plan": (*CONTRACTS, "runtime.plan"),
     "runtime": ("runtime",),
     "passes": (*CONTRACTS, "runtime.ops.accuracy", "passes"),
-    "models": ("models", "runtime.cli.terminal"),
+    "models": ("models", "runtime.cli.terminal", "runtime.io.scratch"),
     "compiler": ("compiler", "passes", "runtime", "models.__main__"),
 }
 HOMES = {"cupy": "runtime/backends", "cuda": "runtime/backends", "wgpu": "runtime/backends", "torch": "models"}

@@ -3,64 +3,52 @@
 from __future__ import annotations
 
 import os
-import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from runtime.errors import FeedError
-
-
-@dataclass(frozen=True)
-class _Move:
-    partial: Path  # the new file
-    path: Path  # where it goes
-
-    @property
-    def backup(self) -> Path:
-        """Where the file that it replaces is kept meanwhile."""
-        return self.partial.with_suffix(".earlier")
+from runtime.io.scratch import Scratch, exclusive, scratch_folder
 
 
 @contextmanager
 def replacing(*paths: Path) -> Iterator[list[Path]]:
-    """Yield a scratch path beside each of `paths`. Once all are written, they take their places together."""
+    """Yield a scratch path for each of `paths`, which share a folder. Once all are written, they take their places.
+
+    The last path is the one that refers to the others. It is absent while they change, so even a process that is
+    killed leaves it only beside the files that were written with it. An exception puts all the earlier files back.
+    """
     for path in paths:
         require_writable(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = [path.with_name(f".{uuid.uuid4().hex}.partial") for path in paths]
+    folder = paths[-1].parent
+    folder.mkdir(parents=True, exist_ok=True)
+    with scratch_folder(folder) as scratch:
+        yield [scratch.new / path.name for path in paths]
+        if len(paths) == 1:
+            os.replace(scratch.new / paths[0].name, paths[0])
+        else:
+            with exclusive(paths[-1]):
+                _swap(scratch, paths)
+
+
+def _swap(scratch: Scratch, paths: Sequence[Path]) -> None:
     try:
-        yield scratch
-        _move_all([_Move(partial, path) for partial, path in zip(scratch, paths, strict=True)])
+        for path in reversed(paths):
+            if os.path.lexists(path):
+                os.replace(path, scratch.earlier / path.name)
+        for path in paths:
+            os.replace(scratch.new / path.name, path)
     finally:
-        for partial in scratch:
-            partial.unlink(missing_ok=True)
+        if (scratch.new / paths[-1].name).exists():
+            _put_back(scratch, paths)
 
 
-def _move_all(moves: Sequence[_Move]) -> None:
-    """Move all into place or none. The last move decides; until then the files that the others replace are kept."""
-    *others, last = moves
-    try:
-        for move in others:
-            if os.path.lexists(move.path):
-                os.replace(move.path, move.backup)
-            os.replace(move.partial, move.path)
-        os.replace(last.partial, last.path)
-    finally:
-        succeeded = not last.partial.exists()
-        for move in others:
-            if succeeded:
-                move.backup.unlink(missing_ok=True)
-            else:
-                _undo(move)
-
-
-def _undo(move: _Move) -> None:
-    if os.path.lexists(move.backup):
-        os.replace(move.backup, move.path)
-    elif not move.partial.exists():  # it was moved to where no file had been
-        move.path.unlink(missing_ok=True)
+def _put_back(scratch: Scratch, paths: Sequence[Path]) -> None:
+    for path in paths:
+        if os.path.lexists(scratch.earlier / path.name):
+            os.replace(scratch.earlier / path.name, path)
+        elif not (scratch.new / path.name).exists():  # it was moved to where no file had been
+            path.unlink(missing_ok=True)
 
 
 def require_writable(path: Path) -> None:
