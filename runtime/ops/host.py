@@ -23,8 +23,8 @@ class HostRegion:
     """The nodes between some values of a model and others.
 
     onnxruntime has no bfloat16 CPU kernels, so that type runs as float32; with `widen`, float16 does too. Inputs and
-    outputs keep their own types unless `widen` is set. A `tuned` region is worth onnxruntime's basic optimizations and
-    all its threads.
+    outputs keep their own types unless `widen` is set. A `threaded` region is worth all of onnxruntime's threads.
+    onnxruntime rewrites nothing, so work on weights alone is repeated in each run, unless its result is in `folded`.
     """
 
     def __init__(
@@ -34,22 +34,24 @@ class HostRegion:
         outputs: Sequence[ir.Value],
         *,
         widen: bool = False,
-        tuned: bool = False,
+        threaded: bool = False,
+        folded: Mapping[ir.Value, np.ndarray] | None = None,
     ) -> None:
-        self.nodes, sources = cone(outputs, inputs)
+        folded = folded or {}
+        self.nodes, sources = cone(outputs, {*inputs, *folded})
         self.inputs = [value for value in sources if value in inputs]
         self._engine: OrtRegion | _SegmentedRegion
         if any(_is_sparse_attention(node) for node in self.nodes):
-            self._engine = _SegmentedRegion(model, self.nodes, outputs, widen=widen, tuned=tuned)
+            self._engine = _SegmentedRegion(model, self.nodes, outputs, widen=widen, threaded=threaded, folded=folded)
         else:
             self._engine = OrtRegion(
                 model,
                 self.nodes,
                 inputs={value: inputs[value] for value in self.inputs},
-                weights=[value for value in sources if value not in inputs],
+                weights={value: _weight(value, folded) for value in sources if value not in inputs},
                 outputs=outputs,
                 widen=widen,
-                tuned=tuned,
+                threaded=threaded,
             )
 
     def run(self, feeds: Mapping[ir.Value, Any]) -> list[Any]:
@@ -59,6 +61,13 @@ class HostRegion:
 def host_type(result: object) -> ir.DataType | None:
     """The type of an array; None for a sequence."""
     return ir.DataType.from_numpy(result.dtype) if isinstance(result, np.ndarray) else None
+
+
+def _weight(value: ir.Value, folded: Mapping[ir.Value, np.ndarray]) -> ir.TensorProtocol:
+    if value in folded:
+        return ir.Tensor(folded[value])
+    assert value.const_value is not None
+    return value.const_value
 
 
 def _is_sparse_attention(node: ir.Node) -> bool:
@@ -83,12 +92,20 @@ class _SegmentedRegion:
     """
 
     def __init__(
-        self, model: ir.Model, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], *, widen: bool, tuned: bool
+        self,
+        model: ir.Model,
+        nodes: Sequence[ir.Node],
+        outputs: Sequence[ir.Value],
+        *,
+        widen: bool,
+        threaded: bool,
+        folded: Mapping[ir.Value, np.ndarray],
     ) -> None:
         self._model = model
         self._outputs = outputs
         self._widen = widen
-        self._tuned = tuned
+        self._threaded = threaded
+        self._folded = folded
         self._segments = _segments(nodes)
         self._regions: dict[int, HostRegion] = {}  # by the index of their segment
         self._last_use: dict[ir.Value, int] = {}  # the index of the last segment that reads a value
@@ -111,11 +128,7 @@ class _SegmentedRegion:
         return self._last_use.get(value, -1) > index
 
     def _array(self, value: ir.Value, values: Mapping[ir.Value, Any]) -> Any:
-        if value in values:
-            array = values[value]
-        else:
-            assert value.const_value is not None
-            array = value.const_value.numpy()
+        array = values[value] if value in values else _weight(value, self._folded).numpy()
         return as_float32(array, HALF_TYPES) if self._widen else array
 
     def _run_segment(self, index: int, values: Mapping[ir.Value, Any]) -> dict[ir.Value, Any]:
@@ -123,7 +136,9 @@ class _SegmentedRegion:
         wanted = [value for value in results if self._is_needed_after(index, value)]
         if index not in self._regions:
             types = {value: host_type(array) for value, array in values.items()}
-            self._regions[index] = HostRegion(self._model, types, wanted, widen=self._widen, tuned=self._tuned)
+            self._regions[index] = HostRegion(
+                self._model, types, wanted, widen=self._widen, threaded=self._threaded, folded=self._folded
+            )
         return dict(zip(wanted, self._regions[index].run(values), strict=True))
 
     def _run_attention(self, node: ir.Node, values: Mapping[ir.Value, Any]) -> dict[ir.Value, np.ndarray]:

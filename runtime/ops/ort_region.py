@@ -34,7 +34,7 @@ def as_float32(array: Any, types: Collection[ir.DataType]) -> Any:
 
 
 class OrtRegion:
-    """See `HostRegion` for `widen` and `tuned`. An input without a type is declared as it is in the model."""
+    """See `HostRegion` for `widen` and `threaded`. An input without a type is declared as it is in the model."""
 
     def __init__(
         self,
@@ -42,10 +42,10 @@ class OrtRegion:
         nodes: Sequence[ir.Node],
         *,
         inputs: Mapping[ir.Value, ir.DataType | None],
-        weights: Sequence[ir.Value],
+        weights: Mapping[ir.Value, ir.TensorProtocol],
         outputs: Sequence[ir.Value],
         widen: bool,
-        tuned: bool,
+        threaded: bool,
     ) -> None:
         self._widened_types = HALF_TYPES if widen else frozenset({ir.DataType.BFLOAT16})
         self._output_names = [value.name for value in outputs]
@@ -58,14 +58,14 @@ class OrtRegion:
         _widen_graph(graph, self._widened_types)
         opsets = [onnx.helper.make_opsetid(domain, version) for domain, version in model.opset_imports.items()]
         proto = onnx.helper.make_model(graph, ir_version=model.ir_version, opset_imports=opsets)
-        self._session = _open_session(proto, external, tuned)
+        self._session = _open_session(proto, external, threaded)
 
-    def _add_weights(self, graph: onnx.GraphProto, weights: Sequence[ir.Value]) -> dict[str, np.ndarray]:
+    def _add_weights(
+        self, graph: onnx.GraphProto, weights: Mapping[ir.Value, ir.TensorProtocol]
+    ) -> dict[str, np.ndarray]:
         """Returns the large ones, to be handed over as arrays, which avoids a copy and protobuf's limit of 2 GB."""
         external = {}
-        for value in weights:
-            tensor = value.const_value
-            assert tensor is not None
+        for value, tensor in weights.items():
             name = value.name or ""
             array = as_float32(tensor.numpy(), self._widened_types)
             if array.size <= FOLD_LIMIT or array.dtype.kind not in "fiub" or tensor.dtype.bitwidth < 8:
@@ -104,13 +104,13 @@ def _external_tensor(name: str, array: np.ndarray) -> onnx.TensorProto:
 
 
 def _open_session(
-    proto: onnx.ModelProto, external: Mapping[str, np.ndarray], tuned: bool
+    proto: onnx.ModelProto, external: Mapping[str, np.ndarray], threaded: bool
 ) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
-    levels = onnxruntime.GraphOptimizationLevel
-    options.graph_optimization_level = levels.ORT_ENABLE_BASIC if tuned else levels.ORT_DISABLE_ALL
-    if not tuned and not external:
+    # Even the basic level has fusions that match too much: it takes any power in a layer norm for the square.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if not threaded and not external:
         options.intra_op_num_threads = 1
     weights = [onnxruntime.OrtValue.ortvalue_from_numpy(array) for array in external.values()]
     if external:

@@ -12,12 +12,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from runtime.backends.base import Device
 from runtime.errors import BackendError, FeedError, ModelError
 from runtime.execution.executable import Executable
 from runtime.execution.profiling import Profile, Timing
 from runtime.execution.run_stats import RunStats
+from runtime.graph.facts import FOLD_LIMIT
 from runtime.ops.contracts import CONTRACTS
 from runtime.ops.host import HostError, HostRegion
 from runtime.ops.routing import Target
@@ -67,7 +69,9 @@ class HostExecutor(Executor):
         super().__init__(graph)
         input_types = {value: graph.analysis.facts[value].dtype for value in self.onnx_graph.inputs}
         try:
-            self._region = HostRegion(graph.model, input_types, self.onnx_graph.outputs, tuned=True)
+            self._region = HostRegion(
+                graph.model, input_types, self.onnx_graph.outputs, threaded=True, folded=_folded_weights(graph)
+            )
         except HostError as error:
             raise ModelError(f"onnxruntime cannot load the model: {error}") from error
         choices = {}
@@ -93,6 +97,12 @@ class HostExecutor(Executor):
 
     def profile(self, input_feed: Mapping[str, Any]) -> Profile:
         raise BackendError(_NO_LAUNCHES)
+
+
+def _folded_weights(graph: Graph) -> dict[ir.Value, np.ndarray]:
+    """The large results of work on weights alone, such as the transpose of a tied embedding."""
+    arrays = {value: graph.array(value) for value in graph.uses if value.producer() and not value.is_graph_output()}
+    return {value: array for value, array in arrays.items() if array is not None and array.size > FOLD_LIMIT}
 
 
 class DeviceExecutor(Executor):
