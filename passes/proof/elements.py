@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -64,6 +65,7 @@ class Elements:
         self.unknowns: list[Read] = []  # of inputs, and of nodes that could not be read
         self._overrides = overrides or {}
         self._known: dict[tuple[ir.Value, Index], Element] = {}
+        self._deferred: list[tuple[int, Callable[[], None]]] = []
 
     def dtype(self, value: ir.Value) -> ir.DataType:
         dtype = self.subject.analysis.facts[value].dtype
@@ -115,6 +117,22 @@ class Elements:
         element = make() if make else self._anything(value)
         self.unknowns.append(Read(value, at, element))
         return element
+
+    def reads(self) -> list[Read]:
+        """All the elements that have been read in this case."""
+        return [Read(value, at, element) for (value, at), element in self._known.items()]
+
+    def defer(self, assume_fact: Callable[[], None], cost: int = 0) -> None:
+        """Keep a fact that splits the case until a claim is seen to need it. Those of a lower cost go first."""
+        self._deferred.append((cost, assume_fact))
+
+    def settle(self) -> None:
+        """Assume the deferred facts. Raises `Impossible` as soon as they contradict the case."""
+        while self._deferred:
+            cheapest = min(self._deferred, key=lambda each: each[0])
+            self._deferred.remove(cheapest)
+            with suppress(Unknown):
+                cheapest[1]()
 
     def lemma(self, key: Hashable, run: Callable[[Elements], Any]) -> list[Any]:
         """What `run` gives in all cases of a proof of its own. That is made once for each `key`."""

@@ -55,8 +55,10 @@ class Failure:
 
 
 class Prover:
-    def __init__(self, analysis: Analysis, is_activation: Callable[[ir.Value], bool]) -> None:
-        self._subject = Subject(analysis, RULES, is_activation)
+    def __init__(
+        self, analysis: Analysis, is_activation: Callable[[ir.Value], bool], rules: Mapping[str, Rule] = RULES
+    ) -> None:
+        self._subject = Subject(analysis, rules, is_activation)
 
     def cases(
         self,
@@ -84,9 +86,16 @@ class Prover:
         overrides: Mapping[ir.Value, Rule] | None = None,
     ) -> Failure | None:
         """None if the claim is proved. `shown` names the numbers that a counterexample gives, besides the inputs."""
+
+        def settled(elements: Elements) -> bool:
+            holds = claim(elements)
+            if not holds:
+                elements.settle()
+            return holds
+
         failures: list[Failure] = []
         try:
-            for elements, holds in self.cases(claim, premises, overrides):
+            for elements, holds in self.cases(settled, premises, overrides):
                 if holds:
                     continue
                 failures.append(_explained(elements, shown or {}))
