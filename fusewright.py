@@ -21,15 +21,20 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from compiler import Result, optimize
+    from compiler import FuseAttention, FuseNorms, FuseRecurrence, FuseSparseAttention, Pipeline, Result, optimize
     from runtime import BackendError, FeedError, Generator, InferenceSession, ModelError, TooLargeError
 
 __all__ = [
     "BackendError",
     "FeedError",
+    "FuseAttention",
+    "FuseNorms",
+    "FuseRecurrence",
+    "FuseSparseAttention",
     "Generator",
     "InferenceSession",
     "ModelError",
+    "Pipeline",
     "Result",
     "TooLargeError",
     "optimize",

@@ -6,11 +6,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from compiler.pipeline import optimize
+    from compiler.pipeline import Pipeline, optimize
     from compiler.result import Result
+    from passes import FuseAttention, FuseNorms, FuseRecurrence, FuseSparseAttention
 
-__all__ = ["Result", "optimize"]
-_MODULES = {"optimize": "compiler.pipeline", "Result": "compiler.result"}
+__all__ = ["FuseAttention", "FuseNorms", "FuseRecurrence", "FuseSparseAttention", "Pipeline", "Result", "optimize"]
+_MODULES = {"optimize": "compiler.pipeline", "Pipeline": "compiler.pipeline", "Result": "compiler.result"}
 
 
 def __dir__() -> list[str]:
@@ -21,6 +22,6 @@ if not TYPE_CHECKING:  # a checker that saw this function would accept any missp
 
     def __getattr__(name: str) -> object:
         """Import on first use, so that `--help` does not wait for onnx."""
-        if name not in _MODULES:
+        if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(_MODULES[name]), name)
+        return getattr(import_module(_MODULES.get(name, "passes")), name)

@@ -6,29 +6,50 @@ Only a branch that reads nothing from outside but inputs and weights is taken: w
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from passes.attention.from_operator import OPERATORS
-from passes.attention.fuse import AttentionFusion
-from passes.builder import tidy
-from passes.check import Checker
-from passes.interface import describe
+from passes.builder import PREFIX, tidy
+from passes.context import Context
+from passes.fusions import Attention, Norms
 from passes.log import Record
-from passes.normalise import normalise
-from passes.norms import fuse_norms
-from passes.probing import Prober
+from passes.stage import Stage
 from runtime.graph.facts import op_name
 from runtime.graph.loading import lift_constants
 from runtime.graph.walk import operands, subgraphs
 
-_PREFIX = "fusewright."
+
+class DecoderBranches(Stage):
+    def run(self) -> Iterator[Record]:
+        context = self.context
+        branches = _decoder_branches(context.build.graph)
+        for number, branch in enumerate(branches):
+            yield from self._fuse(branch, f"branch{number}")
+            context.answered.update(branch.all_nodes())
+        if branches:
+            context.invalidate()
+
+    def _fuse(self, branch: ir.Graph, label: str) -> Iterator[Record]:
+        """`label` sets the names of the branch's new nodes apart from all others."""
+        model = self.context.model
+        alone, stand_ins = _extract(model, branch)
+        inner = Context(alone, replace(self.context.options, roles={}, progress=False))
+        if "norms" not in inner.options.skipped:
+            Norms(inner)(alone)
+        Attention(inner)(alone)
+        tidy(alone.graph)
+        _put_back(alone.graph, branch, stand_ins, label)
+        model.opset_imports.update(alone.opset_imports)
+        for entry in inner.log:
+            yield entry | {key: _labelled(entry[key], label) for key in ("node", "anchor") if key in entry}
 
 
-def decoder_branches(model: ir.Model) -> list[ir.Graph]:
+def _decoder_branches(graph: ir.Graph) -> list[ir.Graph]:
     return [
         branch
-        for node in model.graph
+        for node in graph
         if op_name(node) == "If"
         for branch in subgraphs(node)
         if any(op_name(inner) in ("Softmax", *OPERATORS) for inner in branch)
@@ -42,41 +63,47 @@ def _outer_values(branch: ir.Graph) -> list[ir.Value]:
     return [value for value in read if value.graph is not branch]
 
 
-def fuse_branch(model: ir.Model, branch: ir.Graph, label: str, *, assume_unpadded: bool) -> Iterator[Record]:
-    """`label` sets the names of the branch's new nodes apart from all others."""
-    outer = sorted(_outer_values(branch), key=lambda v: model.graph.inputs.index(v) if v.is_graph_input() else -1)
-    stand_ins = {ir.Value(name=v.name, type=v.type, shape=v.shape, const_value=v.const_value): v for v in outer}
-    alone = ir.Model(ir.Graph([], [], nodes=[], opset_imports=dict(model.opset_imports)), ir_version=model.ir_version)
-    _move(branch, alone.graph, {value: stand_in for stand_in, value in stand_ins.items()})
-    for stand_in, value in stand_ins.items():
-        (alone.graph.inputs.append if value.is_graph_input() else alone.graph.register_initializer)(stand_in)
-    lift_constants(alone.graph)
+def _extract(model: ir.Model, branch: ir.Graph) -> tuple[ir.Model, dict[ir.Value, ir.Value]]:
+    """Move a branch's nodes into a new model. Also gives the outer value for each of its inputs and weights."""
+    places = {value: place for place, value in enumerate(model.graph.inputs)}
+    graph = ir.Graph([], [], nodes=[], opset_imports=dict(model.opset_imports))
+    stand_ins = {}
+    for value in sorted(_outer_values(branch), key=lambda value: places.get(value, -1)):
+        stand_in = ir.Value(name=value.name, type=value.type, shape=value.shape, const_value=value.const_value)
+        stand_in.meta.update(value.meta)
+        stand_ins[stand_in] = value
+        if value.is_graph_input():
+            graph.inputs.append(stand_in)
+        else:
+            graph.register_initializer(stand_in)
+    _move(branch, graph, {value: stand_in for stand_in, value in stand_ins.items()})
+    lift_constants(graph)
+    return ir.Model(graph, ir_version=model.ir_version), stand_ins
 
-    build = normalise(alone)
-    prober = Prober(build.analysis, describe(build.analysis, {}))
-    checker = Checker(prober)
-    log = list(fuse_norms(build, checker))
-    log += AttentionFusion(build, prober, checker, assume_unpadded=assume_unpadded).run(iter, ())
-    tidy(alone.graph)
 
-    def renamed(name: str | None) -> str | None:
-        return f"{_PREFIX}{label}.{name.removeprefix(_PREFIX)}" if name and name.startswith(_PREFIX) else name
-
-    alone.graph.inputs.clear()
+def _put_back(graph: ir.Graph, branch: ir.Graph, stand_ins: dict[ir.Value, ir.Value], label: str) -> None:
+    graph.inputs.clear()
     for stand_in in stand_ins:
-        alone.graph.initializers.pop(stand_in.name or "", None)
-    for named in (*alone.graph, *alone.graph.initializers.values(), *(v for n in alone.graph for v in n.outputs)):
-        named.name = renamed(named.name)
-    for value in (value for node in alone.graph for value in node.outputs if not value.is_graph_output()):
-        value.type = value.shape = None  # the exporter's, which rewrites may have outdated
-    _move(alone.graph, branch, stand_ins)
-    model.opset_imports.update(alone.opset_imports)
-    for entry in log:
-        yield entry | {key: renamed(entry[key]) for key in ("node", "anchor") if key in entry}
+        graph.initializers.pop(stand_in.name or "", None)
+    results = [value for node in graph for value in node.outputs]
+    for named in (*graph, *graph.initializers.values(), *results):
+        named.name = _labelled(named.name, label)
+    for value in results:
+        if not value.is_graph_output():  # rewrites may have outdated what the exporter declared
+            value.type = None
+            value.shape = None
+    _move(graph, branch, stand_ins)
+
+
+def _labelled(name: str | None, label: str) -> str | None:
+    if name and name.startswith(PREFIX):
+        return f"{PREFIX}{label}.{name.removeprefix(PREFIX)}"
+    return name
 
 
 def _move(source: ir.Graph, target: ir.Graph, replacements: dict[ir.Value, ir.Value]) -> None:
-    nodes, outputs = list(source), list(source.outputs)
+    nodes = list(source)
+    outputs = list(source.outputs)
     for node in source.all_nodes():
         for slot, value in enumerate(node.inputs):
             if value is not None and value in replacements:

@@ -20,6 +20,7 @@ from runtime.graph.inference import Analysis, constant_fact
 from runtime.graph.walk import cone, subgraphs
 
 MIN_OPSET = 11
+PREFIX = "fusewright."  # of the name of every new node and value
 INT64 = ir.DataType.INT64
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
@@ -59,7 +60,7 @@ class Builder:
     def _name(self, stem: str) -> str:
         while True:
             self._counts[stem] = self._counts.get(stem, -1) + 1
-            if (name := f"fusewright.{stem}.{self._counts[stem]}") not in self._names:
+            if (name := f"{PREFIX}{stem}.{self._counts[stem]}") not in self._names:
                 return name
 
     def twin_constant(self, value: ir.Value) -> ir.Value:

@@ -1,0 +1,86 @@
+"""The passes that take a user's model: each runs some fusing stages, and then those that finish a model."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from passes.branches import DecoderBranches
+from passes.builder import MIN_OPSET
+from passes.context import Context, Options
+from passes.finish import CleanUp, DeclareShapes, Summarise
+from passes.fusions import Attention, Norms, Recurrence, SparseAttention
+from passes.log import Record
+from passes.metadata import Annotate
+from passes.stage import Stage
+from passes.store_interface import StoreInterface
+from passes.transfer import transfer
+from runtime.errors import ModelError
+from runtime.graph.loading import load
+
+_DEFAULT_OPSET = 18  # for a model that has no standard op yet
+_FINISHING_STAGES = (CleanUp, StoreInterface, Annotate, DeclareShapes, Summarise)
+
+
+class FusionPass(ir.passes.InPlacePass):
+    """Works on a copy that shares the weights, so a model stays as it was after an error, or if nothing is gained.
+
+    `log` holds the records of the last call. With `assume_unpadded`, the padding mask is ignored.
+    """
+
+    stages: tuple[type[Stage], ...] = ()
+
+    def __init__(self, assume_unpadded: bool = False) -> None:
+        self.options = Options(assume_unpadded=assume_unpadded)
+        self.log: list[Record] = []
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        if not isinstance(model, ir.Model):
+            raise ModelError(f"a pass takes an onnx_ir.Model, not {type(model).__name__}; load it with onnx_ir.load")
+        self.log = []
+        copy = load(model)
+        self.rewrite(copy)
+        modified = self.improves(model, copy)
+        if modified:
+            transfer(copy, model)
+        return ir.passes.PassResult(model, modified)
+
+    def rewrite(self, model: ir.Model) -> None:
+        """Run the stages on a model that `load` gave."""
+        opset = model.opset_imports.setdefault("", _DEFAULT_OPSET)
+        if opset < MIN_OPSET:
+            raise ModelError(f"the model has opset {opset}; export or convert it to opset {MIN_OPSET} or later")
+        context = Context(model, self.options)
+        for stage in (*self.stages, *_FINISHING_STAGES):  # `Sequential` would hide a ValueError in a PassError
+            stage(context)(model)
+        self.log = context.log
+
+    def improves(self, original: ir.Model, rewritten: ir.Model) -> bool:
+        """Whether `rewritten` is to take the place of `original`."""
+        return any(entry["status"] == "fused" for entry in self.log)
+
+
+class FuseNorms(FusionPass):
+    """Fuses RMS and layer norms over the last axis."""
+
+    stages = (Norms,)
+
+
+class FuseRecurrence(FusionPass):
+    """Fuses delta rules into GatedDeltaNet, with the convolution before each.
+
+    The gated norm after it is fused too, if `FuseNorms` has run.
+    """
+
+    stages = (Recurrence,)
+
+
+class FuseSparseAttention(FusionPass):
+    """Fuses attention over keys that a TopK selects into DynamicSparseAttention. Run it before `FuseAttention`."""
+
+    stages = (SparseAttention,)
+
+
+class FuseAttention(FusionPass):
+    """Fuses attention into GroupQueryAttention, also in the branches of a merged decoder."""
+
+    stages = (DecoderBranches, Attention)
