@@ -18,7 +18,7 @@ from runtime.errors import ModelError
 from runtime.graph.loading import load
 
 _DEFAULT_OPSET = 18  # for a model that has no standard op yet
-_FINISHING_STAGES = (CleanUp, StoreInterface, Annotate, DeclareShapes, Summarise)
+_FINISHING_STAGES: tuple[type[Stage], ...] = (CleanUp, StoreInterface, Annotate, DeclareShapes, Summarise)
 
 
 class FusionPass(ir.passes.InPlacePass):

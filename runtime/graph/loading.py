@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import onnx
@@ -59,12 +60,28 @@ def _root_cause(error: BaseException) -> BaseException:
 
 def _read(source: ModelSource, label: str) -> ir.Model:
     if isinstance(source, ir.Model):
-        return source.clone()
+        return _copy(source, label)
     proto = source if isinstance(source, onnx.ModelProto) else _parse(source, label)
     try:
         return ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:
         raise ModelError(f"{label} is not a valid ONNX model: {_root_cause(error)}") from error
+
+
+def _copy(model: ir.Model, label: str) -> ir.Model:
+    """Cloning needs sorted nodes, which another pass may not have left. The model's own order is restored."""
+    with suppress(RuntimeError):
+        return model.clone()
+    graphs = (*model.graphs(), *(function.graph for function in model.functions.values()))
+    orders = {graph: list(graph) for graph in graphs}
+    try:
+        common.TopologicalSortPass()(model)
+        return model.clone()
+    except (RuntimeError, ValueError) as error:
+        raise ModelError(f"{label} is not a valid ONNX model: {_root_cause(error)}") from error
+    finally:
+        for graph, nodes in orders.items():
+            graph.extend(nodes)
 
 
 def _parse(source: object, label: str) -> onnx.ModelProto:
