@@ -10,6 +10,7 @@ from runtime.cli.terminal import FEEDS, add_backend_option, add_route_option, pa
 
 
 def add_commands(commands: Any) -> str:
+    """Add the subcommands, and return the name of the module that runs them."""
 
     optimize = commands.add_parser("optimize", help="write MODEL.opt.onnx and its rewrite log")
     optimize.add_argument("model", type=Path)

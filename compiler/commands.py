@@ -1,4 +1,4 @@
-"""What `python -m compiler` does."""
+"""What `python -m compiler` does: a function for each subcommand, which imports what only it needs."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterable
 
-from compiler import pipeline, report
+from compiler.report import inspection
 from compiler.result import log_path
+from compiler.summary import summary, unfused_complaint
 from runtime.cli.terminal import printable
 from runtime.io.files import refuse_overwrite, replacing, require_writable
 from runtime.io.folders import OPTIMIZED, model_file
@@ -21,9 +22,12 @@ def _show(lines: Iterable[str]) -> None:
 
 
 def optimize(args: Namespace) -> int:
+    from compiler import pipeline
+
     source = model_file(args.model, optimized=False)
     output = args.output or source.parent
-    output = output / f"{source.name.removesuffix('.onnx')}{OPTIMIZED}" if output.is_dir() else output
+    if output.is_dir():
+        output /= f"{source.name.removesuffix('.onnx')}{OPTIMIZED}"
     refuse_overwrite([output], [source])
     if source.is_file():
         require_writable(output)
@@ -38,32 +42,35 @@ def optimize(args: Namespace) -> int:
         progress=True,
     )
     result.save(output)
-    _show([*report.summary(result.model, result.log), f"wrote {output} and {log_path(output).name}"])
-    if args.require_fused and (complaint := report.unfused_complaint(result.model, result.log)):
+    _show([*summary(result.model, result.log), f"wrote {output} and {log_path(output).name}"])
+    if args.require_fused and (complaint := unfused_complaint(result.model, result.log)):
         print(f"--require-fused: {complaint}", file=sys.stderr)
         return 1
     return 0
 
 
 def inspect(args: Namespace) -> int:
-    found = report.inspection(model_file(args.model))
+    found = inspection(model_file(args.model))
     if args.html:
         from compiler.page import render
 
         refuse_overwrite([args.html], found.files)
         with replacing(args.html) as (scratch,):
-            scratch.write_text(render(found), encoding="utf-8")
+            scratch.write_text(render(found), encoding="utf-8", errors="backslashreplace")
     if args.json:
         print(json.dumps(found.as_json(missed_only=args.missed), indent=2))
     else:
-        _show([*found.lines(missed_only=args.missed), *([f"wrote {args.html}"] if args.html else [])])
+        _show(found.lines(missed_only=args.missed))
+        if args.html:
+            _show([f"wrote {args.html}"])
     return 0
 
 
 def verify(args: Namespace) -> int:
     from compiler.verify import compare
 
-    original, optimized = model_file(args.original, optimized=False), model_file(args.optimized)
+    original = model_file(args.original, optimized=False)
+    optimized = model_file(args.optimized)
     outcome = compare(original, optimized, backend=args.backend, inputs=args.inputs, tolerance=args.rtol)
     _show(outcome.lines())
     return 0 if outcome.passed else 1
@@ -73,15 +80,21 @@ def estimate(args: Namespace) -> int:
     from compiler.estimate import estimate
 
     budget = None if args.budget is None else parse_size(args.budget)
-    sizes = {"batch": args.batch, "context": args.context, "budget": budget}
-    found = estimate(args.model, backend=args.backend, device=args.device, routes=dict(args.route), **sizes)
+    found = estimate(
+        args.model,
+        backend=args.backend,
+        device=args.device,
+        batch=args.batch,
+        context=args.context,
+        budget=budget,
+        routes=dict(args.route),
+    )
     if args.json:
         print(json.dumps(found.as_json(), indent=2))
     else:
         _show(found.lines())
     if budget and not found.fits:
-        print(
-            f"--budget: {'it does not fit' if found.fits is False else 'whether it fits is not known'}", file=sys.stderr
-        )
+        verdict = "it does not fit" if found.fits is False else "whether it fits is not known"
+        print(f"--budget: {verdict}", file=sys.stderr)
         return 1
     return 0

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from runtime.backends.devices import open_device
 from runtime.backends.names import backend_named
 from runtime.errors import BackendError, FeedError
 from runtime.generation.budget import BudgetPlanner, longest_context
-from runtime.generation.plans import token_shape
+from runtime.generation.plans import StepPlans, token_shape
 from runtime.graph.interface import BATCH, Interface, lengths, port_shape
 from runtime.graph.loading import load
 from runtime.graph.weight_data import weights
@@ -29,7 +28,7 @@ PARTS = ("weights", "state", "activations", "workspace", "total")
 _LONGEST = 1 << 22  # tokens: where the search ends for a model that has no limit of its own
 
 
-@dataclass
+@dataclass(frozen=True)
 class Estimate:
     """A count that is not known is None, and `unknown` says why."""
 
@@ -56,38 +55,15 @@ class Estimate:
         if self.unknown:
             yield f"not all is known: {self.unknown}"
         if self.fits is not None:
-            longest = (
-                f"the longest context that fits is {self.longest_context}"
-                if self.longest_context
-                else "no context does"
-            )
-            yield f"it {'fits' if self.fits else 'does not fit'} in {shown_size(self.budget)}" + f"; {longest}" * (
-                not self.unknown
-            )
+            yield self._budget_line()
 
-
-def _target(backend: str, description: str | None) -> tuple[str, Target | None]:
-    if (backend := backend_named(backend)) == "cpu":
-        return "onnxruntime", None
-    if description is None:
-        with suppress(*[BackendError] * (":" not in backend)):  # an adapter that is asked for must be there
-            device = open_device(backend)
-            return (device.name, device.target) if device else ("onnxruntime", None)
-    name, target = described(backend.partition(":")[0], description or "")
-    return f"{'described' if description else 'none is present, so'} as {name}", target
-
-
-def _as_stored(graph: Graph, interface: Interface, batch: int, context: int) -> dict[str, int | None]:
-    """Without a plan, only the weights and the state are known, in the model's own types."""
-    state = sum(
-        math.prod(port_shape(interface.inputs[value.name or ""], lengths(batch, 0, context)))
-        * value.dtype.bitwidth
-        // 8
-        for value in graph.model.graph.inputs
-        if value.name in interface.state and value.dtype
-    )
-    stored = sum(value.const_value.nbytes for value in weights(graph.model) if value.const_value is not None)
-    return dict.fromkeys(PARTS) | {"weights": stored, "state": state}
+    def _budget_line(self) -> str:
+        verdict = f"it {'fits' if self.fits else 'does not fit'} in {shown_size(self.budget)}"
+        if self.unknown:
+            return verdict
+        if self.longest_context:
+            return f"{verdict}; the longest context that fits is {self.longest_context}"
+        return f"{verdict}; no context does"
 
 
 def estimate(
@@ -103,29 +79,70 @@ def estimate(
     if batch < 1 or not 1 <= context <= _LONGEST:
         raise FeedError(f"--batch must be at least 1, and --context from 1 to {_LONGEST}")
     graph = Graph(load(path, need_weights=False))
-    interface, (name, target) = Interface.read(graph.model), _target(backend, device)
-    limit = min(interface.max_context or _LONGEST, _LONGEST)
-    batch = batch if token_shape(interface)[0] == BATCH else 1  # such a model's requests run one after another
-    found = Estimate(target.backend if target else "cpu", name, batch, min(context, limit), budget=budget)
+    interface = Interface.read(graph.model)
+    name, target = _target(backend, device)
+    if token_shape(interface)[0] != BATCH:  # such a model's requests run one after another
+        batch = 1
+    context = min(context, _context_limit(interface))
+    request = Estimate(target.backend if target else "cpu", name, batch, context, budget=budget)
+    if target is None:
+        return _unplanned(request, graph, interface, "onnxruntime allocates as it goes")
     try:
-        if target is None:
-            raise Unsupported("onnxruntime allocates as it goes")
-        budget_planner = BudgetPlanner(
-            graph, interface, for_generation(graph, interface, pinned(graph, target, routes)), batch
-        )
-        plans = budget_planner.usual(found.context)
+        target = for_generation(graph, interface, pinned(graph, target, routes))
+        planner = BudgetPlanner(graph, interface, target, batch)
+        plans = planner.usual(context)
     except Unsupported as reason:
-        found.counts = _as_stored(graph, interface, batch, found.context)
-        found.unknown = f"state passes through the host, because {reason}" if target else str(reason)
-        found.fits = False if budget and sum(filter(None, found.counts.values())) > budget else None
+        return _unplanned(request, graph, interface, f"state passes through the host, because {reason}")
+    footprint = plans.footprint()
+    found = replace(request, counts=footprint.as_dict(), prefill_chunk=plans.chunk, routes=_routes(graph, plans))
+    if not budget:
         return found
-    total, types = plans.footprint().total, {node.name: node.op_type for node in graph.nodes}
-    found.counts, found.prefill_chunk = plans.footprint().as_dict(), plans.chunk
-    for op_type, route in sorted({(types[node], c.route) for plan in plans.plans for node, c in plan.choices.items()}):
-        found.routes.setdefault(op_type, []).append(route)
-    if budget:
-        found.fits = total <= budget
-        found.longest_context = longest_context(
-            lambda n: budget_planner.usual(n).footprint().total, budget, limit, {found.context: total}
-        )
-    return found
+
+    def total_bytes(length: int) -> int:
+        return planner.usual(length).footprint().total
+
+    longest = longest_context(total_bytes, budget, _context_limit(interface), {context: footprint.total})
+    return replace(found, fits=footprint.total <= budget, longest_context=longest)
+
+
+def _context_limit(interface: Interface) -> int:
+    return min(interface.max_context or _LONGEST, _LONGEST)
+
+
+def _target(backend: str, description: str | None) -> tuple[str, Target | None]:
+    """The device's name, and what to plan for. On the CPU nothing is planned."""
+    backend = backend_named(backend)
+    if backend == "cpu":
+        return "onnxruntime", None
+    if description is None:
+        try:
+            device = open_device(backend)
+            return (device.name, device.target) if device else ("onnxruntime", None)
+        except BackendError:
+            if ":" in backend:  # an adapter that is asked for must be there
+                raise
+    name, target = described(backend.partition(":")[0], description or "")
+    return f"{'described' if description else 'none is present, so'} as {name}", target
+
+
+def _routes(graph: Graph, plans: StepPlans) -> dict[str, list[str]]:
+    """The routes that any step takes, by op type."""
+    op_types = {node.name: node.op_type for node in graph.nodes}
+    taken = {(op_types[node], choice.route) for plan in plans.plans for node, choice in plan.choices.items()}
+    routes: dict[str, list[str]] = {}
+    for op_type, route in sorted(taken):
+        routes.setdefault(op_type, []).append(route)
+    return routes
+
+
+def _unplanned(request: Estimate, graph: Graph, interface: Interface, reason: str) -> Estimate:
+    """Without a plan, only the weights and the state are known, in the model's own types."""
+    sizes = lengths(request.batch, 0, request.context)
+    state = 0
+    for value in graph.model.graph.inputs:
+        if value.name in interface.state and value.dtype:
+            state += math.prod(port_shape(interface.inputs[value.name], sizes)) * value.dtype.bitwidth // 8
+    stored = sum(value.const_value.nbytes for value in weights(graph.model) if value.const_value is not None)
+    counts = dict.fromkeys(PARTS) | {"weights": stored, "state": state}
+    fits = False if request.budget and stored + state > request.budget else None
+    return replace(request, counts=counts, unknown=reason, fits=fits)

@@ -3,77 +3,120 @@
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import networkx
 
-from compiler.report import Inspection, route_lines, summary
+from compiler.layer_text import groups, route_lines
+from compiler.report import Inspection
+from compiler.summary import summary
+from passes.log import Record
 
-_BOX_WIDTH, _BOX_HEIGHT, _GAP_X, _GAP_Y = 92, 20, 10, 12
+# In pixels.
+_MIN_BOX_WIDTH = 92
+_BOX_HEIGHT = 20
+_BOX_PADDING = 12
 _LETTER_WIDTH = 7
+_GAP = 10  # between the boxes of a row
+_ROW_HEIGHT = 32
+
+
+@dataclass(frozen=True)
+class Box:
+    x: float
+    y: float
+    width: int
+    label: str
+    name: str | None
+    input: bool
+
+    @property
+    def centre(self) -> float:
+        return self.x + self.width / 2
 
 
 @dataclass(frozen=True)
 class Drawing:
     width: int
     height: int
-    boxes: list[dict[str, Any]]
-    edges: list[tuple[float, float, float, float]]
+    boxes: list[Box]
+    edges: list[tuple[float, float, float, float]]  # x and y of the start, then of the end
+
+
+class _OpCount(NamedTuple):
+    op_type: str
+    before: int
+    after: int
+
+    @property
+    def larger(self) -> int:
+        return max(self.before, self.after)
 
 
 def draw(nodes: list[list[Any]]) -> Drawing:
     """Lay out `[label, name, [indices of inputs]]` top down, with each node as late as its readers allow."""
-    graph = networkx.DiGraph()
-    graph.add_nodes_from(range(len(nodes)))
-    graph.add_edges_from((index, source) for index, (_, _, sources) in enumerate(nodes) for source in sources)
-    widths = [max(_BOX_WIDTH, _LETTER_WIDTH * len(label) + 12) for label, _, _ in nodes]
-    centres: dict[int, tuple[float, float]] = {}
-    rows = list(networkx.topological_generations(graph))
-    for depth, row in enumerate(rows):  # from the outputs upward, each node above the mean of its readers
-        wanted = {i: sum(centres[r][0] for r in graph.predecessors(i)) / max(graph.in_degree(i), 1) for i in row}
-        places, edge = {}, -float("inf")
-        for index in sorted(row, key=lambda index: (wanted[index], index)):
-            places[index] = max(wanted[index], edge + widths[index] / 2)
-            edge = places[index] + widths[index] / 2 + _GAP_X
-        drift = sum(places[index] - wanted[index] for index in row) / len(row)
-        centres |= {
-            index: (places[index] - drift, (len(rows) - 1 - depth) * (_BOX_HEIGHT + _GAP_Y) + 1) for index in row
-        }
-    left = min(x - widths[index] / 2 for index, (x, _) in centres.items()) - 1
-    boxes = [
-        {
-            "x": x - left - widths[i] / 2,
-            "y": y,
-            "width": widths[i],
-            "label": nodes[i][0],
-            "name": nodes[i][1],
-            "input": not nodes[i][2],
-        }
-        for i, (x, y) in centres.items()
-    ]
+    reads = networkx.DiGraph()
+    reads.add_nodes_from(range(len(nodes)))
+    reads.add_edges_from((index, source) for index, (_, _, sources) in enumerate(nodes) for source in sources)
+    widths = [max(_MIN_BOX_WIDTH, _LETTER_WIDTH * len(label) + _BOX_PADDING) for label, _, _ in nodes]
+    rows = list(networkx.topological_generations(reads))  # from the outputs upward
+    centres: dict[int, float] = {}
+    for row in rows:
+        centres |= _spread({index: _mean_of_readers(reads, index, centres) for index in row}, widths)
+    left = min(centre - widths[index] / 2 for index, centre in centres.items()) - 1
+    boxes = {}
+    for depth, row in enumerate(reversed(rows)):
+        for index in row:
+            label, name, sources = nodes[index]
+            x = centres[index] - widths[index] / 2 - left
+            boxes[index] = Box(x, depth * _ROW_HEIGHT + 1, widths[index], label, name, input=not sources)
     edges = [
-        (centres[a][0] - left, centres[a][1] + _BOX_HEIGHT, centres[b][0] - left, centres[b][1]) for b, a in graph.edges
+        (boxes[source].centre, boxes[source].y + _BOX_HEIGHT, boxes[reader].centre, boxes[reader].y)
+        for reader, source in reads.edges
     ]
-    return Drawing(
-        int(max(box["x"] + box["width"] for box in boxes)) + 2, len(rows) * (_BOX_HEIGHT + _GAP_Y), boxes, edges
-    )
+    width = int(max(box.x + box.width for box in boxes.values())) + 2
+    return Drawing(width, len(rows) * _ROW_HEIGHT, list(boxes.values()), edges)
+
+
+def _mean_of_readers(reads: networkx.DiGraph, index: int, centres: dict[int, float]) -> float:
+    readers = list(reads.predecessors(index))
+    return sum(centres[reader] for reader in readers) / max(len(readers), 1)
+
+
+def _spread(wanted: dict[int, float], widths: list[int]) -> dict[int, float]:
+    """Centres for the boxes of a row, near those that are wanted and with the same mean, at which none overlap."""
+    centres = {}
+    edge = -math.inf
+    for index in sorted(wanted, key=lambda index: (wanted[index], index)):
+        centres[index] = max(wanted[index], edge + widths[index] / 2)
+        edge = centres[index] + widths[index] / 2 + _GAP
+    drift = (sum(centres.values()) - sum(wanted.values())) / len(wanted)
+    return {index: centre - drift for index, centre in centres.items()}
 
 
 def render(found: Inspection) -> str:
-    picture: dict[str, Any] = next((entry["picture"] for entry in found.log if "picture" in entry), {})
-    before, after = found.counts["before"] or {}, found.counts["after"] or {}
-    counts = [(name, before.get(name, 0), after.get(name, 0)) for name in before | after]
+    picture: Record = next((entry["picture"] for entry in found.log if "picture" in entry), {})
+    before = found.counts["before"] or {}
+    after = found.counts["after"] or {}
+    counts = [_OpCount(name, before.get(name, 0), after.get(name, 0)) for name in before | after]
+    fused = [layer for layer in found.layers if layer["status"] == "fused"]
     environment = jinja2.Environment(loader=jinja2.PackageLoader("compiler", "."), autoescape=True, trim_blocks=True)
     return environment.get_template("page.html").render(
         name=found.path.name,
-        summary=list(summary(found.model, found.log)),
-        drawings={title: draw(nodes) for title, nodes in picture.items()},
+        summary=summary(found.model, found.log),
+        groups=groups(found.layers),
+        drawings={title: draw(nodes) for title, nodes in picture.items() if nodes},
         box_height=_BOX_HEIGHT,
-        counts=sorted(counts, key=lambda row: (-max(row[1:]), row[0])),
-        most=max((max(row[1:]) for row in counts), default=1),
-        routes={layer["node"]: route_lines(layer["route"]) for layer in found.layers if "route" in layer},
+        counts=sorted(counts, key=lambda count: (-count.larger, count.op_type)),
+        most=max([1, *(count.larger for count in counts)]),
+        routes={layer["node"]: list(route_lines(layer["route"])) for layer in fused},
         log=found.log,
-        details=lambda entry: json.dumps({key: value for key, value in entry.items() if key != "picture"}, indent=1),
+        details=_details,
     )
+
+
+def _details(entry: Record) -> str:
+    return json.dumps({name: value for name, value in entry.items() if name != "picture"}, indent=1)

@@ -11,6 +11,7 @@ from passes.builder import Builder
 from passes.check import Verdict
 from passes.log import Miss, Record, record
 from passes.picture import picture
+from passes.provenance import store_proof
 from runtime.graph.walk import cone
 
 
@@ -49,5 +50,6 @@ class Outcomes:
             about["picture"] = {side: picture(values, rewrite.sources) for side, values in sides.items()}
         for old, new in rewrite.swaps.items():
             self._build.replace(old, new)
+        store_proof(rewrite.node, rewrite.proved, rewrite.requires)
         about |= {"proved": list(rewrite.proved), "requires": list(rewrite.requires)}
         return record(self._stage, "fused", reason, **about, node=rewrite.node.name, replaced=replaced)

@@ -9,7 +9,7 @@ import pytest
 from tests import op_list
 
 ROOT = Path(__file__).parents[1]
-CONTRACTS = ("runtime.graph", "runtime.ops", "runtime.errors", "runtime.io.folders")
+CONTRACTS = ("runtime.graph", "runtime.ops", "runtime.errors", "runtime.io.folders", "runtime.io.json_values")
 ALLOWED = {
     "runtime/graph": CONTRACTS,
     "runtime/ops": CONTRACTS,

@@ -34,7 +34,9 @@ def test_a_miss_is_explained(cli):
     onnx.save(support.export("trap-prefixlm-dynamo-sdpa-op18"), "model.onnx")
     status, out, err = cli("compiler optimize model.onnx --require-fused")
     assert status == 1 and "fused 0 of 2" in out and "see later keys" in out and "2 layers" in err
-    assert cli("compiler inspect model.opt.onnx --missed")[1].count("hint: ") == 2
+    missed = cli("compiler inspect model.opt.onnx --missed")[1]
+    assert missed.count("hint: ") == 1 and "GroupQueryAttention missed 2 times" in missed
+    assert len(json.loads(cli("compiler inspect model.opt.onnx --missed --json")[1])["layers"]) == 2
 
 
 def test_verify_fails_on_other_weights(cli, model):

@@ -9,7 +9,7 @@ import onnx_ir as ir
 import pytest
 
 import compiler
-from compiler.report import read_log
+from compiler.log_file import read_log
 from compiler.result import log_path
 from compiler.verify import compare
 from runtime.graph.interface import Interface

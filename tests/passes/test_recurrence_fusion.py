@@ -9,7 +9,7 @@ from onnx import helper
 
 import compiler
 import runtime
-from compiler.report import read_log
+from compiler.log_file import read_log
 from compiler.result import log_path
 from runtime.ops.accuracy import relative_error
 from tests.runtime.generation.test_generator import PROMPTS, is_greedy

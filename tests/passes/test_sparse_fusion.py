@@ -6,7 +6,7 @@ import pytest
 
 import compiler
 import runtime
-from compiler.report import read_log
+from compiler.log_file import read_log
 from compiler.result import log_path
 from compiler.verify import compare
 from runtime.generation.step_plan import StateKey, StepKind, plan_step
