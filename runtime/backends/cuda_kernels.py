@@ -13,7 +13,7 @@ from cuda.bindings import driver
 from runtime.backends.base import Span
 from runtime.backends.cublas import Cublas
 from runtime.backends.nvrtc import checked
-from runtime.plan.codegen.launch import Launch
+from runtime.plan.codegen.launch import Launch, TensorMap
 from runtime.plan.ir.kernel import Gemm
 from runtime.plan.ir.scalar import Buffer
 
@@ -37,13 +37,13 @@ def load_function(binary: bytes, card_id: int, shared_bytes: int) -> Any:
     return function
 
 
-def _tensor_map(span: Span, width: int, rows: int) -> Any:
-    """A TMA descriptor for 16-bit numbers in rows of `width`, fetched as hopper.cu's panels of `rows` rows."""
+def _encode_tensor_map(span: Span, tensor_map: TensorMap) -> Any:
+    """A TMA descriptor for an array of 16-bit numbers, which is fetched as hopper.cu's panels."""
     rank = 2
-    row_bytes = 2 * width
-    global_shape = [driver.cuuint64_t(width), driver.cuuint64_t(span.size // row_bytes)]
+    row_bytes = 2 * tensor_map.row_length
+    global_shape = [driver.cuuint64_t(tensor_map.row_length), driver.cuuint64_t(span.size // row_bytes)]
     global_strides = [driver.cuuint64_t(row_bytes)]
-    box_shape = [driver.cuuint32_t(_PANEL_COLUMNS), driver.cuuint32_t(rows)]
+    box_shape = [driver.cuuint32_t(_PANEL_COLUMNS), driver.cuuint32_t(tensor_map.tile_rows)]
     element_strides = [driver.cuuint32_t(1), driver.cuuint32_t(1)]
     return checked(
         driver.cuTensorMapEncodeTiled(
@@ -90,7 +90,7 @@ class BoundKernel:
         # The driver gets raw pointers into the function and the next three, so they must live as long as this object.
         self._function = function
         self._addresses = np.array([address(span) for span in spans], np.uint64)
-        self._tensor_maps = [_tensor_map(spans[slot], width, rows) for slot, width, rows in launch.tiled]
+        self._tensor_maps = [_encode_tensor_map(spans[each.binding], each) for each in launch.tiled]
         pointers = [self._addresses.ctypes.data + _POINTER_BYTES * slot for slot in range(len(spans))]
         pointers += [tensor_map.getPtr() for tensor_map in self._tensor_maps]
         self._argument_pointers = np.array(pointers, np.uint64)
