@@ -5,7 +5,7 @@ DEMO := build/demo/model.opt.onnx
 # The CUDA extra that suits the installed driver, if there is one.
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\(1[23]\)\..*/,cuda\1/p')
 
-.PHONY: demo test clean
+.PHONY: demo test sweeps clean
 
 demo: $(VENV)/installed
 	$(PY) -m compiler optimize models/demo/model.onnx -o $(DEMO)
@@ -13,6 +13,10 @@ demo: $(VENV)/installed
 
 test: $(VENV)/installed
 	$(PY) -m pytest -q -n auto --maxprocesses 8
+
+# The WebGPU cases that `test` leaves out.
+sweeps: $(VENV)/installed
+	$(PY) -m pytest -q -n auto --maxprocesses 8 --sweeps=rest
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11" * (sys.version_info < (3, 11)) or 0)'

@@ -14,8 +14,25 @@ from runtime.backends.base import Device
 from runtime.backends.devices import open_device
 from runtime.errors import BackendError
 from runtime.ops.routing import Target
-from tests import support
+from tests import support, sweeps
 from tests.null_device import null_device
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sweeps", choices=("sample", "rest", "all"), default="sample", help="see tests/sweeps.py")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-k` and `-m` select
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "nvrtc" in item.fixturenames or _skips_without_a_library(item.path):
+            item.add_marker("extras")
+    sweeps.choose_cases(config, items)
+
+
+@cache
+def _skips_without_a_library(path):
+    return "importorskip" in path.read_text("utf-8")
 
 
 @cache

@@ -1,41 +1,114 @@
-"""The direction of imports, and the parts of the manual that follow from the code."""
+"""The order of imports, the style of the code, and the parts of the manual that follow from the code."""
 
 import ast
 import re
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 
+import networkx
 import pytest
 
-from tests import op_list
+from tests import op_list, style
 
 ROOT = Path(__file__).parents[1]
-CONTRACTS = ("runtime.graph", "runtime.ops", "runtime.errors", "runtime.io.folders")
-ALLOWED = {
-    "runtime/graph": CONTRACTS,
-    "runtime/ops": CONTRACTS,
-    "runtime/plan": (*CONTRACTS, "runtime.plan"),
-    "runtime": ("runtime",),
-    "passes": (*CONTRACTS, "runtime.ops.accuracy", "passes"),
-    "models": ("models", "runtime.cli.terminal"),
-    "compiler": ("compiler", "passes", "runtime", "models.__main__"),
+PACKAGES = ("benchmarks", "compiler", "models", "passes", "runtime")
+# In each folder, a part imports only from the rows below its own. Parts in one row do not import each other.
+ORDER = {
+    "": ["benchmarks fusewright", "compiler", "models passes", "runtime"],
+    "runtime": [
+        *("__init__ __main__", "cli", "generation", "tuning", "session", "execution"),
+        *("backends", "plan", "ops", "graph", "io", "errors"),
+    ],
+    "runtime.plan": ["planner footprint", "plan arena body integers", "codegen fuse lower", "ir"],
 }
-HOMES = {"cupy": "runtime/backends", "cuda": "runtime/backends", "wgpu": "runtime/backends", "torch": "models"}
+USABLE_BY_PASSES = ("passes", "runtime.graph", "runtime.ops", "runtime.io", "runtime.errors")
+HOMES = {"cupy": "runtime.backends", "cuda": "runtime.backends", "wgpu": "runtime.backends", "torch": "models"}
+STYLED = [folder for folder in (ROOT / "runtime").iterdir() if folder.name != "generation"]
+USES_PRIVATE_NAMES_OF_WGPU = ROOT / "runtime/backends/wgpu_native.py"
 
 
-def imports(path):
+@cache
+def modules():
+    """Each source file, by its dotted name. A package's own is `PACKAGE.__init__`."""
+    paths = [ROOT / "fusewright.py", *(path for package in PACKAGES for path in (ROOT / package).rglob("*.py"))]
+    return {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in paths}
+
+
+def imported_names(path):
+    """Also those inside functions, and those that only a type checker sees."""
     for node in ast.walk(ast.parse(path.read_text("utf-8"))):
         if isinstance(node, ast.Import | ast.ImportFrom):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             yield from (prefix + alias.name for alias in node.names)
 
 
-@pytest.mark.parametrize("folder", ALLOWED)
-def test_imports_point_one_way(folder):
-    for path in (ROOT / folder).rglob("*.py"):
-        for name in imports(path):
-            top = name.partition(".")[0]
-            assert not (ROOT / top / "__init__.py").exists() or name.startswith(ALLOWED[folder]), (path, name)
-            assert path.is_relative_to(ROOT / HOMES.get(top, "")), (path, name)
+@cache
+def imports():
+    """Pairs of the project's modules, of which the first imports the second."""
+    pairs = set()
+    for module, path in modules().items():
+        for name in imported_names(path):
+            parent = name.rpartition(".")[0]
+            homes = [each for each in (name, f"{name}.__init__", parent, f"{parent}.__init__") if each in modules()]
+            pairs.update((module, home) for home in homes[:1])
+    return sorted(pairs)
+
+
+def imports_between_parts(folder):
+    """For each import between two files or subfolders of a folder: those two, and the import."""
+    prefix = f"{folder}." if folder else ""
+    for pair in imports():
+        if all(module.startswith(prefix) for module in pair):
+            importer, imported = (module.removeprefix(prefix).partition(".")[0] for module in pair)
+            if importer != imported:
+                yield importer, imported, pair
+
+
+@pytest.mark.parametrize("folder", ORDER)
+def test_imports_run_down_the_order(folder):
+    rows = {part: number for number, row in enumerate(ORDER[folder]) for part in row.split()}
+    upward = [pair for importer, imported, pair in imports_between_parts(folder) if rows[importer] >= rows[imported]]
+    assert not upward
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    pairs = [pair for pair in imports() if pair[0].startswith("runtime")]
+    assert next(networkx.simple_cycles(networkx.DiGraph(pairs)), None) is None
+
+
+def test_no_folders_import_each_other_in_a_circle():
+    """Within each folder, a subfolder counts as one part, and so does each file."""
+    for folder in {module.rpartition(".")[0] for module in modules() if module.startswith("runtime")}:
+        parts = networkx.DiGraph([(importer, imported) for importer, imported, _ in imports_between_parts(folder)])
+        assert next(networkx.simple_cycles(parts), None) is None, folder
+
+
+def test_passes_know_nothing_of_devices():
+    assert not [(a, b) for a, b in imports() if a.startswith("passes") and not b.startswith(USABLE_BY_PASSES)]
+
+
+def test_heavy_libraries_stay_in_their_homes():
+    for module, path in modules().items():
+        libraries = {name.partition(".")[0] for name in imported_names(path)}
+        if not module.startswith("benchmarks"):
+            assert all(module.startswith(HOMES.get(library, "")) for library in libraries), module
+        assert "onnxscript" not in libraries or not module.startswith("runtime"), module
+
+
+@pytest.mark.parametrize(
+    ("op", "contract"), [("gqa", "gqa.routes"), ("dsa", "dsa.routes"), ("gdn", "gdn.routes"), ("matmul", "matmul")]
+)
+def test_each_route_has_a_lowering_under_its_name(op, contract):
+    routes = import_module(f"runtime.ops.{contract}").ROUTES
+    lowerings = import_module(f"runtime.plan.lower.{op}.registry").ROUTE_LOWERINGS
+    assert set(lowerings) == {(route.backend, route.name) for route in routes}
+
+
+def test_the_code_has_one_thought_to_a_line():
+    sources = [source for path in STYLED for source in style.sources(path) if source != USES_PRIVATE_NAMES_OF_WGPU]
+    assert sources
+    assert not [fault for source in sources for fault in style.faults(source)]
 
 
 def test_the_manual_lists_the_ops_that_have_kernels():

@@ -30,7 +30,6 @@ from runtime.plan.fuse.vectorize import vectorized
 from runtime.plan.ir import scalar
 from runtime.plan.ir.graph import Graph
 from runtime.plan.ir.kernel import Gemm, Kernel
-from runtime.plan.ir.legacy import frozen
 from runtime.plan.ir.matmul import MatmulStep
 from runtime.plan.ir.program import Program
 from runtime.plan.ir.scalar import STORABLE, Buffer, Unsupported
@@ -94,24 +93,9 @@ class Planner(ValueTable):
 
     def finish(self, inputs: Collection[Buffer], outputs: Collection[Buffer]) -> Plan:
         """`inputs` are filled before a run and `outputs` read after it."""
-        program, target = self.program, self.program.target
-        kernels: list[Kernel | Gemm] = []
-        steps = fuse_heads(
-            fuse_matmuls(drop_dead_steps([frozen(step) for step in program.steps], outputs), outputs, target),
-            outputs,
-            program,
-        )
-        steps = hold_norms(merge_maps(steps, target), target)
-        for kernel in (
-            frozen(k)
-            for step in steps
-            for k in (matmul_kernels(step, program) if isinstance(step, MatmulStep) else [step])
-        ):
-            assert isinstance(kernel, Kernel | Gemm)
-            if isinstance(kernel, Kernel) and program.bound(kernel.loop_iterations) > target.loop_iterations:
-                raise Unsupported(f"{kernel.label} would loop for longer than this adapter allows")
-            kernels.append(vectorized(kernel, program) if isinstance(kernel, Kernel) else kernel)
-        launches = self._generate(kernels)
+        program = self.program
+        target = program.target
+        launches = self._generate(self._fused_kernels(outputs))
         touched = [launch.buffers for launch in launches]
         sizes = {buffer: self._size(buffer) for buffers in (*touched, outputs) for buffer in buffers}
         used_inputs = [buffer for buffer in inputs if buffer in sizes]
@@ -131,6 +115,26 @@ class Planner(ValueTable):
             checks=list(dict.fromkeys(program.checks)),
             choices=program.choices,
         )
+
+    def _fused_kernels(self, outputs: Collection[Buffer]) -> list[Kernel | Gemm]:
+        program = self.program
+        target = program.target
+        steps = drop_dead_steps(program.steps, outputs)
+        steps = fuse_matmuls(steps, outputs, target)
+        steps = fuse_heads(steps, outputs, program)
+        steps = merge_maps(steps, target)
+        steps = hold_norms(steps, target)
+        kernels: list[Kernel | Gemm] = []
+        for step in steps:
+            if isinstance(step, MatmulStep):
+                kernels += matmul_kernels(step, program)
+            else:
+                assert isinstance(step, Kernel)
+                kernels.append(step)
+        for kernel in kernels:
+            if isinstance(kernel, Kernel) and program.bound(kernel.loop_iterations) > target.loop_iterations:
+                raise Unsupported(f"{kernel.label} would loop for longer than this adapter allows")
+        return [vectorized(kernel, program) if isinstance(kernel, Kernel) else kernel for kernel in kernels]
 
     def _layout(self) -> Layout:
         slots = {name: slot for slot, name in enumerate(self.program.limits)}

@@ -69,6 +69,7 @@ def test_what_is_fused(name, exports):
 
 
 @pytest.mark.parametrize("name", EXPORT_NAMES)
+@pytest.mark.sweep(only=r"-(llama-dynamo-sdpa-op18|gdn-qwen35-genai)]")
 def test_results_stay(name, backend, exports):
     outcome = compare(*exports(name), backend=backend, inputs=None, tolerance=None)
     assert outcome.passed, "\n".join(outcome.lines())

@@ -29,6 +29,7 @@ def estimated(path, backend, context, batch=1, budget=None, device=None):
     ("name", "context", "batch"),
     [(LLAMA, 512, 1), (LLAMA, 8192, 3), ("gdn-qwen35-scan", 700, 2), ("dsa-deepseek-v32-mask", 300, 1)],
 )
+@pytest.mark.sweep(every=4)
 def test_the_estimate_is_what_is_allocated(name, context, batch, gpu, exports, monkeypatch):
     total, allocator = estimated(exports(name)[1], gpu, context, batch).counts["total"], Allocator(gpu, monkeypatch)
     generator = runtime.Generator(exports(name)[1], gpu, context)
@@ -38,6 +39,7 @@ def test_the_estimate_is_what_is_allocated(name, context, batch, gpu, exports, m
 
 
 @pytest.mark.parametrize("name", ["mistral-dynamo-sdpa-op18", "gdn-qwen35-scan", "dsa-deepseek-v32-mask"])
+@pytest.mark.sweep(every=3)
 def test_decoding_allocates_and_compiles_nothing(name, gpu, exports, monkeypatch):
     allocator = Allocator(gpu, monkeypatch)
     tokens = runtime.Generator(exports(name)[1], gpu, 64).generate(PROMPT[:2], 40)

@@ -58,6 +58,7 @@ def paths(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("with_past", [False, True])
+@pytest.mark.sweep(every=4)
 def test_both_branches_keep_their_results(with_past, paths, backend):
     session, random = runtime.InferenceSession(paths[1], backend), np.random.default_rng(0)
     past, feeds = 5 * with_past, {"use_cache_branch": np.array([with_past])}
@@ -72,6 +73,7 @@ def test_both_branches_keep_their_results(with_past, paths, backend):
         assert max(map(relative_error, results, wanted)) < 1e-5
 
 
+@pytest.mark.sweep()
 def test_it_generates_what_the_plain_decoder_does(paths, backend, exports):
     ours, plain = (runtime.Generator(path, backend, 64) for path in (paths[1], exports(paths[2])[1]))
     assert ours.generate_batch([[1, 17, 5], [9]], 6) == plain.generate_batch([[1, 17, 5], [9]], 6)

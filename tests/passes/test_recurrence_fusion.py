@@ -40,6 +40,7 @@ def test_what_is_fused(name, exports):
 
 
 @pytest.mark.parametrize("name", ["gdn-qwen35-scan", "gdn-qwen35-genai", "gdn-qwen35-mobius-function"])
+@pytest.mark.sweep(only="genai")
 def test_generation(name, backend, exports):
     generator = runtime.Generator(exports(name)[1], backend, max_context=24, strict=True)
     alone = [list(generator.generate(prompt, 6)) for prompt in PROMPTS]

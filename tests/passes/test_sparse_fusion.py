@@ -94,6 +94,7 @@ def test_skip(exports):
     assert (counts["Softmax"], counts.get("DynamicSparseAttention")) == (2, None)
 
 
+@pytest.mark.sweep()
 def test_without_padding_the_op_adds_the_window_itself(backend, exports, tmp_path):
     result = compiler.optimize(exports(V4)[0], assume_unpadded=True)
     assert [(e["facts"]["mode"], e["facts"]["selected"]) for e in entries(result.log)] == [
@@ -118,6 +119,7 @@ def test_the_attention_around_a_selection_may_be_spelled_in_any_way(seed):
 
 
 @pytest.mark.parametrize("form", ["blocks", "threshold", "narrow values"])
+@pytest.mark.sweep(only="threshold")
 def test_lists_are_made_on_the_device(form, gpu):
     assert optimized_and_equal(SparseLayer(form, Spelling()), gpu)["status"] == "fused"
 
@@ -135,6 +137,7 @@ def test_a_softcap_is_not_dropped():
 
 
 @pytest.mark.parametrize("name", EXPORTS)
+@pytest.mark.sweep()
 def test_generation_from_below_the_top_k_to_past_it(name, backend, exports):
     generator, prompt = runtime.Generator(exports(name)[1], backend, max_context=48, strict=True), [5, 17, 99]
     assert is_greedy(exports(name), prompt, list(generator.generate(prompt, 44)))

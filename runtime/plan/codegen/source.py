@@ -19,7 +19,7 @@ from runtime.plan.ir.literals import float_literal
 class SharedArray(NamedTuple):
     name: str
     type: str
-    count: int
+    length: int
 
 
 class StorageBuffer(NamedTuple):

@@ -28,6 +28,7 @@ def is_greedy(paths, prompt, tokens):
     "name",
     [LLAMA, "llama-dynamo-sdpa-op18-static", "qwen2-genai-fp32", "gpt2-optimum-eager", "trap-bloom-dynamo-eager-op18"],
 )
+@pytest.mark.sweep(every=5)
 def test_a_ragged_batch_equals_each_prompt_alone(name, backend, exports):
     generator = runtime.Generator(exports(name)[1], backend, max_context=24)
     alone = [list(generator.generate(prompt, 8)) for prompt in PROMPTS]
@@ -61,6 +62,7 @@ def test_a_long_decode_then_a_shorter_prompt(backend, exports, monkeypatch):
         ("cohere-dynamo-sdpa-op18-fp16", 5, 5e-3),  # whose last MLP reads the same norm as the attention beside it
     ],
 )
+@pytest.mark.sweep(every=5)
 def test_what_follows_the_last_attention_runs_on_one_position(name, products, tolerance, gpu, exports):
     generator, prompt = runtime.Generator(exports(name)[1], gpu, max_context=40), list(range(3, 36))
     list(generator.generate(prompt, 1))
@@ -86,6 +88,7 @@ def test_a_large_batch(gpu, exports):
 
 
 @pytest.mark.parametrize("name", [LLAMA, "llama-dynamo-sdpa-op18-static"])
+@pytest.mark.sweep(every=2)
 def test_unfused_attention_keeps_its_state_on_the_device(name, gpu, exports, tmp_path):
     original, _ = exports(name)
     compiler.optimize(original, skip=["gqa"]).save(tmp_path / "plain.onnx")
@@ -117,6 +120,7 @@ def test_a_model_without_a_cache(exports):
 
 
 @pytest.mark.parametrize("options", [{}, {"top_k": 5}, {"top_p": 0.6}, {"top_k": 20, "top_p": 0.8}], ids=str)
+@pytest.mark.sweep(every=2)
 def test_sampling_on_a_device_draws_what_the_cpu_draws(options, gpu, exports):
     ours, cpu = (runtime.Generator(exports(LLAMA)[1], name, max_context=32) for name in (gpu, "cpu"))
     drawn = ours.generate_batch(PROMPTS, 12, 1.3, seed=7, **options)

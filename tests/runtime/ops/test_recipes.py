@@ -121,6 +121,7 @@ def canaries(monkeypatch):
 
 
 @pytest.mark.parametrize("case", [*CASES, *MATMULS], ids=str)
+@pytest.mark.sweep(every=12)
 def test_no_kernel_writes_outside_its_regions(case, gpu, canaries):
     model, feeds, _ = case.build()
     runtime.InferenceSession(model, gpu, strict=True).run(None, feeds)

@@ -51,6 +51,7 @@ def test_integers_widen_when_a_feed_or_a_product_needs_it(gpu):
 
 
 @pytest.mark.parametrize("name", op_cases.CASES)
+@pytest.mark.sweep(every=6)
 def test_generated_kernels_in_64_bits(name, webgpu, monkeypatch):
     monkeypatch.setattr("runtime.session.executor.may_be_wide", lambda *_: True)
     model = op_cases.build(name)
@@ -95,6 +96,7 @@ def test_a_norm_over_a_channel_of_800(gpu):
 
 @pytest.mark.parametrize("tokens", [1, 70])
 @pytest.mark.parametrize("corner", ["large scores", "masked row", "garbage in the cache"])
+@pytest.mark.sweep(every=3)
 def test_attention_in_float16(corner, tokens, gpu):
     random, past, capacity, size = np.random.default_rng(0), 37, 150, 64
     total, g = past + tokens, Graph()

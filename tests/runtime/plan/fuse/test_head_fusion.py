@@ -9,6 +9,7 @@ from tests.support import on_onnxruntime
 
 
 @pytest.mark.parametrize(("build", "twist"), TWISTS)
+@pytest.mark.sweep(every=6)
 def test_results_are_those_of_onnxruntime(build, twist, gpu):
     model, feeds = build(twist)
     results = runtime.InferenceSession(model, gpu, strict=True).run(None, feeds)

@@ -32,6 +32,7 @@ def assert_same(case, actual, wanted):
 
 
 @pytest.mark.parametrize("case", WITH_ONNXRUNTIME, ids=str)
+@pytest.mark.sweep(every=7)
 def test_matches_onnxruntime(case, gpu):
     model, feeds, _ = case.build()
     actual, wanted = runtime.InferenceSession(model, gpu, strict=True).run(None, feeds), on_onnxruntime(model, feeds)
@@ -40,6 +41,7 @@ def test_matches_onnxruntime(case, gpu):
 
 
 @pytest.mark.parametrize("case", WITH_REFERENCE, ids=str)
+@pytest.mark.sweep(every=4)
 def test_matches_the_reference(case, gpu):
     model, given, _ = case.build()
     geometry = Geometry(ir.DataType.FLOAT, HEADS, KV_HEADS, SIZE, SIZE**-0.5)
@@ -110,6 +112,7 @@ def decoder(shared, cache=np.float32, **attributes):
     ],
     ids=["both aliased", "keys aliased", "values aliased", "neither aliased", "a window", "int8"],
 )
+@pytest.mark.sweep(every=6)
 def test_state_on_the_device(model, copies, gpu, tmp_path):
     compiler.optimize(model).save(tmp_path / "model.onnx")
     ours, cpu = (runtime.Generator(tmp_path / "model.onnx", backend, 32) for backend in (gpu, "cpu"))
@@ -121,6 +124,7 @@ def test_state_on_the_device(model, copies, gpu, tmp_path):
 
 
 @pytest.mark.parametrize("case", [WITH_ONNXRUNTIME[index] for index in (1, 7, 12, 16)], ids=str)
+@pytest.mark.sweep(every=4)
 def test_baseline_limits(case, webgpu):
     model, feeds, _ = case.build()
     session = runtime.InferenceSession(model, webgpu, True, adapter_limits={"bindings": 8, "float16": False})

@@ -11,6 +11,7 @@ from tests.support import TOLERANCES, on_onnxruntime, run_twice
 
 
 @pytest.mark.parametrize("case", [*ATTENTION, *MATMULS, *NORMS], ids=str)
+@pytest.mark.sweep(every=4)
 def test_matches_float64(case, gpu):
     model, feeds, wanted = case.build()
     session = runtime.InferenceSession(model, gpu, strict=True)
@@ -29,6 +30,7 @@ def test_reference_agrees_with_onnxruntime(case):
 
 
 @pytest.mark.parametrize(("tokens", "past"), [(1, 20_000), (3, 60_000), (3, 70_000)])
+@pytest.mark.sweep(every=3)
 def test_long_context(tokens, past, gpu):
     """Mesa's software adapter cuts long loops short, so there the last case has to go to the host."""
     model, feeds, wanted = AttentionCase(F32, 2, 1, 128, tokens, (past,)).build()

@@ -17,6 +17,7 @@ def assert_close(results, wanted, case):
 
 
 @pytest.mark.parametrize("case", RECURRENCES, ids=str)
+@pytest.mark.sweep(every=5)
 def test_matches_float64_and_onnxruntime(case, gpu):
     model, feeds, wanted = case.build()
     session = runtime.InferenceSession(model, gpu, strict=True)
@@ -39,6 +40,7 @@ def test_matches_float64_and_onnxruntime(case, gpu):
     ],
     ids=["all features", "vectors", "large heads", "tensors in several bindings"],
 )
+@pytest.mark.sweep(every=4)
 def test_lowered_limits(case, limits, webgpu):
     model, feeds, wanted = case.build()
     session = runtime.InferenceSession(model, webgpu, strict=True, adapter_limits=limits)

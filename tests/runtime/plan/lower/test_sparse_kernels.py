@@ -22,6 +22,7 @@ def assert_matches(results, wanted, case):
 
 
 @pytest.mark.parametrize("case", SELECTIONS, ids=str)
+@pytest.mark.sweep(every=5)
 def test_matches_float64(case, backend):
     model, feeds, wanted = case.build()
     session = runtime.InferenceSession(model, backend, strict=True)
@@ -35,6 +36,7 @@ def test_matches_float64(case, backend):
 @pytest.mark.parametrize(
     "case", [EVERYTHING, SparseCase(F32, (4, 2, 24), 1, (99,), 70, 5, EVERYTHING.features)], ids=str
 )
+@pytest.mark.sweep(every=2)
 def test_baseline_limits(case, webgpu):
     model, feeds, wanted = case.build()
     limits = {"bindings": 8, "float16": False, "subgroups": False}
@@ -188,6 +190,7 @@ def test_an_invalid_call_gives_its_code_and_zeros_and_keeps_the_cache(code, vali
         (7, "SEQLENS_K", 0, -5),
     ],
 )
+@pytest.mark.sweep(every=7)
 def test_a_fault_in_a_half_precision_decode(code, slot, place, value, backend):
     model, feeds, _ = SELECTIONS[0].build()
     feeds[slot][place] = value
