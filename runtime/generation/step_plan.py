@@ -141,7 +141,7 @@ class _StepPlanner:
         self._lower(tail)
         every = planner.tensor(logits)
         last = _last_position(every) if len(every.shape) == 3 and every.shape[1] != 1 else every
-        buffer = program.dense(last)
+        buffer = program.materialize(last)
         self._carry(states)
         self._sample(buffer, last.shape[-1])
         return StepPlan(planner.finish([], [buffer]), buffer)

@@ -25,7 +25,7 @@ from runtime.plan.fuse.dead_steps import drop_dead_steps
 from runtime.plan.fuse.heads import fuse_heads
 from runtime.plan.fuse.maps import merge_maps
 from runtime.plan.fuse.matmuls import fuse_matmuls
-from runtime.plan.fuse.register_norms import hold_norms
+from runtime.plan.fuse.register_norms import fuse_register_norms
 from runtime.plan.fuse.vectorize import vectorized
 from runtime.plan.ir import scalar
 from runtime.plan.ir.graph import Graph
@@ -123,7 +123,7 @@ class Planner(ValueTable):
         steps = fuse_matmuls(steps, outputs, target)
         steps = fuse_heads(steps, outputs, program)
         steps = merge_maps(steps, target)
-        steps = hold_norms(steps, target)
+        steps = fuse_register_norms(steps, target)
         kernels: list[Kernel | Gemm] = []
         for step in steps:
             if isinstance(step, MatmulStep):

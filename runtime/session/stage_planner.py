@@ -177,7 +177,7 @@ class StagePlanner:
                 if fact.contents is not None or 0 in (fact.shape or ()):
                     outputs[value] = StageOutput(fact, None)
                 else:
-                    outputs[value] = StageOutput(fact, planner.program.dense(planner.tensor(value)))
+                    outputs[value] = StageOutput(fact, planner.program.materialize(planner.tensor(value)))
         return outputs
 
     def _load(

@@ -1,6 +1,7 @@
 """The benchmarks' command lines, and the figures that the manual takes from their results."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -45,6 +46,8 @@ def test_a_lost_row_says_so_and_a_share_names_its_limit():
 )
 def test_bad_input(arguments, message, tmp_path):
     (tmp_path / "other.json").write_text("[1]")
-    done = subprocess.run([sys.executable, "-m", *arguments], cwd=tmp_path, capture_output=True, text=True)
+    command = [sys.executable, "-m", *arguments]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 2 and message in done.stderr and not done.stdout
     assert [path.name for path in tmp_path.iterdir()] == ["other.json"]

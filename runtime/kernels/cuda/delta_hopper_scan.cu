@@ -3,7 +3,7 @@
 // multiplies. The other copies the chunk after the next into a ring of three stages, and writes out the chunk before.
 {% from "cuda/tensor_cores.cu" import tensor_cores %}
 {% from "cuda/delta_state.cu" import load_state, store_state %}
-{% from "cuda/hopper.cu" import hopper, product, await_products %}
+{% from "cuda/hopper.cu" import hopper, wgmma, wait_for_wgmma %}
   using T = {{ keys_type }};
   constexpr int DK = {{ geometry.key_size }},
                 DV = {{ geometry.value_size }},
@@ -20,8 +20,8 @@
                 STAGE = FACTORS + 1024;
 {{ tensor_cores(keys_type) }}
 {{ hopper() }}
-{{ product("add_by_token", keys_type, 64, left_in_registers=true, transposed=false) }}
-{{ product("add_by_channel", keys_type, padded_key_size, left_in_registers=true, transposed=true) }}
+{{ wgmma("add_by_token", keys_type, 64, left_in_registers=true, transposed=false) }}
+{{ wgmma("add_by_channel", keys_type, padded_key_size, left_in_registers=true, transposed=true) }}
   wait_for_inputs();
   if (group >= GROUPS) return;
   extern __shared__ __align__(16) unsigned char tiles[];
@@ -126,7 +126,7 @@
     const f32 decay = factor[192];
 #pragma unroll
     for (int i = 0; i < PADDED_DK / 2; i++) state[i / 4][i % 4] *= decay;
-    {{ await_products(0) }}
+    {{ wait_for_wgmma(0) }}
     hold(deltas, 8),
     hold(outputs, 8);
 
@@ -149,7 +149,7 @@
     for (int step = 0; step < 4; step++)
       add_by_token(deltas, left[step], along_channels(stage + INVERSE, 64, step), step > 0);
     end_products();
-    {{ await_products(0) }}
+    {{ wait_for_wgmma(0) }}
     hold(deltas, 8);
 
     // O += scores U, and S += K^T U.
@@ -171,7 +171,7 @@
     end_products();
 
     // While the state's matmul runs, leave O in shared memory for the other warpgroup.
-    {{ await_products(1) }}
+    {{ wait_for_wgmma(1) }}
     hold(outputs, 8);
 #pragma unroll
     for (int step = 0; step < 4; step++) {
@@ -181,7 +181,7 @@
                    :: "r"(result[0]), "r"(result[1]), "r"(result[2]), "r"(result[3]),
                       "r"(fragment_address(results + chunk % 2 * 8192, step)) : "memory");
     }
-    {{ await_products(0) }}
+    {{ wait_for_wgmma(0) }}
     hold(state, PADDED_DK / 8);
   }
   sync_warpgroups();

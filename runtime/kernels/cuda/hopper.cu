@@ -58,7 +58,7 @@
 
 {# Defines the matmul name(sums, left, right, adds) for 64 x `columns` sums, which it overwrites unless it `adds`.
    `right` is a descriptor, and `left` is four registers or a descriptor too. #}
-{% macro product(name, type, columns, left_in_registers, transposed) %}
+{% macro wgmma(name, type, columns, left_in_registers, transposed) %}
 {# A thread holds n sums. They are the first operands of the asm statement, and left, right and adds follow. #}
 {% set n = columns // 2 %}
 {% set instruction %}wgmma.mma_async.sync.aligned.m64n{{ columns }}k16.f32.{{ type }}.{{ type }}{% endset %}
@@ -82,6 +82,6 @@
 {% endmacro %}
 
 {# Waits until at most `pending` groups of matmuls are unfinished. #}
-{% macro await_products(pending) -%}
+{% macro wait_for_wgmma(pending) -%}
   asm volatile("wgmma.wait_group.sync.aligned {{ pending }};" ::: "memory");
 {%- endmacro %}

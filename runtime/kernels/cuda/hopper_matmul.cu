@@ -3,7 +3,7 @@
 // parts, and each block has the copy engine fetch half of those weights for both. Two warpgroups own 64 rows each. They
 // round a tile's sums, and hand them to the epilogue in runs of 8 columns while the next tile is multiplied.
 {% from "cuda/tensor_cores.cu" import tensor_cores %}
-{% from "cuda/hopper.cu" import hopper, product, await_products %}
+{% from "cuda/hopper.cu" import hopper, wgmma, wait_for_wgmma %}
 {% set BULK_COPY = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes" %}
 {% set ARRIVE = "mbarrier.arrive.shared::cluster.b64" %}
   using T = {{ x_type }};
@@ -17,7 +17,7 @@
                 BAND = 8;           // in rows of tiles
 {{ tensor_cores(x_type) }}
 {{ hopper() }}
-{{ product("add_products", x_type, 256, false, false) }}
+{{ wgmma("add_products", x_type, 256, false, false) }}
   extern __shared__ __align__(16) unsigned char tiles[];
   // A stage is a panel of x and two of weights. It is empty once the warps of both blocks have read theirs.
   const u32 ring = (__cvta_generic_to_shared(tiles) + 1023) & ~1023u,
@@ -87,7 +87,7 @@
         add_products(sums, along_channels(stage + consumer * 8192, 128, i), along_channels(stage + PANEL, 256, i),
                      step + i > 0);
       end_products();
-      {{ await_products(1) }}
+      {{ wait_for_wgmma(1) }}
       if (step > 0) release_stage();
       steps_done++;
     };
@@ -129,7 +129,7 @@
       }
 #pragma unroll 1
       for (int step = 8; step < STEPS; step++) multiply_step(step);
-      {{ await_products(0) }}
+      {{ wait_for_wgmma(0) }}
       hold(sums, 32);
       release_stage();
 #pragma unroll

@@ -6,7 +6,7 @@
 // the first. Scores stay unscaled until the exponent.
 {% from "portable/macros.wgsl" import first_key %}
 {% from "cuda/tensor_cores.cu" import tensor_cores %}
-{% from "cuda/hopper.cu" import hopper, product, await_products %}
+{% from "cuda/hopper.cu" import hopper, wgmma, wait_for_wgmma %}
   using T = {{ keys_type }};
   constexpr int D = {{ geometry.head_size }},
                 HEADS = {{ geometry.heads }},
@@ -16,8 +16,8 @@
   constexpr f32 EXP2_SCALE = {{ exp2_scale | f32 }};
 {{ tensor_cores(keys_type) }}
 {{ hopper() }}
-{{ product("add_scores", keys_type, columns=tile_keys, left_in_registers=false, transposed=false) }}
-{{ product("add_values", keys_type, columns=geometry.head_size, left_in_registers=true, transposed=true) }}
+{{ wgmma("add_scores", keys_type, columns=tile_keys, left_in_registers=false, transposed=false) }}
+{{ wgmma("add_values", keys_type, columns=geometry.head_size, left_in_registers=true, transposed=true) }}
   if (group >= GROUPS) {
     wait_for_inputs();
     return;
@@ -242,17 +242,17 @@
       await(full + 8 * QUERY_SLOT, round);
       multiply_keys();
       pass_turn();
-      {{ await_products(0) }}
+      {{ wait_for_wgmma(0) }}
       softmax(begin + (count - 1) * KEYS);
       keep_weights();
       for (int start = begin + (count - 2) * KEYS; start >= begin; start -= KEYS) {
         multiply_keys();
         multiply_values();
         pass_turn();
-        {{ await_products(1) }}
+        {{ wait_for_wgmma(1) }}
         softmax(start);
         hold(scores, KEYS / 8);
-        {{ await_products(0) }}
+        {{ wait_for_wgmma(0) }}
         hold(sums, D / 8);
         release((tiles_done - 1) % STAGES * 2 + 1);
 #pragma unroll
@@ -260,7 +260,7 @@
         keep_weights();
       }
       multiply_values();
-      {{ await_products(0) }}
+      {{ wait_for_wgmma(0) }}
       hold(sums, D / 8);
       release((tiles_done - 1) % STAGES * 2 + 1);
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import Function, Kernel, Store, calling
+from runtime.plan.ir.kernel import Function, Kernel, Store, call_substitution
 from runtime.plan.ir.options import HeadOptions, NormOptions
 
 
@@ -61,7 +61,7 @@ def _with_rms_norm(kernel: Kernel, store: Store, norm: Kernel) -> Kernel | None:
 
     # `put` is now given the normalized value instead of the result, so nothing is forwarded to it.
     norm_put = norm.functions["put"]
-    substitution = calling(norm_put.scalars(), indices)
+    substitution = call_substitution(norm_put.scalars(), indices)
     put = replace(put, stores=tuple(each.rebuilt(substitution) for each in norm_put.stores))
     options = replace(kernel.options, output_norm_epsilon=norm.options.epsilon, output_head_size=None)
     return replace(kernel, functions={**kernel.functions, "put": put, "normed": normed}, options=options)
@@ -70,4 +70,4 @@ def _with_rms_norm(kernel: Kernel, store: Store, norm: Kernel) -> Kernel | None:
 def _forwarding(store: Store, function: Function, indices: Mapping[str, Dim]) -> scalar.Substitution:
     """Calls `function` at `indices`, with the value of `store` in place of a load of that element."""
     stored = {(store.buffer, store.offset): scalar.cast(store.value, store.buffer.dtype)}
-    return calling(function.scalars(), indices, on_load=lambda buffer, offset: stored.get((buffer, offset)))
+    return call_substitution(function.scalars(), indices, on_load=lambda buffer, offset: stored.get((buffer, offset)))

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import Function, Kernel, calling
+from runtime.plan.ir.kernel import Function, Kernel, call_substitution
 from runtime.plan.ir.options import HeadOptions, NormOptions, ReduceOptions
 from runtime.plan.ir.scalar import Buffer, Scalar
 
@@ -149,4 +149,4 @@ def _input_at(producer: Kernel, row: Dim, column: Dim) -> Scalar:
 
 def _evaluate(body: Scalar, indices: Mapping[str, Dim], *arguments: Scalar) -> Scalar:
     """An expression from a function's body, for a call with these indices and arguments."""
-    return calling([body], indices, *arguments).scalar(body)
+    return call_substitution([body], indices, *arguments).scalar(body)

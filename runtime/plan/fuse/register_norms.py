@@ -10,7 +10,7 @@ from operator import add
 from runtime.graph import expr
 from runtime.ops.routing import Target
 from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import Function, Kernel, Store, calling
+from runtime.plan.ir.kernel import Function, Kernel, Store, call_substitution
 from runtime.plan.ir.options import MapOptions, NormOptions
 from runtime.plan.ir.program import Step
 from runtime.plan.ir.scalar import Scalar
@@ -21,7 +21,7 @@ _MAX_THREADS = 1024
 _WIDTHS = range(_WARP_SIZE * LANES, _MAX_THREADS * LANES + 1, LANES)  # each thread holds one vector of the row
 
 
-def hold_norms(steps: list[Step], target: Target) -> list[Step]:
+def fuse_register_norms(steps: list[Step], target: Target) -> list[Step]:
     if target.backend != "cuda":
         return list(steps)
     fused: list[Step] = []
@@ -99,16 +99,16 @@ def _in_registers(norm: Kernel, input_store: Store | None) -> Kernel:
     values = []
     for column in columns:
         if input_store:
-            store = input_store.rebuilt(calling(input_store.scalars(), {"i": row * width + column}))
+            store = input_store.rebuilt(call_substitution(input_store.scalars(), {"i": row * width + column}))
             stores.append(store)
             values.append(scalar.cast(store.value, store.buffer.dtype))
         else:
             (element,) = norm.functions["element"].scalars()
-            values.append(calling([element], {"row": row, "column": column}).scalar(element))
+            values.append(call_substitution([element], {"row": row, "column": column}).scalar(element))
 
     put = norm.functions["put"]
     put_calls = [
-        calling(put.scalars(), {"row": row, "column": column}, value)
+        call_substitution(put.scalars(), {"row": row, "column": column}, value)
         for column, value in zip(columns, _normalized(values, norm.options, row_mean), strict=True)
     ]
     for store in put.stores:

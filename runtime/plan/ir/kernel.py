@@ -49,7 +49,7 @@ class Function:
         return self.stores[0] if len(self.stores) == 1 and self.stores[0].condition is None else None
 
 
-def calling(
+def call_substitution(
     scalars: Iterable[Scalar],
     indices: Mapping[str, Dim],
     *arguments: Scalar,

@@ -138,7 +138,7 @@ class Program:
             if _cost(tensor) <= _MAX_COST and _count_leaves(tensor) <= _MAX_LEAVES:
                 break
             if source.sources:
-                self.dense(source)
+                self.materialize(source)
         return tensor
 
     def inline(self, tensor: Tensor, *, cheap: bool = False) -> Tensor:
@@ -162,11 +162,11 @@ class Program:
                     self._store(each)
         return tensor
 
-    def dense(self, tensor: Tensor) -> Buffer:
+    def materialize(self, tensor: Tensor) -> Buffer:
         """A buffer that starts with the tensor in row-major order."""
-        return self.held(self.inline(tensor), exact=True) or self._store(tensor)
+        return self.existing_buffer(self.inline(tensor), exact=True) or self._store(tensor)
 
-    def held(self, tensor: Tensor, *, exact: bool = False) -> Buffer | None:
+    def existing_buffer(self, tensor: Tensor, *, exact: bool = False) -> Buffer | None:
         """The buffer that already starts with the tensor; with `exact`, only if it is of the tensor's type."""
         if tensor.count == 0:
             return None

@@ -33,7 +33,7 @@ def _as_prologue(
     program: Program, source: Tensor, *, gain: Tensor, epsilon: float, width: Dim, stored_type: ir.DataType
 ) -> RmsNorm | None:
     """An RMS norm in the form that a matmul can take over. That needs rows in memory, and a constant gain."""
-    buffer = program.held(source)
+    buffer = program.existing_buffer(source)
     if buffer is None or buffer.dtype != stored_type or gain.array is None or gain.shape != (width,):
         return None
     is_exact = np.array_equal(gain.array.astype(stored_type.numpy()), gain.array)

@@ -101,7 +101,7 @@ class SparseAttention:
         for tensor in cache.tensors():
             if program.can_bind(complete):
                 break
-            program.dense(tensor)
+            program.materialize(tensor)
             complete = with_row_readers()
         operations = 4 * self.out.count * self.call.max_candidates
         program.steps.append(replace(complete, bytes_moved=self._bytes_moved(cache), operations=operations))

@@ -48,7 +48,7 @@ class SparseCall:
             return True
         for tensor, read in buffers.items():
             if len(read) > 1:
-                self.program.dense(tensor)
+                self.program.materialize(tensor)
         return False
 
     def total_length(self, b: Dim) -> Scalar:

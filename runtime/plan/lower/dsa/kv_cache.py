@@ -158,5 +158,5 @@ def _address(program: Program, tensor: Tensor, at: Index) -> Scalar:
 
         return pick(at[axis], [(part.shape[axis], partial(inside, part)) for part in parts if part.count != 0])
     if not _is_addressable(tensor):
-        program.dense(tensor)
+        program.materialize(tensor)
     return scalar.address(tensor.at(at))

@@ -107,7 +107,7 @@ def check_functions(call: SparseCall) -> dict[str, Function]:
     bad_scales = _bad_scales(call)
     faults = Tensor((call.tokens,), ir.DataType.INT32, partial(_fault, call, bad_scales), label=f"{OP_TYPE} (lengths)")
     if not call.can_bind_all_inputs:
-        call.program.dense(faults)
+        call.program.materialize(faults)
 
     def index(token: Dim, slot: Dim) -> Scalar:
         return scalar.dim(-1) if call.selected == 0 else call.inputs[Slot.INDICES].at((token, slot))

@@ -69,7 +69,7 @@ def scan_blocks(call: DeltaCall) -> Dim:
 
 
 def query_key_arrays(call: DeltaCall) -> dict[str, Array]:
-    return {"queries": Array(call.operands.dense("query")), "keys": Array(call.operands.dense("key"))}
+    return {"queries": Array(call.operands.materialize("query")), "keys": Array(call.operands.materialize("key"))}
 
 
 def region_arrays(call: DeltaCall, *, written: bool) -> dict[str, Array]:

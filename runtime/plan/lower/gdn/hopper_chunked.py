@@ -27,7 +27,7 @@ def lower(call: DeltaCall) -> None:
     arrays = {
         **queries_and_keys,
         **chunked.region_arrays(call, written=False),
-        "values": Array(call.operands.dense("value")),
+        "values": Array(call.operands.materialize("value")),
         "out": Array(call.output, written=True),
     }
     scan = Kernel(

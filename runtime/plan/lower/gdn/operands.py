@@ -60,9 +60,9 @@ class Operands:
     def all_readers(self) -> dict[str, Function]:
         return self.readers("query", "key", "value", "decay", "beta", "capture_count")
 
-    def dense(self, name: str) -> Buffer:
+    def materialize(self, name: str) -> Buffer:
         """An operand in memory, for a template that addresses it itself."""
-        return self._program.dense(self._tensors[name])
+        return self._program.materialize(self._tensors[name])
 
     def pack(self, names: Sequence[str], dtype: ir.DataType) -> None:
         """Copy some operands into one buffer, so that readers made after this need one binding for them."""
@@ -122,7 +122,7 @@ class Operands:
 
     def _checked_offsets(self) -> Tensor:
         offsets = self._input(Slot.CU_SEQLENS)
-        if buffer := self._program.held(offsets):
+        if buffer := self._program.existing_buffer(offsets):
             self._program.checks.append(RangeCheck(buffer, self.tokens + 1, self._ctx.node.name or "", offsets=True))
         return offsets
 

@@ -55,7 +55,7 @@ def state_buffers(ctx: LoweringContext, shape: Shape) -> StateBuffers:
     if resident := _resident_state(ctx):
         program.updated.add(resident)
         return StateBuffers(past=resident, present=resident)
-    past = program.dense(ctx.input(Slot.STATE)) if ctx.op.has(Slot.STATE) else None
+    past = program.materialize(ctx.input(Slot.STATE)) if ctx.op.has(Slot.STATE) else None
     return StateBuffers(past=past, present=program.scratch(ir.DataType.FLOAT, expr.product(shape)))
 
 

@@ -62,7 +62,7 @@ class AttentionCall:
         """The input's own buffer, if there is nothing to rotate, normalize or unpack."""
         if self.geometry.rotary or self.geometry.has_qk_norm or Slot.KEY not in self._inputs:
             return None
-        return self.program.held(self._inputs[Slot.QUERY], exact=True)
+        return self.program.existing_buffer(self._inputs[Slot.QUERY], exact=True)
 
     @property
     def queries(self) -> Buffer:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from runtime.graph import expr
 from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import Array, Function, Kernel, calling
+from runtime.plan.ir.kernel import Array, Function, Kernel, call_substitution
 from runtime.plan.ir.matmul import DenseWeight, Epilogue, Fusible, MatmulStep
 from runtime.plan.ir.program import Program
 from runtime.plan.ir.vectors import LANES
@@ -49,7 +49,7 @@ def _in_runs(epilogue: Epilogue) -> Function:
     run = expr.index("run", epilogue.columns // LANES)
     sums = tuple(scalar.argument(f"a{slot}") for slot in range(LANES * epilogue.num_parts))
     scalars = epilogue.function.scalars()
-    calls = [calling(scalars, {"column": run * LANES + lane}, *sums[lane::LANES]) for lane in range(LANES)]
+    calls = [call_substitution(scalars, {"column": run * LANES + lane}, *sums[lane::LANES]) for lane in range(LANES)]
     stores = tuple(store.rebuilt(call) for store in epilogue.function.stores for call in calls)
     return Function(("row", "run"), sums, stores=stores, vectors=True)
 

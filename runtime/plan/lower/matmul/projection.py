@@ -76,7 +76,7 @@ def _add_steps(ctx: LoweringContext, weights: Sequence[Weight]) -> _Output:
     """Choose one route for all the weights, and add a step for each."""
     program = ctx.program
     source = ctx.input(0)
-    x = program.dense(source)
+    x = program.materialize(source)
     m = expr.product(source.shape[:-1])
     geometry = matmul.Geometry(
         dtype=source.dtype,

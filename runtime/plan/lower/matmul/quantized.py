@@ -125,7 +125,7 @@ def _zero_point_reader(
 
 def _in_one_binding(program: Program, words: Tensor) -> Buffer | None:
     (count,) = expr.fixed([words.count])
-    return program.held(words) if 4 * count <= program.target.binding_bytes else None
+    return program.existing_buffer(words) if 4 * count <= program.target.binding_bytes else None
 
 
 def _concatenated(program: Program, arrays: Sequence[np.ndarray], dtype: ir.DataType) -> Tensor:
