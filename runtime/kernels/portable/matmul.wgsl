@@ -3,8 +3,7 @@
 // of K. Shared memory holds four rows in a vector, at places that vary with k to avoid bank conflicts. The operands'
 // next tiles are loaded into registers while these are multiplied, in units of 4 rows x 4 of K.
 {% from "portable/macros.wgsl" import quad %}
-{# The index in `tiles` of an operand's vector, at element `k` of the four that `step` counts. #}
-{% macro tiles_at(k) %}(4 * step + {{ k }}) * {{ vectors_per_k }}{% endmacro %}
+{# The place of an operand's vector among those of one k. #}
 {% macro swizzled(vector, period) %}({{ vector }} ^ (step * {{ swizzle_stride }} % {{ period }})){% endmacro %}
 {# Runs its body in the threads of a load. A thread's unit is rows 4 * four onward, at 4 * step of the tile's K. #}
 {% macro with_unit(load) %}
@@ -14,7 +13,6 @@
 {{ caller() }}
       }
 {% endmacro %}
-{% macro unit_row(load, row) %}next{{ load.pass_index }}_{{ row }}{% endmacro %}
 {% macro vector_index(load, row) %}((at{{ row }} + {{ load.first_row }}) * K + min(k, K - 4)) / 4{% endmacro %}
   {{ shared("tiles", "vec4f", shared_vectors) }}
   // The results are `wide` x `high` tiles.
@@ -51,12 +49,14 @@
 {% call with_unit(load) %}
 {% for component in "xyzw" %}
 {% if load.is_left %}
-        tiles[{{ tiles_at(loop.index0) }} + {{ swizzled("four", left_swizzle_period) }}] =
+        tiles[(4 * step + {{ loop.index0 }}) * {{ vectors_per_k }}
+              + {{ swizzled("four", left_swizzle_period) }}] =
 {% else %}
-        tiles[{{ tiles_at(loop.index0) }} + {{ left_vectors }} + {{ swizzled("four", right_swizzle_period) }}] =
+        tiles[(4 * step + {{ loop.index0 }}) * {{ vectors_per_k }}
+              + {{ left_vectors }} + {{ swizzled("four", right_swizzle_period) }}] =
 {% endif %}
-          vec4f({{ unit_row(load, 0) }}.{{ component }}, {{ unit_row(load, 1) }}.{{ component }},
-                {{ unit_row(load, 2) }}.{{ component }}, {{ unit_row(load, 3) }}.{{ component }});
+          vec4f(next{{ load.pass_index }}_0.{{ component }}, next{{ load.pass_index }}_1.{{ component }},
+                next{{ load.pass_index }}_2.{{ component }}, next{{ load.pass_index }}_3.{{ component }});
 {% endfor %}
 {% endcall %}
 {% endfor %}
@@ -75,10 +75,10 @@
         let at{{ row }} = min(first_column + 4 * four + {{ row }}, N - 1);
 {% endif %}
 {% if load.array %}
-        {{ unit_row(load, row) }} =
+        next{{ load.pass_index }}_{{ row }} =
           select(vec4f(0.0f, 0.0f, 0.0f, 0.0f), {{ quad(load.array, vector_index(load, row), cuda) }}, k < K);
 {% else %}
-        {{ unit_row(load, row) }} = vec4f(
+        next{{ load.pass_index }}_{{ row }} = vec4f(
 {% for i in range(4) %}
 {% if load.is_left %}
           select(0.0f, left(batch, at{{ row }}, min(k + {{ i }}, K - 1)),
@@ -100,10 +100,10 @@
 {% for k in range(4) %}
         {
 {% for square in squares %}
-          let a{{ square.index }} =
-            tiles[{{ tiles_at(k) }} + {{ swizzled("y", left_swizzle_period) }} + {{ square.left_offset }}];
-          let b{{ square.index }} =
-            tiles[{{ tiles_at(k) }} + {{ swizzled("x", right_swizzle_period) }} + {{ square.right_offset }}];
+          let a{{ square.index }} = tiles[(4 * step + {{ k }}) * {{ vectors_per_k }}
+            + {{ swizzled("y", left_swizzle_period) }} + {{ square.left_offset }}];
+          let b{{ square.index }} = tiles[(4 * step + {{ k }}) * {{ vectors_per_k }}
+            + {{ swizzled("x", right_swizzle_period) }} + {{ square.right_offset }}];
 {% endfor %}
 {% for row in lines %}
 {% for square in squares %}

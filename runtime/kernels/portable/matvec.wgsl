@@ -4,9 +4,7 @@
 {% from "portable/macros.wgsl" import quad %}
 {% macro weight_index(slot, load) %}column{{ slot }} * {{ chunks }} + at{{ load.index }}{% endmacro %}
 {% macro k_index(load, vector) %}at{{ load.index }} * {{ chunk_vectors }} + {{ vector }}{% endmacro %}
-{% macro x_index(row, load, vector) %}
-min({{ row }}, M - 1) * {{ row_vectors }} + {{ k_index(load, vector) }}
-{%- endmacro %}
+{% macro x_index(row, index) %}min({{ row }}, M - 1) * {{ row_vectors }} + {{ index }}{% endmacro %}
 {# Loads a chunk of the column in `slot`. Packed levels are loaded one chunk at a time. #}
 {% macro load_weights(slot, load) %}
 {% if level_bits %}
@@ -31,15 +29,15 @@ min({{ row }}, M - 1) * {{ row_vectors }} + {{ k_index(load, vector) }}
 {% endfor %}
       );
 {%- endmacro %}
-{# Multiplies a vector of one row, or an element, with every owned column. #}
-{% macro accumulate(row, load, vector) %}
+{# Multiplies vector `index` of one row, or an element, with every owned column. #}
+{% macro accumulate(row, load, index) %}
 {% if in_vectors %}
-      let x{{ row }} = {{ quad("x", x_index(row, load, vector), cuda) }};
+      let x{{ row }} = {{ quad("x", x_index(row, index), cuda) }};
 {% else %}
       let x{{ row }} = x(min({{ row }}, M - 1), at{{ load.index }});
 {% endif %}
 {% if has_norm %}
-      let y{{ row }} = x{{ row }} * {{ quad("gain", k_index(load, vector), cuda) }};
+      let y{{ row }} = x{{ row }} * {{ quad("gain", index, cuda) }};
 {% else %}
       let y{{ row }} = x{{ row }};
 {% endif %}
@@ -60,8 +58,8 @@ min({{ row }}, M - 1) * {{ row_vectors }} + {{ k_index(load, vector) }}
 {# The sum of a slot over the group's lanes. #}
 {% macro total(slot) %}
 {% for other in summed_lanes %}
-sums[({{ slot }}) * {{ threads }} + thread - lane + {{ other }}]{% if not loop.last %} + {% endif %}
-{% endfor %}
+{% if other %} + {% endif %}sums[({{ slot }}) * {{ threads }} + thread - lane + {{ other }}]
+{%- endfor %}
 {% endmacro %}
   {{ shared("sums", "f32", shared_sums) }}
   let lane = thread % {{ lanes }};
@@ -95,7 +93,7 @@ sums[({{ slot }}) * {{ threads }} + thread - lane + {{ other }}]{% if not loop.l
 {% endfor %}
 {% endif %}
 {% for row in range(max_rows) %}
-{{ accumulate(row, load, vector) -}}
+{{ accumulate(row, load, k_index(load, vector)) -}}
 {% endfor %}
     }
 {% endfor %}
