@@ -9,7 +9,7 @@ from runtime.plan.lower.registry import DATA_MOVEMENT_OPS, LOWERINGS
 
 _KINDS = {"f": "floats", "i": "integers", "b": "bool"}
 _ROWS_ONLY = ("Fmod", "GeluTanh")  # forms of Mod and Gelu
-_ANY = {*VIEWS, *BODY_RULES, *DATA_MOVEMENT_OPS, "Cast", "CastLike", "Shape", "Size"}
+_ANY = {*VIEWS, *BODY_RULES, *DATA_MOVEMENT_OPS, "Cast", "CastLike", "ConcatFromSequence", "Shape", "Size"}
 _NUMBERS = {*REDUCTIONS, "ArgMax", "ArgMin", "Clip", "CumSum", "Range", "Sum", "TopK"}
 OPS = sorted({*ELEMENTWISE, *LOWERINGS, *_ANY, *_NUMBERS} - set(_ROWS_ONLY))
 

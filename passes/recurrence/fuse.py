@@ -1,131 +1,120 @@
-"""Fuse every delta-rule recurrence of a graph: recognise, emit, check, and only then replace.
-
-The L2 norm of queries and keys stays outside the node, whose epsilon is not the one that models use. So do the gates'
-activations, which the planner computes inside the kernel all the same.
-"""
+"""Fuse every delta-rule recurrence of a graph: recognise, prove, emit, check, and only then replace."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 
-from passes.attention.core import TYPES
-from passes.axes import MOVES, SCALED, Place, earliest_whole, extent, follow, gather_axes, group_size, scatter_axes
-from passes.builder import Builder, by_slot
+from passes.axes import MOVES, SCALED, extent, follow
+from passes.builder import Builder
 from passes.check import Checker
 from passes.log import Miss, Record, record
 from passes.outcomes import Outcomes, Rewrite
 from passes.probing import Fill, Lengths, Prober, Scenario, TooLarge
-from passes.recurrence.core import Recurrence
-from passes.recurrence.from_operator import read_operator
+from passes.recurrence import from_operator
+from passes.recurrence.core import STAYS, Recurrence
+from passes.recurrence.emit import emit, replacements
+from passes.recurrence.excerpt import named
 from passes.recurrence.identify import identify
+from passes.recurrence.proof import RuleProver
 from passes.recurrence.regions import Region, RegionFinder
 from runtime.graph import expr
-from runtime.graph.expr import Dim
-from runtime.graph.facts import MICROSOFT, Unknown
-from runtime.graph.views import with_axis
-from runtime.ops.gdn import OP_TYPE, Slot, geometry_of
+from runtime.graph.facts import Unknown, op_name
+from runtime.graph.walk import subgraphs
+from runtime.ops.gdn import OP_TYPE, geometry_of
 from runtime.ops.gdn.geometry import UPDATE_RULES
 from runtime.ops.host import HostError
 
-_PASS, _FLOAT = "recurrence", ir.DataType.FLOAT
-_STAYS = "none needed: the recurrence stays as it is"
+Outcome = TypeVar("Outcome")
+_PASS = "recurrence"
+_CHECKED_LENGTHS = {"decode": 1, "chunk": 7, "full chunk": 64, "several chunks": 131}
+_NO_RULE = "it is not the gated delta rule or a simpler form of it, for any roles of its inputs"
 
 
 class RecurrenceFusion:
     def __init__(self, build: Builder, prober: Prober, checker: Checker) -> None:
-        self._build, self._analysis, self._prober, self._checker = build, build.analysis, prober, checker
-        self._outcomes = Outcomes(build, _PASS, OP_TYPE, _STAYS)
+        self._build = build
+        self._analysis = build.analysis
+        self._prober = prober
+        self._checker = checker
+        self._prover = RuleProver(build.analysis)
+        self._outcomes = Outcomes(build, _PASS, OP_TYPE, STAYS)
 
     def run(self, progress: Callable[[list[Any]], Iterable[Any]]) -> Iterator[Record]:
-        finder, graph = RegionFinder(self._prober), self._build.graph
-        operators = [node for node in graph if node.op_type == "LinearAttention"]
-        loops = [node for node in graph if node.op_type in ("Scan", "Loop")]
+        finder = RegionFinder(self._prober)
+        operators = [node for node in self._build.graph if op_name(node) in from_operator.OPERATORS]
+        holders = [node for node in self._build.graph if _holds_recurrence(node)]
         outcomes: dict[ir.Node, Record] = {}
-        for start in progress([*operators, *finder.states()]):
-            regions = [] if isinstance(start, ir.Node) else list(finder.regions(start))
-            anchor = start if isinstance(start, ir.Node) else regions[0].anchor if regions else None
-            if anchor is not None and outcomes.get(anchor, {}).get("status") != "fused":
-                outcome = self._fuse(anchor, regions)
-                # Without a next state or a loop, a tensor of this shape is seldom meant as a state.
-                if outcome["status"] != "missed" or anchor in (*operators, *loops) or regions[0].is_carried:
+        for node in progress(operators):
+            outcomes[node] = self._attempt(node, partial(self._fuse_operator, node))
+        for start in progress(list(finder.states())):
+            regions = list(finder.regions(start))
+            anchor = regions[0].anchor if regions else finder.anchor(start)
+            if anchor is None or outcomes.get(anchor, {}).get("status") == "fused":
+                continue
+            # Without a next state or a loop, a tensor of this shape is seldom meant as a state.
+            is_likely = anchor in holders or finder.is_carried(start)
+            if regions:
+                outcome = self._attempt(anchor, partial(self._fuse_regions, regions, is_likely=is_likely))
+                if outcome is not None:
                     outcomes[anchor] = outcome
-        yield from outcomes.values()
-        for node in (node for node in loops if node not in outcomes):
-            reason = "no state of shape [batch, heads, size, size] with per-token inputs was found for this loop"
-            yield record(_PASS, "note", reason, op=OP_TYPE, anchor=node.name)
+            elif is_likely:
+                outcomes.setdefault(anchor, self._outcomes.missed(anchor, Miss(finder.obstacle(start), STAYS)))
+        replaced = {name for outcome in outcomes.values() for name in outcome.get("replaced", ())}
+        for node, outcome in outcomes.items():
+            if outcome["status"] == "fused" or node.name not in replaced:
+                yield outcome
+        for node in holders:
+            if node not in outcomes and node.name not in replaced:
+                reason = "no state of shape [batch, heads, size, size] with per-token inputs was found for this loop"
+                yield record(_PASS, "note", reason, op=OP_TYPE, anchor=node.name)
 
-    def _fuse(self, anchor: ir.Node, regions: list[Region]) -> Record:
+    def _attempt(self, anchor: ir.Node, fuse: Callable[[], Outcome]) -> Outcome | Record:
         try:
-            found = (identify(self._prober, region) for region in regions)
-            recurrence = next(filter(None, found), None) if regions else read_operator(self._build, anchor)
-            if recurrence is not None:
-                return self._replace(anchor, recurrence)
-            reason, hint = "it is not the gated delta rule or a simpler form of it, for any roles of its inputs", _STAYS
+            return fuse()
         except Miss as miss:
-            reason, hint = miss.reason, miss.hint
+            return self._outcomes.missed(anchor, miss)
         except (HostError, TooLarge, Unknown) as error:
-            reason, hint = f"it cannot be evaluated: {str(error) or 'a shape is too large or not known'}", _STAYS
-        return self._outcomes.missed(anchor, Miss(reason, hint))
+            reason = f"it cannot be evaluated: {str(error) or 'a shape is too large or not known'}"
+            return self._outcomes.missed(anchor, Miss(reason, STAYS))
 
-    def _tensor(
-        self, place: Place, layout: Sequence[Dim], head: Dim, group: int, through: Collection[str] = MOVES
-    ) -> tuple[ir.Value, float]:
-        """An operand, traced far back, with the axes of `layout` and every `group`-th head; and its factor."""
-        build, chain, slot = self._build, follow(self._analysis, place, through), layout.index(head)
-        for run in dict.fromkeys((group_size(head, chain[-1]), group)):  # heads that are equal at the source
-            coarse = expr.index("kv", extent(head) // run)
-            axes = with_axis(layout, slot, coarse) if head != 0 else layout
-            source = earliest_whole(self._analysis, [each.where(head, coarse * run) for each in chain], axes)
-            if source is not None and (value := gather_axes(build, source, [[axis] for axis in axes])):
-                picks = build.constant(np.arange(*expr.fixed([extent(head) // group])) // (run // group))
-                return value if run == group else build.op("Gather", value, picks, axis=slot), source.factor
-        raise Miss("an operand is not laid out by token and head", _STAYS)
+    def _fuse_operator(self, node: ir.Node) -> Record:
+        return self._replace(node, from_operator.read_operator(self._analysis.op(node)), from_operator.PROVED)
 
-    def _emit(self, recurrence: Recurrence) -> ir.Node:
-        build, axes, given = self._build, recurrence.axes, recurrence.operands
-        group = group_size(
-            axes.h, *(follow(self._analysis, given[r], t)[-1] for r, t in (("query", SCALED), ("key", MOVES)))
-        )
-        query, factor = self._tensor(given["query"], axes.each_token(axes.k), axes.h, group, through=SCALED)
-        key, _ = self._tensor(given["key"], axes.each_token(axes.k), axes.h, group)
-        value, _ = self._tensor(given["value"], axes.each_token(axes.v), axes.h, 1)
-        dtype = build.facts[value].dtype
-        if dtype not in TYPES:
-            raise Miss("the values are not float32, float16 or bfloat16", "export in one of these types")
-        inputs = {slot: build.cast(tensor, dtype) for slot, tensor in zip(Slot, (query, key, value), strict=False)}
-        per_key = "decay" in given and axes.k != 0 and expr.mentions(given["decay"].at, axes.k)
-        layouts = {"decay": axes.each_token(*[axes.k] * per_key), "beta": axes.each_token(), "state": axes.state}
-        for role in (role for role in layouts if role in given):
-            inputs[Slot[role.upper()]] = build.cast(self._tensor(given[role], layouts[role], axes.h, 1)[0], _FLOAT)
-        if Slot.STATE not in inputs:
-            inputs[Slot.STATE] = build.expand(build.constant(0, _FLOAT), [extent(axis) for axis in axes.state])
-        rule = UPDATE_RULES["decay" in given, "beta" in given]
-        return build.node(
-            OP_TYPE, by_slot(inputs), domain=MICROSOFT, outputs=2, update_rule=rule, scale=recurrence.scale * factor
-        )
+    def _fuse_regions(self, regions: Sequence[Region], *, is_likely: bool) -> Record | None:
+        """None if no region looks like a delta rule, and none was likely to."""
+        facts = self._analysis.facts
+        for region in regions:
+            inferred = facts[region.output]
+            facts[region.output] = replace(inferred, shape=region.output_shape)
+            try:
+                recurrence = identify(self._prober, region)
+                if recurrence is not None:
+                    return self._replace(region.anchor, recurrence, self._prover.prove(recurrence))
+            finally:
+                facts[region.output] = inferred
+        if not is_likely:
+            return None
+        foreign = self._prover.foreign_node(regions[0])
+        raise Miss(f"{_NO_RULE}; {named(foreign)} has no place in it" if foreign else _NO_RULE, STAYS)
 
-    def _replace(self, anchor: ir.Node, recurrence: Recurrence) -> Record:
-        build, axes = self._build, recurrence.axes
-        node = self._emit(recurrence)
-        swaps = {
-            recurrence.output.value: scatter_axes(build, node.outputs[0], axes.each_token(axes.v), recurrence.output)
-        }
-        if recurrence.present is not None:
-            kept = expr.index("kv", extent(axes.h) // recurrence.repeats)
-            state = build.slice(node.outputs[1], 1, 0, extent(axes.h), recurrence.repeats)
-            place = recurrence.present.where(axes.h, kept * recurrence.repeats)
-            swaps[place.value] = scatter_axes(build, state, (axes.b, kept, axes.v, axes.k), place)
+    def _replace(self, anchor: ir.Node, recurrence: Recurrence, proved: Sequence[str]) -> Record:
+        axes = recurrence.axes
+        node = emit(self._build, recurrence)
+        swaps = replacements(self._build, recurrence, node)
         sources = self._common_sources(recurrence)
-        fills = {value: _fill(role, expr.fixed([extent(axes.k)])[0]) for value, role in sources.items()}
-        steps = (("decode", 1), ("chunk", 7), ("full chunk", 64), ("several chunks", 131))
-        scenarios = [Scenario(name, 2, length, 0, fills=fills) for name, length in steps]
+        (key_size,) = expr.fixed([extent(axes.k)])
+        fills = {value: _fill(role, key_size) for value, role in sources.items()}
+        scenarios = [Scenario(name, 2, length, 0, fills=fills) for name, length in _CHECKED_LENGTHS.items()]
         lengths = Lengths(extent(axes.b), extent(axes.s), extent(axes.s))
         verdict = self._checker.compare(list(swaps), list(swaps.values()), list(sources), lengths, scenarios)
-        rewrite, facts = Rewrite(node, swaps, sources, list(swaps), node.outputs), self._facts(node, recurrence)
+        rewrite = Rewrite(node, swaps, sources, list(swaps), node.outputs, proved)
+        facts = self._facts(node, recurrence)
         return self._outcomes.conclude(anchor, rewrite, verdict, f"the {facts['rule']} rule ({recurrence.form})", facts)
 
     def _common_sources(self, recurrence: Recurrence) -> dict[ir.Value, str]:
@@ -141,18 +130,26 @@ class RecurrenceFusion:
         return found
 
     def _facts(self, node: ir.Node, recurrence: Recurrence) -> dict[str, Any]:
-        g = geometry_of(self._analysis.op(node))
+        geometry = geometry_of(self._analysis.op(node))
+        decay = "per key" if geometry.per_key else "per head"
         return {
-            "dtype": g.dtype.numpy().name,
+            "dtype": geometry.dtype.numpy().name,
             "form": recurrence.form,
-            "rule": UPDATE_RULES[g.gated, g.delta],
-            "decay": ("per key" if g.per_key else "per head") if g.gated else None,
-            "heads": g.heads,
-            "key_heads": g.key_heads,
-            "key_size": g.key_size,
-            "value_size": g.value_size,
-            "scale": g.scale,
+            "rule": UPDATE_RULES[geometry.gated, geometry.delta],
+            "decay": decay if geometry.gated else None,
+            "heads": geometry.heads,
+            "key_heads": geometry.key_heads,
+            "key_size": geometry.key_size,
+            "value_size": geometry.value_size,
+            "scale": geometry.scale,
         }
+
+
+def _holds_recurrence(node: ir.Node) -> bool:
+    """Whether a node is a loop, or has a loop or a `LinearAttention` somewhere inside it."""
+    inner = [each for body in subgraphs(node) for each in body.all_nodes()]
+    has_operator = any(op_name(each) in from_operator.OPERATORS for each in inner)
+    return has_operator or any(op_name(each) in ("Scan", "Loop") for each in (node, *inner))
 
 
 def _fill(role: str, key_size: int) -> Fill:

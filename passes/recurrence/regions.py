@@ -1,21 +1,24 @@
 """Find the boundary of what may be a recurrence: a state in, a state and an output out, and per-token tensors in.
 
 Nothing here looks at the arithmetic inside, so a Scan, a Loop, one unrolled step and a thousand nodes of chunked
-algebra are found alike. `identify.py` then establishes what the region computes.
+algebra are found alike. `identify.py` then guesses what the region computes.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import takewhile
+from typing import TypeAlias
 
 import onnx_ir as ir
 
 from passes.axes import Place, follow, input_of, variables
 from passes.probing import Prober
+from passes.recurrence.excerpt import named
 from runtime.graph import expr
+from runtime.graph.dims import is_resolved
 from runtime.graph.expr import Dim, Shape
 from runtime.graph.facts import op_name
 from runtime.graph.views import VIEWS
@@ -27,6 +30,9 @@ _WEIGHTED = ("Gemm", "MatMulNBits", "GroupQueryAttention", "Softmax")
 _ENDS = ("Shape", "Size", "LinearAttention", "GatedDeltaNet", "Attention", "MultiHeadAttention")
 _CACHE_UPDATES = ("Concat", "ScatterND", "ScatterElements", "TensorScatter")
 _OUTPUT_CANDIDATES = 4
+_SHORT_LENGTHS = (3, 8)
+
+Sizes: TypeAlias = Counter[Dim]  # the lengths of a tensor's axes, in any order and without the ones
 
 
 @dataclass(frozen=True)
@@ -37,146 +43,172 @@ class Region:
     past: ir.Value
     present: ir.Value | None
     output: ir.Value
+    output_shape: Shape  # for a few tokens: an export that unrolls one chunk has the right shapes only for those
     sequence: Dim
     inputs: dict[ir.Value, ir.Value]
 
     @property
-    def is_carried(self) -> bool:
-        return self.past.is_graph_input() and self.present is not None and self.present.is_graph_output()
+    def is_fed(self) -> bool:
+        """Whether the first state is given, and not zeros."""
+        return self.past.is_graph_input()
 
 
-def _sizes(shape: Shape) -> Counter[Dim]:
+def _sizes(shape: Shape) -> Sizes:
     return Counter(dim for dim in shape if dim != 1)
+
+
+def _fits(shape: Shape | None, allowed: Sequence[Sizes]) -> bool:
+    return shape is not None and len(shape) <= 4 and _sizes(shape) in allowed
+
+
+def _producer_type(value: ir.Value) -> str:
+    node = value.producer()
+    return "" if node is None else op_name(node)
+
+
+def _operands_of(value: ir.Value) -> list[ir.Value]:
+    node = value.producer()
+    return [] if node is None else operands(node)
+
+
+def _is_zero(value: ir.Value) -> bool:
+    node = value.producer()
+    if node is not None and op_name(node) == "ConstantOfShape":
+        return "value" not in node.attributes or not node.attributes["value"].as_tensor().numpy().any()
+    source = input_of(node, 0) if node is not None and op_name(node) == "Expand" else value
+    if source.const_value is None or source.is_graph_input():
+        return False
+    array = source.const_value.numpy()
+    return not array.flat[:1].any() and not array.any()  # the first test spares reading a whole weight
+
+
+def _when_short(shape: Shape | None, batch: Dim, sequence: Dim) -> Shape | None:
+    """A shape as it is for a few tokens."""
+    plain = sorted(expr.symbols(batch, sequence))
+    if shape is None or not expr.symbols(*shape).issubset(plain):
+        return shape
+    samples = [{symbol.name: size + 2 * rank for rank, symbol in enumerate(plain)} for size in _SHORT_LENGTHS]
+
+    def short(dim: Dim) -> Dim:
+        for same in (batch, sequence) if isinstance(dim, expr.Expr) else ():
+            if all(expr.evaluate(same - dim, sample) == 0 for sample in samples):
+                return same
+        return dim
+
+    return tuple(map(short, shape))
 
 
 class RegionFinder:
     def __init__(self, prober: Prober) -> None:
-        self._prober, self._analysis = prober, prober.analysis
-        self._nodes = list(prober.analysis.model.graph)
-        self._order = {node: position for position, node in enumerate(self._nodes)}
-        self._outermost = {
-            each: node
-            for node in self._nodes
-            for each in (node, *(n for body in subgraphs(node) for n in body.all_nodes()))
-        }
-        self._constant = set(prober.analysis.model.graph.initializers.values())  # or made from shapes alone
-        for node in self._nodes:
+        self._prober = prober
+        self._analysis = prober.analysis
+        self._facts = prober.analysis.facts
+        self._graph = prober.analysis.model.graph
+        self._order = {node: position for position, node in enumerate(self._graph)}
+        self._outermost = {node: node for node in self._graph}
+        self._constant = set(self._graph.initializers.values())  # or made from shapes alone
+        for node in self._graph:
+            self._outermost.update((inner, node) for body in subgraphs(node) for inner in body.all_nodes())
             if node.op_type in ("Shape", "Size") or self._constant.issuperset(operands(node)):
                 self._constant.update(node.outputs)
 
     def states(self) -> Iterator[ir.Value]:
         """Values that may hold a recurrence's first state: inputs and zeros of shape `[batch, heads, size, size]`."""
-        for value in (
-            *self._analysis.model.graph.inputs,
-            *self._analysis.model.graph.initializers.values(),
-            *(n.outputs[0] for n in self._nodes),
-        ):
-            fact = self._analysis.facts[value]
+        computed = (node.outputs[0] for node in self._order)
+        for value in dict.fromkeys((*self._graph.inputs, *self._graph.initializers.values(), *computed)):
+            fact = self._facts[value]
             if fact.shape is None or len(fact.shape) != 4 or expr.symbols(*fact.shape[1:]) or 1 in fact.shape[2:]:
                 continue
-            if (
-                fact.dtype is not None
-                and fact.dtype.is_floating_point()
-                and (value.is_graph_input() or self._is_zero(value))
-            ):
+            if fact.dtype is None or not fact.dtype.is_floating_point():
+                continue
+            if value.is_graph_input() or _is_zero(value):
                 yield value
 
-    def _is_zero(self, value: ir.Value) -> bool:
-        node = value.producer()
-        if node is not None and op_name(node) == "ConstantOfShape":
-            return "value" not in node.attributes or not node.attributes["value"].as_tensor().numpy().any()
-        source = input_of(node, 0) if node is not None and op_name(node) == "Expand" else value
-        tensor = source.const_value
-        return (
-            tensor is not None
-            and not source.is_graph_input()
-            and not tensor.numpy().flat[:1].any()
-            and not tensor.numpy().any()
-        )
+    def anchor(self, past: ir.Value) -> ir.Node | None:
+        """The first node that contracts a state with something, unless the state is a cache of keys or values."""
+        for node in self._downstream(past):
+            if node.op_type in _CACHE_UPDATES:
+                return None
+            if node.op_type in _CONTRACTIONS:
+                return node
+        return None
 
-    def _downstream(self, past: ir.Value) -> list[ir.Node]:
-        """The nodes that the state's contents reach, in order, up to the next product with a weight."""
+    def is_carried(self, past: ir.Value) -> bool:
+        """Whether the model takes a state and gives the next."""
+        shapes = [self._facts[value].shape for value in self._reached(past) if value.is_graph_output()]
+        return past.is_graph_input() and self._facts[past].shape in shapes
 
-        def later(value: ir.Value) -> list[ir.Value]:
-            users = (self._outermost[user] for user in value.consumers() if user in self._outermost)
-            return [
-                out
-                for user in users
-                if user.op_type not in _ENDS and not self._is_weighted(user, past)
-                for out in user.outputs
-            ]
-
-        return sorted(
-            {node for value in ancestors(past, later) if value is not past and (node := value.producer())},
-            key=self._order.__getitem__,
-        )
-
-    def _is_weighted(self, node: ir.Node, past: ir.Value | None = None) -> bool:
-        return node.op_type in _WEIGHTED or (
-            node.op_type == "MatMul" and node.inputs[1] in self._constant and node.inputs[1] is not past
-        )
-
-    def _when_short(self, value: ir.Value, batch: Dim, sequence: Dim) -> Shape | None:
-        """A shape as it is for a few tokens. An export that unrolls one chunk has the right shapes only for those."""
-        shape, plain = self._analysis.facts[value].shape, expr.symbols(batch, sequence)
-        if shape is None or not plain >= expr.symbols(*shape):
-            return shape
-        samples = [{symbol.name: size + 2 * rank for rank, symbol in enumerate(sorted(plain))} for size in (3, 8)]
-        return tuple(
-            next((same for same in (batch, sequence) if all(expr.evaluate(same - dim, s) == 0 for s in samples)), dim)
-            if isinstance(dim, expr.Expr)
-            else dim
-            for dim in shape
-        )
+    def obstacle(self, past: ir.Value) -> str:
+        """Why a state has no regions."""
+        for node in self._downstream(past):
+            facts = [self._facts[value] for value in node.outputs if value.name]
+            if not all(fact.items is not None or is_resolved(fact.shape) for fact in facts):
+                return f"the shapes of the results of {named(node)} are not known"
+        return "nothing that is computed from the state has a row for each request, token and head"
 
     def regions(self, past: ir.Value) -> Iterator[Region]:
         """The likeliest first. There are none if the value is not contracted with anything."""
-        nodes, facts = self._downstream(past), self._analysis.facts
-        anchor = next((node for node in nodes if node.op_type in _CONTRACTIONS), None)
-        if anchor is None or any(node.op_type in _CACHE_UPDATES for node in nodes[: nodes.index(anchor)]):
+        anchor = self.anchor(past)
+        if anchor is None:
             return
-        state = self._analysis.shape(past)
-        values = [value for node in nodes for value in node.outputs]
-        successor = self._prober.interface.state.get(past.name or "")
-        present = next((value for value in values if value.name == successor), None)
-        if present is None:
-            shaped = [
-                v
-                for v in values
-                if facts[v].shape == state and (n := v.producer()) and n.op_type in ("Add", *CONTROL_FLOW)
-            ]
-            present = shaped[-1] if shaped else None
-        before = self._before(present, set(values))
-        for sequence in self._lengths(state):
-            fits = [_sizes((state[0], sequence, state[1], size)) for size in state[2:]]
-            shapes = {
-                v: shape for v in values if v not in before and (shape := self._when_short(v, state[0], sequence))
-            }
-            outputs = [value for value, shape in shapes.items() if len(shape) <= 4 and _sizes(shape) in fits]
-            distinct = [v for v in outputs if facts[v].view is None or input_of(v.producer(), 0) not in outputs]  # type: ignore[arg-type]
+        batch, heads, rows, columns = self._analysis.shape(past)
+        reached = self._reached(past)
+        stateful = {past, *reached}
+        present = self._next_state(past, reached)
+        ends = [present] if present else []
+        before = set(ancestors(present, lambda value: stateful.intersection(_operands_of(value)))) if present else ()
+        for sequence in self._lengths(past):
+            vectors = [_sizes((batch, sequence, heads, size)) for size in (rows, columns)]
+            shapes = {value: _when_short(self._facts[value].shape, batch, sequence) for value in reached}
+            outputs = [value for value in reached if value not in before and _fits(shapes[value], vectors)]
+            distinct = [value for value in outputs if not self._is_view_of(value, outputs)]
             for output in distinct[:_OUTPUT_CANDIDATES]:
-                facts[output] = replace(facts[output], shape=shapes[output])
-                ends = [output, *([present] if present else [])]
-                inputs = self._inputs(ends, {past, *values}, [*fits, _sizes((state[0], sequence, state[1]))])
-                yield Region(anchor, past, present, output, sequence, inputs or {})
+                inputs = self._inputs([output, *ends], stateful, [*vectors, _sizes((batch, sequence, heads))])
+                yield Region(anchor, past, present, output, shapes[output] or (), sequence, inputs)
 
-    def _before(self, present: ir.Value | None, inside: set[ir.Value]) -> set[ir.Value]:
-        found, pending = set(), [present] if present else []
-        while pending:
-            if (value := pending.pop()) in inside and value not in found:
-                found.add(value)
-                pending += operands(node) if (node := value.producer()) else []
-        return found
+    def _downstream(self, past: ir.Value) -> list[ir.Node]:
+        """The nodes that the state's contents reach, in order, up to the next product with a weight."""
+        nodes = set()
 
-    def _lengths(self, state: Shape) -> list[Dim]:
+        def later(value: ir.Value) -> Iterator[ir.Value]:
+            for user in filter(None, map(self._outermost.get, value.consumers())):
+                if user.op_type not in _ENDS and not self._is_weighted(user, past):
+                    nodes.add(user)
+                    yield from user.outputs
+
+        list(ancestors(past, later))
+        return sorted(nodes, key=self._order.__getitem__)
+
+    def _reached(self, past: ir.Value) -> list[ir.Value]:
+        return [value for node in self._downstream(past) for value in node.outputs]
+
+    def _is_weighted(self, node: ir.Node, past: ir.Value | None = None) -> bool:
+        if node.op_type == "MatMul":
+            return node.inputs[1] in self._constant and node.inputs[1] is not past
+        return node.op_type in _WEIGHTED
+
+    def _is_view_of(self, value: ir.Value, others: Collection[ir.Value]) -> bool:
+        return self._facts[value].view is not None and _operands_of(value)[0] in others
+
+    def _next_state(self, past: ir.Value, reached: Sequence[ir.Value]) -> ir.Value | None:
+        successor = self._prober.interface.state.get(past.name or "")
+        for value in reached:
+            if value.name == successor:
+                return value
+        for value in reversed(reached):
+            if self._facts[value].shape == self._facts[past].shape and _producer_type(value) in ("Add", *CONTROL_FLOW):
+                return value
+        return None
+
+    def _lengths(self, past: ir.Value) -> list[Dim]:
         """What the number of tokens may be."""
-        graph, facts = self._analysis.model.graph, self._analysis.facts
-        if tokens := [value for value in graph.inputs if self._prober.role(value) == "tokens"]:
-            return list(self._analysis.shape(tokens[0])[-1:])
-        given = [facts[value].shape or () for value in graph.inputs]
-        return list(
-            dict.fromkeys([*(dim for shape in given for dim in _sizes(shape) - _sizes(state) if len(shape) > 2), 1])
-        )
+        for value in self._graph.inputs:
+            if self._prober.role(value) == "tokens":
+                return list(self._analysis.shape(value)[-1:])
+        shapes = [self._facts[value].shape or () for value in self._graph.inputs]
+        of_state = _sizes(self._analysis.shape(past))
+        others = [dim for shape in shapes if len(shape) > 2 for dim in _sizes(shape) - of_state]
+        return list(dict.fromkeys([*others, 1]))
 
     def _root(self, value: ir.Value) -> ir.Value:
         """The earliest tensor of which `value` is only another layout."""
@@ -186,46 +218,48 @@ class RegionFinder:
         return list(whole)[-1].value
 
     def _inputs(
-        self, ends: list[ir.Value], stateful: set[ir.Value], fits: list[Counter[Dim]]
-    ) -> dict[ir.Value, ir.Value] | None:
-        """Walk back to the first per-token tensors that the state does not reach."""
-        facts, seen = self._analysis.facts, set(ends)
+        self, ends: Sequence[ir.Value], stateful: Collection[ir.Value], allowed: Sequence[Sizes]
+    ) -> dict[ir.Value, ir.Value]:
+        """Walk back to the first per-token tensors that the state does not reach. None may lie behind a weight."""
         found: dict[ir.Value, ir.Value] = {}
+        seen = set(ends)
         pending = list(ends)
         while pending:
             value = pending.pop()
-            fact, node = facts[value], value.producer()
-            if value not in stateful and not self._varies(value):
-                continue
-            if value not in stateful and fact.shape is not None and len(fact.shape) <= 4 and _sizes(fact.shape) in fits:
-                found.setdefault(self._root(value), value)
-            elif node is not None:
-                if value not in stateful and self._is_weighted(node):
-                    return None
-                pending += [each for each in operands(node) if each not in seen]
-                seen.update(operands(node))
-        while opened := next((root for root in found if self._is_inside(root, found, fits)), None):
+            node = value.producer()
+            if value not in stateful:
+                if not self._varies(value):
+                    continue
+                if _fits(self._facts[value].shape, allowed):
+                    found.setdefault(self._root(value), value)
+                    continue
+                if node is not None and self._is_weighted(node):
+                    return {}
+            pending += [each for each in _operands_of(value) if each not in seen]
+            seen.update(pending)
+        while opened := next((root for root in found if self._is_inside(root, found, allowed)), None):
             del found[opened]
-            for value in filter(self._varies, operands(opened.producer())):  # type: ignore[arg-type]
+            for value in self._varying_operands(opened):
                 found.setdefault(self._root(value), value)
         return found
 
     def _varies(self, value: ir.Value) -> bool:
         """Whether a value carries activations, as opposed to constants and what is made from shapes."""
-        dtype = self._analysis.facts[value].dtype
+        dtype = self._facts[value].dtype
         return value not in self._constant and (dtype is None or dtype.is_floating_point())
 
-    def _is_inside(self, root: ir.Value, found: dict[ir.Value, ir.Value], fits: list[Counter[Dim]]) -> bool:
-        """Whether a tensor on the boundary is still the rule's own work: `exp(decay)`, `beta * key` and their kin."""
-        node = root.producer()
-        if node is None or op_name(node) not in ("Exp", "Mul", "CumSum", "Expand"):
+    def _varying_operands(self, value: ir.Value) -> list[ir.Value]:
+        return list(filter(self._varies, _operands_of(value)))
+
+    def _is_inside(self, root: ir.Value, found: Collection[ir.Value], allowed: Sequence[Sizes]) -> bool:
+        """Whether a tensor on the boundary is still the rule's own work, such as `exp(decay)` or `beta * key`."""
+        if _producer_type(root) not in ("Exp", "Mul", "CumSum", "Expand"):
             return False
-        parts = list(filter(self._varies, operands(node)))
-        if not all(_sizes(self._analysis.facts[part].shape or ()) in fits for part in parts):
+        parts = self._varying_operands(root)
+        if not all(_sizes(self._facts[part].shape or ()) in allowed for part in parts):
             return False
-        others = [other.producer() for other in found if other is not root]
-        shared = {
-            *found,
-            *(self._root(v) for n in others if n and op_name(n) == "Mul" for v in filter(self._varies, operands(n))),
-        }
-        return node.op_type != "Mul" or (len(parts) == 2 and any(self._root(part) in shared for part in parts))
+        if _producer_type(root) != "Mul":
+            return True
+        products = [other for other in found if other is not root and _producer_type(other) == "Mul"]
+        shared = {*found, *(self._root(factor) for other in products for factor in self._varying_operands(other))}
+        return len(parts) == 2 and any(self._root(part) in shared for part in parts)

@@ -19,6 +19,14 @@ Index = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
+class Run:
+    """The items of a sequence that have one shape."""
+
+    shape: Shape | None
+    count: Dim
+
+
+@dataclass(frozen=True)
 class Fact:
     """What is known about one value. A field is None where nothing is."""
 
@@ -26,6 +34,7 @@ class Fact:
     shape: Shape | None
     contents: np.ndarray | None = None  # an array of objects if an element is symbolic
     view: Callable[[Index], Index] | None = None  # of a layout op: maps an index to one into its first input
+    items: tuple[Run, ...] | None = None  # of a sequence, which has no shape
 
     @property
     def constant(self) -> np.ndarray | None:

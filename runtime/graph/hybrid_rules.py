@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from runtime.graph.dims import Mismatch
+from runtime.graph.expr import Dim
 from runtime.graph.facts import MICROSOFT, Fact, Op, Rules, Unknown
 
 # Attributes of CausalConvWithState for which the rule knows only the default.
@@ -52,19 +55,57 @@ def _causal_conv(op: Op) -> list[Fact]:
     return [Fact(op.dtype(), source), Fact(op.dtype(), state)]
 
 
+class LinearHeads(NamedTuple):
+    """The head counts and sizes of a `LinearAttention` node."""
+
+    query: int
+    key: int
+    value: int  # also of the state, the decay and beta
+    key_size: Dim
+    value_size: Dim
+
+    @property
+    def output(self) -> int:
+        return max(self.query, self.value)
+
+
+def linear_heads(op: Op) -> LinearHeads:
+    """In `com.microsoft` the key may have fewer heads than `kv_num_heads`, and only its width tells."""
+    query = op.required("q_num_heads")
+    kv = op.required("kv_num_heads")
+    value = op.attr("v_num_heads", 0) or kv
+    if min(query, kv, value) < 1 or max(query, value) % min(query, value):
+        raise Mismatch("its head counts must be positive, and one a multiple of the other")
+    if op.attr("v_num_heads", 0) and (query != kv or value % kv):
+        raise Mismatch("v_num_heads must be a multiple of kv_num_heads, and q_num_heads equal to that")
+    key_size = op.shape()[-1] // query
+    value_size = op.shape(2)[-1] // value
+    op.dims.equal(op.shape()[-1], query * key_size)
+    op.dims.equal(op.shape(2)[-1], value * value_size)
+    key = op.shape(1)[-1] // key_size
+    if not isinstance(key, int):
+        key = kv
+    if key < 1 or value % key:
+        raise Mismatch(f"{key} key heads cannot serve {value} value heads")
+    return LinearHeads(query, key, value, key_size, value_size)
+
+
 def _linear_attention(op: Op) -> list[Fact]:
+    """The output, the last state, and the state after each token."""
     if op.attr("state_window", 0):
         raise Unknown
-    query = op.shape()
-    heads = op.required("q_num_heads")
-    kv_heads = op.required("kv_num_heads")
-    batch, sequence, width = query
-    key_size = width // heads
-    value_size = op.shape(2)[-1] // kv_heads
-    state = (batch, kv_heads, key_size, value_size)
-    op.require(3, *state)
-    output = (batch, sequence, max(heads, kv_heads) * value_size)
-    return [Fact(op.dtype(), output), Fact(op.dtype(3 if op.has(3) else 0), state)]
+    heads = linear_heads(op)
+    batch, sequence, _ = op.shape()
+    state = (heads.value, heads.key_size, heads.value_size)
+    op.require(1, batch, sequence, heads.key * heads.key_size)
+    op.require(2, batch, sequence, heads.value * heads.value_size)
+    op.require(3, batch, *state)
+    state_type = op.dtype(3 if op.has(3) else 0)
+    return [
+        Fact(op.dtype(), (batch, sequence, heads.output * heads.value_size)),
+        Fact(state_type, (batch, *state)),
+        Fact(state_type, (batch, sequence, *state)),
+    ]
 
 
 def _gate(op: Op) -> list[Fact]:

@@ -13,9 +13,11 @@ from runtime.errors import ModelError
 from runtime.graph import expr
 from runtime.graph.bodies import BODY_RULES
 from runtime.graph.dims import Dims, GuardedDims, Mismatch, is_resolved
-from runtime.graph.facts import FOLD_LIMIT, Fact, Facts, Op, Rules, Unknown, tidy
+from runtime.graph.facts import FOLD_LIMIT, Fact, Facts, Op, Rules, Unknown, op_name, tidy
 from runtime.graph.fallback import fallback_facts
 from runtime.graph.rules import apply_rule
+from runtime.graph.sequences import SEQUENCE_RULES
+from runtime.graph.walk import operands
 
 _MAX_ROUNDS = 6
 
@@ -96,30 +98,57 @@ class Analysis:
     def unresolved(self) -> list[ir.Value]:
         """The values whose shapes are not functions of the inputs' dimensions."""
         results = [value for node in self.model.graph for value in node.outputs if value.name]
-        return [value for value in results if not is_resolved(self.facts[value].shape)]
+        tensors = [value for value in results if self.facts[value].items is None]
+        return [value for value in tensors if not is_resolved(self.facts[value].shape)]
+
+    def of_bodies(self, node: ir.Node) -> dict[ir.Graph, Analysis]:
+        """The analyses of the bodies that a control flow node can run. Raises `Unknown` if there are none."""
+        analyses = {}
+
+        def analyze(body: ir.Graph, inputs: Sequence[Fact], sizes: Mapping[expr.Atom, int] | None = None) -> Analysis:
+            analyses[body] = self._of_body(body, inputs, sizes)
+            return analyses[body]
+
+        try:
+            BODY_RULES[op_name(node)](self.op(node), analyze, self.facts)
+        except (ModelError, Mismatch, KeyError):
+            raise Unknown from None
+        return analyses
 
     def _from_attributes(self, op: Op) -> list[Fact] | None:
-        """The facts that follow from the tensor in a Constant, or from the bodies of a control flow op."""
+        """The facts that follow from the tensor in a Constant, from a sequence, or from a control flow op's bodies."""
         node = op.node
         if node.op_type == "Constant":
             tensor = ir.convenience.get_const_tensor(node.outputs[0])
             return None if tensor is None else [constant_fact(tensor)]
-        if node.domain or node.op_type not in BODY_RULES:
-            return None
+        name = op_name(node)
         try:
-            found = BODY_RULES[node.op_type](op, self._analyze_body, self.facts)
+            if name in SEQUENCE_RULES:
+                found = SEQUENCE_RULES[name](op)
+            elif name in BODY_RULES:
+                found = BODY_RULES[name](op, self._of_body, self.facts)
+            else:
+                return None
         except (Unknown, ModelError, KeyError):  # a body that cannot take these shapes may be one that never runs
             return None
         pairs = zip(found, self._fallback(op), strict=False)
-        return [fallback if fact.shape is None else fact for fact, fallback in pairs]
+        return [fallback if fact.shape is None and fact.items is None else fact for fact, fallback in pairs]
 
-    def _analyze_body(self, body: ir.Graph, inputs: Sequence[Fact]) -> Facts:
+    def _of_body(
+        self, body: ir.Graph, inputs: Sequence[Fact], sizes: Mapping[expr.Atom, int] | None = None
+    ) -> Analysis:
         """What a body requires holds only while it runs, so it relates no symbols outside."""
         facts = self.facts | initializer_facts(body) | dict(zip(body.inputs, inputs, strict=True))
         inner = Analysis(self.model, facts, self.dims.fork(), self.rules)
+        if sizes:
+            inner.dims.relations.update(sizes)
+            for value in {value for node in body for value in operands(node)} & self.facts.keys():
+                shape = facts[value].shape
+                fact = replace(facts[value], shape=shape and tuple(map(inner.dims.resolve, shape)))
+                facts[value] = inner._resolved(fact)
         for node in body:
             inner.add(node)
-        return inner.facts
+        return inner
 
     def _fallback(self, op: Op) -> list[Fact]:
         input_dims = [dim for value in self.model.graph.inputs for dim in self.facts[value].shape or ()]

@@ -63,7 +63,7 @@ def may_be_wide(graph: Graph, feeds: Mapping[ir.Value, float]) -> bool:
         return 1 if dtype == ir.DataType.BOOL else math.inf
 
     for node in graph.nodes:
-        if node.op_type in BODY_RULES:
+        if node.op_type in (*BODY_RULES, "ConcatFromSequence"):
             return True
         for slot, value in enumerate(node.outputs):
             fact = facts.get(value)

@@ -165,7 +165,7 @@ class Planner(ValueTable):
 
 
 def _why_no_shapes(op: str) -> str:
-    if op in BODY_RULES:
+    if op in (*BODY_RULES, "ConcatFromSequence"):
         return "the host drives it"
     if op in LOWERINGS or op in VIEWS:
         return "its shapes depend on the data"
