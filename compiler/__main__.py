@@ -40,9 +40,7 @@ def add_commands(commands: Any) -> str:
     verify.add_argument("original", type=Path)
     verify.add_argument("optimized", type=Path)
     add_backend_option(verify)
-    verify.add_argument(
-        "--inputs", type=Path, metavar="FILE", help=f"{FEEDS} (default: prefill, chunk, decode and padded steps)"
-    )
+    verify.add_argument("--inputs", type=Path, metavar="FILE", help=f"{FEEDS} (default: seeded steps of many kinds)")
     verify.add_argument(
         "--rtol", type=float, metavar="X", help="default: 2e-4, or more for 16-bit and quantized models"
     )
