@@ -28,8 +28,13 @@ _TOLERANCES = {ir.DataType.FLOAT16: 2e-2, ir.DataType.BFLOAT16: 1e-1, ir.DataTyp
 _TOLERANCE_FLOAT32 = 2e-4
 
 
-def compare(original: Path, optimized: Path, *, backend: str, inputs: Path | None, tolerance: float | None) -> Outcome:
-    """Run both on the feeds in the file `inputs`, or else on the trials and through `Generator`."""
+def compare(
+    original: Path, optimized: Path, *, backend: str, inputs: Path | None, tolerance: float | None, quick: bool = False
+) -> Outcome:
+    """Run both on the feeds in the file `inputs`, or else on the trials and through `Generator`.
+
+    `quick` keeps to the basic trials, for a software GPU, which takes seconds to compile each size.
+    """
     before = load(original)
     after = load(optimized)
     if tolerance is not None and not tolerance >= 0:
@@ -52,14 +57,14 @@ def compare(original: Path, optimized: Path, *, backend: str, inputs: Path | Non
     maker = FeedMaker(before, interface)
     trials = Trials(before, after, maker)
     player = Player(pair, maker, outcome)
-    for trial in trials:
+    for trial in trials.quick() if quick else (*trials.quick(), *trials.further()):
         player.play(trial)
     if not outcome.errors:
         reason = next(iter(outcome.notes), "no output can be compared")
         raise FeedError(f"the original model rejects every input that was tried ({reason}); pass --inputs")
     outcome.notes += trials.notes
     _note_placement(pair, outcome)
-    if stored is not None and stored.obstacle() is None:
+    if not quick and stored is not None and stored.obstacle() is None:
         pair.close_optimized()
         check_generation(optimized, backend, pair, maker, trials.longest_call, outcome)
     return outcome

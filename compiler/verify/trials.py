@@ -20,7 +20,8 @@ from runtime.ops.metadata import fused_nodes
 
 Fill = Callable[[np.ndarray, np.random.Generator], np.ndarray | int]  # from an input's usual contents to others
 
-_SHORT = 30  # tokens of a trial that varies an input
+_PREFILL = 9
+_SHORT = 30  # tokens of the batch trials, and of those that vary an input of unknown purpose
 _LEAST_LONG = 70  # tokens of the long trials, whatever the constants
 _MARGIN = 8  # tokens by which a threshold is passed
 _CHUNK = 256
@@ -94,17 +95,32 @@ class Trials:
                 f"the graph may change at {min(beyond)} tokens, which is more than is tried; use --inputs for that"
             )
 
-    def __iter__(self) -> Iterator[Trial]:
-        yield Trial((Step("prefill", 9), Step("chunk", 4), Step("decode", 1)), pads=(0, 0))
+    def quick(self) -> Iterator[Trial]:
+        yield Trial((Step("prefill", _PREFILL), Step("chunk", 4), Step("decode", 1)), pads=(0, 0))
         if self._is_padded:
             yield Trial((Step("padded", 12), Step("padded decode", 1)), pads=(7, 3, 0))
-        if any(BATCH in port.shape for port in self._interface.inputs.values()):
+        if self._interface.state and self._longest > _CHUNK and self._has_axis(SEQUENCE):
+            chunks = [Step("long", min(_CHUNK, self._longest - done)) for done in range(0, self._longest, _CHUNK)]
+            yield Trial((*chunks, Step("long decode", 1)), detail=f"{self._longest} tokens in chunks of {_CHUNK}")
+
+    def further(self) -> Iterator[Trial]:
+        """They share sizes where they can, because a GPU backend compiles kernels for each new one."""
+        if self._has_axis(BATCH):
             pads = tuple(row % 4 if self._is_padded else 0 for row in range(_LARGE_BATCH))
-            yield Trial((Step("batch", 5), Step("batch", 1)), pads, f"{_LARGE_BATCH} rows")
+            yield Trial((Step("batch", self._within_context(_SHORT)), Step("batch", 1)), pads, f"{_LARGE_BATCH} rows")
         yield from self._token_ids()
         yield from self._integers()
         yield from self._large_values()
-        yield from self._long()
+        if self._has_axis(SEQUENCE):
+            steps = (Step("long", self.longest_call), Step("long decode", 1))
+            yield Trial(steps, detail=f"{self.longest_call} tokens in one call")
+
+    def _has_axis(self, meaning: str) -> bool:
+        return any(meaning in port.shape for port in self._interface.inputs.values())
+
+    def _within_context(self, length: int) -> int:
+        """With room for a step after it."""
+        return int(max(min(length, self._context - 1), 1))
 
     def _affordable_call(self, optimized: ir.Model) -> int:
         heads = max((node.attributes.get_int("num_heads", 1) for node in optimized.graph.all_nodes()), default=1)
@@ -112,18 +128,9 @@ class Trials:
         return min(by_scores, _MOST_ELEMENTS // (self._interface.vocabulary or 1))
 
     def _past(self, limits: set[int], most: int) -> int:
-        """A length beyond as many of the `limits` as `most` and the context allow, with room for a step after it."""
+        """A length beyond as many of the `limits` as `most` and the context allow."""
         wanted = max((length + _MARGIN for length in limits if length + _MARGIN <= most), default=0)
-        return int(max(min(max(wanted, _LEAST_LONG), self._context - 1), 1))
-
-    def _long(self) -> Iterator[Trial]:
-        if not any(SEQUENCE in port.shape for port in self._interface.inputs.values()):
-            return
-        decode = Step("long decode", 1)
-        yield Trial((Step("long", self.longest_call), decode), detail=f"{self.longest_call} tokens in one call")
-        if self._interface.state and self._longest > _CHUNK:
-            chunks = [Step("long", min(_CHUNK, self._longest - done)) for done in range(0, self._longest, _CHUNK)]
-            yield Trial((*chunks, decode), detail=f"{self._longest} tokens in chunks of {_CHUNK}")
+        return self._within_context(max(wanted, _LEAST_LONG))
 
     def _token_ids(self) -> Iterator[Trial]:
         """Every id of a small vocabulary, an even spread over a large one, and those that the graph names."""
@@ -134,15 +141,16 @@ class Trials:
             spread = np.linspace(0, vocabulary - 1, min(vocabulary, _MOST_TOKEN_IDS)).round().astype(np.int64)
             named = [token for token in sorted(self._thresholds.compared[name]) if token < vocabulary]
             ids = np.array([*spread, *named])
-            length = int(min(_SHORT, self._context))
+            length = self._within_context(_SHORT)
             rows = (0,) * -(-len(ids) // length)
             change = Change(name, partial(_shuffled, ids, named))
             yield Trial((Step("token ids", length),), rows, f"ids from 0 to {vocabulary - 1}", change)
 
     def _integers(self) -> Iterator[Trial]:
-        steps = (Step("integers", int(min(_SHORT, self._context - 1))), Step("integers", 1))
         names = self._maker.named("unknown", "past_length", "positions", "segments")
         for name in [name for name in names if self._may_vary(name)][:_MOST_INPUTS]:
+            length = _PREFILL if name in self._maker.named("positions", "segments") else _SHORT
+            steps = (Step("integers", self._within_context(length)), Step("integers", 1))
             for words, fill in self._integer_fills(name):
                 yield Trial(steps, (0, 0), f"{name} {words}", Change(name, fill))
 
@@ -158,8 +166,8 @@ class Trials:
             yield "at random among 0 and 1", partial(_random_below, 2)
             return
         if port.role == "positions":
-            farthest = int(min(self._longest, self._context - _SHORT - 1))
-            yield f"from {max(farthest, 0)} on", partial(_shifted, max(farthest, 0))
+            farthest = int(max(min(self._longest, self._context - _PREFILL - 1), 0))
+            yield f"from {farthest} on", partial(_shifted, farthest)
             yield "at random", partial(_random_below, int(min(_SHORT, self._context)))
             return
         most = np.iinfo(self._maker.dtype(name).numpy()).max
@@ -177,17 +185,17 @@ class Trials:
         """Enough to reach any clamp: one large token in each float input, and a large state in a recurrence."""
         limit = 1e2 if self._has_halves else 1e5
         size = max([30, *(10 * clamp for clamp in self._thresholds.magnitudes if 10 * clamp < limit)])
-        steps = (Step("large values", int(min(9, self._context))),)
+        steps = (Step("large values", self._within_context(_PREFILL)),)
         for name in list(filter(self._maker.is_float, self._maker.named("unknown")))[:_MOST_INPUTS]:
             shape = self._interface.inputs[name].shape
             axis = shape.index(SEQUENCE) if SEQUENCE in shape else None
             change = Change(name, partial(_one_large_token, 10 * size, axis))
-            yield Trial(steps, detail=f"a token of {name} up to {5 * size:g}", change=change)
+            yield Trial(steps, (0, 0), f"a token of {name} up to {5 * size:g}", change)
         if not self._has_recurrence:
             return
         fixed = [name for name in self._maker.named("state") if not self._interface.inputs[name].grows]
         for name in [name for name in fixed if self._is_recurrent_state(name)][:2]:
-            yield Trial(steps, detail=f"{name} up to {size:g}", change=Change(name, partial(_uniform, size)))
+            yield Trial(steps, (0, 0), f"{name} up to {size:g}", Change(name, partial(_uniform, size)))
 
     def _is_recurrent_state(self, name: str) -> bool:
         """A static KV cache has the same rank, but the context for a dimension."""

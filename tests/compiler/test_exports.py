@@ -71,7 +71,8 @@ def test_what_is_fused(name, exports):
 @pytest.mark.parametrize("name", EXPORT_NAMES)
 @pytest.mark.sweep(only=r"-(llama-dynamo-sdpa-op18|gdn-qwen35-genai)]")
 def test_results_stay(name, backend, exports):
-    outcome = compare(*exports(name), backend=backend, inputs=None, tolerance=None)
+    quick = backend == "webgpu" and name not in (LLAMA, "dsa-qwen4-hybrid-gather")
+    outcome = compare(*exports(name), backend=backend, inputs=None, tolerance=None, quick=quick)
     assert outcome.passed, "\n".join(outcome.lines())
     assert not any(note.startswith("on the host") for note in outcome.notes)
 

@@ -68,17 +68,20 @@ def recurrence(clip=None):
     g.input("k", np.float32, ["b", "s", 2, SIZE])
     g.input("q", np.float32, ["b", "s", 2, SIZE])
     g.input("v", np.float32, ["b", "s", 2, SIZE])
+    g.input("beta", np.float32, ["b", "s", 2])
     g.input("state", np.float32, ["b", 2, SIZE, SIZE])
     key = g.Unsqueeze("k1", [3])
-    delta = g.Sub("v1", g.ReduceSum(g.Mul("s1", key), [2], keepdims=0))
+    delta = g.Mul(g.Sub("v1", g.ReduceSum(g.Mul("s1", key), [2], keepdims=0)), g.Unsqueeze("b1", [2]))
     state = g.Add("s1", g.Mul(key, g.Unsqueeze(delta, [2])))
     output = g.ReduceSum(g.Mul(state, g.Unsqueeze("q1", [3])), [2], keepdims=0)
     state = g.Clip(state, -clip, clip) if clip else g.Identity(state)
-    inputs = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in ("s1", "k1", "q1", "v1")]
+    inputs = [
+        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in ("s1", "k1", "q1", "v1", "b1")
+    ]
     body = helper.make_graph(g.nodes, "body", inputs, list(map(helper.make_empty_tensor_value_info, (state, output))))
     g.nodes = [helper.make_node("Identity", ["state"], [f"copy{index}"]) for index in range(len(g.nodes))]
-    axes = {"scan_input_axes": [1, 1, 1], "scan_output_axes": [1]}
-    return named(g, *g.Scan("state", "k", "q", "v", outputs=2, body=body, num_scan_inputs=3, **axes))
+    axes = {"scan_input_axes": [1, 1, 1, 1], "scan_output_axes": [1]}
+    return named(g, *g.Scan("state", "k", "q", "v", "beta", outputs=2, body=body, num_scan_inputs=4, **axes))
 
 
 def verified(original, source_of_optimized, folder):
