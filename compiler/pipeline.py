@@ -102,5 +102,6 @@ def optimize(
     loaded = load(path or model)
     data_files = weight_files(loaded)
     pipeline.rewrite(loaded)
+    data_files |= weight_files(loaded)  # the defaults of inputs are among the weights again
     input_files = (path, *data_files) if path else tuple(data_files)
     return Result(loaded, pipeline.log, _inputs=input_files, _external=bool(data_files))

@@ -1,17 +1,19 @@
 """Adding nodes to a graph. Equal nodes and constants are shared, and every new value has its facts at once.
 
-Nodes are appended wherever they belong; `tidy` removes the unused ones and restores the order. Everything here is
-spelled so that it is valid from opset 11.
+New nodes go to the end of the graph; `tidy` removes the unused ones and restores the order. Everything here is spelled
+so that it is valid from opset 11.
 """
 
 from __future__ import annotations
 
 import hashlib
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from onnxscript import BuilderBase
 
 from runtime.graph import expr
 from runtime.graph.expr import Atom, Call, Dim
@@ -25,32 +27,62 @@ INT64 = ir.DataType.INT64
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
+def is_random(node: ir.Node) -> bool:
+    return node.op_type.startswith(_RANDOM)
+
+
 def attribute_key(attributes: Iterable[ir.Attr]) -> Hashable:
     def key(value: Any) -> Hashable:
-        return (value.dtype, tuple(value.shape), value.tobytes()) if hasattr(value, "tobytes") else repr(value)
+        if not hasattr(value, "tobytes"):
+            return repr(value)
+        contents = tuple(value.string_data()) if value.dtype.is_string() else value.tobytes()
+        return value.dtype, tuple(value.shape), contents
 
     return tuple(sorted((attribute.name, key(attribute.value)) for attribute in attributes))
 
 
+def array_key(array: np.ndarray) -> Hashable:
+    return array.dtype.name, array.shape, hashlib.sha256(array.tobytes()).digest()
+
+
 def by_slot(inputs: Mapping[Any, ir.Value | None]) -> list[ir.Value | None]:
     """A node's inputs in order, up to the last that is given."""
-    return [inputs.get(slot) for slot in range(max(slot for slot, value in inputs.items() if value is not None) + 1)]
+    last = max(slot for slot, value in inputs.items() if value is not None)
+    return [inputs.get(slot) for slot in range(last + 1)]
 
 
-def _array_key(array: np.ndarray) -> Hashable:
-    return array.dtype.name, array.shape, hashlib.sha256(array.tobytes()).digest()
+class _Writer(BuilderBase):
+    """onnxscript's builder, with the analysis in place of its own shape inference and constant folding."""
+
+    def __init__(self, analysis: Analysis) -> None:
+        super().__init__()
+        self._analysis = analysis
+        self._graph = analysis.model.graph
+
+    def _add_node(self, node: ir.Node) -> None:
+        self._graph.append(node)
+        self._analysis.add(node)
+
+    def _add_initializer(self, value: ir.Value) -> None:
+        self._graph.register_initializer(value)
+
+    def _record_opset(self, domain: str, version: int | None) -> None:
+        self._graph.opset_imports.setdefault(domain, version or 1)
 
 
 class Builder:
     def __init__(self, analysis: Analysis) -> None:
-        self.analysis, self.graph, self.facts = analysis, analysis.model.graph, analysis.facts
+        self.analysis = analysis
+        self.graph = analysis.model.graph
+        self.facts = analysis.facts
         self.opset = analysis.model.opset_imports.get("", 0)
+        self._writer = _Writer(analysis)
         self._nodes: dict[Hashable, ir.Node] = {}
         self._constants: dict[Hashable, ir.Value] = {}
-        self._counts: dict[str, int] = {}
+        self._counts: Counter[str] = Counter()  # of the names tried for each stem
         self._names = {value.name for value in self.facts} | {node.name for node in self.graph}
         self._names |= {value.name for node in self.graph.all_nodes() for value in node.outputs}
-        self._axes: dict[Dim, tuple[ir.Value, int]] = {}
+        self._axes: dict[Dim, tuple[ir.Value, int]] = {}  # for each dimension, an input and an axis that have it
         for value in self.graph.inputs:
             for axis, dim in enumerate(self.facts[value].shape or ()):
                 self._axes.setdefault(dim, (value, axis))
@@ -59,18 +91,19 @@ class Builder:
 
     def _name(self, stem: str) -> str:
         while True:
-            self._counts[stem] = self._counts.get(stem, -1) + 1
-            if (name := f"{PREFIX}{stem}.{self._counts[stem]}") not in self._names:
+            name = f"{PREFIX}{stem}.{self._counts[stem]}"
+            self._counts[stem] += 1
+            if name not in self._names:
                 return name
 
     def twin_constant(self, value: ir.Value) -> ir.Value:
         """The first small initializer with the contents of `value`."""
         array = self.facts[value].constant
-        return value if array is None else self._constants.setdefault(_array_key(array), value)
+        return value if array is None else self._constants.setdefault(array_key(array), value)
 
     def twin(self, node: ir.Node) -> ir.Node:
         """The first node that computes what `node` does, which may be `node` itself."""
-        if node.op_type.startswith(_RANDOM) or subgraphs(node):
+        if is_random(node) or subgraphs(node):
             return node
         named = tuple(bool(value.name) for value in node.outputs)
         key = (node.domain, node.op_type, tuple(node.inputs), attribute_key(node.attributes.values()), named)
@@ -80,13 +113,10 @@ class Builder:
 
     def constant(self, contents: Any, dtype: ir.DataType = INT64) -> ir.Value:
         array = np.array(contents, dtype.numpy(), order="C")
-        key = _array_key(array)
+        key = array_key(array)
         if key not in self._constants or self._constants[key].graph is None:
             tensor = ir.tensor(array, name=self._name("constant"))
-            value = ir.Value(
-                name=tensor.name, const_value=tensor, type=ir.TensorType(dtype), shape=ir.Shape(array.shape)
-            )
-            self.graph.register_initializer(value)
+            value = self._writer.initializer(tensor)
             self.facts[value] = constant_fact(tensor) if array.size > FOLD_LIMIT else Fact(dtype, array.shape, array)
             self._constants[key] = value
         return self._constants[key]
@@ -96,17 +126,19 @@ class Builder:
     ) -> ir.Node:
         converted = ir.convenience.convert_attributes(attributes)
         key = (domain, op_type, tuple(inputs), attribute_key(converted), (True,) * outputs)
-        if (twin := self._nodes.get(key)) is not None and twin.graph is not None and tuple(twin.inputs) == key[2]:
+        twin = self._nodes.get(key)
+        if twin is not None and twin.graph is not None and tuple(twin.inputs) == tuple(inputs):
             return twin
+        self._nodes[key] = self._new_node(op_type, inputs, attributes, domain, outputs)
+        return self._nodes[key]
+
+    def _new_node(
+        self, op_type: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any], domain: str, outputs: int
+    ) -> ir.Node:
         name = self._name(op_type)
-        values = [ir.Value(name=f"{name}.out{slot}") for slot in range(outputs)]
-        node = self._nodes[key] = ir.Node(
-            domain, op_type, inputs, converted, outputs=values, name=name, graph=self.graph
-        )
-        if domain:
-            self.graph.opset_imports.setdefault(domain, 1)
-        self.analysis.add(node)
-        return node
+        names = [f"{name}.out{slot}" for slot in range(outputs)]
+        self._writer.call_op(op_type, inputs, attributes, domain=domain, outputs=names, name=name)
+        return self.graph[-1]
 
     def op(self, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         value = self.node(op_type, inputs, **attributes).outputs[0]
@@ -187,12 +219,21 @@ class Builder:
             return
         if old.is_graph_output():
             if new.producer() is None or new.is_graph_output():
-                copy = ir.Node("", "Identity", [new], name=self._name("Identity"), graph=self.graph)
-                self.analysis.add(copy)
-                new = copy.outputs[0]
-            name, old.name = old.name, self._name("replaced")
-            new.name, new.type, new.shape = name, old.type, old.shape
+                new = self._new_node("Identity", [new], {}, "", 1).outputs[0]
+            name = old.name
+            old.name = self._name("replaced")
+            new.name = name
+            new.type = old.type
+            new.shape = old.shape
         old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def detach(node: ir.Node) -> None:
+    """Make a node and its subgraphs read nothing, so that they are no longer among any value's users."""
+    nested = [inner for subgraph in subgraphs(node) for inner in subgraph.all_nodes()]
+    for reader in (node, *nested):
+        for slot in range(len(reader.inputs)):
+            reader.replace_input_with(slot, None)
 
 
 def tidy(graph: ir.Graph) -> None:
@@ -201,9 +242,7 @@ def tidy(graph: ir.Graph) -> None:
     needed = set(live) | set(sources)
     dead = [node for node in graph if node not in needed]
     for node in dead:
-        for inner in (node, *(each for subgraph in subgraphs(node) for each in subgraph.all_nodes())):
-            for slot in range(len(inner.inputs)):
-                inner.replace_input_with(slot, None)
+        detach(node)
     graph.remove(dead)
     for name in [name for name, value in graph.initializers.items() if value not in needed]:
         del graph.initializers[name]

@@ -28,4 +28,5 @@ class Miss(Exception):
 
     def __init__(self, reason: str, hint: str) -> None:
         super().__init__(reason)
-        self.reason, self.hint = reason, hint
+        self.reason = reason
+        self.hint = hint

@@ -15,10 +15,12 @@ from onnx_ir.passes import common
 
 from passes.axes import Place, follow, input_of, scalar_of, variables
 from passes.builder import Builder, tidy
+from passes.constants import ConstantFolder
 from runtime.graph import expr
 from runtime.graph.dims import is_resolved
-from runtime.graph.facts import Unknown, op_name
+from runtime.graph.facts import Op, Unknown, op_name
 from runtime.graph.inference import Analysis
+from runtime.graph.loading import lift_constants
 from runtime.graph.views import RESHAPES
 from runtime.graph.walk import is_used
 from runtime.ops.shape_rules import analyse
@@ -37,83 +39,108 @@ _LAYOUT = RESHAPES | {"Transpose"}
 
 def normalise(model: ir.Model) -> Builder:
     """Rewrite in place. The result knows the new graph's facts and nodes."""
-    analysis = analyse(model)
+    fold = ConstantFolder(model)
+    analysis = analyse(model, fold)
     while _inline_branches(analysis) or _slice_sequences(analysis):
-        analysis = analyse(model)
-    build = Builder(analysis)
-    for value in list(model.graph.initializers.values()):
-        if not value.is_graph_output():
-            build.replace(value, build.twin_constant(value))
-    for node in list(model.graph):
-        twin = build.twin(node)
-        for slot, value in enumerate(node.outputs):
-            if value.name and is_used(value):
-                simpler = twin.outputs[slot]
-                with suppress(Unknown):
-                    simpler = _simplify(build, node, value) or simpler
-                if not value.is_graph_output() or (simpler.producer() is not None and not simpler.is_graph_output()):
-                    build.replace(value, simpler)
+        analysis = analyse(model, fold)
+    _simplify_all(Builder(analysis))
     tidy(model.graph)
-    build = Builder(analyse(model))
+    build = Builder(analyse(model, fold))
     for node in model.graph:
         build.twin(node)
     return build
 
 
+def _simplify_all(build: Builder) -> None:
+    for value in list(build.graph.initializers.values()):
+        if not value.is_graph_output():
+            build.replace(value, build.twin_constant(value))
+    for node in list(build.graph):
+        twin = build.twin(node)
+        for value, simpler in zip(node.outputs, twin.outputs, strict=True):
+            if not value.name or not is_used(value):
+                continue
+            with suppress(Unknown):
+                simpler = _simplify(build, node, value) or simpler
+            can_take_name = simpler.producer() is not None and not simpler.is_graph_output()
+            if can_take_name or not value.is_graph_output():
+                build.replace(value, simpler)
+
+
 def _inline_branches(analysis: Analysis) -> bool:
-    graph, changed = analysis.model.graph, False
+    """Replace each If whose condition is known by the branch that it takes."""
+    graph = analysis.model.graph
+    changed = False
     for node in [node for node in graph if op_name(node) == "If"]:
         condition = analysis.op(node).fact(0).constant
-        if condition is None:
-            continue
-        branch = node.attributes["then_branch" if condition.all() else "else_branch"].as_graph()
-        results, inner = list(branch.outputs), list(branch)
-        branch.outputs.clear()
-        for name in list(branch.initializers):
-            value = branch.initializers.pop(name)
-            value.name = f"{node.name}.{name}"
-            graph.register_initializer(value)
-        branch.remove(inner)
-        graph.insert_before(node, inner)
-        for old, result in zip(node.outputs, results, strict=True):
-            copy = ir.node("Identity", [result], outputs=[ir.Value(name=old.name, type=old.type, shape=old.shape)])
-            graph.insert_before(node, copy)
-            old.replace_all_uses_with(copy.outputs[0], replace_graph_outputs=True)
-        changed = True
+        if condition is not None:
+            _inline(graph, node, node.attributes["then_branch" if condition.all() else "else_branch"].as_graph())
+            changed = True
     if changed:
         tidy(graph)
-        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(analysis.model)
+        lift_constants(graph)
         common.NameFixPass()(analysis.model)
     return changed
+
+
+def _inline(graph: ir.Graph, node: ir.Node, branch: ir.Graph) -> None:
+    results = list(branch.outputs)
+    inner = list(branch)
+    branch.outputs.clear()
+    for name in list(branch.initializers):
+        value = branch.initializers.pop(name)
+        value.name = f"{node.name}.{name}"
+        graph.register_initializer(value)
+    branch.remove(inner)
+    graph.insert_before(node, inner)
+    for old, result in zip(node.outputs, results, strict=True):
+        copy = ir.node("Identity", [result], outputs=[ir.Value(name=old.name, type=old.type, shape=old.shape)])
+        graph.insert_before(node, copy)
+        old.replace_all_uses_with(copy.outputs[0], replace_graph_outputs=True)
 
 
 def _slice_sequences(analysis: Analysis) -> bool:
     """An element of SplitToSequence at a known place is a Slice."""
     graph = analysis.model.graph
-    picks = [
-        n for n in graph if op_name(n) == "SequenceAt" and any(p.op_type == "SplitToSequence" for p in n.predecessors())
-    ]
-    build, changed = picks and Builder(analysis), False
+    picks = [node for node in graph if op_name(node) == "SequenceAt" and _split_of(node) is not None]
+    if not picks:
+        return False
+    build = Builder(analysis)
+    changed = False
     for node in picks:
-        split, place = analysis.op(node.predecessors()[0]), analysis.op(node).fact(1).constant
-        sizes = split.fact(1).contents if split.has(1) else np.array(1)
-        if not build or sizes is None or place is None or place.item() < 0 or split.fact(0).shape is None:
-            continue
-        index, axis = place.item(), split.axis(split.attr("axis", 0))
-        start, size = (
-            (sum(sizes.tolist()[:index]), sizes.tolist()[index]) if sizes.ndim else (index * sizes.item(), sizes.item())
-        )
-        if build.can_compute(start, size, *split.shape()):
-            piece = build.slice(input_of(split.node, 0), axis, start, start + size)
-            kept = split.has(1) or split.attr("keepdims", 1)
-            build.replace(
-                node.outputs[0],
-                piece if kept else build.reshape(piece, np.delete(np.array(split.shape(), object), axis).tolist()),
-            )
+        if (piece := _piece(build, node)) is not None:
+            build.replace(node.outputs[0], piece)
             changed = True
-    if picks:
-        tidy(graph)
+    tidy(graph)
     return changed
+
+
+def _split_of(pick: ir.Node) -> ir.Node | None:
+    node = input_of(pick, 0).producer()
+    return node if node is not None and op_name(node) == "SplitToSequence" else None
+
+
+def _piece(build: Builder, pick: ir.Node) -> ir.Value | None:
+    node = _split_of(pick)
+    assert node is not None
+    split = build.analysis.op(node)
+    place = build.analysis.op(pick).fact(1).constant
+    sizes = split.fact(1).contents if split.has(1) else np.array(1)
+    if sizes is None or place is None or place.item() < 0 or split.fact(0).shape is None:
+        return None
+    index = place.item()
+    if sizes.ndim and index >= sizes.size:
+        return None
+    start = sum(sizes.tolist()[:index]) if sizes.ndim else index * sizes.item()
+    size = sizes.tolist()[index] if sizes.ndim else sizes.item()
+    shape = split.shape()
+    if not build.can_compute(start, size, *shape):
+        return None
+    axis = split.axis(split.attr("axis", 0))
+    piece = build.slice(input_of(node, 0), axis, start, start + size)
+    if split.has(1) or split.attr("keepdims", 1):
+        return piece
+    return build.reshape(piece, (*shape[:axis], *shape[axis + 1 :]))
 
 
 def _simplify(build: Builder, node: ir.Node, value: ir.Value) -> ir.Value | None:
@@ -142,38 +169,49 @@ def _is_data(build: Builder, node: ir.Node) -> bool:
 
 
 def _unchanged_operand(build: Builder, node: ir.Node, value: ir.Value) -> ir.Value | None:
-    op, fact = build.analysis.op(node), build.facts[value]
-    slot = None
-    if node.op_type in ("Cast", "CastLike", "Expand", "Tile"):
-        slot = 0
-    elif node.op_type == "Dropout" and value is node.outputs[0]:
-        training = op.fact(2).constant if op.has(2) else np.False_
-        slot = 0 if training is not None and not training.any() else None
-    elif node.op_type == "Concat":
-        filled = [slot for slot in range(len(op.inputs)) if 0 not in op.shape(slot)]
-        slot = filled[0] if len(filled) == 1 else None
-    elif node.op_type == "ScatterElements" and op.attr("reduction", "none") == "none":  # which overwrites everything
-        picks = follow(build.analysis, Place(input_of(node, 1), variables(op.shape(1))), {"Expand"})[-1].value
-        slot = 2 if op.shape()[op.axis(op.attr("axis", 0))] == 1 and scalar_of(build.analysis, picks) == 0 else None
-    elif node.op_type in _NEUTRAL:
-        neutral, slots = _NEUTRAL[node.op_type]
-        constants = {slot: op.fact(slot).constant for slot in slots}
-        slot = next(
-            (1 - slot for slot, array in constants.items() if array is not None and (array == neutral).all()), None
-        )
-    elif fact.view is not None and fact.shape is not None and op.fact(0).shape == fact.shape:
-        at = variables(fact.shape)
-        slot = 0 if fact.view(at) == at else None
+    op = build.analysis.op(node)
+    fact = build.facts[value]
+    slot = _passed_slot(build, op, value)
     if slot is None or (op.fact(slot).dtype, op.fact(slot).shape) != (fact.dtype, fact.shape):
         return None
     return node.inputs[slot]
+
+
+def _passed_slot(build: Builder, op: Op, value: ir.Value) -> int | None:
+    """The input that `value` equals, provided that both have one type and shape."""
+    node = op.node
+    fact = build.facts[value]
+    if node.op_type in ("Cast", "CastLike", "Expand", "Tile"):
+        return 0
+    if node.op_type == "Dropout" and value is node.outputs[0]:
+        training = op.fact(2).constant if op.has(2) else np.False_
+        return 0 if training is not None and not training.any() else None
+    if node.op_type == "Concat":
+        filled = [slot for slot in range(len(op.inputs)) if 0 not in op.shape(slot)]
+        return filled[0] if len(filled) == 1 else None
+    if node.op_type == "ScatterElements" and op.attr("reduction", "none") == "none":  # it may overwrite everything
+        picks = follow(build.analysis, Place(input_of(node, 1), variables(op.shape(1))), {"Expand"})[-1].value
+        axis = op.axis(op.attr("axis", 0))
+        return 2 if op.shape()[axis] == 1 and scalar_of(build.analysis, picks) == 0 else None
+    if node.op_type in _NEUTRAL:
+        neutral, slots = _NEUTRAL[node.op_type]
+        for slot in slots:
+            array = op.fact(slot).constant
+            if array is not None and (array == neutral).all():
+                return 1 - slot
+        return None
+    if fact.view is not None and fact.shape is not None and op.fact(0).shape == fact.shape:
+        at = variables(fact.shape)
+        return 0 if fact.view(at) == at else None
+    return None
 
 
 def _shorter_layout(build: Builder, node: ir.Node, value: ir.Value) -> ir.Value | None:
     """A chain of layout ops that keeps the order of the elements is one Reshape."""
     shape = build.analysis.shape(value)
     at = variables(shape)
-    offset, chain = expr.ravel(at, shape), follow(build.analysis, Place(value, at), through=_LAYOUT)
+    offset = expr.ravel(at, shape)
+    chain = follow(build.analysis, Place(value, at), through=_LAYOUT)
     same = [p.value for p in chain[1:] if expr.ravel(p.at, build.analysis.shape(p.value)) == offset]
     if not same or (same[-1] is node.inputs[0] and node.op_type != "Reshape"):
         return None

@@ -15,6 +15,7 @@ from passes.stage import Stage
 from passes.store_interface import StoreInterface
 from passes.transfer import transfer
 from runtime.errors import ModelError
+from runtime.graph.defaults import for_any_feed
 from runtime.graph.loading import load
 
 _DEFAULT_OPSET = 18  # for a model that has no standard op yet
@@ -49,9 +50,10 @@ class FusionPass(ir.passes.InPlacePass):
         opset = model.opset_imports.setdefault("", _DEFAULT_OPSET)
         if opset < MIN_OPSET:
             raise ModelError(f"the model has opset {opset}; export or convert it to opset {MIN_OPSET} or later")
-        context = Context(model, self.options)
-        for stage in (*self.stages, *_FINISHING_STAGES):  # `Sequential` would hide a ValueError in a PassError
-            stage(context)(model)
+        with for_any_feed(model):
+            context = Context(model, self.options)
+            for stage in (*self.stages, *_FINISHING_STAGES):  # `Sequential` would hide a ValueError in a PassError
+                stage(context)(model)
         self.log = context.log
 
     def improves(self, original: ir.Model, rewritten: ir.Model) -> bool:

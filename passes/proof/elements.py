@@ -21,6 +21,7 @@ from passes.proof.premises import Premises
 from passes.proof.reals import Real
 from passes.proof.tables import Table
 from runtime.graph import expr
+from runtime.graph.defaults import constant_tensor
 from runtime.graph.expr import Dim
 from runtime.graph.facts import Index, Op, Unknown, op_name
 from runtime.graph.inference import Analysis
@@ -225,8 +226,8 @@ class Elements:
     def _table(self, value: ir.Value) -> Table | None:
         if value not in self.subject.tables:
             array = self.subject.analysis.facts[value].constant
-            if array is None and value.const_value is not None and value.const_value.size <= _MAX_TABLE:
-                array = value.const_value.numpy()
+            if array is None and (tensor := constant_tensor(value)) is not None and tensor.size <= _MAX_TABLE:
+                array = tensor.numpy()
             if array is None:
                 return None
             self.subject.tables[value] = Table(array)

@@ -14,6 +14,7 @@ from passes.recurrence.algebra import Kind, Tensor
 from passes.recurrence.excerpt import Branches, Excerpt, branch_of, named, unproved
 from runtime.graph import expr
 from runtime.graph.bodies import iteration_symbol
+from runtime.graph.defaults import constant_tensor
 from runtime.graph.dims import Dims, Mismatch
 from runtime.graph.facts import Fact, Op, Unknown, op_name
 
@@ -67,8 +68,8 @@ class Evaluation:
             return self._values[value]
         fact = self._excerpt.facts[value]
         contents = fact.contents
-        if contents is None and value.const_value is not None:
-            contents = value.const_value.numpy()
+        if contents is None and (tensor := constant_tensor(value)) is not None:
+            contents = tensor.numpy()
         if contents is None or fact.dtype is None:
             raise Unknown
         if contents.dtype == object:

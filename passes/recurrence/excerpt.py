@@ -13,6 +13,7 @@ import onnx_ir as ir
 from passes.builder import attribute_key
 from passes.log import Miss
 from passes.recurrence.core import STAYS
+from runtime.graph.defaults import constant_tensor
 from runtime.graph.facts import Fact, Op, Unknown, op_name
 from runtime.graph.inference import Analysis
 from runtime.graph.walk import subgraphs
@@ -81,8 +82,8 @@ class Excerpt:
     def _description(self, value: ir.Value) -> Hashable:
         fact = self.facts[value]
         contents = fact.contents
-        if contents is None and value.const_value is not None and value not in self.operands:
-            contents = value.const_value.numpy()
+        if contents is None and (tensor := constant_tensor(value)) is not None and value not in self.operands:
+            contents = tensor.numpy()
         if contents is None:
             return fact.dtype, fact.shape
         if contents.dtype == object:

@@ -18,6 +18,7 @@ from passes.axes import Place, follow, input_of, variables
 from passes.probing import Prober
 from passes.recurrence.excerpt import named
 from runtime.graph import expr
+from runtime.graph.defaults import constant_tensor
 from runtime.graph.dims import is_resolved
 from runtime.graph.expr import Dim, Shape
 from runtime.graph.facts import op_name
@@ -76,9 +77,10 @@ def _is_zero(value: ir.Value) -> bool:
     if node is not None and op_name(node) == "ConstantOfShape":
         return "value" not in node.attributes or not node.attributes["value"].as_tensor().numpy().any()
     source = input_of(node, 0) if node is not None and op_name(node) == "Expand" else value
-    if source.const_value is None or source.is_graph_input():
+    tensor = constant_tensor(source)
+    if tensor is None:
         return False
-    array = source.const_value.numpy()
+    array = tensor.numpy()
     return not array.flat[:1].any() and not array.any()  # the first test spares reading a whole weight
 
 

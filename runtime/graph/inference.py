@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -12,6 +12,7 @@ import onnx_ir as ir
 from runtime.errors import ModelError
 from runtime.graph import expr
 from runtime.graph.bodies import BODY_RULES
+from runtime.graph.defaults import constant_tensor
 from runtime.graph.dims import Dims, GuardedDims, Mismatch, is_resolved
 from runtime.graph.facts import FOLD_LIMIT, Fact, Facts, Op, Rules, Unknown, op_name, tidy
 from runtime.graph.fallback import fallback_facts
@@ -21,6 +22,8 @@ from runtime.graph.walk import operands
 
 _MAX_ROUNDS = 6
 
+Folder = Callable[[Op, list[Fact]], list[Fact]]  # adds the contents that the rules leave out to a node's facts
+
 
 def constant_fact(tensor: ir.TensorProtocol) -> Fact:
     small = tensor.size <= FOLD_LIMIT and not tensor.dtype.is_string()
@@ -28,8 +31,13 @@ def constant_fact(tensor: ir.TensorProtocol) -> Fact:
 
 
 def initializer_facts(graph: ir.Graph) -> Facts:
-    initializers = graph.initializers.values()
-    return {value: constant_fact(value.const_value) for value in initializers if value.const_value is not None}
+    facts = {}
+    for value in graph.initializers.values():
+        if (tensor := constant_tensor(value)) is not None:
+            facts[value] = constant_fact(tensor)
+        elif value.const_value is not None and not value.is_graph_input():  # a weight that may be fed
+            facts[value] = Fact(value.const_value.dtype, tuple(value.const_value.shape.numpy()))
+    return facts
 
 
 def declared_dims(value: ir.Value) -> list[int | str]:
@@ -68,6 +76,7 @@ class Analysis:
     facts: Facts
     dims: Dims
     rules: Rules
+    fold: Folder | None = None
 
     def op(self, node: ir.Node) -> Op:
         return Op(node, self.facts, self.dims, self.model.opset_imports.get("", 0))
@@ -80,6 +89,8 @@ class Analysis:
                 found = apply_rule(op, self.rules)
             except Unknown:
                 found = self._from_attributes(op) or self._fallback(op)
+        if self.fold:
+            found = self.fold(op, found)
         self.facts.update(zip(node.outputs, map(self._resolved, found), strict=False))
 
     def _resolved(self, fact: Fact) -> Fact:
@@ -155,7 +166,7 @@ class Analysis:
         return fallback_facts(op, self.model.opset_imports, input_dims)
 
 
-def infer_shapes(model: ir.Model, rules: Rules) -> Analysis:
+def infer_shapes(model: ir.Model, rules: Rules, fold: Folder | None = None) -> Analysis:
     """Infer everything, again after each round that finds input dimensions to be related."""
     dims = Dims()
     constants = initializer_facts(model.graph)
@@ -170,7 +181,7 @@ def infer_shapes(model: ir.Model, rules: Rules) -> Analysis:
 
     for _ in range(_MAX_ROUNDS):
         relations_before = len(dims.relations)
-        analysis = Analysis(model, dict(constants), dims, rules)
+        analysis = Analysis(model, dict(constants), dims, rules, fold)
         for value in inputs:
             shape = None if value.shape is None else tuple(map(to_dim, declared[value]))
             analysis.facts[value] = Fact(value.dtype, shape)

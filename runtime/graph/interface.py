@@ -112,7 +112,8 @@ def _parse(text: str) -> Interface:
 
 def _matches(interface: Interface, graph: ir.Graph) -> bool:
     """Whether the graph has exactly these inputs, with their ranks, and every output that is named."""
-    ranks = {value.name: len(declared_dims(value)) for value in graph.inputs}
+    inputs = [value for value in graph.inputs if value.const_value is None or value.name in interface.inputs]
+    ranks = {value.name: len(declared_dims(value)) for value in inputs}  # without the weights that may be fed
     if ranks != {name: len(port.shape) for name, port in interface.inputs.items()}:
         return False
     named_outputs = {interface.logits, *interface.state.values()} - {None}
@@ -145,6 +146,8 @@ def step_feeds(
     feeds = {}
     for value in model.graph.inputs:
         assert value.name is not None and value.dtype is not None
+        if value.name not in interface.inputs:  # a weight that may be fed
+            continue
         port = interface.inputs[value.name]
         if value.name in state:
             feeds[value.name] = state[value.name]

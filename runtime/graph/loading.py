@@ -14,6 +14,7 @@ from onnx_ir.passes import common
 
 from runtime.errors import ModelError
 from runtime.graph import validation
+from runtime.graph.defaults import separate_defaults
 from runtime.graph.facts import FUSED_OP_TYPES, MICROSOFT
 from runtime.graph.rules import RULES
 from runtime.graph.weight_data import LFS_POINTER, attach_weights, stand_in_for_absent
@@ -47,6 +48,7 @@ def load(source: ModelSource, *, need_weights: bool = True) -> ir.Model:
     if not need_weights and path:
         stand_in_for_absent(model, path.parent)
     attach_weights(model, path)
+    separate_defaults(model)
     return model
 
 
@@ -106,9 +108,11 @@ def _prepare(model: ir.Model) -> None:
             del model.functions[domain, name, overload]
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    if model.ir_version < 4:  # then every initializer had to be an input, and none can be fed
+        common.RemoveInitializersFromInputsPass()(model)
     model.ir_version = max(model.ir_version, 10)  # the first with metadata on nodes
     passes: list[ir.passes.PassBase] = [common.InlinePass()] if model.functions else []
-    passes += [common.NameFixPass(), common.RemoveInitializersFromInputsPass(), common.TopologicalSortPass()]
+    passes += [common.NameFixPass(), common.TopologicalSortPass()]
     ir.passes.Sequential(*passes)(model)
     lift_constants(model.graph)
 

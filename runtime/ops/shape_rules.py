@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from runtime.graph.facts import MICROSOFT, Rules
-from runtime.graph.inference import Analysis, infer_shapes
+from runtime.graph.inference import Analysis, Folder, infer_shapes
 from runtime.graph.rules import RULES
 from runtime.ops import dsa, gdn, gqa
 
@@ -17,5 +17,5 @@ SHAPE_RULES: Rules = {
 }
 
 
-def analyse(model: ir.Model) -> Analysis:
-    return infer_shapes(model, SHAPE_RULES)
+def analyse(model: ir.Model, fold: Folder | None = None) -> Analysis:
+    return infer_shapes(model, SHAPE_RULES, fold)

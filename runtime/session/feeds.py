@@ -56,6 +56,10 @@ def check_feeds(graph: ir.Graph, feeds: Mapping[str, Any], device: Device | None
     names = [value.name for value in graph.inputs]
     if unknown := [name for name in feeds if name not in names]:
         raise FeedError(f"the model has no input {unknown[0]!r}; it has {_listed(names)}")
+    feeds = dict(feeds)
+    for value in graph.inputs:
+        if value.const_value is not None and value.name not in feeds:
+            feeds[value.name or ""] = value.const_value.numpy()
     if missing := [name for name in names if name not in feeds]:
         raise FeedError(f"these inputs are not fed: {_listed(missing)}")
     return {value: _checked(value, feeds[value.name or ""], device) for value in graph.inputs}

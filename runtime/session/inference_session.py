@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import onnx_ir as ir
+
 from runtime.backends.devices import open_device
+from runtime.graph.defaults import feedable_weights, with_weights_as_inputs
 from runtime.graph.loading import ModelSource, load
 from runtime.plan.ir.graph import Graph
-from runtime.session.executor import open_executor
+from runtime.session.executor import Executor, open_executor
 from runtime.session.feeds import NodeArg
 from runtime.session.options import resolve_options
 
@@ -36,20 +40,46 @@ class InferenceSession:
         memory_budget: int | str | None = None,
     ) -> None:
         device = open_device(backend, adapter_limits)
-        graph = Graph(load(model))
-        options = resolve_options(graph, device, strict=strict, routes=routes, memory_budget=memory_budget)
-        self.executor = open_executor(graph, device, options)  # for the project's own tools; not a stable interface
+
+        def open_model(loaded: ir.Model) -> Executor:
+            graph = Graph(loaded)
+            options = resolve_options(graph, device, strict=strict, routes=routes, memory_budget=memory_budget)
+            return open_executor(graph, device, options)
+
+        self._open_model = open_model
+        self._model = load(model)
+        self._unfed_weights = [value.name or "" for value in feedable_weights(self._model)]
+        self._lock = threading.Lock()
+        self.executor = open_model(self._model)  # for the project's own tools; not a stable interface
 
     def get_inputs(self) -> list[NodeArg]:
-        return [NodeArg.of(value) for value in self.executor.onnx_graph.inputs]
+        """The inputs that must be fed."""
+        return [NodeArg.of(value) for value in self._model.graph.inputs if value.const_value is None]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that have a default."""
+        values = (*self._model.graph.inputs, *feedable_weights(self._model))
+        return [NodeArg.of(value) for value in values if value.const_value is not None]
 
     def get_outputs(self) -> list[NodeArg]:
         return [NodeArg.of(value) for value in self.executor.onnx_graph.outputs]
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """The named outputs, or all of them. On CUDA, if a feed is a DLPack array on the card, they are cupy arrays."""
+        if self._unfed_weights and isinstance(input_feed, Mapping):
+            self._accept_weights(input_feed)
         return self.executor.run(output_names, input_feed)
 
     def report(self) -> dict[str, Any]:
         """How the last run went. `host_nodes` lists what a GPU backend left to the host, each with the reason."""
         return self.executor.report()
+
+    def _accept_weights(self, input_feed: Mapping[str, Any]) -> None:
+        """A weight is planned as a constant until it is first fed. From then on it is an input with a default."""
+        with self._lock:
+            fed = [name for name in self._unfed_weights if name in input_feed]
+            if fed:
+                model = with_weights_as_inputs(self._model, fed)
+                self.executor = self._open_model(model)
+                self._model = model
+                self._unfed_weights = [name for name in self._unfed_weights if name not in input_feed]

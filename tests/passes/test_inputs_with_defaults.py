@@ -1,0 +1,75 @@
+"""An initializer that is also an input is a default, not a constant."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+from onnx import helper
+
+import compiler
+from runtime import Generator, InferenceSession
+from runtime.graph.interface import Interface, step_feeds
+from tests import support
+from tests.support import LLAMA, on_onnxruntime
+
+TEXT = """
+    <ir_version: 8, opset_import: ["" : 18]>
+    main (float shift, float[n, 4] x, float power, float[m] extra, float[2] unused) => (float[n, 4] y, float[m] z)
+    <float shift = {0}, float power = {2}, float[1] extra = {5}, float[2] unused = {1, 2}, int64[1] axes = {-1},
+     float epsilon = {0.5}>
+    {
+        moved = Add(x, shift)
+        square = Pow(moved, power)
+        mean = ReduceMean(square, axes)
+        variance = Add(mean, epsilon)
+        root = Sqrt(variance)
+        y = Div(moved, root)
+        z = Neg(extra)
+    }"""
+
+
+def with_weights_as_inputs(model):
+    """As `keep_initializers_as_inputs` exports: the parameters, and not the constants of the code."""
+    for tensor in model.graph.initializer:
+        if tensor.data_type == onnx.TensorProto.FLOAT and np.prod(tensor.dims) >= 16 and len(tensor.dims) < 3:
+            model.graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+    return model
+
+
+@pytest.mark.parametrize("backend", ["cpu", "webgpu"])
+def test_a_default_can_be_fed_or_left_out(backend):
+    original = onnx.parser.parse_model(TEXT)
+    optimized = ir.to_proto(compiler.optimize(original).model)
+    assert optimized.graph.input == original.graph.input
+    onnx.checker.check_model(optimized, full_check=True)
+    session = InferenceSession(optimized.SerializeToString(), backend)
+    x = {"x": np.float32([[1, 2, 3, 0.5]])}
+    overrides = [{}, {"shift": 3}, {"power": 4, "unused": [0, 0]}, {"extra": [1, 2, 3]}, {}]
+    for override in overrides:
+        feeds = x | {name: np.array(value, np.float32) for name, value in override.items()}
+        expected = on_onnxruntime(original, feeds)
+        for results in (on_onnxruntime(optimized, feeds), session.run(None, feeds)):
+            for result, wanted in zip(results, expected, strict=True):
+                np.testing.assert_allclose(result, wanted, rtol=1e-5)
+        assert [each.name for each in session.get_inputs()] == ["x"]
+        assert {each.name for each in session.get_overridable_initializers()} == {"shift", "power", "extra", "unused"}
+
+
+def test_an_export_that_lists_its_weights_as_inputs_fuses_and_generates():
+    original = with_weights_as_inputs(support.export(LLAMA))
+    plain = compiler.optimize(support.export(LLAMA))
+    result = compiler.optimize(original)
+    assert [(e["status"], e["op"]) for e in result.log] == [(e["status"], e["op"]) for e in plain.log]
+    optimized = ir.to_proto(result.model)
+    assert [each.name for each in optimized.graph.input] == [each.name for each in original.graph.input]
+    assert ir.to_proto(compiler.optimize(optimized).model) == optimized
+    tokens = [list(Generator(each.model, backend="cpu").generate([3, 1, 4], 4)) for each in (result, plain)]
+    assert tokens[0] == tokens[1]
+
+    prompt = np.array([[3, 1, 4, 1, 5]])
+    feeds = step_feeds(result.model, Interface.read(result.model), prompt, np.ones_like(prompt), {})
+    random = np.random.default_rng(0)
+    session = InferenceSession(optimized.SerializeToString(), "cpu")
+    for weight in session.get_overridable_initializers():
+        feeds[weight.name] = 0.2 * random.standard_normal(weight.shape, np.float32)
+    np.testing.assert_allclose(session.run(None, feeds)[0], on_onnxruntime(original, feeds)[0], atol=2e-5)
