@@ -6,12 +6,14 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
+from passes.axes import input_of
 from passes.builder import PREFIX
 from passes.log import Record, record
 from passes.stage import Stage
 from runtime.graph.dims import UNRESOLVED
 from runtime.graph.expr import Dim
 from runtime.graph.loading import ORIGINAL_OPS, op_counts
+from runtime.graph.norm_functions import make_call, needs_function
 
 
 class CleanUp(Stage):
@@ -46,6 +48,21 @@ def _declared(dim: Dim) -> int | str | None:
     if isinstance(dim, int):
         return dim
     return None if UNRESOLVED in str(dim) else str(dim)
+
+
+class StandardNorms(Stage):
+    """Makes each new norm that the model's opset does not define a call of a local function. No analysis follows."""
+
+    def run(self) -> Iterable[Record]:
+        model = self.context.model
+        for node in model.graph.all_nodes():
+            is_new = not node.domain and (node.name or "").startswith(PREFIX)
+            if is_new and needs_function(node.op_type, model.opset_imports[""]):
+                dtype = input_of(node, 1).dtype
+                has_all_operands = len(node.inputs) == 3 or node.op_type != "LayerNormalization"
+                if dtype is not None and has_all_operands:
+                    make_call(model, node, dtype)
+        return ()
 
 
 class Summarise(Stage):

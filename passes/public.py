@@ -7,7 +7,7 @@ import onnx_ir as ir
 from passes.branches import DecoderBranches
 from passes.builder import MIN_OPSET
 from passes.context import Context, Options
-from passes.finish import CleanUp, DeclareShapes, Summarise
+from passes.finish import CleanUp, DeclareShapes, StandardNorms, Summarise
 from passes.fusions import Attention, Norms, Recurrence, SparseAttention
 from passes.log import Record
 from passes.metadata import Annotate
@@ -19,7 +19,14 @@ from runtime.graph.defaults import for_any_feed
 from runtime.graph.loading import load
 
 _DEFAULT_OPSET = 18  # for a model that has no standard op yet
-_FINISHING_STAGES: tuple[type[Stage], ...] = (CleanUp, StoreInterface, Annotate, DeclareShapes, Summarise)
+_FINISHING_STAGES: tuple[type[Stage], ...] = (
+    CleanUp,
+    StoreInterface,
+    Annotate,
+    DeclareShapes,
+    StandardNorms,
+    Summarise,
+)
 
 
 class FusionPass(ir.passes.InPlacePass):

@@ -16,6 +16,7 @@ from runtime.errors import ModelError
 from runtime.graph import validation
 from runtime.graph.defaults import separate_defaults
 from runtime.graph.facts import FUSED_OP_TYPES, MICROSOFT
+from runtime.graph.norm_functions import restore_norms
 from runtime.graph.rules import RULES
 from runtime.graph.weight_data import LFS_POINTER, attach_weights, stand_in_for_absent
 from runtime.io.folders import model_file
@@ -108,6 +109,7 @@ def _prepare(model: ir.Model) -> None:
             del model.functions[domain, name, overload]
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    restore_norms(model)
     if model.ir_version < 4:  # then every initializer had to be an input, and none can be fed
         common.RemoveInitializersFromInputsPass()(model)
     model.ir_version = max(model.ir_version, 10)  # the first with metadata on nodes
