@@ -1,0 +1,101 @@
+"""Which nodes of an export belong to its masks, scores, selections, recurrences, rotary embeddings and norms.
+
+The compiler has no say in this, so that what it overlooks is edited too.
+"""
+
+import onnx_ir as ir
+
+PRODUCTS = ("MatMul", "Gemm", "Einsum")
+ATTENTION_OPS = ("Attention", "GroupQueryAttention")
+NORM_OPS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+
+
+def bodies(node):
+    return [each.as_graph() for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH]
+
+
+def operands(node):
+    """The values whose contents a node reads, those of its bodies included."""
+    if node.op_type in ("Shape", "Size"):
+        return []
+    inner = [value for body in bodies(node) for child in body for value in operands(child)]
+    return [value for value in (*node.inputs, *inner) if value is not None]
+
+
+def matrices(node):
+    """The weights of a projection or of an embedding."""
+    if node.op_type not in (*PRODUCTS, "Gather"):
+        return []
+    weights = [value for value in operands(node) if value.is_initializer() and value.dtype.is_floating_point()]
+    return [value for value in weights if len(value.shape) == 2 and min(value.shape) > 1]
+
+
+def producers(node):
+    return [value.producer() for value in operands(node) if value.producer()]
+
+
+def consumers(node):
+    return [user for value in node.outputs for user in value.consumers() if value in operands(user)]
+
+
+def walk(starts, neighbours, stop=lambda node: False):
+    """The starts, and the nodes that they lead to before any at which to stop."""
+    found = set(starts)
+    pending = list(starts)
+    while pending:
+        fresh = {node for node in neighbours(pending.pop()) if node not in found and not stop(node)}
+        found |= fresh
+        pending += fresh
+    return found
+
+
+def _around(starts, stop):
+    return walk(starts, producers, stop) | walk(starts, consumers, stop)
+
+
+def _ends_scores(node):
+    return node.op_type in (*PRODUCTS, *ATTENTION_OPS)
+
+
+def find_regions(graph, samples, recurrent_outputs):
+    """From each region's name to its nodes. `samples` holds the shape and type of every value in one run."""
+
+    def of_type(*op_types, rank=0):
+        nodes = [node for node in graph if node.op_type in op_types]
+        return [node for node in nodes if len(samples[node.outputs[0].name].shape) >= rank]
+
+    embeddings = [node for node in of_type("Gather") if matrices(node) and node.inputs[1].is_graph_input()]
+    by_token = [node for node in embeddings if "position" not in node.inputs[1].name]
+    activations = walk(by_token, consumers)
+    softmaxes = of_type("Softmax", rank=3)
+    scores = _around(softmaxes, _ends_scores)
+    waves = _around(of_type("Cos", "Sin"), lambda node: node in activations)
+    selection = _around(of_type("TopK", rank=3), lambda node: _ends_scores(node) or node.op_type == "Softmax")
+    masks = [node.inputs[3].producer() for node in of_type("Attention") if len(node.inputs) > 3 and node.inputs[3]]
+    rotations = {user for node in waves for user in consumers(node)} | set(of_type("RotaryEmbedding"))
+    attended = walk([*softmaxes, *of_type("Attention")], consumers, matrices)
+    return {
+        "attention output": {user for node in attended for user in consumers(node) if matrices(user)},
+        "mask": (scores | walk(masks, producers)) - activations,
+        "scores": _near(scores, 0) & activations | set(of_type("Attention")),
+        "selection": selection,
+        "recurrence": _recurrences(graph, recurrent_outputs, activations),
+        "rotary": waves | _near(rotations, 1),
+        "norm": _near(of_type("ReduceMean"), 4) | set(of_type(*NORM_OPS)),
+    }
+
+
+def _near(starts, distance):
+    """The arithmetic just before the starts, and up to `distance` nodes after them."""
+    found = set(starts)
+    for _ in range(distance):
+        found |= {user for node in found for user in consumers(node) if not _ends_scores(user)}
+    return found | {source for node in starts for source in producers(node) if not _ends_scores(source)}
+
+
+def _recurrences(graph, recurrent_outputs, activations):
+    """All between the projections of a layer that has a recurrent state."""
+    last = [value.producer() for value in graph.outputs if value.name in recurrent_outputs]
+    before = walk(last, producers, matrices)
+    nodes = before | walk(before & activations, consumers, matrices)
+    return nodes | {child for node in nodes for body in bodies(node) for child in body}

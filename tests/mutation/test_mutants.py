@@ -1,0 +1,44 @@
+"""A few mutants of the quickest exports, and that the judge sees what it is there to see."""
+
+import pytest
+
+import compiler
+from tests.mutation.judge import FAILURES, judge
+from tests.mutation.mutants import draw_ids, make_mutant
+
+_COUNTS = {
+    "granite": 7,
+    "llama-dynamo-sdpa-op18/": 7,
+    "qwen3-dynamo": 4,
+}
+_CHANGING = "llama-dynamo-sdpa-op18/mask/change/45"  # hides one key from one query
+_KEEPING = "llama-dynamo-sdpa-op18/rotary/keep/34"
+
+
+@pytest.mark.parametrize("mutant_id", [each for only, count in _COUNTS.items() for each in draw_ids(count, 0, only)])
+def test_a_mutant_keeps_its_results(mutant_id):
+    outcome = judge(mutant_id)
+    assert outcome.verdict not in FAILURES, str(outcome)
+
+
+def test_an_id_always_makes_the_same_mutant():
+    assert make_mutant(_CHANGING).model == make_mutant(_CHANGING).model
+
+
+def test_a_compiler_that_overlooks_the_edit_is_wrong(monkeypatch):
+    unedited = compiler.optimize(make_mutant(_CHANGING).unedited)
+    monkeypatch.setattr(compiler, "optimize", lambda model: unedited)
+    outcome = judge(_CHANGING)
+    assert (outcome.verdict, outcome.changed) == ("wrong", True)
+
+
+def test_a_compiler_that_fuses_less_of_the_same_has_lost_a_route(monkeypatch):
+    unfused = compiler.optimize(make_mutant(_KEEPING).model, skip=["gqa"])
+    monkeypatch.setattr(compiler, "optimize", lambda model: unfused)
+    assert judge(_KEEPING).verdict == "lost"
+
+
+def test_an_error_that_is_no_value_error_is_a_crash(monkeypatch):
+    make_mutant(_KEEPING)
+    monkeypatch.setattr(compiler, "optimize", lambda model: {}["node"])
+    assert judge(_KEEPING).verdict == "crashed"
