@@ -18,7 +18,9 @@ from runtime.ops.accuracy import relative_error
 from runtime.ops.host import HostError
 
 # Both sides run in float32. The wider limit covers constants that a 16-bit model holds rounded.
-TOLERANCE, TOLERANCE_16_BIT = 2e-5, 2e-3
+TOLERANCE = 2e-5
+TOLERANCE_16_BIT = 2e-3
+_MAX_ERROR = 1e30  # JSON has no infinity
 
 Selector = Callable[[Probe, int, np.ndarray], np.ndarray]
 
@@ -27,7 +29,7 @@ Selector = Callable[[Probe, int, np.ndarray], np.ndarray]
 class Verdict:
     error: float | None = None
     failure: str | None = None
-    skipped: dict[str, str] = field(default_factory=dict)  # scenarios that the original itself rejects
+    skipped: dict[str, str] = field(default_factory=dict)  # scenarios that the original rejects or that are too large
 
 
 class Checker:
@@ -61,7 +63,8 @@ class Checker:
         """Equal for regions that differ only in their weights and in the values at their boundary."""
         facts = self._prober.analysis.facts
         nodes, sources = cone(outputs, boundary)
-        numbers = {value: number for number, value in enumerate([*sources, *(v for n in nodes for v in n.outputs)])}
+        results = [value for node in nodes for value in node.outputs]
+        numbers = {value: number for number, value in enumerate([*sources, *results])}
 
         def source_key(value: ir.Value) -> Hashable:
             fact = facts[value]
@@ -69,10 +72,11 @@ class Checker:
             anonymous = value in boundary or (weight and (fact.constant is None or fact.constant.size > 1))
             return fact.dtype, fact.shape, anonymous or value.name
 
-        steps = (
-            (n.op_type, attribute_key(n.attributes.values()), tuple(v and numbers[v] for v in n.inputs)) for n in nodes
-        )
-        return tuple(map(source_key, sources)), tuple(steps)
+        def node_key(node: ir.Node) -> Hashable:
+            inputs = tuple(numbers.get(value) if value else None for value in node.inputs)
+            return node.op_type, attribute_key(node.attributes.values()), inputs
+
+        return tuple(map(source_key, sources)), tuple(map(node_key, nodes))
 
     def _run(
         self,
@@ -84,9 +88,12 @@ class Checker:
         select: Selector,
     ) -> Verdict:
         prober = self._prober
-        before, both = prober.region(old, boundary), prober.region([*old, *new], boundary)
-        narrow = any((dtype := prober.analysis.facts[v].dtype) and dtype.bitwidth == 16 for v in (*boundary, *old))
-        tolerance, skipped = TOLERANCE_16_BIT if narrow else TOLERANCE, {}
+        facts = prober.analysis.facts
+        before = prober.region(old, boundary)
+        both = prober.region([*old, *new], boundary)
+        is_16_bit = any((dtype := facts[value].dtype) and dtype.bitwidth == 16 for value in (*boundary, *old))
+        tolerance = TOLERANCE_16_BIT if is_16_bit else TOLERANCE
+        skipped = {}
         errors: list[float] = []
         for scenario in scenarios:
             try:
@@ -94,16 +101,23 @@ class Checker:
             except (HostError, TooLarge) as error:
                 skipped[scenario.name] = str(error) or "too large"
                 continue
-            probe = prober.run(both, lengths, accepted)
-            wanted = [expr.evaluate(dim, probe.sizes) for dim in prober.analysis.facts[new[0]].shape or ()]
-            if list(probe.results[0].shape) != wanted == list(probe.results[len(old)].shape) and errors:
-                skipped[scenario.name] = f"the original gives shape {list(probe.results[0].shape)}, not {wanted}"
+            try:
+                probe = prober.run(both, lengths, accepted)
+            except TooLarge:
+                skipped[scenario.name] = "too large"
                 continue
-            for slot, pair in enumerate(zip(probe.results[len(old) :], probe.results, strict=False)):
-                errors.append(relative_error(*(select(probe, slot, result) for result in pair)))
-                if errors[-1] > tolerance:
-                    failure = f"results differ by {errors[-1]:.1e} in the {scenario.name} probe (limit {tolerance:.0e})"
-                    return Verdict(min(errors[-1], 1e30), failure, skipped)
+            originals = probe.results[: len(old)]
+            replacements = probe.results[len(old) :]
+            shape = [expr.evaluate(dim, probe.sizes) for dim in facts[new[0]].shape or ()]
+            if errors and list(originals[0].shape) != shape and list(replacements[0].shape) == shape:
+                skipped[scenario.name] = f"the original gives shape {list(originals[0].shape)}, not {shape}"
+                continue
+            for slot, (replacement, original) in enumerate(zip(replacements, originals, strict=False)):
+                error = relative_error(select(probe, slot, replacement), select(probe, slot, original))
+                if error > tolerance:
+                    failure = f"results differ by {error:.1e} in the {scenario.name} probe (limit {tolerance:.0e})"
+                    return Verdict(min(error, _MAX_ERROR), failure, skipped)
+                errors.append(error)
         if not errors:
             return Verdict(failure="the original rejects every probe, so nothing can be compared", skipped=skipped)
         return Verdict(max(errors), None, skipped)
@@ -118,6 +132,7 @@ def replace_if_equal(
     swaps: Mapping[ir.Value, ir.Value],
     sources: Sequence[ir.Value],
     facts: Record,
+    proved: Sequence[str] = (),
 ) -> Record:
     """Check a rewrite that needs no special inputs, and make it if it holds. `swaps` maps old values to new."""
     verdict = checker.compare(list(swaps), list(swaps.values()), sources, Lengths(), SCENARIOS[:3])
@@ -134,4 +149,5 @@ def replace_if_equal(
         **about,
         node=fused.name,
         replaced=replaced,
+        proved=list(proved),
     )

@@ -17,7 +17,10 @@ from runtime.graph.interface import Interface
 from runtime.graph.walk import cone, operands
 from runtime.ops.host import HostError, HostRegion
 
-_ELEMENTS = 1 << 25  # in any one tensor of a probe
+# Elements in any one tensor of a probe. A long prefill has many tensors that grow with the square of its length.
+_MAX_ELEMENTS = 1 << 25
+_MAX_LONG_PREFILL_ELEMENTS = 1 << 22
+_LONG_PREFILL = 256  # tokens
 _FAR = 70_001
 _ENDLESS = 2**31 - 1
 _PRODUCTS = ("MatMul", "Gemm", "MatMulNBits", "Conv")
@@ -162,9 +165,10 @@ class Prober:
     def run(self, region: HostRegion, lengths: Lengths, scenario: Scenario) -> Probe:
         sizes = self._sizes(lengths, scenario)
         facts = self.analysis.facts
+        limit = _MAX_LONG_PREFILL_ELEMENTS if scenario.sequence > _LONG_PREFILL else _MAX_ELEMENTS
         for value in (value for node in region.nodes for value in node.outputs):
             shape = facts[value].shape
-            if shape is not None and expr.evaluate(expr.product(shape), sizes) > _ELEMENTS:
+            if shape is not None and expr.evaluate(expr.product(shape), sizes) > limit:
                 raise TooLarge
         batch, sequence, keys = (int(expr.evaluate(d, sizes)) for d in (lengths.batch, lengths.sequence, lengths.keys))
         static = isinstance(lengths.keys, int) and any(self.interface.named(r) for r in ("past_length", "positions"))
