@@ -33,6 +33,7 @@ from runtime.graph.views import RESHAPES
 _COUNTS = "makes the result depend on a length or on the step's number"
 _SHAPE_SLOTS = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1}
 _SEQUENCE_OPS = ("SequenceEmpty", "SequenceConstruct", "SequenceInsert", "SplitToSequence")
+_WRITERS = ("Identity", "ScatterElements", "ScatterND", "SequenceInsert", "Transpose")
 _SHORTEST = 3  # steps: a first, a last, and one that is neither
 
 
@@ -339,7 +340,8 @@ class Uniformity:
         elif self._steps is not None or steps not in self._token_extents():
             raise _Irregular(f"runs {steps} times, and not once for each token or chunk")
         else:
-            self._mark_other_states(node, body.inputs[skipped : len(body.inputs) - op.attr("num_scan_inputs", 0)])
+            carried = body.inputs[skipped : len(body.inputs) - op.attr("num_scan_inputs", 0)]
+            self._mark_other_states(node, carried, results)
             self._steps = steps
             self._counter = self._facts[body.inputs[0]].contents.item() if skipped else None  # type: ignore[union-attr]
             try:
@@ -355,17 +357,32 @@ class Uniformity:
                 self._require_regular(result)  # even if it is not used, the next step may read it
                 self._pass_on([result], [output])
 
-    def _mark_other_states(self, node: ir.Node, carried: Sequence[ir.Value]) -> None:
-        """Besides the state, a loop may carry only what collects its steps' results."""
+    def _mark_other_states(self, node: ir.Node, carried: Sequence[ir.Value], results: Sequence[ir.Value]) -> None:
+        """Besides the state, a loop may carry only its counters, and what collects its steps' results."""
         has_state = False
-        for value in carried:
+        for value, result in zip(carried, results, strict=False):
             fact = self._facts[value]
-            if fact.shape is None or fact.contents is not None or expr.mentions(fact.shape, self._sequence):
+            if fact.contents is not None or self._is_collector(value, result):
                 continue
-            if not has_state and expr.product(fact.shape) == self._state_size:
+            if not has_state and fact.shape is not None and expr.product(fact.shape) == self._state_size:
                 has_state = True
             else:
                 self._irregular[value] = unproved(node, f"carries {value.name!r} from step to step, besides the state")
+
+    def _is_collector(self, carried: ir.Value, result: ir.Value) -> bool:
+        """Whether a step only hands a value on, or writes into it and never reads it."""
+        writers = []
+        while result is not carried:
+            node = result.producer()
+            if node is None or op_name(node) not in _WRITERS:
+                return False
+            writers.append(node)
+            result = input_of(node, 0)
+        if all(node.op_type == "Identity" for node in writers):
+            return True
+        versions = [carried, *(node.outputs[0] for node in writers)]
+        reads = sum(user in self._excerpt.nodes for value in versions for user, _ in value.uses())
+        return reads == len(writers)
 
 
 def _summed_lengths(op: Op) -> Sequence[Dim]:

@@ -10,11 +10,12 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
-from runtime.graph.facts import FOLD_LIMIT
+from runtime.graph.facts import FOLD_LIMIT, MICROSOFT
 
 HALF_TYPES = frozenset({ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
 _FATAL_ONLY = 4  # a log severity
 _MAX_MESSAGE_LENGTH = 300
+_RELEASED_OPSET = 28  # onnxruntime 1.32 refuses a model of opset 29, whatever its ops
 
 
 class HostError(Exception):
@@ -58,7 +59,13 @@ class OrtRegion:
         _widen_graph(graph, self._widened_types)
         opsets = [onnx.helper.make_opsetid(domain, version) for domain, version in model.opset_imports.items()]
         proto = onnx.helper.make_model(graph, ir_version=model.ir_version, opset_imports=opsets)
-        self._session = _open_session(proto, external, threaded)
+        try:
+            self._session = _open_session(proto, external, threaded)
+        except HostError:
+            if model.opset_imports.get("") != _RELEASED_OPSET + 1:
+                raise
+            _restate_as_released(proto)
+            self._session = _open_session(proto, external, threaded)
 
     def _add_weights(
         self, graph: onnx.GraphProto, weights: Mapping[ir.Value, ir.TensorProtocol]
@@ -121,6 +128,28 @@ def _open_session(
         raise HostError(error) from error
     session.external_weights = weights  # onnxruntime may read them for as long as the session lives
     return session
+
+
+def _restate_as_released(proto: onnx.ModelProto) -> None:
+    """Opset 29 only adds ops, attributes and types. onnxruntime refuses those, so what it accepts keeps its meaning."""
+    versions = {MICROSOFT: 1} | {each.domain: each.version for each in proto.opset_import} | {"": _RELEASED_OPSET}
+    del proto.opset_import[:]
+    proto.opset_import.extend(onnx.helper.make_opsetid(*pair) for pair in versions.items())
+    _restate_value_heads(proto.graph)
+
+
+def _restate_value_heads(graph: onnx.GraphProto) -> None:
+    """`LinearAttention` in `com.microsoft` says with `kv_num_heads` what opset 29 says with `v_num_heads`."""
+    for node in graph.node:
+        attributes = {attribute.name: attribute for attribute in node.attribute}
+        if not node.domain and node.op_type == "LinearAttention" and "v_num_heads" in attributes:
+            if attributes["v_num_heads"].i and "kv_num_heads" in attributes:
+                node.domain = MICROSOFT
+                attributes["kv_num_heads"].i = attributes["v_num_heads"].i
+            node.attribute.remove(attributes["v_num_heads"])
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _restate_value_heads(attribute.g)
 
 
 def _widen_graph(graph: onnx.GraphProto, types: frozenset[ir.DataType]) -> None:

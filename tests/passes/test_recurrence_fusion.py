@@ -35,6 +35,8 @@ def test_what_is_fused(name, exports):
     entries = [entry for entry in log if entry["pass"] == "recurrence"]
     assert [entry["status"] for entry in entries] == (["fused"] * count or ["missed"] * 2)
     assert facts.items() <= entries[0].get("facts", {}).items()
+    ours = [entry for entry in log if entry["op"] in ("GatedDeltaNet", "CausalConvWithState", "GatedRMSNorm")]
+    assert all(entry["proved"] for entry in ours if entry["status"] == "fused")
     assert [log[-1]["after"].get(op, 0) for op in ("CausalConvWithState", "GatedRMSNorm")] == [count] * 2
     assert not any(entry["pass"] in ("shapes", "interface") for entry in log)
 
