@@ -6,6 +6,7 @@ import math
 import operator
 from functools import reduce
 
+import ml_dtypes
 import onnx_ir as ir
 
 from passes.proof import reals
@@ -47,13 +48,13 @@ def converted(case: Case, element: Element, source: ir.DataType, dtype: ir.DataT
         raise Unknown
     if not isinstance(element, Real):
         number = int(element) if source == _BOOL else element
-        return reals.from_integer(case, number, dtype) if dtype.is_floating_point() else _held(case, number, dtype)
+        return reals.from_integer(case, number, dtype) if dtype.is_floating_point() else held(case, number, dtype)
     if dtype.is_floating_point():
         return reals.cast(case, element, source, dtype)
     if element.integer is not None:
-        return _held(case, element.integer, dtype)
+        return held(case, element.integer, dtype)
     if element.is_constant and element.is_finite:
-        return _held(case, int(element.low), dtype)
+        return held(case, int(element.low), dtype)
     raise Unknown
 
 
@@ -63,13 +64,13 @@ def combined(case: Case, op: str, operands: list[Element], dtype: ir.DataType) -
         return reals.apply(case, op, operands, dtype)
     first = operands[0]
     if op in _RING:
-        return _held(case, _RING[op](*operands), dtype)
+        return held(case, _RING[op](*operands), dtype)
     if op in ("Max", "Min"):
         return first if case.is_nonnegative(first - operands[1]) == (op == "Max") else operands[1]
     if op == "Relu":
         return first if case.is_nonnegative(first) else 0
     if op == "Abs":
-        return first if case.is_nonnegative(first) else _held(case, -first, dtype)
+        return first if case.is_nonnegative(first) else held(case, -first, dtype)
     if op == "Sign":
         return int(case.is_nonnegative(first - 1)) - int(case.is_nonnegative(-first - 1))
     if op in ("Div", "Mod", "Fmod"):
@@ -77,7 +78,7 @@ def combined(case: Case, op: str, operands: list[Element], dtype: ir.DataType) -
     raise Unknown
 
 
-def _held(case: Case, number: Dim, dtype: ir.DataType) -> Dim:
+def held(case: Case, number: Dim, dtype: ir.DataType) -> Dim:
     """Nothing is known of an integer that overflows its type."""
     if case.is_nonnegative(number - int(dtype.min)) and case.is_nonnegative(int(dtype.max) - number):
         return number
@@ -98,12 +99,10 @@ def _arithmetic(elements: Elements, value: ir.Value, at: Index) -> Element:
     row = elementwise_row(op.node.op_type, op.attr)
     dtype = elements.dtype(value)
     assert row is not None
-    operands = [
-        converted(elements.case, elements.operand(value, slot, at), op.dtype(slot), dtype)  # an exponent may differ
-        if op.dtype(slot) != dtype
-        else elements.operand(value, slot, at)
-        for slot in range(len(op.inputs))
-    ]
+    slots = range(len(op.inputs))
+    if any(op.dtype(slot) != dtype for slot in slots):  # as an exponent may be
+        raise Unknown
+    operands = [elements.operand(value, slot, at) for slot in slots]
     if row in _VARIADIC:
         return reduce(lambda a, b: combined(elements.case, row, [a, b], dtype), operands)
     operands += [reals.constant(op.attr(*attribute)) for attribute in ELEMENTWISE[row].attributes]
@@ -131,11 +130,25 @@ def _cast(elements: Elements, value: ir.Value, at: Index) -> Element:
 
 
 def _clip(elements: Elements, value: ir.Value, at: Index) -> Element:
+    """A limit that is not given is the largest finite number, so an infinity never passes."""
+    op = elements.op(value)
+    dtype = elements.dtype(value)
+    if op.node.attributes:  # the limits, before opset 11
+        raise Unknown
     element = elements.input(value, 0, at)
-    for slot, op in ((1, "Max"), (2, "Min")):
-        if elements.op(value).has(slot):
-            element = combined(elements.case, op, [element, elements.operand(value, slot, at)], elements.dtype(value))
+    for slot, row, sign in ((1, "Max", -1), (2, "Min", 1)):
+        if op.has(slot):
+            element = combined(elements.case, row, [element, elements.operand(value, slot, at)], dtype)
+        elif dtype.is_floating_point():
+            element = _clipped_by_default(element, sign * float(ml_dtypes.finfo(dtype.numpy()).max))
     return element
+
+
+def _clipped_by_default(real: Real, limit: float) -> Real:
+    """Runtimes differ in whether an infinity on the side of `limit` stays, so both results are allowed."""
+    if math.copysign(math.inf, limit) not in (real.low, real.high):
+        return real
+    return Real(("Clip", real.identity, limit), min(real.low, limit), max(real.high, limit), real.may_be_nan)
 
 
 def _logic(elements: Elements, value: ir.Value, at: Index) -> bool:

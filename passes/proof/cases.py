@@ -11,11 +11,13 @@ from typing import TypeVar
 from passes.proof import linear
 from passes.proof.linear import Inequality, System, Variable
 from runtime.graph import expr
+from runtime.graph.dims import UNRESOLVED
 from runtime.graph.expr import Atom, Call, Dim, Expr, Symbol
 
 Result = TypeVar("Result")
 _UNKNOWN = "$"  # starts the name of an integer that is not a length
 _LOWEST = -(1 << 200)
+_MAX_ELEMENTS = 1 << 48  # in any tensor
 _MAX_CASES = 4000
 
 
@@ -175,6 +177,8 @@ class Case:
             self._add(number - atom.low)
             if atom.end is not None:
                 self._add(self.simplified(atom.end) - 1 - number)
+            elif atom.name.startswith(UNRESOLVED):  # no premise limits a length that is computed from data
+                self._add(_MAX_ELEMENTS - number)
             elif not atom.name.startswith(_UNKNOWN):
                 self._add(self._max_length - number)
         elif isinstance(atom, Call) and isinstance(atom.args[1], int):

@@ -64,6 +64,7 @@ class Elements:
         self.premises = premises
         self.hints: list[Dim] = []
         self.unknowns: list[Read] = []  # of inputs, and of nodes that could not be read
+        self.approximated: list[ir.Value] = []  # tensors that were read only in part, so a case may be spurious
         self._overrides = overrides or {}
         self._known: dict[tuple[ir.Value, Index], Element] = {}
         self._deferred: list[tuple[int, Callable[[], None]]] = []
@@ -194,9 +195,12 @@ class Elements:
     def _symbolic(self, value: ir.Value, contents: np.ndarray, at: Index) -> Element:
         """An element of a short vector of lengths."""
         offset = expr.ravel(at, contents.shape)
-        for position, item in enumerate(contents.flat):
+        items = [item if isinstance(item, expr.Expr) else int(item) for item in contents.flat]
+        for position, item in enumerate(items):
             if not self.case.is_nonnegative(offset - position - 1):
                 dtype = self.dtype(value)
+                if dtype == ir.DataType.BOOL:
+                    return not self.case.are_equal(item, 0)
                 return reals.from_integer(self.case, item, dtype) if dtype.is_floating_point() else item
         raise Impossible
 
@@ -214,6 +218,7 @@ class Elements:
             return reals.from_integer(self.case, entry.formula, dtype) if dtype.is_floating_point() else entry.formula
         if entry.low == entry.high:
             return self.literal(entry.low, dtype)
+        self.approximated.append(value)
         if dtype.is_floating_point():
             origin, negated = table.identity(index)
             if math.isnan(entry.low):

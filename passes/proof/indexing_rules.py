@@ -48,10 +48,10 @@ def _range(elements: Elements, value: ir.Value, at: Index) -> Element:
         return start + at[0] * step
     if start.integer is None or step.integer is None:
         raise Unknown
-    element = reals.from_integer(elements.case, start.integer + at[0] * step.integer, dtype)
-    if element.integer is None:  # runtimes differ in how they round it
-        raise Unknown
-    return element
+    offset = at[0] * step.integer
+    if not all(reals.is_exact(elements.case, each, dtype) for each in (start.integer, offset, start.integer + offset)):
+        raise Unknown  # runtimes differ in how they round
+    return reals.from_integer(elements.case, start.integer + offset, dtype)
 
 
 def _trilu(elements: Elements, value: ir.Value, at: Index) -> Element:
@@ -68,7 +68,7 @@ def _pad(elements: Elements, value: ir.Value, at: Index) -> Element:
     inner = tuple(position - before for position, (before, _) in zip(at, pad_amounts(op), strict=True))
     if all(map(elements.case.is_index, inner, op.shape())):
         return elements.input(value, 0, inner)
-    if op.attr("mode", "constant") != "constant":
+    if op.attr("mode", "constant") != "constant" or op.attr("value"):  # the fill, before opset 11
         raise Unknown
     return elements.operand(value, 2, ()) if op.has(2) else elements.literal(0, elements.dtype(value))
 
@@ -116,13 +116,13 @@ def _scatter_nd(elements: Elements, value: ir.Value, at: Index) -> Element:
 def _assigned_corner(elements: Elements, value: ir.Value) -> Index | None:
     """Where a ScatterND's block starts, if its indices are the positions of a block, in order."""
     *block, depth = elements.op(value).shape(1)
-    if depth != len(block):
+    if depth != len(block) or not block:
         return None
     at = tuple(expr.index(f"block{axis}", extent) for axis, extent in enumerate(block))
 
     def corner(inner: Elements) -> Index | None:
         indices = [inner.input(value, 1, (*at, column)) for column in range(len(block))]
-        if inner.unknowns or not all(map(inner.case.is_nonnegative, indices)):
+        if inner.unknowns or inner.approximated or not all(map(inner.case.is_nonnegative, indices)):
             return None
         starts = tuple(index - position for index, position in zip(indices, at, strict=True))
         return None if expr.mentions(starts, *at) else starts

@@ -84,8 +84,12 @@ class Prover:
         *,
         shown: Mapping[str, Dim] | None = None,
         overrides: Mapping[ir.Value, Rule] | None = None,
+        explain: bool = True,
     ) -> Failure | None:
-        """None if the claim is proved. `shown` names the numbers that a counterexample gives, besides the inputs."""
+        """None if the claim is proved. `shown` names the numbers that a counterexample gives, besides the inputs.
+
+        Without `explain`, the first case that fails ends the proof, and no counterexample is searched for.
+        """
 
         def settled(elements: Elements) -> bool:
             holds = claim(elements)
@@ -98,6 +102,8 @@ class Prover:
             for elements, holds in self.cases(settled, premises, overrides):
                 if holds:
                     continue
+                if not explain:
+                    return Failure()
                 failures.append(_explained(elements, shown or {}))
                 if failures[-1].counterexample or len(failures) == _FAILURES_SEARCHED:
                     break
@@ -112,6 +118,8 @@ def _explained(elements: Elements, shown: Mapping[str, Dim]) -> Failure:
     for value, _, _ in reversed(elements.unknowns):
         if not value.is_graph_input():
             return Failure(unread=value)
+    if elements.approximated:
+        return Failure(unread=elements.approximated[-1])
     indices = [position for read in elements.unknowns for position in read.at]
     integers = [read.element for read in elements.unknowns if isinstance(read.element, expr.Expr)]
     values = elements.case.example([*shown.values(), *indices, *integers])

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
-
 import onnx_ir as ir
 
+from passes.proof.arithmetic_rules import held
 from passes.proof.cases import Impossible
-from passes.proof.elements import Element, Elements, Rule
+from passes.proof.elements import Element, Elements, Read, Rule
 from passes.proof.reals import Real
 from runtime.graph import expr
 from runtime.graph.expr import Dim
@@ -15,7 +14,7 @@ from runtime.graph.facts import Index, Op, Unknown
 from runtime.graph.views import with_axis
 
 
-def _source_index(op: Op, at: Index, positions: dict[int, Dim]) -> Index:
+def source_index(op: Op, at: Index, positions: dict[int, Dim]) -> Index:
     """`at` in a reduction's input, with these positions on the reduced axes."""
     kept = iter(at)
     index = []
@@ -32,12 +31,13 @@ def _extreme(elements: Elements, value: ir.Value, at: Index) -> Element:
     extents = {axis: op.shape()[axis] for axis in op.reduced_axes()}
     if not all(case.is_nonnegative(extent - 1) for extent in extents.values()):
         raise Unknown
+    elements.approximated.append(value)
     somewhere = {axis: case.unknown_index(extent) for axis, extent in extents.items()}
-    extreme = elements.input(value, 0, _source_index(op, at, somewhere))
+    extreme = elements.input(value, 0, source_index(op, at, somewhere))
     for axis, extent in extents.items():
         for hint in elements.hints:
             if case.is_index(hint, extent):
-                rival = elements.input(value, 0, _source_index(op, at, somewhere | {axis: hint}))
+                rival = elements.input(value, 0, source_index(op, at, somewhere | {axis: hint}))
                 smaller, larger = (extreme, rival) if op.node.op_type == "ReduceMin" else (rival, extreme)
                 _assume_ordered(elements, smaller, larger)
     return extreme
@@ -46,7 +46,7 @@ def _extreme(elements: Elements, value: ir.Value, at: Index) -> Element:
 def _assume_ordered(elements: Elements, smaller: Element, larger: Element) -> None:
     if not isinstance(smaller, Real):
         elements.case.assume(larger - smaller)
-    elif smaller.is_at_least(math.nextafter(larger.high, math.inf)) and not larger.may_be_nan:
+    elif smaller.low > larger.high and not (smaller.may_be_nan or larger.may_be_nan):
         raise Impossible
 
 
@@ -61,24 +61,48 @@ def _cumulative_sum(elements: Elements, value: ir.Value, at: Index) -> Element:
     axis = op.axis(op.values(1)[0])
     count = op.shape()[axis] - at[axis] if op.attr("reverse", 0) else at[axis] + 1
     total = _total(elements, value, at, count - op.attr("exclusive", 0))
-    if not op.attr("reverse", 0) and _integer_limits(elements, value)[0] >= 0:  # then the sums never fall
-        for earlier in [each for each in elements.unknowns if each.value is value and each.at != at]:
-            if with_axis(earlier.at, axis, 0) == with_axis(at, axis, 0):
-                is_before = elements.case.is_nonnegative(at[axis] - earlier.at[axis])
-                elements.case.assume(total - earlier.element if is_before else earlier.element - total)
+    if op.attr("reverse", 0):
+        return total
+    for other in [each for each in elements.unknowns if each.value is value and each.at != at]:
+        if with_axis(other.at, axis, 0) == with_axis(at, axis, 0):
+            _relate_sums(elements, axis, other, Read(value, at, total))
     return total
+
+
+def _relate_sums(elements: Elements, axis: int, first: Read, second: Read) -> None:
+    """Two running sums of one row differ by the terms between them. The last of those is read when it is needed."""
+    case = elements.case
+    if not case.is_nonnegative(second.at[axis] - first.at[axis]):
+        _relate_sums(elements, axis, second, first)
+        return
+    low, high = integer_limits(elements, first.value)
+    terms = second.at[axis] - first.at[axis]
+    rise = second.element - first.element
+    case.assume(rise - terms * low)
+    case.assume(terms * high - rise)
+
+    def assume_last_term() -> None:
+        if case.is_nonnegative(terms - 1):
+            position = second.at[axis] - elements.op(first.value).attr("exclusive", 0)
+            rest = rise - elements.input(first.value, 0, with_axis(second.at, axis, position))
+            case.assume(rest - (terms - 1) * low)
+            case.assume((terms - 1) * high - rest)
+
+    elements.defer(assume_last_term)
 
 
 def _total(elements: Elements, value: ir.Value, at: Index, count: Dim) -> Dim:
     """A sum of `count` small integers."""
-    low, high = _integer_limits(elements, value)
+    low, high = integer_limits(elements, value)
+    for limit in (low, high):
+        held(elements.case, count * limit, elements.dtype(value))
     if low == high:
         return count * low
     return elements.unknown(value, at, lambda: elements.case.unknown(count * low, count * high))
 
 
-def _integer_limits(elements: Elements, value: ir.Value) -> tuple[int, int]:
-    """Limits on all elements of a sum's input. Raises `Unknown` unless they are integers whose sum cannot overflow."""
+def integer_limits(elements: Elements, value: ir.Value) -> tuple[int, int]:
+    """Limits on all elements of a sum's input. Raises `Unknown` unless they are small integers."""
     op = elements.op(value)
     dtype = elements.dtype(value)
     if not dtype.is_integer():

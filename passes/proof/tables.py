@@ -39,7 +39,8 @@ class Table:
     """A constant, without the axes along which it only repeats."""
 
     def __init__(self, array: np.ndarray) -> None:
-        array = array if array.dtype.kind in "biu" else array.astype(np.float64)
+        if array.dtype.kind not in "biu" and array.dtype.itemsize < 4:
+            array = array.astype(np.float32)
         self._axes = [axis for axis in range(array.ndim) if (array != array.take([0], axis)).any()]
         self._array = array[tuple(slice(None) if axis in self._axes else 0 for axis in range(array.ndim))]
         self._rows: dict[tuple[int, int], Table] = {}
@@ -84,11 +85,10 @@ class Table:
         """The step along each axis, if the elements are whole numbers that count evenly."""
         if not all(abs(limit) < _LARGEST_EXACT for limit in self._extremes):
             return None
-        numbers = self._array.astype(np.int64)
-        if (numbers != self._array).any() or min(numbers.shape) < 3:  # two numbers are better told apart as runs
+        if min(self._array.shape) < 3:  # two numbers are better told apart as runs
             return None
-        steps = [np.diff(numbers, axis=axis) for axis in range(numbers.ndim)]
-        return [each.item(0) for each in steps] if all((each == each.item(0)).all() for each in steps) else None
+        corner = self._array[(slice(3),) * self._array.ndim]
+        return _even_steps(corner) and _even_steps(self._array)  # the corner rules out most, and takes no memory
 
     @cached_property
     def _runs(self) -> list[Run]:
@@ -112,6 +112,14 @@ class Table:
         return [Run(part.stop - 1, lows[part].min().item(), highs[part].max().item()) for part in parts]
 
 
+def _even_steps(array: np.ndarray) -> list[int] | None:
+    numbers = array.astype(np.int64)
+    if (numbers != array).any():
+        return None
+    steps = [np.diff(numbers, axis=axis) for axis in range(numbers.ndim)]
+    return [each.item(0) for each in steps] if all((each == each.item(0)).all() for each in steps) else None
+
+
 def _identity(array: np.ndarray, index: list[Dim]) -> tuple[Hashable, bool]:
     for axis, position in enumerate(index):
         symbols = list(expr.symbols(position))
@@ -122,4 +130,4 @@ def _identity(array: np.ndarray, index: list[Dim]) -> tuple[Hashable, bool]:
     nonzero = array[array != 0]
     negated = array.dtype.kind == "f" and bool(nonzero.size and nonzero[0] < 0)
     contents = (-array if negated else array) + array.dtype.type(0)  # which makes -0 into 0
-    return (hashlib.sha256(contents.tobytes()).digest(), array.shape, tuple(index)), negated
+    return (hashlib.sha256(contents.tobytes()).digest(), array.dtype, array.shape, tuple(index)), negated
