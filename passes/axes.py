@@ -5,20 +5,18 @@ No chain of Reshape, Transpose and Expand is ever listed. Each op maps indices, 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
+from passes.builder import Builder
 from runtime.graph import expr
 from runtime.graph.expr import Dim, Shape, Symbol
 from runtime.graph.facts import Index, op_name
 from runtime.graph.inference import Analysis
 from runtime.graph.views import VIEWS, broadcast_index, with_axis
-
-if TYPE_CHECKING:
-    from passes.builder import Builder
 
 MOVES = frozenset({*VIEWS, "Cast", "Concat"})
 SIGNED = MOVES | {"Neg"}
@@ -79,29 +77,30 @@ def operand(analysis: Analysis, place: Place, slot: int) -> Place:
     return Place(value, broadcast_index(place.at, analysis.shape(place.value), analysis.shape(value)), place.factor)
 
 
+def holds(dtype: ir.DataType | None, other: ir.DataType) -> bool:
+    """Whether `dtype` is a float that holds every number of the float type `other`."""
+    return dtype is not None and dtype.is_floating_point() and (dtype == other or dtype.bitwidth > other.bitwidth)
+
+
 def step_back(
     analysis: Analysis, place: Place, through: Collection[str], rounding: ir.DataType | None = None
 ) -> Place | None:
     """Undo one op of `through`. A Cast that rounds is undone only if it rounds to `rounding`."""
     if place.op not in through or any(v is not None and analysis.facts[v].shape is None for v in place.node.inputs):
         return None
-    node, fact = place.node, analysis.facts[place.value]
+    node = place.node
+    fact = analysis.facts[place.value]
     if fact.view is not None:
         return Place(input_of(node, 0), fact.view(place.at), place.factor)
     op = analysis.op(node)
-    if (
-        place.op == "Cast"
-        and fact.dtype is not None
-        and fact.dtype.is_floating_point()
-        and op.dtype().is_floating_point()
-    ):
-        exact = fact.dtype.bitwidth > op.dtype().bitwidth or fact.dtype == rounding
-        return operand(analysis, place, 0) if exact else None
+    is_float = fact.dtype is not None and fact.dtype.is_floating_point()
+    if place.op == "Cast" and is_float and op.dtype().is_floating_point():
+        return operand(analysis, place, 0) if fact.dtype == rounding or holds(fact.dtype, op.dtype()) else None
     if place.op == "Neg":
         return replace(operand(analysis, place, 0), factor=-place.factor)
-    if place.op in ("Mul", "Div"):
+    if place.op in ("Mul", "Div") and is_float:
         for slot in (1, 0) if place.op == "Mul" else (1,):
-            if scale := scalar_of(analysis, node.inputs[slot]):
+            if (scale := scalar_of(analysis, node.inputs[slot])) and math.isfinite(scale):
                 factor = place.factor * scale if place.op == "Mul" else place.factor / scale
                 return replace(operand(analysis, place, 1 - slot), factor=factor)
     if place.op == "Concat" and all(len(op.shape(slot)) == len(place.at) for slot in range(len(node.inputs))):
@@ -140,6 +139,12 @@ def follow(
     return chain
 
 
+def types_along(analysis: Analysis, place: Place) -> list[ir.DataType]:
+    """The types in which the number at `place` is held, back to the last op that computes or rounds it."""
+    types = (analysis.facts[each.value].dtype for each in follow(analysis, place, SCALED))
+    return [dtype for dtype in types if dtype is not None]
+
+
 def group_size(head: Dim, *places: Place) -> int:
     """The longest run of consecutive heads that read the same elements."""
     (heads,) = expr.fixed([extent(head)])
@@ -154,7 +159,8 @@ def group_size(head: Dim, *places: Place) -> int:
 def storage_order(analysis: Analysis, place: Place, axes: Sequence[Dim]) -> list[Dim] | None:
     """If the tensor is exactly some of `axes`, permuted and reshaped: those axes, outermost first."""
     shape = analysis.shape(place.value)
-    rest, order = expr.ravel(place.at, shape), []
+    rest = expr.ravel(place.at, shape)
+    order: list[Dim] = []
     strides = {}
     for axis in axes:
         if axis != 0 and expr.mentions([rest], axis):
@@ -200,7 +206,8 @@ def gather_axes(build: Builder, place: Place, layout: Sequence[Sequence[Dim]]) -
 
 def scatter_axes(build: Builder, value: ir.Value, axes: Sequence[Dim], place: Place) -> ir.Value:
     """The inverse of `gather_axes`: `value`, stored in the order of `axes`, laid out and typed as `place` is."""
-    order, fact = storage_order(build.analysis, place, axes), build.facts[place.value]
+    order = storage_order(build.analysis, place, axes)
+    fact = build.facts[place.value]
     assert order is not None and fact.shape is not None and fact.dtype is not None
     value = _permute(build, value, [axis for axis in axes if axis != 0], order)
     return build.cast(build.reshape(value, fact.shape), fact.dtype)

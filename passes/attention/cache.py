@@ -38,12 +38,13 @@ class Cache:
     key_factor: float
 
     @property
-    def kv_heads(self) -> Dim:
-        return extent(self.kv)
+    def kv_heads(self) -> int:
+        return expr.fixed([extent(self.kv)])[0]
 
 
 def find_cache(build: Builder, core: Core) -> Cache:
-    analysis, axes = build.analysis, core.axes
+    analysis = build.analysis
+    axes = core.axes
     chains = [follow(analysis, core.key, MOVES if core.past else SCALED), follow(analysis, core.value)]
     if any(expr.mentions(chain[0].at, axes.s) for chain in chains) and not core.past:
         raise Miss("each query has keys of its own", STAYS)
@@ -61,7 +62,8 @@ def find_cache(build: Builder, core: Core) -> Cache:
     stored = [earliest_whole(analysis, chain, whole) for chain in chains]
     if stored[0] is None or stored[1] is None:
         raise Miss("keys or values are shared across the batch, or not laid out by head", "export with a plain cache")
-    factor, places = stored[0].factor, [replace(stored[0], factor=1.0), stored[1]]
+    factor = stored[0].factor
+    places = [replace(stored[0], factor=1.0), stored[1]]
     if axes.lengths.keys == axes.lengths.sequence:
         key, value = (Stream(place.where(axes.t, axes.s)) for place in places)
         return Cache("none", kv, key, value, factor)
@@ -108,7 +110,8 @@ def _appended(build: Builder, place: Place, axes: Axes, kv: Dim) -> Stream | Non
 def _scattered(build: Builder, place: Place, axes: Axes, kv: Dim) -> Stream | None:
     if place.op not in ("ScatterND", "ScatterElements", "TensorScatter"):
         return None
-    op, node = build.analysis.op(place.node), place.node
+    node = place.node
+    op = build.analysis.op(node)
     axis = op.axis(op.attr("axis", -2 if place.op == "TensorScatter" else 0))
     at = with_axis(place.at, axis, axes.s)
     updates = 1 if place.op == "TensorScatter" else 2
@@ -116,14 +119,20 @@ def _scattered(build: Builder, place: Place, axes: Axes, kv: Dim) -> Stream | No
         return None
     if op.attr("reduction", "none") != "none" or op.attr("mode", "linear") != "linear":
         return None
+    if place.op == "ScatterND" and op.shape(1) != (axes.lengths.sequence, 1):
+        return None
     if place.op == "TensorScatter":
+        if place.at[0] != axes.b:
+            return None
         slots = Place(input_of(node, 2), (axes.b,)) if op.has(2) else Place(build.constant([0]), (0,))
     else:
         slots = Place(input_of(node, 1), (axes.s, 0) if place.op == "ScatterND" else at)
     found = (gather_axes(build, p, [[axes.b], [axes.s]]) for p in reversed(follow(build.analysis, slots)))
     written = next((value for value in found if value is not None), None)
+    if written is None or (place.op != "TensorScatter" and build.analysis.shape(written)[1] != axes.lengths.sequence):
+        return None
     stream = _stream(build, place, axes, kv, axes.lengths.keys, Place(input_of(node, updates), at))
-    return replace(stream, slots=build.cast(written, INT64)) if stream and written else None
+    return stream and replace(stream, slots=build.cast(written, INT64))
 
 
 def _sliced(build: Builder, place: Place, axes: Axes, kv: Dim) -> Stream:

@@ -60,6 +60,7 @@ class Guard:
     zero_when: bool
     result: Place | None = None
     scores: ir.Value | None = None  # the matmul of queries and keys
+    probabilities: ir.Value | None = None  # the Softmax's result
     for_empty_rows: bool = False  # it looks like a test for a row with no visible key
 
 
@@ -107,5 +108,6 @@ class Core:
 
     def split_heads(self, place: Place) -> tuple[Place, list[Dim]]:
         """A place of the queries or the output, with `h` written as the two head axes of that layout."""
-        outer, inner = expr.index("ho", self.axes.heads // self.inner_heads), expr.index("hi", self.inner_heads)
+        outer = expr.index("ho", self.axes.heads // self.inner_heads)
+        inner = expr.index("hi", self.inner_heads)
         return place.where(self.axes.h, outer * self.inner_heads + inner), [outer, inner]

@@ -11,9 +11,9 @@ from passes.attention.cache import Cache
 from passes.attention.core import Axes
 from passes.attention.mask import Mask
 from passes.attention.mask_claims import Padding
-from passes.axes import Place, extent, gather_axes
+from passes.axes import Place, gather_axes
 from passes.builder import Builder, by_slot
-from runtime.graph.expr import Dim
+from passes.probing import Lengths
 from runtime.graph.facts import MICROSOFT
 from runtime.ops.gqa import OP_TYPE, Geometry, Slot
 
@@ -36,8 +36,12 @@ class Attention:
 
 
 def emit(build: Builder, attention: Attention) -> ir.Node:
-    axes, geometry, cache = attention.axes, attention.geometry, attention.cache
-    batch, sequence, keys = axes.lengths.batch, axes.lengths.sequence, axes.lengths.keys
+    axes = attention.axes
+    geometry = attention.geometry
+    cache = attention.cache
+    batch = axes.lengths.batch
+    sequence = axes.lengths.sequence
+    keys = axes.lengths.keys
     inputs: dict[Slot, ir.Value | None] = {Slot.SINK: attention.sink and build.cast(attention.sink, geometry.dtype)}
     for slot, place, head in (
         (Slot.QUERY, attention.query, axes.h),
@@ -59,7 +63,8 @@ def emit(build: Builder, attention: Attention) -> ir.Node:
         inputs[Slot.QUERY_SEQLENS] = build.expand(build.cast(build.vector([sequence]), _INT32), [batch])
         for slot, stream in ((Slot.PAST_KEY, cache.key), (Slot.PAST_VALUE, cache.value)):
             empty = (batch, geometry.kv_heads, 0, geometry.head_size)
-            inputs[slot] = stream.past or build.expand(build.constant(0, geometry.dtype), empty)
+            past = stream.past or build.expand(build.constant(0, geometry.dtype), empty)
+            inputs[slot] = build.cast(past, geometry.dtype)
     if attention.tables is not None:
         inputs |= _rotary_inputs(build, attention, attention.tables)
     inputs[Slot.BIAS] = _bias(build, attention)
@@ -83,7 +88,8 @@ def emit(build: Builder, attention: Attention) -> ir.Node:
 
 def _rotary_inputs(build: Builder, attention: Attention, tables: tuple[ir.Value, ir.Value]) -> dict[Slot, ir.Value]:
     """Row `b * sequence + s` serves token `(b, s)`. onnxruntime wants at least as many rows as keys, hence the Pad."""
-    lengths, inputs = attention.axes.lengths, {}
+    lengths = attention.axes.lengths
+    inputs = {}
     requests, sequence, pairs = build.analysis.dims.broadcast(*map(build.analysis.shape, tables))
     spare = lengths.keys if attention.cache.kind == "static" else lengths.keys - sequence
     for slot, table in zip((Slot.COS, Slot.SIN), tables, strict=True):
@@ -96,23 +102,42 @@ def _rotary_inputs(build: Builder, attention: Attention, tables: tuple[ir.Value,
 
 
 def _bias(build: Builder, attention: Attention) -> ir.Value | None:
-    mask, axes, dtype = attention.mask, attention.axes, attention.geometry.dtype
-    sequence, keys = extent(axes.s), extent(axes.t)
+    mask = attention.mask
+    lengths = attention.axes.lengths
+    dtype = attention.geometry.dtype
     if mask.padding is not None:
-        by_key = _padding_bias(build, mask.padding, keys, dtype)
+        by_key = _padding_bias(build, mask.padding, lengths, dtype)
         requests, length = build.analysis.shape(by_key)
         bias = build.reshape(by_key, (requests, 1, 1, length))
     elif mask.bias is not None:
-        bias = build.cast(mask.bias, dtype)
+        # Under -inf a padding row would be NaN, which the next layer's keys would carry into the real rows.
+        finite = build.op("Max", mask.bias, build.constant(_lowest(dtype), ir.DataType.FLOAT))
+        bias = build.cast(finite, dtype)
     else:
         return None
-    return build.expand(bias, (*build.analysis.shape(bias)[:2], sequence, keys))
+    return build.expand(bias, (*build.analysis.shape(bias)[:2], lengths.sequence, lengths.keys))
 
 
-def _padding_bias(build: Builder, padding: Padding, keys: Dim, dtype: ir.DataType) -> ir.Value:
+def _lowest(dtype: ir.DataType) -> float:
+    return float(ml_dtypes.finfo(dtype.numpy()).min)
+
+
+def _marks(build: Builder, padding: Padding, lengths: Lengths) -> ir.Value:
+    """The padding mask as `[batch or 1, keys]`."""
+    marks = padding.mask
+    if build.analysis.shape(marks)[0] != 1:
+        marks = build.slice(marks, 0, 0, lengths.batch)
+    if padding.beyond is not None:
+        assert padding.mask.dtype is not None
+        mark = build.constant(padding.beyond, padding.mask.dtype)
+        marks = build.concat([marks, build.expand(mark, (build.analysis.shape(marks)[0], lengths.keys))], 1)
+    return build.slice(marks, 1, 0, lengths.keys)
+
+
+def _padding_bias(build: Builder, padding: Padding, lengths: Lengths, dtype: ir.DataType) -> ir.Value:
     """0 for each real key, and the lowest number for padding."""
-    marks = build.slice(padding.mask, 1, 0, keys)
-    lowest = ml_dtypes.finfo(dtype.numpy()).min
+    marks = _marks(build, padding, lengths)
+    lowest = _lowest(dtype)
     if padding.marks == "nonzero":
         is_real = build.cast(marks, ir.DataType.BOOL)
     else:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from passes.attention.core import MASKED, Axes, Core, Past, Term
-from passes.axes import Place, extent, input_of
+from passes.axes import Place, extent, holds, input_of
 from passes.builder import Builder
 from passes.log import Miss
 from runtime.graph import expr
@@ -19,6 +19,7 @@ from runtime.graph.walk import used_output
 
 OPERATORS = ("Attention", f"{MICROSOFT}.MultiHeadAttention")
 _KEEP = "none needed: the node stays as it is"
+_MICROSOFT_ATTRIBUTES = {"num_heads", "scale", "unidirectional", "mask_filter_value"}
 _STANDARD_ATTRIBUTES = {
     "q_num_heads",
     "kv_num_heads",
@@ -31,21 +32,14 @@ _STANDARD_ATTRIBUTES = {
 
 
 def read_operator(build: Builder, node: ir.Node) -> Core:
-    op, standard = build.analysis.op(node), not node.domain
+    op = build.analysis.op(node)
+    standard = not node.domain
     past_slot = 4 if standard else 6
-    if used_output(node, 3):
-        raise Miss("the attention scores are also used elsewhere", "export without output_attentions")
-    if any(op.has(slot) for slot in range(past_slot + 2, len(op.inputs))):
-        raise Miss(f"{node.op_type} is given its own cache lengths", _KEEP)
-    if standard and (extra := [n for n in node.attributes if n not in _STANDARD_ATTRIBUTES and op.attr(n) != -1]):
-        raise Miss(f"attribute {extra[0]} of Attention is not understood", _KEEP)
-    if not op.has(1) or not op.has(2):
-        raise Miss("queries, keys and values arrive packed per head", _KEEP)
+    _require_known_form(op, past_slot)
     query_heads = op.attr("q_num_heads" if standard else "num_heads")
     batch, heads, sequence, size = split_heads(op.shape(0), query_heads)
-    (_, kv_heads, new, _), (*_, value_size) = (
-        split_heads(op.shape(s), op.attr("kv_num_heads", query_heads)) for s in (1, 2)
-    )
+    _, kv_heads, new, _ = split_heads(op.shape(1), op.attr("kv_num_heads", query_heads))
+    *_, value_size = split_heads(op.shape(2), op.attr("kv_num_heads", query_heads))
     if not isinstance(heads, int) or not isinstance(size, int):
         raise Miss("the heads have no fixed number and size", _KEEP)
     has_past = op.has(past_slot)
@@ -61,7 +55,8 @@ def read_operator(build: Builder, node: ir.Node) -> Core:
         return Place(value, (axes.b, token, head * extent(d) + d) if packed else (axes.b, head, token, d))
 
     query, key, value = [input_of(node, slot) for slot in range(3)] if standard else _with_bias(build, op)
-    kv_head, token = axes.h // (heads // kv_heads), axes.s if has_past else axes.t
+    kv_head = axes.h // (heads // kv_heads)
+    token = axes.s if has_past else axes.t
     channel = expr.index("d", value_size)
     core = Core(
         axes,
@@ -85,28 +80,57 @@ def read_operator(build: Builder, node: ir.Node) -> Core:
     return core
 
 
+def _require_known_form(op: Op, past_slot: int) -> None:
+    node = op.node
+    if used_output(node, 3):
+        raise Miss("the attention scores are also used elsewhere", "export without output_attentions")
+    if any(op.has(slot) for slot in range(past_slot + 2, len(op.inputs))):
+        raise Miss(f"{node.op_type} is given its own cache lengths", _KEEP)
+    if not op.has(1) or not op.has(2):
+        raise Miss("queries, keys and values arrive packed per head", _KEEP)
+    known = _MICROSOFT_ATTRIBUTES if node.domain else _STANDARD_ATTRIBUTES
+    for name in node.attributes:
+        if name not in known and not (name.endswith("window_size") and op.attr(name) == -1):
+            raise Miss(f"attribute {name} of {node.op_type} is not understood", _KEEP)
+    if op.attr("softcap", 0.0) < 0:
+        raise Miss("the softcap is negative", _KEEP)
+    if not holds(ir.DataType(op.attr("softmax_precision", op.dtype())), op.dtype()):
+        raise Miss("softmax_precision is narrower than the inputs' type", _KEEP)
+    if op.attr("unidirectional", 0) and op.attr("mask_filter_value", MASKED) > MASKED:
+        raise Miss("mask_filter_value is too high to hide later keys", _KEEP)
+    if node.domain and op.has(past_slot) and len(op.shape(1)) != 3:
+        raise Miss("keys that are already split into heads are given together with a past", _KEEP)
+
+
 def _with_bias(build: Builder, op: Op) -> list[ir.Value]:
-    values, start = [input_of(op.node, slot) for slot in range(3)], 0
+    values = [input_of(op.node, slot) for slot in range(3)]
     if not op.has(3):
         return values
     if any(len(op.shape(slot)) != 3 for slot in range(3)):
         raise Miss("a projection bias is given for keys that are already split into heads", _KEEP)
+    start: Dim = 0
     for slot, value in enumerate(values):
         end = start + op.shape(slot)[2]
-        values[slot], start = build.op("Add", value, build.slice(input_of(op.node, 3), 0, start, end)), end  # type: ignore[assignment]
+        values[slot] = build.op("Add", value, build.slice(input_of(op.node, 3), 0, start, end))
+        start = end
     return values
 
 
 def _terms(build: Builder, op: Op, axes: Axes) -> tuple[Term, ...]:
     at = (axes.b, axes.h, axes.s, axes.t)
-    terms, slot = [], 5 if op.node.domain else 3
+    terms = []
+    slot = 5 if op.node.domain else 3
     if op.has(slot):
+        if op.shape(slot)[-1:] != (axes.lengths.keys,):  # the op does not broadcast it, but hides the other keys
+            raise Miss("the mask may be shorter than the keys", _KEEP)
         place = Place(input_of(op.node, slot), broadcast_index(at, tuple(map(extent, at)), op.shape(slot)))
         terms.append(Term(place, keep=True if op.dtype(slot) == ir.DataType.BOOL else None))
     if op.node.domain and op.has(4):
-        if len(op.shape(4)) < 2 or op.attr("mask_filter_value", MASKED) > MASKED:
-            raise Miss("key_padding_mask holds lengths, or does not hide keys", _KEEP)
+        if len(op.shape(4)) not in (2, 3):
+            raise Miss("key_padding_mask holds lengths", _KEEP)
         picked = (axes.b, axes.t) if len(op.shape(4)) == 2 else (axes.b, axes.s, axes.t)
         shown = build.op("Greater", input_of(op.node, 4), build.constant(0, op.dtype(4)))
-        terms.append(Term(Place(shown, picked), keep=True))
+        fills = [build.constant(fill, ir.DataType.FLOAT) for fill in (0, op.attr("mask_filter_value", MASKED))]
+        index = broadcast_index(picked, tuple(map(extent, picked)), op.shape(4))
+        terms.append(Term(Place(build.op("Where", shown, *fills), index)))
     return tuple(terms)

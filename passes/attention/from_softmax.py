@@ -15,10 +15,12 @@ from passes.axes import (
     earliest_whole,
     extent,
     follow,
+    holds,
     input_of,
     operand,
     scalar_of,
     step_back,
+    types_along,
     variables,
 )
 from passes.log import Miss
@@ -65,12 +67,18 @@ def readings(analysis: Analysis, softmax: ir.Node) -> Iterator[Core | Miss]:
     op = analysis.op(softmax)
     if op.axis(op.attr("axis", -1 if op.opset >= 13 else 1)) != len(op.shape()) - 1 or len(op.shape()) < 2:
         raise Miss("the Softmax is not over the last axis", _REEXPORT)
-    scores, sink = _split_sink(analysis, input_of(softmax, 0))
-    shape = analysis.shape(scores)
-    forward = _forward(analysis, softmax, shape[-1], has_sink=sink is not None)
+    logits = _split_sink(analysis, input_of(softmax, 0))
+    shape = analysis.shape(logits.scores)
+    forward = _forward(analysis, softmax, shape[-1], has_sink=logits.sink is not None)
+    values = input_of(forward.product, 1 - forward.product.inputs.index(forward.probabilities))
+    storage = types_along(analysis, Place(values, variables(analysis.shape(values))))[-1]
+    for cast in (*logits.casts, *forward.casts):
+        if not holds(analysis.facts[cast.outputs[0]].dtype, storage):
+            raise Miss(f"Cast node {cast.name!r} rounds to a type that is narrower than the values'", _REEXPORT)
     for batch, heads, sequence, inner_heads in _row_layouts(shape[:-1]):
+        axes = Axes.of(batch, heads, sequence, shape[-1], 1)
         try:
-            yield _read(analysis, Axes.of(batch, heads, sequence, shape[-1], 1), inner_heads, scores, sink, forward)
+            yield _read(_Walk(analysis, axes.t, storage, logits.sink is None), axes, inner_heads, logits, forward)
         except Miss as miss:
             yield miss
 
@@ -99,24 +107,40 @@ def _without_shift(analysis: Analysis, value: ir.Value) -> ir.Value | None:
     return node.inputs[0] if op.reduced_axes() == [len(op.shape()) - 1] and op.attr("keepdims", 1) else None
 
 
-def _split_sink(analysis: Analysis, logits: ir.Value) -> tuple[ir.Value, ir.Value | None]:
+@dataclass(frozen=True)
+class _Logits:
+    """The Softmax's input: the scores, and perhaps one more column, which were joined and then cast by `casts`."""
+
+    scores: ir.Value
+    sink: ir.Value | None = None
+    casts: tuple[ir.Node, ...] = ()
+
+
+def _split_sink(analysis: Analysis, logits: ir.Value) -> _Logits:
     value = logits
+    casts: list[ir.Node] = []
     while (node := value.producer()) is not None:
         if op_name(node) == "Concat" and len(node.inputs) == 2:
             op = analysis.op(node)
             if op.axis(op.attr("axis")) == len(op.shape()) - 1 and op.shape(1)[-1] == 1:
-                return input_of(node, 0), node.inputs[1]
+                return _Logits(input_of(node, 0), node.inputs[1], tuple(casts))
+        if op_name(node) == "Cast":
+            casts.append(node)
         earlier = node.inputs[0] if op_name(node) == "Cast" else _without_shift(analysis, value)
         if earlier is None:
             break
         value = earlier
-    return logits, None
+    return _Logits(logits)
 
 
 @dataclass(frozen=True)
 class _Forward:
+    """The way from the Softmax to the product in which `probabilities` weigh the values."""
+
+    softmax: ir.Node
     product: ir.Node
     probabilities: ir.Value
+    casts: tuple[ir.Node, ...]
     guards: dict[ir.Node, bool]  # and whether each tests for an empty row
 
 
@@ -134,7 +158,8 @@ def _tests_for_empty_rows(analysis: Analysis, condition: ir.Value, softmax: ir.N
             return reduced and subject is softmax.inputs[0]
         if op_name(node) not in _GUARD_STEPS:
             return False
-        reduced, condition = reduced or node.op_type == "ReduceMin", subject
+        reduced = reduced or node.op_type == "ReduceMin"
+        condition = subject
     return False
 
 
@@ -157,6 +182,7 @@ def _zeroing(analysis: Analysis, node: ir.Node, value: ir.Value) -> bool:
 def _forward(analysis: Analysis, softmax: ir.Node, keys: Dim, *, has_sink: bool) -> _Forward:
     value = softmax.outputs[0]
     guards: dict[ir.Node, bool] = {}
+    casts: list[ir.Node] = []
     while True:
         users = [user for user in value.consumers() if op_name(user) != "IsNaN" and user.graph is not None]
         if value.is_graph_output() or len(users) != 1:
@@ -164,13 +190,15 @@ def _forward(analysis: Analysis, softmax: ir.Node, keys: Dim, *, has_sink: bool)
             raise Miss("the attention probabilities are also used elsewhere, and the fused op does not give them", hint)
         (node,) = users
         if _is_contraction(node) and not has_sink and analysis.shape(value)[-1] == keys:
-            return _Forward(node, value, guards)
+            return _Forward(softmax, node, value, tuple(casts), guards)
         result = node.outputs[0]
         if _zeroing(analysis, node, value):
             guards[node] = _tests_for_empty_rows(analysis, input_of(node, 0), softmax)
         elif has_sink and _drops_last_column(analysis, value, result):
             has_sink = False
-        elif op_name(node) not in ("Cast", *RESHAPES) or analysis.shape(result)[-1] != analysis.shape(value)[-1]:
+        elif op_name(node) == "Cast":
+            casts.append(node)
+        elif op_name(node) not in RESHAPES or analysis.shape(result)[-1] != analysis.shape(value)[-1]:
             raise Miss(
                 f"{node.op_type} node {node.name!r} changes the probabilities before they weigh the values", _REEXPORT
             )
@@ -204,6 +232,8 @@ def _subscripts(analysis: Analysis, node: ir.Node) -> list[str]:
 
 def _at(analysis: Analysis, value: ir.Value, letters: str, known: dict[str, Dim]) -> Place:
     sizes = analysis.shape(value)
+    if any(size != 1 and letter not in known for letter, size in zip(letters, sizes, strict=True)):
+        raise Miss(f"a product sums {value.name!r} over more than one axis", _REEXPORT)
     return Place(value, tuple(0 if size == 1 else known[letter] for letter, size in zip(letters, sizes, strict=True)))
 
 
@@ -214,25 +244,23 @@ def _only_new_letter(node: ir.Node, letters: str, known: dict[str, Dim]) -> str:
     return new[0]
 
 
-def _read(
-    analysis: Analysis, axes: Axes, inner_heads: int, scores: ir.Value, sink: ir.Value | None, forward: _Forward
-) -> Core:
-    order = (axes.b, axes.h // inner_heads, axes.s, axes.h % inner_heads, axes.t)
-    extents = (extent(axes.b), axes.heads // inner_heads, extent(axes.s), inner_heads, extent(axes.t))
+def _read(walk: _Walk, axes: Axes, inner_heads: int, logits: _Logits, forward: _Forward) -> Core:
+    analysis = walk.analysis
+    order = (axes.b, axes.h // inner_heads, axes.s, axes.h % inner_heads)
+    extents = (extent(axes.b), axes.heads // inner_heads, extent(axes.s), inner_heads)
 
     def located(value: ir.Value) -> Index:
-        return reshaped(order, extents, analysis.shape(value))
+        return (*reshaped(order, extents, analysis.shape(value)[:-1]), axes.t)
 
-    found = _backward(analysis, Place(scores, located(scores)))
+    found = _backward(walk, Place(logits.scores, located(logits.scores)))
     *letters, result = _subscripts(analysis, found.product.node)
     known = dict(zip(result, found.product.at, strict=True))
     channel = _only_new_letter(found.product.node, letters[0], known)
     size = analysis.shape(input_of(found.product.node, 0))[letters[0].index(channel)]
     axes = replace(axes, d=expr.index("d", size))
     known[channel] = axes.d
-    query, key = (_at(analysis, input_of(found.product.node, slot), letters[slot], known) for slot in (0, 1))
-    if expr.mentions(query.at, axes.t):
-        query, key = key, query
+    factors = [_at(analysis, input_of(found.product.node, slot), letters[slot], known) for slot in (0, 1)]
+    query, key = factors[::-1] if expr.mentions(factors[0].at, axes.t) else factors
 
     slot = forward.product.inputs.index(forward.probabilities)
     *letters, result = _subscripts(analysis, forward.product)
@@ -244,12 +272,13 @@ def _read(
     guards = []
     for node, for_empty_rows in forward.guards.items():
         guard = _guard(analysis, Place(node.outputs[0], located(node.outputs[0])))
-        guards.append(replace(guard, scores=found.product.value, for_empty_rows=for_empty_rows))
+        guards.append(replace(guard, for_empty_rows=for_empty_rows))
     users = output.value.consumers()
     if len(users) == 1 and not output.value.is_graph_output() and _zeroing(analysis, users[0], output.value):
         after = Place(users[0].outputs[0], output.at)
-        guards.append(replace(_guard(analysis, after), result=after, scores=found.product.value))
-    sink_place = None if sink is None else Place(sink, (*located(scores)[:-1], 0))
+        guards.append(replace(_guard(analysis, after), result=after))
+    guards = [replace(each, scores=found.product.value, probabilities=forward.softmax.outputs[0]) for each in guards]
+    sink_place = logits.sink and Place(logits.sink, (*located(logits.scores)[:-1], 0))
     value = _at(analysis, values, letters[1 - slot], known)
     core = Core(axes, query, key, value, output, found.scale, known[channel], found.terms, tuple(guards))
     core = replace(core, softcap=found.softcap, sink=sink_place, inner_heads=inner_heads % axes.heads or 1)
@@ -261,6 +290,16 @@ def _read(
 
 def _guard(analysis: Analysis, place: Place) -> Guard:
     return Guard(operand(analysis, place, 0), zero_when=scalar_of(analysis, place.node.inputs[1]) == 0)
+
+
+@dataclass(frozen=True)
+class _Walk:
+    """What may be stepped over on the way back from the Softmax."""
+
+    analysis: Analysis
+    key: Dim  # the index variable of the keys
+    storage: ir.DataType  # the values' type: the fused op may leave out a rounding to it, or to a wider one
+    may_shift: bool  # whether the Softmax would not notice a number that is added to a whole row here
 
 
 @dataclass(frozen=True)
@@ -278,8 +317,9 @@ def _hiding_number(analysis: Analysis, value: ir.Value) -> float | None:
     return number if number is not None and number <= HIDDEN else None
 
 
-def _floored(analysis: Analysis, place: Place) -> _Scores | None:
+def _floored(walk: _Walk, place: Place) -> _Scores | None:
     """Read `Max(scores, floor)` or `Where(condition, scores, floor)`, in either order."""
+    analysis = walk.analysis
     first = 1 if place.op == "Where" else 0
     if len(place.node.inputs) != first + 2:
         return None
@@ -287,7 +327,7 @@ def _floored(analysis: Analysis, place: Place) -> _Scores | None:
         floor = _hiding_number(analysis, input_of(place.node, other))
         if floor is None:
             continue
-        inner = _backward(analysis, operand(analysis, place, slot))
+        inner = _backward(walk, operand(analysis, place, slot))
         if floor * place.factor > HIDDEN:
             return None
         if place.op == "Where":
@@ -298,33 +338,41 @@ def _floored(analysis: Analysis, place: Place) -> _Scores | None:
     return None
 
 
-def _backward(analysis: Analysis, place: Place) -> _Scores:
+def _unshifted(walk: _Walk, place: Place) -> Place | None:
+    """`place` before its row's maximum was subtracted, if that row runs over the keys."""
+    if not walk.may_shift or expr.mentions(place.at[:-1], walk.key):
+        return None
+    value = _without_shift(walk.analysis, place.value)
+    return value and replace(place, value=value)
+
+
+def _backward(walk: _Walk, place: Place) -> _Scores:
     """Walk from the Softmax's input to the product of queries and keys, collecting what is applied on the way."""
+    analysis = walk.analysis
     while True:
         dtype = analysis.facts[place.value].dtype
-        if (earlier := step_back(analysis, place, SCALED - {"Concat"}, rounding=dtype)) is not None:
-            place = earlier
-        elif (unshifted := _without_shift(analysis, place.value)) is not None:
-            place = replace(place, value=unshifted)
-        else:
+        rounding = dtype if holds(dtype, walk.storage) else None
+        earlier = step_back(analysis, place, SCALED - {"Concat"}, rounding) or _unshifted(walk, place)
+        if earlier is None:
             break
+        place = earlier
     if _is_contraction(place.value.producer()):
         return _Scores(place, place.factor)
     if not place.op:
         raise Miss("the scores do not come from a product of queries and keys", _REEXPORT)
     node = place.node
     if place.op == "Tanh" and place.factor > 0:
-        inner = _backward(analysis, replace(operand(analysis, place, 0), factor=1.0))
+        inner = _backward(replace(walk, may_shift=False), replace(operand(analysis, place, 0), factor=1.0))
         if not inner.terms and not inner.softcap:
             return replace(inner, scale=inner.scale * place.factor, softcap=place.factor)
-    if place.op in ("Max", "Where") and place.factor > 0 and (floored := _floored(analysis, place)):
+    if place.op in ("Max", "Where") and place.factor > 0 and (floored := _floored(walk, place)):
         return floored
     if place.op in ("Add", "Sub"):
         misses = []
         for slot in (0, 1) if place.op == "Add" else (0,):
             term = operand(analysis, place, 1 - slot)
             try:
-                inner = _backward(analysis, operand(analysis, place, slot))
+                inner = _backward(walk, operand(analysis, place, slot))
             except Miss as miss:
                 misses.append(miss)
                 continue

@@ -19,7 +19,7 @@ from passes.attention.from_operator import OPERATORS
 from passes.attention.mask import MaskReader
 from passes.attention.reading import anchors, cores, first_fit, sink_of
 from passes.attention.rotary import RotaryFinder
-from passes.axes import MOVES, SCALED, Place, earliest_whole, extent, follow, gather_axes, scatter_axes
+from passes.axes import MOVES, SCALED, Place, earliest_whole, extent, follow, gather_axes, scatter_axes, types_along
 from passes.builder import Builder
 from passes.check import Checker, Verdict
 from passes.log import Miss, Record
@@ -31,6 +31,8 @@ from runtime.graph.walk import ancestors, operands
 from runtime.ops.gqa import OP_TYPE, Geometry
 from runtime.ops.heads import head_facts
 
+_FLOAT = ir.DataType.FLOAT
+_WIDEST_CHECKED = 1024  # a wider window rests on its proof alone, since a probe past it takes much memory
 _CACHES = {
     "none": "without a cache",
     "growing": "with a growing cache",
@@ -41,9 +43,13 @@ _CACHES = {
 
 class AttentionFusion:
     def __init__(self, build: Builder, prober: Prober, checker: Checker, *, assume_unpadded: bool) -> None:
-        self._build, self._analysis, self._checker = build, build.analysis, checker
-        self._masks, self._rotary = MaskReader(build, prober), RotaryFinder(build, prober)
-        self._assume_unpadded, self._outcomes = assume_unpadded, Outcomes(build, "attention", OP_TYPE, STAYS)
+        self._build = build
+        self._analysis = build.analysis
+        self._checker = checker
+        self._masks = MaskReader(build, prober)
+        self._rotary = RotaryFinder(build, prober)
+        self._assume_unpadded = assume_unpadded
+        self._outcomes = Outcomes(build, "attention", OP_TYPE, STAYS)
         self._order = {node: position for position, node in enumerate(build.graph)}
 
     def run(
@@ -65,7 +71,9 @@ class AttentionFusion:
             return self._outcomes.missed(anchor, miss)
 
     def _complete(self, core: Core) -> Attention:
-        build, axes, size = self._build, core.axes, extent(core.axes.d)
+        build = self._build
+        axes = core.axes
+        size = extent(axes.d)
         lengths = axes.lengths
         if not build.can_compute(lengths.batch, lengths.sequence, lengths.keys):
             raise Unknown
@@ -77,7 +85,14 @@ class AttentionFusion:
         if not isinstance(size, int) or size % 8:
             raise Miss(f"head size {size} is not a multiple of 8, which onnxruntime's kernel needs", STAYS)
         cache = find_cache(build, core)
-        mask = self._masks.read(axes, core.terms, core.guards, cache.key.slots, core.causal)
+        dtype = self._node_type(cache)
+        if not core.past and cache.kind in ("growing", "static") and self._feeds_itself(core, cache):
+            cache = keep_outside(build, cache, axes)
+        mask = self._masks.read(axes, core.terms, core.guards, cache.key.slots, core.causal, dtype)
+        if dtype != _FLOAT and (mask.needs_float32 or not self._has_inputs_of(dtype, core)):
+            dtype = _FLOAT
+            cache = self._for_float32(core, cache)
+            mask = self._masks.read(axes, core.terms, core.guards, cache.key.slots, core.causal)
         if not mask.causal and cache.kind != "none":
             reason = (
                 "the mask may let queries see later keys, which onnxruntime's kernel refuses for a batch with a cache: "
@@ -86,16 +101,29 @@ class AttentionFusion:
             raise Miss(reason, "export without a cache to fuse a mask that is not causal")
         if self._assume_unpadded:
             mask = replace(mask, padding=None)
-        if not core.past and cache.kind in ("growing", "static") and self._feeds_itself(core, cache):
-            cache = keep_outside(build, cache, axes)
-        dtype = build.facts[cache.key.new.value].dtype
-        if dtype not in TYPES or (cache.kind != "none" and build.facts[cache.value.new.value].dtype != dtype):
-            raise Miss("keys and values are not both float32, float16 or bfloat16", "export in one of these types")
-        geometry = Geometry(dtype, axes.heads, cache.kv_heads, size, 1.0, mask.causal, mask.window, core.softcap)  # type: ignore[arg-type]
+        geometry = Geometry(dtype, axes.heads, cache.kv_heads, size, 1.0, mask.causal, mask.window, core.softcap)
         attention = Attention(
             axes, geometry, core.query, cache, mask, core.result(mask.idle_guards), None, sink_of(build, core)
         )
         return self._with_sources(attention, core.scale * cache.key_factor)
+
+    def _node_type(self, cache: Cache) -> ir.DataType:
+        dtype = self._build.facts[cache.key.new.value].dtype
+        of_values = self._build.facts[cache.value.new.value].dtype
+        if dtype is None or dtype not in TYPES or (cache.kind != "none" and of_values != dtype):
+            raise Miss("keys and values are not both float32, float16 or bfloat16", "export in one of these types")
+        return dtype
+
+    def _has_inputs_of(self, dtype: ir.DataType, core: Core) -> bool:
+        """Whether a node of the keys' type rounds neither the queries nor the values."""
+        return all(dtype in types_along(self._analysis, place) for place in (core.query, core.value))
+
+    def _for_float32(self, core: Core, cache: Cache) -> Cache:
+        """A node in float32 cannot update a 16-bit cache."""
+        if core.past or cache.kind == "static":
+            reason = "the queries or the bias are more precise than the cache, and the op has one type"
+            raise Miss(reason, "export the queries, the bias and the cache in one type")
+        return keep_outside(self._build, cache, core.axes) if cache.kind == "growing" else cache
 
     def _earliest(self, attention: Attention, place: Place, head: Dim, through: frozenset[str]) -> Place:
         axes = attention.axes
@@ -107,8 +135,11 @@ class AttentionFusion:
 
     def _with_sources(self, attention: Attention, scale: float) -> Attention:
         """Trace queries, keys and values back as far as they go, through the rotary embedding if it fits."""
-        axes, cache, geometry = attention.axes, attention.cache, attention.geometry
-        query, key = self._earliest(attention, attention.query, axes.h, SCALED), cache.key.new
+        axes = attention.axes
+        cache = attention.cache
+        geometry = attention.geometry
+        query = self._earliest(attention, attention.query, axes.h, SCALED)
+        key = cache.key.new
         tables = None
         rotary_outside = None
         try:
@@ -148,14 +179,17 @@ class AttentionFusion:
         return any(not presents.isdisjoint(ancestors(value, earlier)) for value in inputs)
 
     def _replace(self, anchor: ir.Node, attention: Attention) -> Record:
-        build, axes, cache = self._build, attention.axes, attention.cache
+        build = self._build
+        axes = attention.axes
+        cache = attention.cache
         node = emit(build, attention)
         swaps = [(attention.output, node.outputs[0], (axes.b, axes.s, axes.h, axes.d))]
         for stream, present in zip((cache.key, cache.value), node.outputs[1:], strict=True):
             if stream.present is not None:
                 swaps.append((stream.present, present, (axes.b, cache.kv, axes.t, axes.d)))
         fresh = [scatter_axes(build, value, layout, place) for place, value, layout in swaps]
-        old, new = [], []
+        old = []
+        new = []
         for (place, _, layout), value in zip(swaps, fresh, strict=True):
             old.append(gather_axes(build, place, [[axis] for axis in layout]) or place.value)
             new.append(gather_axes(build, replace(place, value=value), [[axis] for axis in layout]) or value)
@@ -165,10 +199,9 @@ class AttentionFusion:
                 boundary[operands(add)[0]] = boundary.pop(value)  # the old op adds this projection bias itself
         verdict = self._check(attention, old, new, list(boundary))
         stand_ins = {place.value: value for (place, _, _), value in zip(swaps, fresh, strict=True)}
-        rewrite, facts = (
-            Rewrite(node, stand_ins, boundary, list(stand_ins), node.outputs, _proved(attention), _requires(attention)),
-            _facts(attention),
-        )
+        requires = attention.mask.premises.requirements()
+        rewrite = Rewrite(node, stand_ins, boundary, list(stand_ins), node.outputs, _proved(attention), requires)
+        facts = _facts(attention)
         return self._outcomes.conclude(
             anchor, rewrite, verdict, f"{facts['mask']} attention {_CACHES[cache.kind]}", facts
         )
@@ -177,7 +210,7 @@ class AttentionFusion:
         self, attention: Attention, old: list[ir.Value], new: list[ir.Value], boundary: list[ir.Value]
     ) -> Verdict:
         scenarios = [scenario for scenario in SCENARIOS if not (scenario.padded and self._assume_unpadded)]
-        if window := attention.geometry.window:
+        if (window := attention.geometry.window) and window <= _WIDEST_CHECKED:
             cached = attention.cache.kind != "none"
             scenarios.append(Scenario("past the window", 1, 2 if cached else window + 3, window + 1))
 
@@ -211,18 +244,16 @@ def _proved(attention: Attention) -> list[str]:
     return proved
 
 
-def _requires(attention: Attention) -> list[Record]:
-    return attention.mask.premises.requirements()
-
-
 def _facts(attention: Attention) -> dict[str, Any]:
-    geometry, mask = attention.geometry, attention.mask
+    geometry = attention.geometry
+    mask = attention.mask
+    bias = "general" if mask.bias else None
     rotary = "interleaved" if geometry.interleaved else "half"
     return {
         **head_facts(geometry),
         "mask": "causal" if mask.causal else "bidirectional",
         "window": mask.window,
-        "bias": "key padding" if mask.padding else "general" if mask.bias else None,
+        "bias": "key padding" if mask.padding else bias,
         "cache": attention.cache.kind,
         "rotary": rotary if geometry.rotary else None,
         "rotary_size": geometry.rotary,

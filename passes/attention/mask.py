@@ -1,24 +1,29 @@
 """Classify a mask by proof: causal or not, its window, and what is left for the fused op to add to the scores.
 
 The plain forms are tried first. A mask that is none of them is handed to the op whole, which is exact but slower.
+A form is searched for under the strongest premises, where a wrong one fails soonest; those not needed are then dropped.
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from passes.attention.core import STAYS, Axes, Guard, Term
-from passes.attention.mask_claims import MaskClaims, Padding
-from passes.axes import Place, follow, gather_earliest, variables
+from passes.attention.mask_claims import Form, MaskClaims, Padding
+from passes.axes import Place, follow, gather_earliest, types_along, variables
 from passes.builder import Builder, attribute_key
 from passes.log import Miss
 from passes.probing import Prober
+from passes.proof.elements import Element, Elements
 from passes.proof.premises import FLOAT32_LENGTH, Premises
 from passes.proof.prover import Failure, Prover
+from runtime.graph.facts import Index
 from runtime.graph.views import VIEWS
 from runtime.graph.walk import cone, operands
 
@@ -34,10 +39,19 @@ class Mask:
     padding: Padding | None = None
     bias: ir.Value | None = None
     premises: Premises = field(default_factory=Premises)
+    left_out: tuple[Padding, ...] = ()  # the queries of which nothing is proved
     proved: tuple[str, ...] = ()
     not_causal: Failure | None = None  # why it is not known to be causal
     not_plain: Failure | None = None  # why it needs a whole bias
+    needs_float32: bool = False  # whether the node's type would round that bias
     idle_guards: frozenset[int] = frozenset()  # those that touch only hidden keys and padding
+
+
+class _Obstacle(NamedTuple):
+    """Why a whole bias cannot be used."""
+
+    reason: str
+    failure: Failure
 
 
 def total_bias(build: Builder, terms: Sequence[Term], axes: Axes) -> ir.Value:
@@ -50,10 +64,11 @@ def total_bias(build: Builder, terms: Sequence[Term], axes: Axes) -> ir.Value:
         if value is None:
             raise Miss("the mask does not line up with the scores", STAYS)
         if term.keep is not None:
-            fills = [build.constant(fill, _FLOAT) for fill in (0, np.finfo(np.float32).min)]
-            value = build.op("Where", value, *(fills if term.keep else fills[::-1]))
+            choices = [total or build.constant(0, _FLOAT), build.constant(_FLOAT.min, _FLOAT)]
+            total = build.op("Where", value, *(choices if term.keep else choices[::-1]))
+            continue
         value = build.cast(value, _FLOAT)
-        if term.keep is None and term.place.factor != 1:
+        if term.place.factor != 1:
             value = build.op("Mul", value, build.constant(term.place.factor, _FLOAT))
         total = value if total is None else build.op("Add", total, value)
     return total or build.constant(np.zeros((1, 1, 1, 1)), _FLOAT)
@@ -65,130 +80,105 @@ class MaskReader:
     def __init__(self, build: Builder, prober: Prober) -> None:
         self._build = build
         self._prober = prober
-        self._prover = Prover(build.analysis, prober.is_activation)
+        self._prover = Prover(build.analysis, lambda _: False)  # no limit is assumed of any activation but the scores
         self._masks: dict[Hashable, Mask | Miss] = {}
         self._guards: dict[Hashable, bool] = {}
 
     def read(
-        self, axes: Axes, terms: Sequence[Term], guards: Sequence[Guard], slots: ir.Value | None, causal: bool
+        self,
+        axes: Axes,
+        terms: Sequence[Term],
+        guards: Sequence[Guard],
+        slots: ir.Value | None,
+        causal: bool,
+        dtype: ir.DataType = _FLOAT,
     ) -> Mask:
         """`slots` says where a static cache is written. With `causal`, the op itself hides later keys."""
         if any(self._prober.is_activation(term.place.value) for term in terms):
             raise Miss("the mask depends on the activations", "none needed: a learned bias stays as it is")
-        masks = [value for value in self._build.graph.inputs if self._prober.role(value) == "mask"]
-        masks = [value for value in masks if len(self._build.facts[value].shape or ()) == 2]
-        claims = MaskClaims(self._prover, self._build.analysis, axes, tuple(terms), slots, causal, tuple(masks))
-        key = (axes, tuple(terms), slots, causal)
+        claims = MaskClaims(self._prover, self._build.analysis, axes, tuple(terms), slots, causal)
+        key = (axes, tuple(terms), slots, causal, dtype)
         if key not in self._masks:
             try:
-                self._masks[key] = self._classify(claims)
+                self._masks[key] = self._classify(claims, dtype)
             except Miss as miss:
                 self._masks[key] = miss
         mask = self._masks[key]
         if isinstance(mask, Miss):
             raise mask
-        idle = [index for index, guard in enumerate(guards) if self._is_idle(claims, mask, guard, key)]
+        claims = replace(claims, premises=mask.premises, left_out=mask.left_out)
+        idle = [index for index, guard in enumerate(guards) if self._is_idle(claims, guard, key)]
         return replace(mask, idle_guards=frozenset(idle))
 
-    def _classify(self, claims: MaskClaims) -> Mask:
+    def _classify(self, claims: MaskClaims, dtype: ir.DataType) -> Mask:
         inputs = self._data_inputs([term.place.value for term in claims.terms])
-        ladder = list(self._premises(claims, inputs))
-        not_plain = None
-        for premises in ladder:
-            for causal, window, padding in self._plain_forms(claims, premises, inputs):
-                failure = claims.is_plain(premises, causal=causal, window=window, padding=padding)
-                if failure is None:
-                    proved = (_describe(causal, window, padding),)
-                    return Mask(causal, window, padding, premises=premises, proved=proved)
-                not_plain = not_plain or failure
-        is_fed_whole = any(len(self._build.facts[value].shape or ()) > 2 for value in inputs)
-        return replace(self._whole(claims, ladder, is_fed_whole), not_plain=not_plain)
+        masks = [value for value in inputs if self._prober.role(value) == "mask" and self._rank(value) == 2]
+        ladder = [replace(claims, premises=premises) for premises in self._premises(claims, masks)]
+        strongest = ladder[-1]
+        paddings = [padding for mask in masks for padding in _paddings(strongest, mask)]
+        for form in _forms(strongest, paddings):
+            if strongest.is_plain(form) is None:
+                return _plain(ladder, form)
+        fed_whole = [value for value in inputs if self._rank(value) > 2]
+        mask = _whole(ladder, paddings, fed_whole)
+        proving = replace(claims, premises=mask.premises, left_out=mask.left_out)
+        return replace(
+            mask,
+            bias=total_bias(self._build, claims.terms, claims.axes),
+            not_plain=replace(strongest, explain=True).is_plain(Form(mask.causal, None, next(iter(paddings), None))),
+            needs_float32=self._is_wider(claims.terms, dtype) and proving.survives_cast(dtype) is not None,
+        )
 
-    def _premises(self, claims: MaskClaims, inputs: list[ir.Value]) -> Iterator[Premises]:
+    def _premises(self, claims: MaskClaims, masks: list[ir.Value]) -> Iterator[Premises]:
         """From the weakest to the strongest."""
         premises = Premises() if claims.slots is None else self._static_premises(claims, claims.slots)
         yield premises
-        numeric = [mask for mask in claims.masks if mask in inputs and mask.dtype != ir.DataType.BOOL]
-        if numeric:
+        if numeric := [mask for mask in masks if mask.dtype != ir.DataType.BOOL]:
             premises = replace(premises, binary=frozenset(numeric))
             yield premises
         yield replace(premises, max_length=FLOAT32_LENGTH)
 
     def _static_premises(self, claims: MaskClaims, slots: ir.Value) -> Premises:
         """Those under which the new tokens are written one after another, as the fused op writes them."""
-        whole = Place(slots, variables(self._build.analysis.shape(slots)))
-        inputs = frozenset(value for value in self._data_inputs([slots]) if value not in claims.masks)
-        origin = follow(self._build.analysis, whole, VIEWS)[-1]
+        analysis = self._build.analysis
+        integers = [value for value in self._data_inputs([slots]) if value.dtype and value.dtype.is_integer()]
+        masks = frozenset(value for value in integers if self._prober.role(value) == "mask")
+        counts = frozenset(integers) - masks
+        origin = follow(analysis, Place(slots, variables(analysis.shape(slots))), VIEWS)[-1]
         while origin.op == "Cast":
-            origin = follow(self._build.analysis, replace(origin, value=operands(origin.node)[0]), VIEWS)[-1]
-        tried = [Premises(counts=inputs)]
-        if origin.value in inputs and origin.at:
-            tried.append(Premises(counts=inputs - {origin.value}, consecutive=frozenset([origin.value])))
+            origin = follow(analysis, replace(origin, value=operands(origin.node)[0]), VIEWS)[-1]
+        tried = [Premises(binary=masks, counts=counts)]
+        if origin.value in counts and origin.at:
+            tried.append(Premises(counts=counts - {origin.value}, consecutive=frozenset([origin.value])))
         for premises in tried:
-            failure = claims.writes_in_order(premises)
-            if failure is None:
+            if replace(claims, premises=premises).writes_in_order() is None:
                 return premises
+        failure = replace(claims, premises=tried[-1], explain=True).writes_in_order()
         raise Miss(f"the static cache may not be written in one run: {failure}", "export with a growing cache")
 
-    def _plain_forms(
-        self, claims: MaskClaims, premises: Premises, inputs: list[ir.Value]
-    ) -> Iterator[tuple[bool, int | None, Padding | None]]:
-        paddings: list[Padding | None] = []
-        for mask in claims.masks:
-            if mask in inputs and mask in premises.binary:
-                paddings.append(Padding(mask, "binary"))
-            elif mask in inputs:
-                paddings += [Padding(mask, "nonzero"), Padding(mask, "one")]
-        paddings.append(None)
-        yield from ((True, None, padding) for padding in paddings)
-        if window := claims.widest_reach(premises):
-            yield from ((True, window, padding) for padding in paddings)
-        if not claims.forced_causal:
-            yield from ((False, None, padding) for padding in paddings)
+    def _is_wider(self, terms: Sequence[Term], dtype: ir.DataType) -> bool:
+        """Whether a term was computed with more precision than a node of `dtype` has."""
+        added = [term.place for term in terms if term.keep is None and not term.is_floor]
+        return dtype != _FLOAT and any(dtype not in types_along(self._build.analysis, place) for place in added)
 
-    def _whole(self, claims: MaskClaims, ladder: list[Premises], is_fed_whole: bool) -> Mask:
-        """The mask as a whole bias; with the op's own causal mask if that is proved to change nothing.
-
-        Where the caller feeds a mask for each query, a query from which that hides all keys counts as padding.
-        """
-        bias = total_bias(self._build, claims.terms, claims.axes)
-        not_causal = None
-        obstacle = ""
-        for causal in (True,) if claims.forced_causal else (True, False):
-            for premises in ladder:
-                if causal and (failure := claims.hides_later_keys(premises)):
-                    not_causal = not_causal or failure
-                elif failure := claims.adds_up(premises):
-                    obstacle = obstacle or f"a key that is filled in as hidden may be seen after all: {failure}"
-                elif not is_fed_whole and (failure := claims.shows_a_key(premises)):
-                    obstacle = obstacle or f"a query may see no key, and then averages all of them: {failure}"
-                else:
-                    proved = ["later keys are hidden"] if causal else []
-                    proved += [] if is_fed_whole else ["every query sees a key"]
-                    return Mask(
-                        causal,
-                        bias=bias,
-                        premises=premises,
-                        proved=(*proved, "the op adds the graph's own bias"),
-                        not_causal=None if causal else not_causal,
-                    )
-        raise Miss(obstacle, STAYS)
-
-    def _is_idle(self, claims: MaskClaims, mask: Mask, guard: Guard, mask_key: Hashable) -> bool:
-        condition = guard.condition
-        key = (mask_key, guard.zero_when, condition.at, self._structure(condition.value))
+    def _is_idle(self, claims: MaskClaims, guard: Guard, mask_key: Hashable) -> bool:
+        key = (mask_key, guard.zero_when, guard.condition.at, self._structure(guard.condition.value, guard))
         if key not in self._guards:
-            self._guards[key] = claims.spares_visible_keys(mask.premises, guard) is None
+            self._guards[key] = claims.spares_visible_keys(guard) is None
         return self._guards[key]
 
-    def _structure(self, value: ir.Value) -> Hashable:
-        """Equal for values that two layers compute alike, each from the results of its own matmuls and Softmax."""
+    def _structure(self, value: ir.Value, guard: Guard) -> Hashable:
+        """Equal for values that two layers compute alike, each from its own scores and probabilities."""
         node = value.producer()
-        if node is None or not self._prober.is_activation(value):
+        if value in (guard.scores, guard.probabilities):
+            return value is guard.scores, self._build.facts[value].shape
+        if node is None or node.op_type in ("MatMul", "Einsum") or not self._prober.is_activation(value):
             return value
-        if node.op_type in ("MatMul", "Einsum", "Softmax"):
-            return node.op_type, self._build.facts[value].shape
-        return node.op_type, attribute_key(node.attributes.values()), tuple(map(self._structure, operands(node)))
+        inputs = tuple(each and self._structure(each, guard) for each in node.inputs)
+        return node.op_type, value.index(), attribute_key(node.attributes.values()), inputs
+
+    def _rank(self, value: ir.Value) -> int:
+        return len(self._build.facts[value].shape or ())
 
     def _data_inputs(self, values: list[ir.Value]) -> list[ir.Value]:
         """The graph's inputs whose contents, not only whose shapes, the values depend on."""
@@ -197,12 +187,90 @@ class MaskReader:
         return [value for value in self._build.graph.inputs if value in read]
 
 
-def _describe(causal: bool, window: int | None, padding: Padding | None) -> str:
-    conditions = ["is not later than the query"] if causal else []
-    if window:
-        conditions.append(f"is among the last {window}")
-    if padding:
-        conditions.append(f"is not padding in {padding.mask.name!r}")
+def _paddings(claims: MaskClaims, mask: ir.Value) -> list[Padding]:
+    """The ways in which `mask` may say which keys are padding."""
+    if claims.analysis.shape(mask)[0] != 1 and claims.is_as_large(mask, 0) is not None:
+        return []
+    if claims.is_as_large(mask, 1) is None:
+        return [Padding(mask)]
+    return [Padding(mask, beyond=True), Padding(mask, beyond=False)]
+
+
+def _forms(claims: MaskClaims, paddings: Sequence[Padding]) -> Iterator[Form]:
+    options = [*paddings, None]
+    yield from (Form(True, None, padding) for padding in options)
+    if window := replace(claims, left_out=tuple(paddings[:1])).widest_reach():
+        yield from (Form(True, window, padding) for padding in options)
+    if not claims.forced_causal:
+        yield from (Form(False, None, padding) for padding in options)
+
+
+def _plain(ladder: Sequence[MaskClaims], form: Form) -> Mask:
+    """A form that is proved under the strongest premises, with the weakest that will do."""
+    attempts = [(claims, marked) for claims in ladder for marked in _with_marks(form, claims.premises)]
+    proved = (attempt for attempt in attempts[:-1] if attempt[0].is_plain(attempt[1]) is None)
+    claims, form = next(proved, attempts[-1])
+    left_out = (form.padding,) if form.padding and form.causal else ()
+    return Mask(*form, premises=claims.premises, left_out=left_out, proved=(_describe(form),))
+
+
+def _with_marks(form: Form, premises: Premises) -> list[Form]:
+    padding = form.padding
+    if padding is None or padding.mask.dtype == ir.DataType.BOOL:
+        return [form]
+    if padding.mask in premises.binary:
+        return [form._replace(padding=padding._replace(marks="binary"))]
+    return [form, form._replace(padding=padding._replace(marks="one"))]
+
+
+def _whole(ladder: Sequence[MaskClaims], paddings: Sequence[Padding], fed_whole: Sequence[ir.Value]) -> Mask:
+    """What holds of a mask that becomes a whole bias. It is causal if the op's own causal mask changes nothing."""
+    strongest = ladder[-1]
+    for causal in (True,) if strongest.forced_causal else (True, False):
+        if isinstance(mask := _try_whole(strongest, paddings, fed_whole, causal), _Obstacle):
+            continue
+        weaker = (_try_whole(claims, paddings, fed_whole, causal) for claims in ladder[:-1])
+        mask = next((each for each in weaker if isinstance(each, Mask)), mask)
+        if causal:
+            return mask
+        obstacle = _try_whole(replace(strongest, explain=True), paddings, fed_whole, causal=True)
+        return replace(mask, not_causal=obstacle.failure if isinstance(obstacle, _Obstacle) else None)
+    obstacle = _try_whole(replace(strongest, explain=True), paddings, fed_whole, causal)
+    assert isinstance(obstacle, _Obstacle)
+    raise Miss(f"{obstacle.reason}: {obstacle.failure}", STAYS)
+
+
+def _try_whole(
+    claims: MaskClaims, paddings: Sequence[Padding], fed_whole: Sequence[ir.Value], causal: bool
+) -> Mask | _Obstacle:
+    """Where the caller feeds a mask for each query, a query from which that hides all keys counts as padding."""
+    neutral = [{value: partial(_filled, number) for value in fed_whole} for number in ((0, 1) if fed_whole else (0,))]
+    quick = [replace(claims, overrides=overrides, explain=False) for overrides in neutral]
+    left_out = tuple(padding for padding in paddings if any(each.hides_padding(padding) is None for each in quick))
+    claims = replace(claims, left_out=left_out)
+    if causal and (failure := claims.hides_later_keys()):
+        return _Obstacle("a query may see a later key", failure)
+    if failure := claims.adds_up():
+        return _Obstacle("a key that is filled in as hidden may be seen after all", failure)
+    failures = [replace(claims, overrides=overrides).shows_a_key() for overrides in neutral]
+    if all(failures) and failures[0]:
+        return _Obstacle("a query may see no key, and then averages all of them", failures[0])
+    proved = ["later keys are hidden"] if causal else []
+    proved.append("only the mask that is fed can hide all keys from a query" if fed_whole else "every query sees a key")
+    proved.append("the op adds the graph's own bias")
+    return Mask(causal, premises=claims.premises, left_out=left_out, proved=tuple(proved))
+
+
+def _filled(number: int, elements: Elements, value: ir.Value, _at: Index) -> Element:
+    return elements.literal(number, elements.dtype(value))
+
+
+def _describe(form: Form) -> str:
+    conditions = ["is not later than the query"] if form.causal else []
+    if form.window:
+        conditions.append(f"is among the last {form.window}")
+    if form.padding:
+        conditions.append(f"is not padding in {form.padding.mask.name!r}")
     if not conditions:
         return "every key is seen, with no bias"
     return f"a key is seen, with no bias, exactly if it {' and '.join(conditions)}"

@@ -21,7 +21,7 @@ from passes.proof.elements import Elements
 from passes.proof.prover import Failure, Prover
 from runtime.graph import expr
 from runtime.graph.expr import Dim
-from runtime.graph.facts import MICROSOFT
+from runtime.graph.facts import MICROSOFT, Op
 from runtime.graph.views import with_axis
 from runtime.ops.gqa import Geometry
 
@@ -105,13 +105,14 @@ class RotaryFinder:
     def _try(
         self, place: Place, axes: Axes, head: Dim, dtype: ir.DataType, pairs: int, interleaved: bool
     ) -> Rotation | None:
-        pair, size = expr.index("pair", pairs), extent(axes.d)
+        pair = expr.index("pair", pairs)
+        size = extent(axes.d)
         channels = [2 * pair, 2 * pair + 1] if interleaved else [pair, pair + pairs]
         if size != 2 * pairs:
             channels.append(2 * pairs + expr.index("rest", size - 2 * pairs))
         chains = [follow(self._analysis, place.where(axes.d, channel), rounding=dtype) for channel in channels]
         if chains[0][-1].op in _OPERATORS:
-            found = self._from_operator(chains, axes, head, pair, interleaved)
+            found = self._from_operator(chains, channels, axes, head, pair)
         else:
             found = self._from_sums(chains[0][-1], chains[1][-1], head)
         if found is None:
@@ -179,17 +180,24 @@ class RotaryFinder:
         return None
 
     def _from_operator(
-        self, chains: Sequence[list[Place]], axes: Axes, head: Dim, pair: Dim, interleaved: bool
+        self, chains: Sequence[list[Place]], channels: Sequence[Dim], axes: Axes, head: Dim, pair: Dim
     ) -> tuple[list[tuple[list[Place], int]], list[Place], list[Place]] | None:
-        build, first, second = self._build, chains[0][-1], chains[1][-1]
-        op, node = self._analysis.op(first.node), first.node
+        """`chains` lead to the op's result from each of `channels`: both of a pair, and then any that is not turned."""
+        build = self._build
+        first = chains[0][-1]
+        second = chains[1][-1]
+        node = first.node
+        op = self._analysis.op(node)
         cos, sin, positions = (2, 3, 1) if node.domain else (1, 2, 3)
-        width = op.shape()[-1] if len(op.shape()) == 4 else op.shape()[-1] // extent(head)
-        channel = 2 * pair if interleaved else pair
-        at = (axes.b, head, axes.s, channel) if len(op.shape()) == 4 else (axes.b, axes.s, head * width + channel)
-        fits = first.at == at and second.value is first.value and bool(op.attr("interleaved", 0)) == interleaved
-        fits &= op.attr("num_heads", 0) in (0, extent(head)) and op.attr("scale", 1.0) == 1.0
-        if not fits or op.shape(cos)[-1] != extent(pair) or (op.has(positions) and len(op.shape(positions)) != 2):
+        is_packed = len(op.shape()) == 3
+        width = op.shape()[-1] // extent(head) if is_packed else op.shape()[-1]
+        for chain, channel in zip(chains, channels, strict=True):
+            at = (axes.b, axes.s, head * width + channel) if is_packed else (axes.b, head, axes.s, channel)
+            if chain[-1].value is first.value and chain[-1].at != at:
+                return None
+        if second.value is not first.value or not _turns(op, extent(head), width, pair, channels[0] != pair):
+            return None
+        if op.shape(cos)[-1] != extent(pair) or (op.has(positions) and len(op.shape(positions)) != 2):
             return None
         tables = []
         for slot in (cos, sin):
@@ -213,21 +221,37 @@ class RotaryFinder:
             if places not in self._differences:
                 shown = {"row": axes.b, "new token": axes.s, "pair": query.pair}
                 self._differences[places] = self._prover.refute(partial(_are_equal, places), shown=shown)
-            if self._differences[places] is not None:
-                raise Miss("queries, keys and both channels of a pair are not proved to share their angle", STAYS)
+            if failure := self._differences[places]:
+                reason = "queries, keys and both channels of a pair are not proved to share their angle"
+                raise Miss(f"{reason}: {failure}" if failure.counterexample else reason, STAYS)
 
     def _table(self, place: Place, axes: Axes, pair: Dim) -> ir.Value | None:
         """A coefficient as `[batch or 1, sequence, pairs]`."""
-        build, value, at = self._build, place.value, place.at
+        build = self._build
+        value = place.value
+        at = place.at
         for axis, position in enumerate(place.at):
             step, start = expr.divide(position, pair)
-            if step != 0 and isinstance(step, int) and isinstance(start, int) and step > 0:
-                end = min(start + step * extent(pair), self._analysis.shape(value)[axis])  # type: ignore[type-var]
-                value, at = build.slice(value, axis, start, end, step), with_axis(at, axis, pair)
+            if isinstance(step, int) and isinstance(start, int) and step > 0:
+                end = expr.minimum(start + step * extent(pair), self._analysis.shape(value)[axis])
+                value = build.slice(value, axis, start, end, step)
+                at = with_axis(at, axis, pair)
         found = gather_axes(build, Place(value, at), [[axes.b], [axes.s], [pair]])
         if found is None or self._analysis.shape(found)[1:] != (axes.lengths.sequence, extent(pair)):
             return None
         return found if place.factor == 1 else build.op("Neg", found)
+
+
+def _turns(op: Op, heads: Dim, width: Dim, pair: Dim, interleaved: bool) -> bool:
+    """Whether the op's attributes make it turn just these pairs, in each of `heads` heads of `width` channels."""
+    channels = 2 * extent(pair)
+    if op.attr("scale", 1.0) != 1.0 or op.attr("is_packed_batching", 0):
+        return False
+    if bool(op.attr("interleaved", 0)) != interleaved or (op.attr("rotary_embedding_dim", 0) or width) != channels:
+        return False
+    return op.attr("num_heads", 0) == heads or (
+        op.attr("num_heads", 0) == 0 and (len(op.shape()) == 4 or width == channels)
+    )
 
 
 def _are_equal(places: Sequence[Place], elements: Elements) -> bool:

@@ -21,7 +21,12 @@ SEEDS = int(os.environ.get("PROOF_SEEDS", "60"))  # more for a run by hand
 LOWEST = float(np.finfo(np.float32).min)
 FLOATS = [0.0, 1.0, -1.0, 0.5, 3.0, -1e4, LOWEST, -math.inf, math.inf, math.nan]
 FUNCTIONS = ["Neg", "Abs", "Relu", "Floor", "Exp", "Log", "Sigmoid", "Tanh"]
-FLOAT, INT8, INT32, INT64, BOOL, HALF = 1, 3, 6, 7, 9, 10
+FLOAT = ir.DataType.FLOAT
+HALF = ir.DataType.FLOAT16
+INT8 = ir.DataType.INT8
+INT32 = ir.DataType.INT32
+INT64 = ir.DataType.INT64
+BOOL = ir.DataType.BOOL
 
 
 class Drawn:
