@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from passes.builder import tidy
 from passes.log import Record, record
-from passes.padding import honours_padding
+from passes.padding import hides_padding
 from passes.stage import Stage
+from runtime.ops.independence import derive_independence
 
 
 class StoreInterface(Stage):
@@ -19,10 +20,12 @@ class StoreInterface(Stage):
         interface = context.interface
         earlier = context.stored_interface
         limits = [known.max_context for known in (interface, earlier) if known and known.max_context]
+        independence = derive_independence(context.model, interface)
         replace(
             interface,
             max_context=min(limits, default=None),
-            honours_padding=honours_padding(context.build, context.prober),
+            independence=independence,
+            honours_padding=independence.row_lengths.holds and hides_padding(context.build, context.prober),
             assumes_unpadded=context.options.assume_unpadded or bool(earlier and earlier.assumes_unpadded),
         ).store(context.model)
         tidy(context.model.graph)

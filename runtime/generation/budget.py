@@ -16,8 +16,10 @@ _SLOW_CHUNK = 64  # below this, a leaner route costs less time than a smaller ch
 
 
 class BudgetPlanner:
-    def __init__(self, graph: Graph, interface: Interface, target: Target, batch: int) -> None:
+    def __init__(self, graph: Graph, interface: Interface, target: Target, batch: int, min_chunk: int = 1) -> None:
+        """`min_chunk` tokens of a prompt must go through the model in one call."""
         self._graph, self._interface, self._target, self._batch = graph, interface, target, batch
+        self._min_chunk = min_chunk
 
     def _plans(self, context: int, chunk: int, *, low_memory: bool = False) -> StepPlans:
         target = replace(self._target, low_memory=low_memory)
@@ -25,7 +27,11 @@ class BudgetPlanner:
 
     def _chunks(self, context: int) -> Iterator[int]:
         chunk = usual_chunk(self._interface, self._target.backend, self._batch, context)
-        return (chunk >> halvings for halvings in range(chunk.bit_length()))
+        chunk = max(chunk, min(1 << (self._min_chunk - 1).bit_length(), context))
+        while chunk > self._min_chunk:
+            yield chunk
+            chunk //= 2
+        yield self._min_chunk
 
     def usual(self, context: int, plan: Callable[[StepPlans], object] = StepPlans.complete) -> StepPlans:
         """With the usual chunk, or the largest whose tensors a kernel can index. `plan` says which steps to plan."""
@@ -34,12 +40,12 @@ class BudgetPlanner:
                 plan(plans := self._plans(context, chunk))
                 break
             except TooLargeError:
-                if chunk == 1:
+                if chunk == self._min_chunk:
                     raise
         return plans
 
     def smallest(self, context: int) -> StepPlans:
-        plans = self._plans(context, 1, low_memory=True)
+        plans = self._plans(context, min(self._min_chunk, context), low_memory=True)
         plans.complete()
         return plans
 

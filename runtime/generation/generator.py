@@ -24,8 +24,9 @@ from runtime.generation.request import Request
 from runtime.generation.resident import ResidentEngine
 from runtime.generation.sampling import Sampling
 from runtime.generation.stepping import SteppingEngine
-from runtime.graph.interface import BATCH, Interface
+from runtime.graph.interface import Interface
 from runtime.graph.loading import load, model_path
+from runtime.ops.independence import with_independence
 from runtime.plan.integers import for_generation
 from runtime.plan.ir.graph import Graph
 from runtime.plan.ir.scalar import Unsupported
@@ -69,8 +70,11 @@ class Generator:
         self._asked_context = _whole("max_context", max_context, 1)
         self._device = open_device(backend, adapter_limits)
         self._graph = Graph(load(model))
-        self._interface = interface = Interface.read(self._graph.model)
-        self._batch, _ = token_shape(interface)
+        interface = with_independence(self._graph.model, Interface.read(self._graph.model))
+        assert interface.independence is not None
+        self._interface = interface
+        self._independence = interface.independence
+        self._takes_one_token = token_shape(interface)[1] == 1
         options = resolve_options(self._graph, self._device, strict=strict, routes=routes, memory_budget=memory_budget)
         if options.target is not None:
             options = replace(options, target=for_generation(self._graph, interface, options.target))
@@ -129,11 +133,13 @@ class Generator:
         checked, steps = self._checked(prompts, max_new_tokens)
         sampling, seeds, ends = Sampling(temperature, top_k, top_p), _seeds(seed, len(checked)), self._ends(end_tokens)
         groups = defaultdict(list)
-        # Where padding is not known to be honoured, only prompts of equal length share a batch.
         for index, prompt in enumerate(checked):
-            groups[index if self._batch != BATCH else None if self._interface.honours_padding else len(prompt)].append(
-                index
-            )
+            if not self._independence.batch.holds:
+                groups[index].append(index)
+            elif self._interface.honours_padding:
+                groups[0].append(index)
+            else:
+                groups[len(prompt)].append(index)
         results: list[list[int]] = [[] for _ in checked]
         for members in groups.values():
             for tokens in self._run(_request([checked[i] for i in members], seeds[members], steps, sampling), ends):
@@ -142,9 +148,13 @@ class Generator:
         return results
 
     def report(self) -> dict[str, Any]:
-        """As `InferenceSession.report`, on the last step. `fallback` says why state passes through the host."""
+        """As `InferenceSession.report`, on the last step, with the reason for each slower way that is taken.
+
+        `fallback` says why state passes through the host, `not_chunked` why a prompt goes through in one call,
+        `not_batched` why requests run apart, and `not_padded` why only prompts of equal length share a batch.
+        """
         engine = self._last or self._engine(1, lambda plans: plans.for_request(1, 1))
-        report: dict[str, Any] = engine.report() | {"fallback": self._fallback}
+        report: dict[str, Any] = engine.report() | {"fallback": self._fallback} | self._interface.restrictions()
         report["device_bytes"] += sum(other.size for other in self._engines if other is not engine)
         return report
 
@@ -195,16 +205,20 @@ class Generator:
             raise FeedError(f"{longest} prompt tokens and {steps} new ones exceed {limit.format(self._context)}")
         return lists, steps
 
-    def _engine(self, batch: int, plan: Callable[[StepPlans], object]) -> ResidentEngine | SteppingEngine:
+    def _engine(
+        self, batch: int, plan: Callable[[StepPlans], object], min_chunk: int = 1
+    ) -> ResidentEngine | SteppingEngine:
         """`plan` plans the steps that are needed first. Under a budget all are planned, and one engine is kept."""
         target = self._options.target
         if self._constants is not None and target is not None and self._fallback is None:
             engine = next((engine for engine in self._engines if engine.plans.batch == batch), None)
             others = [other for other in self._engines if other is not engine]
+            if engine is not None and engine.plans.chunk < min_chunk:
+                engine = None
             self._engines, self._last = [] if self._budget else others[1 - _KEPT_ENGINES :], None
             try:
                 if engine is None:
-                    budget_planner = BudgetPlanner(self._graph, self._interface, target, batch)
+                    budget_planner = BudgetPlanner(self._graph, self._interface, target, batch, min_chunk)
                     plans = (
                         budget_planner.within(self._context, self._budget)
                         if self._budget
@@ -229,10 +243,8 @@ class Generator:
         running = set(range(len(request.tokens)))
         if not request.steps:
             return
-        (batch, length), kind = request.tokens.shape, request.kind
-        self._last = self._engine(batch, lambda plans: plans.for_request(length, request.steps, **kind))
         try:
-            for tokens in self._last.run(request):
+            for tokens in self._with_refills(request):
                 if any(tokens[row] < 0 for row in running):
                     raise ModelError(
                         "the model's logits are not finite; if it is in float16, export it in bfloat16 or float32"
@@ -245,6 +257,26 @@ class Generator:
                     raise FeedError("a later call has taken over this generator; use one Generator for each stream")
         except Unsupported as reason:
             raise BackendError(f"this step cannot run on the device: {reason}; use the cpu backend") from None
+
+    def _with_refills(self, request: Request) -> Iterator[list[int]]:
+        """Each step's tokens. Beyond a switch the cache is out of date, so all tokens so far become the prompt."""
+        while request.steps:
+            length = request.tokens.shape[1]
+            to_switches = [switch + 1 - length for switch in self._independence.switches if switch >= length]
+            generated = []
+            for tokens in self._start(replace(request, steps=min([request.steps, *to_switches]))):
+                generated.append(tokens)
+                yield tokens
+            so_far = np.column_stack([request.tokens, *generated]).clip(0)  # a row that has ended may hold -1
+            request = replace(request, tokens=so_far, steps=request.steps - len(generated))
+
+    def _start(self, request: Request) -> Iterator[list[int]]:
+        batch, length = request.tokens.shape
+        min_chunk = 1 if self._takes_one_token else self._independence.shortest_first_call(length)
+        self._last = self._engine(
+            batch, lambda plans: plans.for_request(length, request.steps, **request.kind), min_chunk
+        )
+        return self._last.run(replace(request, min_chunk=min_chunk))
 
 
 def _seeds(seed: int | None, count: int) -> np.ndarray:

@@ -18,6 +18,7 @@ class Request:
     seeds: np.ndarray
     steps: int
     sampling: Sampling
+    min_chunk: int = 1  # so many tokens of the prompt must go through the model in its first call
 
     @property
     def kind(self) -> dict[str, bool]:

@@ -25,7 +25,7 @@ class SteppingEngine:
         names = [self._interface.logits or "", *self._interface.state.values()]
         for _ in range(request.steps):
             # A model without state sees the whole sequence at every step.
-            chunk = self._chunk if self._interface.state else tokens.shape[1]
+            chunk = max(self._chunk, request.min_chunk) if self._interface.state else tokens.shape[1]
             for start in range(done, tokens.shape[1], chunk):
                 end = min(start + chunk, tokens.shape[1])
                 mask = np.arange(end) >= request.pads[:, None]

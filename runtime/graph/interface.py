@@ -49,6 +49,28 @@ class Port:
 
 
 @dataclass(frozen=True)
+class Verdict:
+    holds: bool
+    reason: str | None = None  # why it is not proved
+
+
+@dataclass(frozen=True)
+class Independence:
+    """What a token's logits are proved not to depend on, for all sizes."""
+
+    chunks: Verdict  # where the prompt is cut, among calls that end on the same side of every switch
+    batch: Verdict  # the other requests of the same length in its batch
+    row_lengths: Verdict  # its slot and the lengths of other rows, except inside fused ops
+    switches: tuple[int, ...] = ()  # a call that ends beyond so many tokens computes all of them otherwise
+
+    def shortest_first_call(self, length: int) -> int:
+        """How many tokens of a prompt of this length must go through the model at once. The rest may be cut."""
+        if not self.chunks.holds:
+            return length
+        return max((switch + 1 for switch in self.switches if switch < length), default=1)
+
+
+@dataclass(frozen=True)
 class Interface:
     inputs: dict[str, Port]
     logits: str | None = None
@@ -57,6 +79,7 @@ class Interface:
     honours_padding: bool = False
     assumes_unpadded: bool = False
     symbols: dict[str, str] = field(default_factory=dict)  # the file's dimension names, as the four lengths
+    independence: Independence | None = None  # None in a file of an earlier release
 
     def named(self, role: str) -> list[str]:
         """The names of the inputs that have this role."""
@@ -77,6 +100,18 @@ class Interface:
         if not self.named("tokens"):
             return "no input holds token ids; name one with `optimize --role NAME=tokens`"
         return None
+
+    def restrictions(self) -> dict[str, str | None]:
+        """Why a prompt is not cut into chunks, why requests share no batch, and why rows are not padded; or None."""
+        assert self.independence is not None
+        not_chunked = self.independence.chunks.reason
+        if self.independence.switches:
+            lengths = " or ".join(map(str, self.independence.switches))
+            not_chunked = f"the model changes beyond {lengths} tokens, so a longer prompt's first call takes that many"
+        not_padded = None
+        if not self.honours_padding:
+            not_padded = self.independence.row_lengths.reason or "not every layer is known to ignore padding"
+        return {"not_chunked": not_chunked, "not_batched": self.independence.batch.reason, "not_padded": not_padded}
 
     def store(self, model: ir.Model) -> None:
         model.metadata_props[KEY] = json.dumps({"version": VERSION, **asdict(self)})
@@ -107,7 +142,18 @@ def _parse(text: str) -> Interface:
     for name, port in fields.pop("inputs").items():
         ports[name] = Port(port["role"], tuple(port["shape"]), port["output"])
         port_shape(ports[name], lengths(1, 1, 0))  # raises for a dimension that means nothing
+    if fields.get("independence") is not None:
+        fields["independence"] = _parse_independence(**fields["independence"])
     return Interface(ports, **fields)
+
+
+def _parse_independence(switches: list[int], **verdicts: dict[str, Any]) -> Independence:
+    parsed = {name: Verdict(**verdict) for name, verdict in verdicts.items()}
+    if not all(isinstance(each.holds, bool) and isinstance(each.reason, str | None) for each in parsed.values()):
+        raise TypeError("a verdict is a boolean and a reason")
+    if not all(isinstance(switch, int) and switch > 0 for switch in switches):
+        raise TypeError("a switch is a positive length")
+    return Independence(**parsed, switches=tuple(switches))
 
 
 def _matches(interface: Interface, graph: ir.Graph) -> bool:
