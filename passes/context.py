@@ -17,6 +17,7 @@ from passes.log import Record
 from passes.normalise import normalise
 from passes.probing import Prober
 from runtime.errors import ModelError
+from runtime.graph.assumptions import Assumptions, assumptions_of
 from runtime.graph.inference import Analysis
 from runtime.graph.interface import Interface
 
@@ -51,6 +52,7 @@ class Context:
         self.options = options
         self.log: list[Record] = []
         self.answered: set[ir.Node] = set()  # the attentions that already have a record
+        self.assumptions: list[Assumptions] = []  # of each analysis on which a rewrite may rest
         self.stored_interface: Interface | None = None  # from an earlier run on this model
         with suppress(ModelError):
             self.stored_interface = Interface.read(model)
@@ -68,7 +70,7 @@ class Context:
     @property
     def build(self) -> Builder:
         if self._build is None:
-            self._build = normalise(self.model)
+            self._build = normalise(self.model, lambda analysis: self.assumptions.append(assumptions_of(analysis)))
         return self._build
 
     @property

@@ -7,6 +7,7 @@ Weights are never read.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -37,12 +38,13 @@ _NEUTRAL = {
 _LAYOUT = RESHAPES | {"Transpose"}
 
 
-def normalise(model: ir.Model) -> Builder:
-    """Rewrite in place. The result knows the new graph's facts and nodes."""
+def normalise(model: ir.Model, rely_on: Callable[[Analysis], None] = lambda _: None) -> Builder:
+    """Rewrite in place. The result knows the new graph's facts and nodes. `rely_on` sees the old graph's facts."""
     fold = ConstantFolder(model)
     analysis = analyse(model, fold)
     while _inline_branches(analysis) or _slice_sequences(analysis):
         analysis = analyse(model, fold)
+    rely_on(analysis)
     _simplify_all(Builder(analysis))
     tidy(model.graph)
     build = Builder(analyse(model, fold))

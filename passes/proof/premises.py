@@ -7,7 +7,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-MAX_LENGTH = 1 << 30  # the fused ops count tokens in 32 bits, so no call is longer
+from runtime.graph.requirements import MAX_LENGTH
+
 FLOAT32_LENGTH = 1 << 23  # two such lengths still add up exactly in float32
 
 

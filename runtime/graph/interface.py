@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from runtime.errors import ModelError
 from runtime.graph.inference import declared_dims
+from runtime.graph.requirements import Requirement
 
 KEY = "fusewright.io"
 VERSION = 1
@@ -80,6 +81,7 @@ class Interface:
     assumes_unpadded: bool = False
     symbols: dict[str, str] = field(default_factory=dict)  # the file's dimension names, as the four lengths
     independence: Independence | None = None  # None in a file of an earlier release
+    requires: tuple[Requirement, ...] | None = None  # likewise
 
     def named(self, role: str) -> list[str]:
         """The names of the inputs that have this role."""
@@ -114,7 +116,10 @@ class Interface:
         return {"not_chunked": not_chunked, "not_batched": self.independence.batch.reason, "not_padded": not_padded}
 
     def store(self, model: ir.Model) -> None:
-        model.metadata_props[KEY] = json.dumps({"version": VERSION, **asdict(self)})
+        fields = asdict(self)
+        if self.requires is not None:
+            fields["requires"] = [each.to_json() for each in self.requires]
+        model.metadata_props[KEY] = json.dumps({"version": VERSION, **fields})
 
     @classmethod
     def read_if_stored(cls, model: ir.Model) -> Interface | None:
@@ -144,6 +149,8 @@ def _parse(text: str) -> Interface:
         port_shape(ports[name], lengths(1, 1, 0))  # raises for a dimension that means nothing
     if fields.get("independence") is not None:
         fields["independence"] = _parse_independence(**fields["independence"])
+    if fields.get("requires") is not None:
+        fields["requires"] = tuple(map(Requirement.from_json, fields["requires"]))
     return Interface(ports, **fields)
 
 
@@ -159,8 +166,10 @@ def _parse_independence(switches: list[int], **verdicts: dict[str, Any]) -> Inde
 def _matches(interface: Interface, graph: ir.Graph) -> bool:
     """Whether the graph has exactly these inputs, with their ranks, and every output that is named."""
     inputs = [value for value in graph.inputs if value.const_value is None or value.name in interface.inputs]
-    ranks = {value.name: len(declared_dims(value)) for value in inputs}  # without the weights that may be fed
+    ranks = {value.name or "": len(declared_dims(value)) for value in inputs}  # without the weights that may be fed
     if ranks != {name: len(port.shape) for name, port in interface.inputs.items()}:
+        return False
+    if not all(each.fits(ranks) for each in interface.requires or ()):
         return False
     named_outputs = {interface.logits, *interface.state.values()} - {None}
     return named_outputs <= {value.name for value in graph.outputs}

@@ -19,7 +19,9 @@ from runtime.errors import BackendError, FeedError, ModelError
 from runtime.execution.executable import Executable
 from runtime.execution.profiling import Profile, Timing
 from runtime.execution.run_stats import RunStats
+from runtime.graph.assumptions import requirements_at_load
 from runtime.graph.facts import FOLD_LIMIT
+from runtime.graph.requirements import conform
 from runtime.ops.contracts import CONTRACTS
 from runtime.ops.host import HostError, HostRegion
 from runtime.ops.routing import Target
@@ -27,7 +29,7 @@ from runtime.plan.integers import magnitude, may_be_wide
 from runtime.plan.ir.graph import Graph
 from runtime.plan.ir.program import RouteChoice
 from runtime.session.concatenate import Concatenator
-from runtime.session.feeds import check_feeds, pick_outputs
+from runtime.session.feeds import blaming_empty_feeds, check_feeds, pick_outputs
 from runtime.session.options import RunOptions
 from runtime.session.staged_run import StagedRun
 from runtime.session.workspace import Values, Workspace
@@ -36,8 +38,11 @@ _NO_LAUNCHES = "only the cuda and webgpu backends have launches to profile"
 
 
 class Executor(ABC):
+    _device: Device | None = None
+
     def __init__(self, graph: Graph) -> None:
         self.onnx_graph = graph.model.graph
+        self._requirements = requirements_at_load(graph.analysis)
         self._stats = RunStats()
 
     @property
@@ -45,9 +50,22 @@ class Executor(ABC):
         """The route that each node took in the last run, by the node's name."""
         return self._stats.choices
 
-    @abstractmethod
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """As `InferenceSession.run`."""
+        wanted = pick_outputs(self.onnx_graph, output_names)
+        feeds = self._checked(input_feed)
+        with blaming_empty_feeds(feeds):
+            return self._run(feeds, wanted)
+
+    def _checked(self, input_feed: Mapping[str, Any]) -> Values:
+        feeds = check_feeds(self.onnx_graph, input_feed, self._device)
+        if not self._requirements:
+            return feeds
+        conformed = conform(self._requirements, {value.name or "": feed for value, feed in feeds.items()})
+        return {value: conformed[value.name or ""] for value in feeds}
+
+    @abstractmethod
+    def _run(self, feeds: Values, wanted: list[ir.Value]) -> list[Any]: ...
 
     @abstractmethod
     def report(self) -> dict[str, Any]:
@@ -80,9 +98,7 @@ class HostExecutor(Executor):
                 choices[node.name or ""] = RouteChoice(CONTRACTS[node.op_type].on_cpu, {})
         self._stats = RunStats(choices=choices)
 
-    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
-        wanted = pick_outputs(self.onnx_graph, output_names)
-        feeds = check_feeds(self.onnx_graph, input_feed, None)
+    def _run(self, feeds: Values, wanted: list[ir.Value]) -> list[Any]:
         try:
             results = dict(zip(self.onnx_graph.outputs, self._region.run(feeds), strict=True))
         except HostError as error:
@@ -114,7 +130,7 @@ class DeviceExecutor(Executor):
     def __init__(self, graph: Graph, device: Device, target: Target, *, strict: bool, budget: int | None) -> None:
         super().__init__(graph)
         self._graph = graph
-        self._device = device
+        self._device: Device = device
         self._lock = threading.Lock()
         self._can_widen = target.backend == "webgpu" and target.int64
         self._checked_bit_widths: set[tuple[int, ...]] = set()
@@ -128,9 +144,7 @@ class DeviceExecutor(Executor):
         """The loaded plans of the main graph. The one that ran last comes last."""
         return self._staged_run.executables
 
-    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
-        wanted = pick_outputs(self.onnx_graph, output_names)
-        feeds = check_feeds(self.onnx_graph, input_feed, self._device)
+    def _run(self, feeds: Values, wanted: list[ir.Value]) -> list[Any]:
         with self._lock:
             if self._can_widen:
                 self._widen_if_needed(feeds)
@@ -144,8 +158,7 @@ class DeviceExecutor(Executor):
     def time_launches(self, input_feed: Mapping[str, Any]) -> list[Timing]:
         stats = RunStats(timings=[])
         with self._lock:
-            feeds = check_feeds(self.onnx_graph, input_feed, self._device)
-            self._staged_run.run(feeds, [], stats)
+            self._staged_run.run(self._checked(input_feed), [], stats)
         return stats.timings or []
 
     def profile(self, input_feed: Mapping[str, Any]) -> Profile:

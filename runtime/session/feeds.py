@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from runtime.backends.base import Device
-from runtime.errors import FeedError
+from runtime.errors import BackendError, FeedError, ModelError
 from runtime.graph.inference import declared_dims
 
 _MAX_LISTED_NAMES = 6
@@ -63,6 +64,20 @@ def check_feeds(graph: ir.Graph, feeds: Mapping[str, Any], device: Device | None
     if missing := [name for name in names if name not in feeds]:
         raise FeedError(f"these inputs are not fed: {_listed(missing)}")
     return {value: _checked(value, feeds[value.name or ""], device) for value in graph.inputs}
+
+
+@contextmanager
+def blaming_empty_feeds(feeds: Mapping[ir.Value, Any]) -> Iterator[None]:
+    """Where a run fails on an empty batch or sequence, say so. A KV cache is often empty, and is not to blame."""
+    try:
+        yield
+    except (FeedError, ModelError, BackendError) as error:
+        for index, (value, feed) in enumerate(feeds.items()):
+            shape = list(getattr(feed, "shape", ()))
+            may_be_cache = index > 0 and value.dtype is not None and not value.dtype.is_integer()
+            if 0 in (shape[:1] if may_be_cache else shape):
+                raise FeedError(f"input {value.name!r} has shape {shape}, so it is empty, and {error}") from error
+        raise
 
 
 def as_type(value: ir.Value, feed: Any) -> np.ndarray:

@@ -44,6 +44,8 @@ class Signature:
             return Fact(None, None)
         dtype = ir.DataType.from_numpy(array.dtype)
         contents = inferred.contents
+        if inferred.constant is not None and isinstance(array, np.ndarray) and not _same(inferred.constant, array):
+            contents = None  # the feeds break a relation between dimensions that shape inference assumed
         if contents is None and value in self._lengths:
             min_limit = self._lengths[value]
             items = [self._length((value, index), number, min_limit) for index, number in enumerate(_numbers(array))]
@@ -86,6 +88,10 @@ class Signature:
             self.limits[name] = bucket(max(size, min_limit))
             self._symbols[key] = expr.symbol(name, minimum)
         return self._symbols[key]
+
+
+def _same(a: np.ndarray, b: np.ndarray) -> bool:
+    return a.shape == b.shape and a.tobytes() == b.tobytes()
 
 
 def _numbers(array: Any) -> list[int]:

@@ -1,0 +1,174 @@
+"""What the compiler assumed of a model's inputs. `fusewright.io` records it, and every run checks it."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from runtime.errors import FeedError
+
+MAX_LENGTH = 1 << 30  # the fused ops count tokens in 32 bits, so no call is longer
+
+# A number, a dimension as `(input, axis)`, or `(function, size, size)`.
+Size: TypeAlias = int | tuple[Any, ...]
+Feeds: TypeAlias = Mapping[str, Any]
+
+_FUNCTIONS: dict[str, Callable[[int, int], int]] = {
+    "+": operator.add,
+    "*": operator.mul,
+    "floordiv": lambda a, b: a // b if b else 0,
+    "min": min,
+    "max": max,
+}
+_FIELDS = {
+    "binary": {"input"},  # it holds only 0 and 1
+    "count": {"input"},  # it lies between 0 and the maximum length
+    "consecutive": {"input"},  # and also rises by 1 along its last axis
+    "max_length": {"length"},  # of any dimension of an input
+    "equal": {"size", "other"},
+    "at_least": {"size", "other"},
+    "broadcast": {"size", "other"},  # where the dimension `size` is 1, the feed is repeated to `other`
+}
+_REMEDY = "the optimized model relies on that, and the original may not"
+
+
+@dataclass(frozen=True)
+class Requirement:
+    kind: str
+    input: str | None = None
+    length: int | None = None
+    size: Size | None = None
+    other: Size | None = None
+
+    @classmethod
+    def from_json(cls, found: Mapping[str, Any]) -> Requirement:
+        """Raises `KeyError` or `TypeError` if it is damaged."""
+        if set(found) != {"kind", *_FIELDS[found["kind"]]}:
+            raise TypeError("a requirement has other fields than its kind")
+        if not isinstance(found.get("input", ""), str) or not isinstance(found.get("length", 0), int):
+            raise TypeError("a requirement's input is a name, and its length a number")
+        sizes = {name: _parse_size(found[name]) for name in ("size", "other") if name in found}
+        if found["kind"] == "broadcast" and list(dimensions(sizes["size"])) != [sizes["size"]]:
+            raise TypeError("only a dimension can be broadcast")
+        return cls(**{**found, **sizes})
+
+    def to_json(self) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def dimensions(self) -> list[tuple[str, int]]:
+        return [*dimensions(self.size or 0), *dimensions(self.other or 0)]
+
+    def fits(self, ranks: Mapping[str, int]) -> bool:
+        """Whether inputs of these ranks have all that it names."""
+        has_input = self.input is None or self.input in ranks
+        return has_input and all(0 <= axis < ranks.get(name, 0) for name, axis in self.dimensions())
+
+
+def _parse_size(found: Any) -> Size:
+    match found:
+        case int():
+            return found
+        case [str(name), int(axis)]:
+            return name, axis
+        case [str(function), left, right] if function in _FUNCTIONS:
+            return function, _parse_size(left), _parse_size(right)
+    raise TypeError(f"{found!r} is not a size")
+
+
+def dimensions(size: Size) -> Iterator[tuple[str, int]]:
+    if isinstance(size, int):
+        return
+    if len(size) == 2:
+        yield size
+    else:
+        yield from dimensions(size[1])
+        yield from dimensions(size[2])
+
+
+def max_length(requirements: Iterable[Requirement]) -> int | None:
+    return min((each.length for each in requirements if each.length is not None), default=None)
+
+
+def conform(requirements: tuple[Requirement, ...], feeds: Feeds) -> dict[str, Any]:
+    """The feeds, repeated along the axes that the original broadcasts. Raises `FeedError` for one that does not fit."""
+    conformed = dict(feeds)
+    for requirement in requirements:
+        if requirement.kind == "broadcast":
+            _broadcast(requirement, conformed)
+    for requirement in requirements:
+        if requirement.kind in ("equal", "at_least"):
+            _check_sizes(requirement, conformed, feeds)
+        elif requirement.length is not None:
+            _check_lengths(requirement.length, feeds)
+        elif requirement.input is not None:
+            _check_values(requirement, feeds[requirement.input], max_length(requirements) or MAX_LENGTH)
+    return conformed
+
+
+def _evaluate(size: Size | None, feeds: Feeds) -> int:
+    assert size is not None
+    if isinstance(size, int):
+        return size
+    if len(size) == 2:
+        return int(feeds[size[0]].shape[size[1]])
+    return _FUNCTIONS[size[0]](_evaluate(size[1], feeds), _evaluate(size[2], feeds))
+
+
+def _spelled(size: Size | None) -> str:
+    if not isinstance(size, tuple):
+        return str(size)
+    if len(size) == 2:
+        return f"{size[0]}.shape[{size[1]}]"
+    function, left, right = size
+    if function in ("+", "*"):  # a size is a sum of products, so it needs no brackets
+        return f"{_spelled(left)} {function} {_spelled(right)}"
+    return f"{function}({_spelled(left)}, {_spelled(right)})"
+
+
+def _broadcast(requirement: Requirement, feeds: dict[str, Any]) -> None:
+    name, axis = requirement.dimensions()[0]
+    wanted = _evaluate(requirement.other, feeds)
+    if feeds[name].shape[axis] == 1 and wanted > 1:
+        feeds[name] = feeds[name].repeat(wanted, axis)
+
+
+def _check_sizes(requirement: Requirement, conformed: Feeds, given: Feeds) -> None:
+    size = _evaluate(requirement.size, conformed)
+    other = _evaluate(requirement.other, conformed)
+    if size == other or (size > other and requirement.kind == "at_least"):
+        return
+    names = dict.fromkeys(name for name, _ in requirement.dimensions())
+    shapes = ", and ".join(f"input {name!r} has shape {list(given[name].shape)}" for name in names)
+    if size == 0 and requirement.other == 1:
+        raise FeedError(f"{shapes}, so it is empty; the optimized model takes no empty batch or sequence")
+    relation = "equal" if requirement.kind == "equal" else "be at least"
+    raise FeedError(f"{shapes}: {_spelled(requirement.size)} must {relation} {_spelled(requirement.other)}; {_REMEDY}")
+
+
+def _check_lengths(limit: int, feeds: Feeds) -> None:
+    for name, feed in feeds.items():
+        shape = list(getattr(feed, "shape", ()))
+        if max(shape, default=0) > limit:
+            raise FeedError(f"input {name!r} has shape {shape}, and no dimension may exceed {limit}; {_REMEDY}")
+
+
+def _check_values(requirement: Requirement, feed: Any, limit: int) -> None:
+    """`feed` may also be a cupy array."""
+    feed = np.atleast_1d(feed)
+    if requirement.kind == "binary":
+        rule = "must hold only 0 and 1"
+        wrong = (feed != 0) & (feed != 1)
+    else:
+        rule = f"must lie between 0 and {limit}"
+        wrong = (feed < 0) | (feed > limit)
+    if requirement.kind == "consecutive":
+        rule += " and rise by 1 along its last axis"
+        wrong[..., 1:] |= feed[..., 1:] != feed[..., :-1] + 1
+    if wrong.any():
+        index = np.argwhere(wrong)[0].tolist()
+        raise FeedError(f"input {requirement.input!r} holds {feed[tuple(index)]} at {index}, and {rule}; {_REMEDY}")
