@@ -12,7 +12,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from models import cache, hybrid
+from models import cache, hybrid, rotary
 from models.errors import ExportError, first_line
 
 OPSET = 18
@@ -70,7 +70,7 @@ def trace(model: Any, *, decoder: bool, taps: Sequence[Any] = ()) -> ir.Model:
     inputs |= {f"past_key_values.{slot.name}": (slot.example, slot.axes) for slot in slots}
     outputs = ["logits" if decoder else "last_hidden_state", *(f"present.{slot.name}" for slot in slots)]
     try:
-        with _quiet(), hybrid.exportable(model):
+        with _quiet(), hybrid.exportable(model), rotary.exportable(model):
             program = torch.onnx.export(
                 flat,
                 tuple(tensor for tensor, _ in inputs.values()),

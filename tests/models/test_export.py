@@ -1,5 +1,7 @@
 """`models`: through PyTorch's real exporter, and on to generated tokens."""
 
+from copy import deepcopy
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -10,6 +12,7 @@ import runtime
 from compiler.verify import compare
 from models.errors import ExportError
 from models.shapes import SHAPES, build
+from runtime.generation.plans import CHUNKS
 
 torch = pytest.importorskip("torch", reason="the export extra is not installed")
 transformers = pytest.importorskip("transformers", reason="the export extra is not installed")
@@ -149,3 +152,43 @@ def test_a_damaged_source_is_refused(tmp_path):
     for change in ({"num_hidden_layers": 3}, {"intermediate_size": 48}):
         transformers.LlamaConfig(**TINY | change).save_pretrained(source)
         refused("missing or of another shape")
+
+
+def longrope():
+    factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "original_max_position_embeddings": 12}
+    config = transformers.Phi3Config(
+        **TINY,
+        max_position_embeddings=64,
+        original_max_position_embeddings=12,
+        rope_parameters={"rope_type": "longrope", "rope_theta": 1e4, **factors},
+        initializer_range=0.3,
+        pad_token_id=0,
+        eos_token_id=None,
+    )
+    return transformers.Phi3ForCausalLM(config)
+
+
+def dynamic_ntk():
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 8.0}
+    config = transformers.LlamaConfig(
+        **TINY, max_position_embeddings=12, rope_parameters=rope, initializer_range=0.3, eos_token_id=None
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+@pytest.mark.parametrize("make", [longrope, dynamic_ntk])
+def test_a_rotary_table_that_changes_with_the_length(make, tmp_path, monkeypatch):
+    from models.export import export
+
+    monkeypatch.setitem(CHUNKS, "cpu", 16)
+    torch.manual_seed(0)
+    model = make().eval()
+    model.save_pretrained(tmp_path / "source")
+    path = export(str(tmp_path / "source"), tmp_path / "out")
+    compiler.optimize(path).save(path.with_name("model.opt.onnx"))
+    prompts = [np.random.default_rng(length).integers(1, 50, length).tolist() for length in (5, 12, 13, 40)]
+    wanted = [
+        deepcopy(model).generate(torch.tensor([prompt]), max_new_tokens=14, do_sample=False)[0, -14:].tolist()
+        for prompt in prompts
+    ]
+    assert runtime.Generator(path.with_name("model.opt.onnx"), "cpu").generate_batch(prompts, 14) == wanted
