@@ -11,6 +11,7 @@ from runtime.graph.op_table import ELEMENTWISE, REDUCTIONS
 from runtime.graph.rules import swapped
 from runtime.graph.views import broadcast_index
 from runtime.graph.walk import operands
+from runtime.ops.independence.causal import causal_keys
 from runtime.ops.independence.dependence import Dependences, Tokens, own_index, varies_with
 from runtime.ops.independence.flow import Reader, Rule
 from runtime.ops.independence.formulas import operand_formulas, unreduced_index
@@ -59,6 +60,8 @@ def _comparison(read: Reader) -> list[Dependences]:
 def _reduce(read: Reader) -> list[Dependences]:
     axes = read.op.reduced_axes()
     at = unreduced_index(read, axes)
+    if len(axes) == 1 and (keys := causal_keys(read, at, axes[0])):
+        return [keys.across(0, at, axes[0])]
     if read.op.node.op_type in ("ReduceMax", "ReduceMin"):
         axes = [axis for axis in axes if not _repeats(read, axis)]
     return [read.reduced(0, at, axes)]
@@ -80,7 +83,10 @@ def _arg_reduce(read: Reader) -> list[Dependences]:
 
 def _along_axis(read: Reader) -> list[Dependences]:
     axis = read.op.axis(read.op.attr("axis", -1))
-    return [read.reduced(0, read.output_index(), [axis])]
+    at = read.output_index()
+    if keys := causal_keys(read, at, axis):
+        return [keys.across(0, at, axis) + read.element(0, at)]
+    return [read.reduced(0, at, [axis]) + read.numbers(at[axis])]
 
 
 def _top_k(read: Reader) -> list[Dependences]:
@@ -125,7 +131,11 @@ def _matmul(read: Reader) -> list[Dependences]:
     outer = len(shape) - rows - len(right[-2:-1])
     left_at = (*broadcast_index(at[:outer], shape[:outer], left[:-2]), *at[outer : outer + rows], 0)
     right_at = (*broadcast_index(at[:outer], shape[:outer], right[:-2]), 0, *at[outer + rows :])
-    return [read.reduced(0, left_at, [len(left) - 1]) + read.reduced(1, right_at, [max(len(right) - 2, 0)])]
+    left_axis = len(left) - 1
+    right_axis = max(len(right) - 2, 0)
+    if keys := causal_keys(read, left_at, left_axis):
+        return [keys.across(0, left_at, left_axis) + keys.across(1, right_at, right_axis)]
+    return [read.reduced(0, left_at, [left_axis]) + read.reduced(1, right_at, [right_axis])]
 
 
 def _gemm(read: Reader) -> list[Dependences]:

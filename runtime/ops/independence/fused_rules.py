@@ -142,7 +142,7 @@ class _Mixer:
 
     def summary(self) -> Dependences:
         """Those of an output that sums up the whole call, such as a final state."""
-        return (Tokens(self.row, None), *self._read.numbers(self._read.step.total), *self.objections)
+        return (*self.objections, Tokens(self.row, None), *self._read.numbers(self._read.step.total))
 
 
 def _table_row(read: Reader, slot: int, row: Dim | None) -> Dependences:
