@@ -113,11 +113,11 @@ class Checker:
                 skipped[scenario.name] = f"the original gives shape {list(originals[0].shape)}, not {shape}"
                 continue
             for slot, (replacement, original) in enumerate(zip(replacements, originals, strict=False)):
-                error = relative_error(select(probe, slot, replacement), select(probe, slot, original))
-                if error > tolerance:
-                    failure = f"results differ by {error:.1e} in the {scenario.name} probe (limit {tolerance:.0e})"
-                    return Verdict(min(error, _MAX_ERROR), failure, skipped)
-                errors.append(error)
+                difference = relative_error(select(probe, slot, replacement), select(probe, slot, original))
+                if difference > tolerance:
+                    failure = f"results differ by {difference:.1e} in the {scenario.name} probe (limit {tolerance:.0e})"
+                    return Verdict(min(difference, _MAX_ERROR), failure, skipped)
+                errors.append(difference)
         if not errors:
             return Verdict(failure="the original rejects every probe, so nothing can be compared", skipped=skipped)
         return Verdict(max(errors), None, skipped)

@@ -16,8 +16,11 @@ def lost_shape(analysis: Analysis, values: Iterable[ir.Value]) -> Miss | None:
     """The obstacle, if the shape of one of `values` is not a function of the inputs' dimensions."""
 
     def first_unresolved(candidates: Iterable[ir.Value]) -> ir.Value | None:
-        known = (value for value in candidates if value in analysis.facts)
-        return next((value for value in known if not is_resolved(analysis.facts[value].shape)), None)
+        for value in candidates:
+            fact = analysis.facts.get(value)  # a value inside a body has none
+            if fact is not None and fact.items is None and not is_resolved(fact.shape):
+                return value
+        return None
 
     value = first_unresolved(values)
     if value is None:

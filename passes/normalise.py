@@ -9,14 +9,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
+from onnxscript.rewriter import RewriteRule
+from onnxscript.rewriter.pattern import AttrVar
 
 from passes.axes import Place, follow, input_of, scalar_of, variables
 from passes.builder import Builder, tidy
 from passes.constants import ConstantFolder
+from passes.idioms import first_match
 from runtime.graph import expr
 from runtime.graph.dims import is_resolved
 from runtime.graph.facts import Op, Unknown, op_name
@@ -159,11 +163,24 @@ def _simplify(build: Builder, node: ir.Node, value: ir.Value) -> ir.Value | None
         return None
     if (same := _unchanged_operand(build, node, value)) is not None:
         return same
-    if node.op_type == "CastLike" and node.inputs[0] is not None:
-        return build.cast(node.inputs[0], fact.dtype)
+    if node.op_type == "CastLike":
+        match = first_match(build, [_cast_like_rule(fact.dtype)], node)
+        return None if match is None else match.new.outputs[0]
     if node.op_type in _LAYOUT and is_resolved(fact.shape) and build.can_compute(*fact.shape) and 0 not in fact.shape:
         return _shorter_layout(build, node, value)
     return None
+
+
+def _cast_like_rule(dtype: ir.DataType) -> RewriteRule:
+    """For a CastLike whose result is known to be of this type."""
+
+    def cast(op: Any, x: ir.Value, saturate: ir.Attr | None, **_: Any) -> Any:
+        return op.Cast(x, to=int(dtype), saturate=saturate)
+
+    def pattern(op: Any, x: Any, like: Any) -> Any:
+        return op.CastLike(x, like, saturate=AttrVar("saturate", can_match_none=True))
+
+    return RewriteRule(pattern, cast, remove_nodes=False)
 
 
 def _is_data(build: Builder, node: ir.Node) -> bool:

@@ -98,11 +98,8 @@ class Prober:
     def region(self, outputs: Sequence[ir.Value], boundary: Collection[ir.Value] = ()) -> HostRegion:
         inputs = {value: self.analysis.facts[value].dtype for value in (*self.analysis.model.graph.inputs, *boundary)}
         for value in boundary:  # onnxruntime needs ranks to expand an op that is defined as a function
-            if (
-                not value.is_graph_input()
-                and not value.is_graph_output()
-                and (shape := self.analysis.facts[value].shape)
-            ):
+            shape = self.analysis.facts[value].shape
+            if shape and value.producer() is not None and not value.is_graph_output():
                 value.shape = ir.Shape([None] * len(shape))
         return HostRegion(self.analysis.model, inputs, outputs, widen=True)
 

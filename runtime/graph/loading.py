@@ -48,7 +48,7 @@ def load(source: ModelSource, *, need_weights: bool = True) -> ir.Model:
     validation.check_model(model, label)
     if not need_weights and path:
         stand_in_for_absent(model, path.parent)
-    attach_weights(model, path)
+    attach_weights(model, path, may_be_here=isinstance(source, ir.Model))
     separate_defaults(model)
     return model
 

@@ -84,14 +84,17 @@ def _stand_in(tensor: ir.ExternalTensor, seed: int) -> np.ndarray | None:
     return None
 
 
-def attach_weights(model: ir.Model, path: Path | None) -> None:
-    """Map the files of a model's external weights into memory. `path` is the model's own, if it has one."""
+def attach_weights(model: ir.Model, path: Path | None, *, may_be_here: bool = False) -> None:
+    """Map the files of a model's external weights into memory. `path` is the model's own, if it has one.
+
+    With `may_be_here`, a file without a folder may lie in the current one, as after `onnx_ir.load("model.onnx")`.
+    """
     files: dict[tuple[str, str], _MappedFile] = {}
     for value in weights(model):
         tensor = value.const_value
         if not isinstance(tensor, ir.ExternalTensor):
             continue
-        if path is None and not tensor.base_dir:
+        if path is None and not tensor.base_dir and not (may_be_here and Path(tensor.location).is_file()):
             raise ModelError(f"the weights are in a separate file, {tensor.location}; pass the model's path instead")
         folder = str(path.parent if path else tensor.base_dir)
         location = str(tensor.location)

@@ -113,3 +113,19 @@ def test_an_error_is_a_value_error_and_leaves_the_model():
 
 def test_norms_can_be_skipped():
     assert set(fused(compiler.optimize(support.export(LLAMA), skip=["norms"]).log)) == {"GroupQueryAttention"}
+
+
+def test_external_weights_are_found_beside_a_model_that_was_loaded_by_its_bare_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(support.export(LLAMA), "model.onnx", save_as_external_data=True, location="weights")
+    model = ir.load("model.onnx")
+    assert compiler.Pipeline()(model).modified
+    ir.save(model, "fused.onnx", external_data="fused.data")
+    assert_same_logits(support.export(LLAMA), ir.from_proto(onnx.load("fused.onnx")))
+
+
+def test_a_cast_like_becomes_a_cast():
+    g = support.Graph()
+    model = g.model(g.CastLike(g.input("x", np.float32, [3]), g.input("like", np.int32, [1])))
+    (node,) = compiler.optimize(model).model.graph
+    assert (node.op_type, node.attributes["to"].value) == ("Cast", ir.DataType.INT32)
