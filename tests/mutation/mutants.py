@@ -19,21 +19,23 @@ _KEEPING_SHARE = 0.2
 _ATTEMPTS = 50
 
 # How often each region is drawn, for each kind of export.
-_DECODER = {"mask": 10, "scores": 3, "rotary": 4, "norm": 1}
-_NO_ROTARY = {"mask": 10, "scores": 3, "norm": 1}
-_SPARSE = {"selection": 10, "mask": 2, "scores": 2}
+_ENCODER = {"mask": 10, "scores": 3, "norm": 1}
+_NO_CACHE = _ENCODER | {"rotary": 3}
+_NO_ROTARY = _ENCODER | {"cache": 2}
+_DECODER = _NO_CACHE | _NO_ROTARY
+_SPARSE = {"selection": 10, "mask": 2, "scores": 2, "cache": 1}
 _HYBRID = {"recurrence": 1}
 # How often each export is drawn: the quick ones most. Those that came fused have nothing to edit.
 _EXPORTS = {
-    "bert-dynamo-sdpa-op18": (3, _NO_ROTARY),
+    "bert-dynamo-sdpa-op18": (3, _ENCODER),
     "cohere-dynamo-sdpa-op18-fp16": (2, _DECODER),
     "gemma2-dynamo-eager-op18": (4, _DECODER),
     "gpt2-optimum-eager": (2, _NO_ROTARY),
     "gptneox-torchscript-eager-op17": (3, _DECODER),
     "gptoss-dynamo-eager-op18": (3, _DECODER),
-    "granite-dynamo-sdpa-op18-nocache": (5, _DECODER),
+    "granite-dynamo-sdpa-op18-nocache": (5, _NO_CACHE),
     "llama-dynamo-sdpa-op18": (6, _DECODER),
-    "llama-dynamo-sdpa-op18-static": (4, _DECODER),
+    "llama-dynamo-sdpa-op18-static": (4, _DECODER | {"cache": 6}),
     "llama-optimum-sdpa": (2, _DECODER),
     "mistral-dynamo-sdpa-op18": (4, _DECODER),
     "mistral-dynamo-sdpa-op18-window600": (2, _DECODER),

@@ -74,7 +74,7 @@ def plays_for(signature, reach):
             continue
         if length <= signature.longest_call:
             plays.append(Play(batch, (length, 1)))
-            plays.append(Play(batch, (min(length + 9, signature.longest_context), 2), padded=length < 100))
+            plays.append(Play(batch, (min(length + 9, signature.longest_context), 2), padded=True))
         if signature.interface.state:
             plays.append(Play(batch, (2, 1, 1, 1, 6), past=length - 3))
         if signature.interface.named("positions") and not signature.interface.max_context:

@@ -1,4 +1,4 @@
-"""Which nodes of an export belong to its masks, scores, selections, recurrences, rotary embeddings and norms.
+"""Which nodes of an export belong to its masks, scores, caches, selections, recurrences, rotations and norms.
 
 The compiler has no say in this, so that what it overlooks is edited too.
 """
@@ -57,16 +57,21 @@ def _ends_scores(node):
     return node.op_type in (*PRODUCTS, *ATTENTION_OPS)
 
 
-def find_regions(graph, samples, recurrent_outputs):
+def find_regions(graph, samples, interface):
     """From each region's name to its nodes. `samples` holds the shape and type of every value in one run."""
 
     def of_type(*op_types, rank=0):
         nodes = [node for node in graph if node.op_type in op_types]
         return [node for node in nodes if len(samples[node.outputs[0].name].shape) >= rank]
 
-    embeddings = [node for node in of_type("Gather") if matrices(node) and node.inputs[1].is_graph_input()]
-    by_token = [node for node in embeddings if "position" not in node.inputs[1].name]
-    activations = walk(by_token, consumers)
+    def writers(ports):
+        names = {port.output for port in ports}
+        return [value.producer() for value in graph.outputs if value.name in names]
+
+    tokens = next(value for value in graph.inputs if value.name in interface.named("tokens"))
+    activations = walk([node for node in tokens.consumers() if tokens in operands(node)], consumers)
+    states = [port for port in interface.inputs.values() if len(port.shape) == 4]
+    caches = [port for port in states if port.grows or interface.named("past_length")]
     softmaxes = of_type("Softmax", rank=3)
     scores = _around(softmaxes, _ends_scores)
     waves = _around(of_type("Cos", "Sin"), lambda node: node in activations)
@@ -79,7 +84,8 @@ def find_regions(graph, samples, recurrent_outputs):
         "mask": (scores | walk(masks, producers)) - activations,
         "scores": _near(scores, 0) & activations | set(of_type("Attention")),
         "selection": selection,
-        "recurrence": _recurrences(graph, recurrent_outputs, activations),
+        "cache": _cache_updates(writers(caches), activations),
+        "recurrence": _recurrences(writers(port for port in states if port not in caches), activations),
         "rotary": waves | _near(rotations, 1),
         "norm": _near(of_type("ReduceMean"), 4) | set(of_type(*NORM_OPS)),
     }
@@ -93,9 +99,13 @@ def _near(starts, distance):
     return found | {source for node in starts for source in producers(node) if not _ends_scores(source)}
 
 
-def _recurrences(graph, recurrent_outputs, activations):
+def _cache_updates(writers, activations):
+    """The writes, where they go, and the way from the cache to the attention."""
+    return walk(writers, consumers, _ends_scores) | walk(writers, producers, lambda node: node in activations)
+
+
+def _recurrences(writers, activations):
     """All between the projections of a layer that has a recurrent state."""
-    last = [value.producer() for value in graph.outputs if value.name in recurrent_outputs]
-    before = walk(last, producers, matrices)
+    before = walk(writers, producers, matrices)
     nodes = before | walk(before & activations, consumers, matrices)
     return nodes | {child for node in nodes for body in bodies(node) for child in body}

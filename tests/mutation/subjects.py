@@ -49,9 +49,8 @@ def subject(name):
     signature = Signature(model, interface, _LONGEST_CALLS.get(name, longest_call))
     play = signature.fit(Play(SAMPLE_BATCH, (SAMPLE_SEQUENCE,), SAMPLE_PAST if interface.state else 0))
     samples = _inferred_samples(proto) | _traced_samples(proto, signature, play)
-    recurrent = [port.output for port in interface.inputs.values() if len(port.shape) == 4 and not port.grows]
     places = {node: place for place, node in enumerate(model.graph.all_nodes())}
-    regions = find_regions(model.graph, samples, recurrent)
+    regions = find_regions(model.graph, samples, interface)
     by_place = {region: sorted(places[node] for node in nodes) for region, nodes in regions.items()}
     return Subject(proto, signature, result.log, samples, play, by_place)
 
