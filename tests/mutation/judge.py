@@ -69,9 +69,10 @@ def judge(mutant_id, announce=lambda outcome: None):
     announce(replace(outcome, verdict="crashed", detail="the process died, or took too long"))
     verdict, detail = _verdict(trial, outcome.keeps_meaning)
     if verdict == "wrong" and trial.fails_only_if_padded:
-        trial = _Trial(make_mutant(mutant_id, zero_padding_rows=True))
-        verdict, detail = _verdict(trial, outcome.keeps_meaning)
-        outcome = replace(outcome, reads_padding=verdict not in FAILURES)
+        zeroed = _Trial(make_mutant(mutant_id, zero_padding_rows=True))
+        if list(map(len, zeroed.wanted)) == list(map(len, trial.wanted)):
+            verdict, detail = _verdict(zeroed, outcome.keeps_meaning)
+            outcome = replace(outcome, reads_padding=verdict not in FAILURES)
     outcome = replace(outcome, verdict=verdict, detail=detail, refused=trial.refused, unstable=trial.unstable)
     return replace(outcome, seconds=round(time.process_time() - start, 2))
 

@@ -26,7 +26,9 @@ def matrices(node):
     """The weights of a projection or of an embedding."""
     if node.op_type not in (*PRODUCTS, "Gather"):
         return []
-    weights = [value for value in operands(node) if value.is_initializer() and value.dtype.is_floating_point()]
+    transposed = [source.inputs[0] for source in producers(node) if source.op_type == "Transpose"]
+    stored = [value for value in (*operands(node), *transposed) if value.is_initializer()]
+    weights = [value for value in stored if value.dtype.is_floating_point()]
     return [value for value in weights if len(value.shape) == 2 and min(value.shape) > 1]
 
 
@@ -72,7 +74,8 @@ def find_regions(graph, samples, interface):
     activations = walk([node for node in tokens.consumers() if tokens in operands(node)], consumers)
     states = [port for port in interface.inputs.values() if len(port.shape) == 4]
     caches = [port for port in states if port.grows or interface.named("past_length")]
-    softmaxes = of_type("Softmax", rank=3)
+    sequence = samples[interface.logits].shape[1]
+    softmaxes = [node for node in of_type("Softmax", rank=3) if sequence in samples[node.outputs[0].name].shape]
     scores = _around(softmaxes, _ends_scores)
     waves = _around(of_type("Cos", "Sin"), lambda node: node in activations)
     selection = _around(of_type("TopK", rank=3), lambda node: _ends_scores(node) or node.op_type == "Softmax")
