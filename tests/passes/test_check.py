@@ -8,9 +8,9 @@ from runtime.ops.host import HostRegion
 from tests.support import Graph, on_onnxruntime
 
 
-def windowed_attention(window):
+def windowed_attention(window, heads=1):
     g = Graph()
-    query, key, value = (g.input(name, np.float32, ["batch", 1, "tokens", 8]) for name in "qkv")
+    query, key, value = (g.input(name, np.float32, ["batch", heads, "tokens", 8]) for name in "qkv")
     positions = g.Range(0, g.Gather(g.Shape(query), 2), 1)
     distance = g.Sub(g.Unsqueeze(positions, [1]), positions)
     shown = g.And(g.GreaterOrEqual(distance, 0), g.Less(distance, window))
@@ -29,8 +29,13 @@ def test_a_long_window_without_a_cache_is_proved_and_not_run(monkeypatch):
     monkeypatch.setattr(HostRegion, "run", recording_run)
     (entry,) = [entry for entry in compiler.optimize(windowed_attention(5000)).log if entry["pass"] == "attention"]
     assert (entry["status"], entry["facts"]["window"]) == ("fused", 5000)
-    assert entry["skipped_probes"] == {"past the window": "too large"}
     assert max(lengths) < 100
+
+
+def test_a_long_prefill_of_many_heads_is_skipped_with_a_note():
+    log = compiler.optimize(windowed_attention(1000, heads=16)).log
+    (entry,) = [entry for entry in log if entry["pass"] == "attention"]
+    assert (entry["status"], entry["skipped_probes"]) == ("fused", {"past the window": "too large"})
 
 
 def test_a_shorter_window_is_crossed():
