@@ -29,6 +29,7 @@ CONTROL_FLOW = ("Scan", "Loop", "If")
 _CONTRACTIONS = ("MatMul", "Einsum", "ReduceSum", *CONTROL_FLOW)
 _WEIGHTED = ("Gemm", "MatMulNBits", "GroupQueryAttention", "Softmax")
 _ENDS = ("Shape", "Size", "LinearAttention", "GatedDeltaNet", "Attention", "MultiHeadAttention")
+_ATTENTIONS = ("Softmax", "Attention", "MultiHeadAttention", "GroupQueryAttention")
 _CACHE_UPDATES = ("Concat", "ScatterND", "ScatterElements", "TensorScatter")
 _OUTPUT_CANDIDATES = 4
 _SHORT_LENGTHS = (3, 8)
@@ -129,16 +130,18 @@ class RegionFinder:
     def anchor(self, past: ir.Value) -> ir.Node | None:
         """The first node that contracts a state with something, unless the state is a cache of keys or values."""
         for node in self._downstream(past):
-            if node.op_type in _CACHE_UPDATES:
+            inner = (each for body in subgraphs(node) for each in body.all_nodes())
+            if node.op_type in _CACHE_UPDATES or any(each.op_type in _ATTENTIONS for each in inner):
                 return None
             if node.op_type in _CONTRACTIONS:
                 return node
         return None
 
     def is_carried(self, past: ir.Value) -> bool:
-        """Whether the model takes a state and gives the next."""
-        shapes = [self._facts[value].shape for value in self._reached(past) if value.is_graph_output()]
-        return past.is_graph_input() and self._facts[past].shape in shapes
+        """Whether the model takes a state and gives the next, which is not a mere copy."""
+        outputs = [value for value in self._reached(past) if value.is_graph_output()]
+        alike = [value for value in outputs if self._facts[value].shape == self._facts[past].shape]
+        return past.is_graph_input() and any(self._root(value) is not past for value in alike)
 
     def obstacle(self, past: ir.Value) -> str:
         """Why a state has no regions."""

@@ -84,7 +84,7 @@ def _recognise_convolution(facts: Facts, op: Op) -> _Convolution | None:
         return None
     result = op.node.outputs[0]
     activation = "none"
-    slices = []
+    slices: list[ir.Value] = []
     while True:
         if activation == "none" and (activated := _silu_of(result)):
             result = activated

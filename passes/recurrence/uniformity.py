@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from passes.axes import extent, input_of, variables
+from passes.axes import Place, extent, follow, input_of, variables
 from passes.log import Miss
 from passes.proof.cases import TooManyCases
 from passes.proof.prover import Prover
@@ -33,7 +33,7 @@ from runtime.graph.views import RESHAPES
 _COUNTS = "makes the result depend on a length or on the step's number"
 _SHAPE_SLOTS = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1}
 _SEQUENCE_OPS = ("SequenceEmpty", "SequenceConstruct", "SequenceInsert", "SplitToSequence")
-_WRITERS = ("Identity", "ScatterElements", "ScatterND", "SequenceInsert", "Transpose")
+_WRITERS = ("Concat", "Identity", "ScatterElements", "ScatterND", "SequenceInsert", "Transpose")
 _SHORTEST = 3  # steps: a first, a last, and one that is neither
 
 
@@ -232,6 +232,8 @@ class Uniformity:
             fact = self._facts[value]
             if fact.view is None or fact.shape is None:
                 raise Unknown
+            if 0 in fact.shape:
+                continue
             for position, length in zip(fact.view(variables(fact.shape)), op.shape(), strict=True):
                 self._check_position(position, length)
 
@@ -265,8 +267,16 @@ class Uniformity:
         at = variables(op.shape(1))
         for component, length in enumerate(lengths):
             index = (*at[:-1], component) if op.node.op_type == "ScatterND" else at
-            self._check_position(self._element(op.node, indices, index), length)
+            if not self._is_fixed(length) or not self._is_fixed_element(op.node, Place(indices, index)):
+                self._check_position(self._element(op.node, indices, index), length)
         return [1]
+
+    def _is_fixed_element(self, node: ir.Node, place: Place) -> bool:
+        """Whether an index is the same for all requests and tokens, as one that is only repeated along them is."""
+        for source in follow(self._excerpt.analysis_of(node), place):
+            if source.value not in self._irregular and not self._varies(source.value) and self._is_fixed(*source.at):
+                return True
+        return False
 
     def _element(self, node: ir.Node, value: ir.Value, at: tuple[Dim, ...]) -> Dim:
         """An element of an integer tensor, if one formula gives it at all sizes."""

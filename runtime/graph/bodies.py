@@ -14,6 +14,7 @@ from runtime.graph.dims import UNRESOLVED, Dims, is_resolved
 from runtime.graph.expr import Atom, Dim, Shape, Symbol
 from runtime.graph.facts import Fact, Facts, Op, Run, Unknown, op_name
 from runtime.graph.sequences import sequence_fact, stacked
+from runtime.graph.views import with_axis
 
 
 class Body(Protocol):
@@ -34,6 +35,7 @@ FIRST_CARRIED_INPUT = 2
 FIRST_CARRIED_OUTPUT = 1
 
 _EARLIER_ITEMS = Run(None, 1)  # stands for whatever a sequence holds when an iteration starts
+_COUNTING_TYPES = (ir.DataType.INT64, ir.DataType.FLOAT, ir.DataType.DOUBLE)
 _ENDLESS = 2**63 - 1  # the trip count of a while loop
 
 
@@ -115,8 +117,29 @@ def _comparison(condition: ir.Value | None, facts: Mapping[ir.Value, Fact]) -> _
     return _AtLeastZero(margin if name.endswith("Equal") else margin - 1, exactly=name == "Equal")
 
 
-def _trip_count(op: Op) -> Dim | None:
-    return _single(op.fact(0)) if op.has(0) else _ENDLESS
+def _trip_count(op: Op, facts: Mapping[ir.Value, Fact]) -> Dim | None:
+    return _whole_number(op.node.inputs[0], facts) if op.has(0) else _ENDLESS
+
+
+def _whole_number(value: ir.Value | None, facts: Mapping[ir.Value, Fact]) -> Dim | None:
+    """Also through floats, in which TorchScript counts a `range` as `ceil(distance / step)`, exactly up to 2**24."""
+    if value is None:
+        return None
+    node = value.producer()
+    number = _single(facts[value])
+    if number is not None or node is None or facts[value].dtype not in _COUNTING_TYPES:
+        return number
+    if op_name(node) not in ("Cast", "Ceil"):
+        return None
+    inner = node.predecessors()[0] if node.predecessors() else None
+    if node.op_type == "Cast" or inner is None or op_name(inner) != "Div":
+        return _whole_number(node.inputs[0], facts)
+    dividend, divisor = inner.inputs
+    distance = _whole_number(dividend, facts)
+    step = None if divisor is None else facts[divisor].constant
+    if distance is None or step is None or step.size != 1 or step.item() < 1 or step.item() % 1:
+        return None
+    return expr.ceil_div(distance, int(step.item()))
 
 
 def _is_true(fact: Fact) -> bool:
@@ -126,7 +149,7 @@ def _is_true(fact: Fact) -> bool:
 def loop_iterations(op: Op, facts: Mapping[ir.Value, Fact]) -> Dim | None:
     """How often a Loop runs, if it never ends early or only counts up to a limit. `facts` covers its body."""
     body = op.attr("body")
-    count = _trip_count(op)
+    count = _trip_count(op, facts)
     if count is None or (op.has(1) and not _is_true(op.fact(1))):
         return None
     if _is_true(facts[body.outputs[0]]):
@@ -153,6 +176,16 @@ def _increment(body: ir.Graph, slot: int) -> int | None:
     return int(tensor.numpy().item()) if tensor is not None and tensor.size == 1 else None
 
 
+def growing_axis(body: ir.Graph, slot: int) -> int | None:
+    """The axis along which each iteration appends to a carried tensor, if that is all it does with it."""
+    node = body.outputs[FIRST_CARRIED_OUTPUT + slot].producer()
+    carried = body.inputs[FIRST_CARRIED_INPUT + slot]
+    if node is None or op_name(node) != "Concat" or list(carried.uses()) != [(node, 0)] or node.outputs[0].uses():
+        return None
+    is_stacked_too = sum(value is node.outputs[0] or value is carried for value in body.outputs) > 1
+    return None if is_stacked_too else node.attributes.get_int("axis")
+
+
 def _body_inputs(op: Op, iterations: Dim | None) -> list[Fact]:
     body = op.attr("body")
     height = sum(node.op_type == "Loop" for node in body.all_nodes())  # which sets nested loops apart
@@ -170,9 +203,9 @@ def _body_inputs(op: Op, iterations: Dim | None) -> list[Fact]:
     return inputs
 
 
-def _loop(op: Op, analyze: BodyAnalyzer, _outer: Facts) -> list[Fact]:
+def _loop(op: Op, analyze: BodyAnalyzer, outer: Facts) -> list[Fact]:
     body = op.attr("body")
-    count = _trip_count(op)
+    count = _trip_count(op, outer)
     bound = None if count == _ENDLESS else count
     analysis = analyze(body, _body_inputs(op, bound))
     iterations = loop_iterations(op, analysis.facts)
@@ -182,8 +215,24 @@ def _loop(op: Op, analyze: BodyAnalyzer, _outer: Facts) -> list[Fact]:
         _relate_outside(op, analysis)
     results = [analysis.facts[value] for value in body.outputs[FIRST_CARRIED_OUTPUT:]]
     initial = [op.fact(slot) for slot in range(FIRST_CARRIED_INPUT, len(op.inputs))]
-    carried = [_after_loop(before, after, iterations) for before, after in zip(initial, results, strict=False)]
+    carried = []
+    for slot, (before, after) in enumerate(zip(initial, results, strict=False)):
+        axis = growing_axis(body, slot)
+        carried.append(
+            _after_loop(before, after, iterations) if axis is None else _grown(before, after, axis, iterations)
+        )
     return carried + [stacked(fact, 0, iterations) for fact in results[len(initial) :]]
+
+
+def _grown(before: Fact, after: Fact, axis: int, iterations: Dim | None) -> Fact:
+    """`after` is what one iteration makes of `before`."""
+    if iterations is None or before.shape is None or after.shape is None or not is_resolved(after.shape):
+        return Fact(before.dtype, None)
+    axis %= len(after.shape)
+    start = before.shape[axis] if len(before.shape) == len(after.shape) else 0
+    if len(before.shape) != len(after.shape) and not expr.nonnegative(iterations - 1):
+        return Fact(before.dtype, None)
+    return Fact(before.dtype, with_axis(after.shape, axis, start + (after.shape[axis] - start) * iterations))
 
 
 def _after_loop(before: Fact, after: Fact, iterations: Dim | None) -> Fact:

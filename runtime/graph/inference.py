@@ -93,6 +93,14 @@ class Analysis:
             found = self.fold(op, found)
         self.facts.update(zip(node.outputs, map(self._resolved, found), strict=False))
 
+    def assume(self, sizes: Mapping[expr.Atom, int], values: Iterable[ir.Value]) -> None:
+        """Fix some dimensions, in the facts of `values` and in all that are inferred from now on."""
+        self.dims.relations.update(sizes)
+        for value in values:
+            fact = self.facts[value]
+            shape = None if fact.shape is None else tuple(map(self.dims.resolve, fact.shape))
+            self.facts[value] = self._resolved(replace(fact, shape=shape))
+
     def _resolved(self, fact: Fact) -> Fact:
         """Apply the relations to the contents, as exporters write clamps and related symbols into those too."""
         if not self.dims.relations or fact.dtype is None or fact.contents is None or fact.contents.dtype != object:
@@ -152,11 +160,7 @@ class Analysis:
         facts = self.facts | initializer_facts(body) | dict(zip(body.inputs, inputs, strict=True))
         inner = Analysis(self.model, facts, self.dims.fork(), self.rules)
         if sizes:
-            inner.dims.relations.update(sizes)
-            for value in {value for node in body for value in operands(node)} & self.facts.keys():
-                shape = facts[value].shape
-                fact = replace(facts[value], shape=shape and tuple(map(inner.dims.resolve, shape)))
-                facts[value] = inner._resolved(fact)
+            inner.assume(sizes, {value for node in body for value in operands(node)} & self.facts.keys())
         for node in body:
             inner.add(node)
         return inner

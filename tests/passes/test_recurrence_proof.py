@@ -223,6 +223,31 @@ def test_a_while_loop_fuses():
     assert optimize(g.model(state, outputs))["status"] == "fused"
 
 
+def test_a_scripted_range_that_concatenates_its_outputs_fuses():
+    g = with_inputs()
+
+    def turn(t, go, state, found):
+        state, output = step(g, state, *(g.Gather(name, t, axis=1) for name in NAMES))
+        return g.Identity(go), state, g.Concat(found, g.Unsqueeze(output, [1]), axis=1)
+
+    body = body_of(g, "loop", {"t": 7, "go": 9, "carried": 1, "found": 1}, turn)
+    count = g.Cast(g.Ceil(g.Div(g.Cast(size(g, 1), to=1), 1.0)), to=7)
+    results = g.Loop(count, np.True_, "state", g.Slice("v", [0], [0], [1]), outputs=2, body=body)
+    assert optimize(g.model(*results))["status"] == "fused"
+
+
+@pytest.mark.parametrize(("last_row", "status"), [(None, "fused"), (4, "missed")])
+def test_a_scatter_must_treat_all_requests_alike(last_row, status):
+    def rewritten(g, state):
+        rows = g.Range(0, size(g, 0), 1)
+        rows = g.Reshape(rows if last_row is None else g.Min(rows, last_row), [-1, 1, 1])
+        shape = g.Concat(g.Unsqueeze(size(g, 0), [0]), [HEADS, 1], axis=0)
+        indices = g.Concat(g.Expand(rows, shape), g.Expand([[0], [2], [1]], shape), axis=2)
+        return g.ScatterND(state, indices, g.Gather(state, [0, 2, 1], axis=1))
+
+    assert optimize(scanned(rewritten))["status"] == status
+
+
 def test_a_loop_over_padded_chunks_fuses():
     g = with_inputs()
     chunks = g.Div(g.Add(size(g, 1), 1), 2)
