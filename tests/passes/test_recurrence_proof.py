@@ -20,7 +20,7 @@ LIST = helper.make_sequence_type_proto(helper.make_tensor_type_proto(1, None))
 def with_inputs(state_batch="b"):
     g = Graph()
     for name in NAMES:
-        g.input(name, np.float32, ["b", "s", HEADS, *[SIZE] * (name in "qkv")])
+        g.input(name, np.float32, ["b", "s", HEADS, SIZE] if name in "qkv" else ["b", "s", HEADS])
     g.input("state", np.float32, [state_batch, HEADS, SIZE, SIZE])
     return g
 
@@ -39,7 +39,7 @@ def loop(g, edit=lambda g, state, t: state, *, count=None, go=None, at=None, ext
 
     inputs = {"t": 7, "go": 9, "carried": 1, "found": LIST} | ({"clock": 1} if extra else {})
     body = body_of(g, "loop", inputs, turn)
-    initial = ["state", g.SequenceEmpty(), *[0.0] * extra]
+    initial = ["state", g.SequenceEmpty(), *([0.0] if extra else [])]
     return g.Loop(count(g) if count else size(g, 1), np.True_, *initial, outputs=len(initial), body=body)[:2]
 
 
