@@ -87,7 +87,10 @@ def emit(build: Builder, attention: Attention) -> ir.Node:
 
 
 def _rotary_inputs(build: Builder, attention: Attention, tables: tuple[ir.Value, ir.Value]) -> dict[Slot, ir.Value]:
-    """Row `b * sequence + s` serves token `(b, s)`. onnxruntime wants at least as many rows as keys, hence the Pad."""
+    """Row `spare + b * sequence + s` serves token `(b, s)`. onnxruntime wants at least as many rows as keys.
+
+    The spare rows come first, so that onnxruntime refuses positions that are fed for too few tokens.
+    """
     lengths = attention.axes.lengths
     inputs = {}
     requests, sequence, pairs = build.analysis.dims.broadcast(*map(build.analysis.shape, tables))
@@ -95,8 +98,8 @@ def _rotary_inputs(build: Builder, attention: Attention, tables: tuple[ir.Value,
     for slot, table in zip((Slot.COS, Slot.SIN), tables, strict=True):
         rows = build.reshape(build.expand(table, (requests, sequence, pairs)), (requests * sequence, pairs))
         rows = build.cast(rows, attention.geometry.dtype)
-        inputs[slot] = rows if spare == 0 else build.op("Pad", rows, build.vector([0, 0, spare, 0]))
-    counting = build.op("Range", build.constant(0), build.scalar(requests * sequence), build.constant(1))
+        inputs[slot] = rows if spare == 0 else build.op("Pad", rows, build.vector([spare, 0, 0, 0]))
+    counting = build.op("Range", build.scalar(spare), build.scalar(spare + requests * sequence), build.constant(1))
     inputs[Slot.POSITIONS] = build.expand(build.reshape(counting, (requests, sequence)), (lengths.batch, sequence))
     return inputs
 

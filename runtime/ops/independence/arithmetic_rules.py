@@ -165,11 +165,6 @@ def _by_row(read: Reader) -> list[Dependences]:
     return [read.reduced(0, at, [len(at) - 1]) + _whole_inputs(read, 1)]
 
 
-def _convolution(read: Reader) -> list[Dependences]:
-    at = read.output_index()
-    return [read.across(0, at, range(1, len(at))) + read.numbers(*at[2:]) + _whole_inputs(read, 1)]
-
-
 def _choice_of_weights(read: Reader) -> list[Dependences]:
     """An If whose branches read nothing that is fed, such as one that picks a rotary table."""
     if any(value in read.flow.dependences for value in operands(read.op.node)[1:]):
@@ -186,7 +181,6 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("Hardmax", "LogSoftmax", "LpNormalization", "Softmax"), _along_axis),
     **dict.fromkeys(("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"), _norm),
     "CastLike": _cast_like,
-    "Conv": _convolution,
     "CumSum": _cumulative_sum,
     "Einsum": _einsum,
     "Gemm": _gemm,

@@ -37,6 +37,9 @@ class Flow:
         self.dependences: dict[ir.Value, Dependences] = {}  # a weight has no entry
         self.formulas: dict[ir.Value, Dim] = {}  # of the values whose elements are known integers
 
+    def may_have_formula(self, value: ir.Value) -> bool:
+        return value in self.formulas or self.step.analysis.facts[value].contents is not None
+
     def formula(self, value: ir.Value, at: Index) -> Dim | None:
         """The element at `at`, if it is a known integer."""
         if value in self.formulas:

@@ -27,7 +27,7 @@ def formula_of(read: Reader, slot: int) -> Dim | None:
     """The element of the node's output in `slot`, at its own index."""
     fact = read.step.analysis.facts[read.op.node.outputs[slot]]
     name = op_name(read.op.node)
-    if fact.dtype not in _EXACT_TYPES:
+    if fact.dtype not in _EXACT_TYPES or not read.op.has(0) or not read.flow.may_have_formula(read.value(0)):
         return None
     if fact.view is not None:
         return read.formula(0, fact.view(read.output_index(slot)))
@@ -36,6 +36,8 @@ def formula_of(read: Reader, slot: int) -> Dim | None:
 
 def operand_formulas(read: Reader) -> list[Dim] | None:
     """Those of an elementwise op, if all are known."""
+    if not all(read.flow.may_have_formula(read.value(slot)) for slot in read.slots()):
+        return None
     found = []
     for slot in read.slots():
         formula = read.formula(slot, read.broadcast(slot, read.output_index(), read.output_shape()))

@@ -7,12 +7,13 @@ in the step before.
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import chain
 
 import onnx_ir as ir
 
 from runtime.graph import expr
 from runtime.graph.expr import Dim
-from runtime.graph.facts import MICROSOFT, Index, Unknown, op_name
+from runtime.graph.facts import MICROSOFT, Unknown, op_name
 from runtime.graph.views import with_axis
 from runtime.ops import dsa, gdn, gqa
 from runtime.ops.independence.dependence import (
@@ -90,22 +91,17 @@ class _Mixer:
         state = read.step.source(read.value(slot))[0] if read.op.has(slot) else None
         if state not in read.step.successors:
             return found
-        source, at = read.step.source(read.step.successors[state])
+        source, _ = read.step.source(read.step.successors[state])
         is_output = list(read.op.node.outputs[present : present + 1]) == [source]
-        if is_output or (read.op.node.op_type == "CausalConvWithState" and self._is_latest_inputs(state, source, at)):
+        if is_output or (read.op.node.op_type == "CausalConvWithState" and self._keeps_latest_inputs(state)):
             return tuple(each for each in found if each != Carried(state))
         return found
 
-    def _is_latest_inputs(self, state: ir.Value, joined: ir.Value, at: Index) -> bool:
-        """Whether the next state is the end of `joined`, and that is the state followed by this op's first input."""
-        step = self._read.step
-        node = joined.producer()
-        if node is None or op_name(node) != "Concat" or len(node.inputs) != 2:
-            return False
-        join = Reader(self._read.flow, step.analysis.op(node))
-        axis = join.op.axis(join.op.required("axis"))
-        sources = [step.source(value)[0] for value in (join.value(0), join.value(1), self._read.value(0))]
-        return sources[:2] == [state, sources[2]] and expr.as_atom(at[axis] - step.sequence) is not None
+    def _keeps_latest_inputs(self, state: ir.Value) -> bool:
+        """Whether the graph itself shifts this op's first input into the state."""
+        source = self._read.step.source
+        join = _latest_inputs(self._read, state)
+        return join is not None and source(join.value(1))[0] is source(self._read.value(0))[0]
 
     def check_length(self, slot: int, wanted: Dim) -> None:
         """An input that counts each request's tokens. Where rows have their own lengths, the runtime supplies it."""
@@ -143,6 +139,20 @@ class _Mixer:
     def summary(self) -> Dependences:
         """Those of an output that sums up the whole call, such as a final state."""
         return (*self.objections, Tokens(self.row, None), *self._read.numbers(self._read.step.total))
+
+
+def _latest_inputs(read: Reader, state: ir.Value) -> Reader | None:
+    """The Concat that puts the new tokens' inputs after `state`, if the next state is its end."""
+    step = read.step
+    joined, at = step.source(step.successors[state])
+    node = joined.producer()
+    if node is None or op_name(node) != "Concat" or len(node.inputs) != 2:
+        return None
+    join = Reader(read.flow, step.analysis.op(node))
+    axis = join.op.axis(join.op.required("axis"))
+    is_end = expr.as_atom(at[axis] - step.sequence) is not None or at[axis] == step.sequence
+    adds_tokens = join.op.shape(1)[axis] == step.sequence
+    return join if is_end and adds_tokens and step.source(join.value(0))[0] is state else None
 
 
 def _table_row(read: Reader, slot: int, row: Dim | None) -> Dependences:
@@ -231,6 +241,36 @@ def _causal_convolution(read: Reader) -> list[Dependences]:
     return [mixer.output(), mixer.summary()]
 
 
+def _convolution(read: Reader) -> list[Dependences]:
+    """A Conv over the latest inputs and the new ones is causal. Of any other, only the requests are kept apart."""
+    at = read.output_index()
+    weights = tuple(chain.from_iterable(map(read.whole, read.slots(1))))
+    for state in read.step.successors:
+        join = _latest_inputs(read, state) if len(at) == 3 and not read.flow.ragged else None
+        if join is not None and join.op.node.outputs[0] is read.value(0) and _is_plain(read, join):
+            return [_over_latest_inputs(read, join, state) + weights]
+    return [read.across(0, at, range(1, len(at))) + read.numbers(*at[2:]) + weights]
+
+
+def _is_plain(read: Reader, join: Reader) -> bool:
+    """Whether a Conv slides token by token along the axis that `join` joins."""
+    has_unit_stride = list(read.op.attr("strides", [1])) == [1]
+    has_known_pads = read.op.attr("auto_pad", "NOTSET") in ("NOTSET", "VALID")
+    return has_unit_stride and has_known_pads and join.op.axis(join.op.required("axis")) == 2
+
+
+def _over_latest_inputs(read: Reader, join: Reader, state: ir.Value) -> Dependences:
+    row, _, position = read.output_index()
+    first = position - read.op.attr("pads", [0])[0]
+    last = first + read.op.attr("dilations", [1])[0] * (read.op.shape(1)[2] - 1)
+    token = expr.index("token", read.step.sequence)
+    inputs = join.across(1, (row, 0, token), [1]) + join.across(0, (row, 0, 0), [1, 2])
+    judge = Judge(read.flow, read.origin, row, read.step.past + token)
+    objections = judge.objections(tuple(each for each in inputs if each != Carried(state)))
+    slot = read.step.past + last - join.op.shape(0)[2]
+    return (Tokens(row, slot), *read.signs(first, read.op.shape()[2] - 1 - last), *objections)
+
+
 def _unfused_attention(read: Reader) -> list[Dependences]:
     """`Attention` and `MultiHeadAttention` keep requests apart. No more is proved of them."""
     mixer = _Mixer(read, token_axis=len(read.op.shape()) - 2)
@@ -275,6 +315,7 @@ def _rotary(read: Reader) -> list[Dependences]:
 RULES: dict[str, Rule] = {
     "Attention": _unfused_attention,
     "CausalConvWithState": _causal_convolution,
+    "Conv": _convolution,
     "LinearAttention": _linear_attention,
     "RotaryEmbedding": _rotary,
     f"{MICROSOFT}.{dsa.OP_TYPE}": _sparse_attention,

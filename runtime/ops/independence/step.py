@@ -13,7 +13,7 @@ from runtime.graph import expr
 from runtime.graph.dims import Dims
 from runtime.graph.expr import Dim, Symbol
 from runtime.graph.facts import Fact, Index, op_name, tidy
-from runtime.graph.inference import Analysis, initializer_facts
+from runtime.graph.inference import Analysis, constant_fact, initializer_facts
 from runtime.graph.interface import BATCH, PAST, SEQUENCE, Interface, Port, lengths, port_shape
 from runtime.graph.walk import cone
 from runtime.ops.independence.dependence import own_index
@@ -66,7 +66,7 @@ def steps_of(model: ir.Model, interface: Interface) -> Iterator[Step]:
 
 
 def _is_past_length(value: ir.Value, interface: Interface) -> bool:
-    return interface.inputs[value.name or ""].role == "past_length"
+    return value.name in interface.named("past_length")
 
 
 def _step(model: ir.Model, interface: Interface, past: Dim) -> Step:
@@ -76,7 +76,10 @@ def _step(model: ir.Model, interface: Interface, past: Dim) -> Step:
     batch, sequence = (1, 1, *port_shape(tokens, symbolic))[-2:]
     sizes = lengths(batch, sequence, past)
     ports = {value: interface.inputs[value.name] for value in model.graph.inputs if value.name in interface.inputs}
+    defaults = {value: value.const_value for value in model.graph.inputs if value not in ports}
     given = initializer_facts(model.graph) | {value: _input_fact(value, port, sizes) for value, port in ports.items()}
+
+    given |= {value: constant_fact(tensor) for value, tensor in defaults.items() if tensor is not None}
 
     dims = Dims()
     for _ in range(_MAX_ROUNDS):

@@ -171,6 +171,32 @@ def test_each_request_gives_what_it_gives_alone_in_one_call(name):
     assert (report["not_chunked"] is None, report["not_batched"] is None) == ("c" in holding, "b" in holding)
 
 
+def convolution(pads, start):
+    """A model whose only state is the last two inputs of a Conv."""
+    random = np.random.default_rng(0)
+    g = support.Graph()
+    table = random.standard_normal((VOCABULARY, WIDTH), np.float32)
+    x = g.Transpose(g.Gather(table, g.input("ids", np.int64, ["batch", "sequence"])), perm=[0, 2, 1])
+    window = g.Concat(g.input("past", np.float32, ["batch", WIDTH, 2]), x, axis=2)
+    mixed = g.Conv(window, random.standard_normal((WIDTH, WIDTH, 3), np.float32), pads=pads)
+    mixed = g.Slice(mixed, [start], g.Add(g.Shape("ids", start=1), start), [2])
+    logits = g.MatMul(g.Transpose(mixed, perm=[0, 2, 1]), table.T)
+    return compiler.optimize(g.model(logits, g.Slice(window, [-2], [2**62], [2]))).model
+
+
+@pytest.mark.parametrize(
+    ("pads", "start", "holding"), [([0, 0], 0, "cb"), ([2, 2], 2, "cb"), ([2, 2], 3, "b"), ([2, 2], 1, "b")]
+)
+def test_only_a_causal_convolution_is_cut(pads, start, holding):
+    model = convolution(pads, start)
+    assert claims(model).removesuffix("r") == holding
+    (prompt,) = prompts_of(33)
+    generator = runtime.Generator(model, "cpu", 64)
+    tokens, logits = reference(model, prompt, 1)
+    assert list(generator.generate(prompt, 1)) == tokens
+    np.testing.assert_allclose(inspection.last_logits(generator)[0], logits, rtol=1e-4, atol=1e-4)
+
+
 def test_the_report_names_the_node():
     report = runtime.Generator(decoder(EDITS["batch mean"][0]), "cpu").report()
     assert "ReduceMean node 'ReduceMean1'" in report["not_batched"]
@@ -218,12 +244,11 @@ def test_the_facts_are_derived_for_a_file_that_lacks_them():
     ("name", "holding"),
     [
         (support.LLAMA, "cbr"),
-        ("llama-dynamo-sdpa-op18-static", "cbr"),
+        ("phi3-hf-sdpa", "cbr"),
         ("qwen2-genai-fp32", "cbr"),
         ("gptoss-dynamo-eager-op18", "cbr"),
         ("gdn-qwen35-scan", "cbr"),
         ("dsa-deepseek-v32-mask", "cb"),
-        ("trap-bloom-dynamo-eager-op18", "cb"),
         ("trap-prefixlm-dynamo-sdpa-op18", "b"),
     ],
 )

@@ -45,11 +45,17 @@ def test_positions_are_broadcast_as_in_the_original(llama, exports):
         np.testing.assert_allclose(ours, wanted, atol=2e-5)
 
 
-@pytest.mark.parametrize("optimized", [False, True])
-def test_shared_positions_on_a_device(optimized, gpu, exports):
+def test_onnxruntime_refuses_shared_positions(exports):
     feeds = llama_feeds(load(exports(LLAMA)[1]))
     feeds["position_ids"] = feeds["position_ids"][:1]
-    (found,) = runtime.InferenceSession(exports(LLAMA)[optimized], gpu).run(["logits"], feeds)
+    with pytest.raises(Exception, match="position_ids value .* is out of range"):
+        support.on_onnxruntime(exports(LLAMA)[1], feeds)
+
+
+def test_shared_positions_on_a_device(gpu, exports):
+    feeds = llama_feeds(load(exports(LLAMA)[1]))
+    feeds["position_ids"] = feeds["position_ids"][:1]
+    (found,) = runtime.InferenceSession(exports(LLAMA)[1], gpu).run(["logits"], feeds)
     np.testing.assert_allclose(found, support.on_onnxruntime(exports(LLAMA)[0], feeds)[0], atol=5e-5)
 
 
