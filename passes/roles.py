@@ -68,7 +68,7 @@ def role_of(analysis: Analysis, value: ir.Value, rows: int | None) -> str:
     return "mask" if rank == 2 and _is_mask(analysis, value) else "unknown"
 
 
-def _readers(value: ir.Value, stop: Iterable[str]) -> list[ir.Usage]:
+def _readers(value: ir.Value, stop: Iterable[str]) -> list[tuple[ir.Node, int]]:
     """The uses of `value` and of what is computed from it, up to the ops in `stop`."""
     ends = {*stop, "Shape", "Size"}
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from itertools import chain
 
 from runtime.graph import expr
-from runtime.graph.expr import Dim
+from runtime.graph.expr import Call, Dim
 from runtime.graph.facts import MICROSOFT, Unknown
 from runtime.graph.op_table import ELEMENTWISE, REDUCTIONS
 from runtime.graph.rules import swapped
 from runtime.graph.views import broadcast_index
 from runtime.graph.walk import operands
 from runtime.ops.independence.causal import causal_keys
-from runtime.ops.independence.dependence import Dependences, Tokens, own_index, varies_with
+from runtime.ops.independence.dependence import Claim, Dependences, Obstacle, Tokens, own_index, varies_with
 from runtime.ops.independence.flow import Reader, Rule
 from runtime.ops.independence.formulas import operand_formulas, unreduced_index
 
@@ -92,7 +92,19 @@ def _along_axis(read: Reader) -> list[Dependences]:
 def _top_k(read: Reader) -> list[Dependences]:
     axis = read.op.axis(read.op.attr("axis", -1))
     at = read.output_index()
-    return [read.reduced(0, at, [axis]) + read.numbers(at[axis]) + read.whole(1)]
+    found = read.across(0, at, [axis]) + read.numbers(at[axis]) + read.whole(1)
+    candidates = read.op.shape()[axis]
+    count = read.output_shape()[axis]
+    over_keys = expr.mentions([candidates], read.step.past) or not expr.mentions([candidates], read.step.sequence)
+    if read.op.dtype().is_floating_point() and not (over_keys and _is_fixed_count(count, candidates)):
+        found = (Obstacle(Claim.CHUNKS, f"{read.origin} selects by the length of a call", firm=True), *found)
+    return [found]
+
+
+def _is_fixed_count(count: Dim, candidates: Dim) -> bool:
+    """Whether a TopK takes a fixed number, or all candidates where there are fewer."""
+    limits = [arg for atom in expr.atoms(count) if isinstance(atom, Call) for arg in atom.args if isinstance(arg, int)]
+    return isinstance(count, int) or count in (candidates, *(expr.minimum(limit, candidates) for limit in limits))
 
 
 def _norm(read: Reader) -> list[Dependences]:

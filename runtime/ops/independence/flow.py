@@ -129,9 +129,8 @@ class Reader:
         """As `across`, for an op that sums or compares the elements."""
         found: list[Dependence] = []
         extents = [self.op.shape(slot)[axis] for axis in axes]
-        over_new_tokens = expr.mentions(extents, self.step.sequence) and not expr.mentions(extents, self.step.past)
-        if over_new_tokens and self.op.dtype(slot).is_floating_point():
-            found.append(Obstacle(Claim.CHUNKS, f"{self.origin} reduces over the tokens of a call", firm=True))
+        if expr.mentions(extents, self.step.sequence) and self.op.dtype(slot).is_floating_point():
+            found.append(Obstacle(Claim.CHUNKS, f"{self.origin} reduces over tokens that may come later", firm=True))
         return (*found, *self.across(slot, at, axes))
 
 

@@ -188,7 +188,8 @@ def _group_query_attention(read: Reader) -> list[Dependences]:
 def _sparse_attention(read: Reader) -> list[Dependences]:
     """The indexer, and the compressed caches that it fills, count as a part of the op when a prompt is cut.
 
-    Its bookkeeping is not followed. It is only checked for a sum over the tokens of a call, and for unknown ops.
+    Its bookkeeping is not followed. It is checked only for reductions over tokens, for a number of picks that varies,
+    and for unknown ops.
     """
     slots = dsa.Slot
     mixer = _Mixer(read)

@@ -48,7 +48,7 @@ def test_positions_are_broadcast_as_in_the_original(llama, exports):
 def test_onnxruntime_refuses_shared_positions(exports):
     feeds = llama_feeds(load(exports(LLAMA)[1]))
     feeds["position_ids"] = feeds["position_ids"][:1]
-    with pytest.raises(Exception, match="position_ids value .* is out of range"):
+    with pytest.raises(Exception, match=r"position_ids value .* is out of range"):
         support.on_onnxruntime(exports(LLAMA)[1], feeds)
 
 
