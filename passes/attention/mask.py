@@ -9,12 +9,13 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from passes.attention.core import STAYS, Axes, Guard, Term
+from passes.attention.core import HIDDEN, STAYS, Axes, Guard, Term
 from passes.attention.mask_claims import Form, MaskClaims, Padding
 from passes.axes import Place, follow, gather_earliest, types_along, variables
 from passes.builder import Builder, attribute_key
@@ -28,6 +29,7 @@ from runtime.graph.views import VIEWS
 from runtime.graph.walk import cone, operands
 
 _FLOAT = ir.DataType.FLOAT
+_DEPTHS = (HIDDEN, -6e4, -0.99e9)  # a bias that falls far, as ALiBi does, needs a lower number to hide a key
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Mask:
     bias: ir.Value | None = None
     premises: Premises = field(default_factory=Premises)
     left_out: tuple[Padding, ...] = ()  # the queries of which nothing is proved
+    hidden: float = HIDDEN  # the bias at which the proofs count a key as hidden
     proved: tuple[str, ...] = ()
     not_causal: Failure | None = None  # why it is not known to be causal
     not_plain: Failure | None = None  # why it needs a whole bias
@@ -106,7 +109,7 @@ class MaskReader:
         mask = self._masks[key]
         if isinstance(mask, Miss):
             raise mask
-        claims = replace(claims, premises=mask.premises, left_out=mask.left_out)
+        claims = _as_proved(claims, mask)
         idle = [index for index, guard in enumerate(guards) if self._is_idle(claims, guard, key)]
         return replace(mask, idle_guards=frozenset(idle))
 
@@ -121,12 +124,12 @@ class MaskReader:
                 return _plain(ladder, form)
         fed_whole = [value for value in inputs if self._rank(value) > 2]
         mask = _whole(ladder, paddings, fed_whole)
-        proving = replace(claims, premises=mask.premises, left_out=mask.left_out)
+        is_rounded = self._is_wider(claims.terms, dtype) and _as_proved(claims, mask).survives_cast(dtype) is not None
         return replace(
             mask,
             bias=total_bias(self._build, claims.terms, claims.axes),
             not_plain=replace(strongest, explain=True).is_plain(Form(mask.causal, None, next(iter(paddings), None))),
-            needs_float32=self._is_wider(claims.terms, dtype) and proving.survives_cast(dtype) is not None,
+            needs_float32=is_rounded or mask.hidden < dtype.min,
         )
 
     def _premises(self, claims: MaskClaims, masks: list[ir.Value]) -> Iterator[Premises]:
@@ -187,6 +190,10 @@ class MaskReader:
         return [value for value in self._build.graph.inputs if value in read]
 
 
+def _as_proved(claims: MaskClaims, mask: Mask) -> MaskClaims:
+    return replace(claims, premises=mask.premises, hidden=mask.hidden, left_out=mask.left_out)
+
+
 def _paddings(claims: MaskClaims, mask: ir.Value) -> list[Padding]:
     """The ways in which `mask` may say which keys are padding."""
     if claims.analysis.shape(mask)[0] != 1 and claims.is_as_large(mask, 0) is not None:
@@ -226,14 +233,14 @@ def _with_marks(form: Form, premises: Premises) -> list[Form]:
 def _whole(ladder: Sequence[MaskClaims], paddings: Sequence[Padding], fed_whole: Sequence[ir.Value]) -> Mask:
     """What holds of a mask that becomes a whole bias. It is causal if the op's own causal mask changes nothing."""
     strongest = ladder[-1]
-    for causal in (True,) if strongest.forced_causal else (True, False):
-        if isinstance(mask := _try_whole(strongest, paddings, fed_whole, causal), _Obstacle):
+    for causal, hidden in product((True,) if strongest.forced_causal else (True, False), _DEPTHS):
+        if isinstance(mask := _try_whole(replace(strongest, hidden=hidden), paddings, fed_whole, causal), _Obstacle):
             continue
-        weaker = (_try_whole(claims, paddings, fed_whole, causal) for claims in ladder[:-1])
+        weaker = (_try_whole(replace(claims, hidden=hidden), paddings, fed_whole, causal) for claims in ladder[:-1])
         mask = next((each for each in weaker if isinstance(each, Mask)), mask)
         if causal:
             return mask
-        obstacle = _try_whole(replace(strongest, explain=True), paddings, fed_whole, causal=True)
+        obstacle = _try_whole(replace(strongest, hidden=hidden, explain=True), paddings, fed_whole, causal=True)
         return replace(mask, not_causal=obstacle.failure if isinstance(obstacle, _Obstacle) else None)
     obstacle = _try_whole(replace(strongest, explain=True), paddings, fed_whole, causal)
     assert isinstance(obstacle, _Obstacle)
@@ -248,17 +255,17 @@ def _try_whole(
     quick = [replace(claims, overrides=overrides, explain=False) for overrides in neutral]
     left_out = tuple(padding for padding in paddings if any(each.hides_padding(padding) is None for each in quick))
     claims = replace(claims, left_out=left_out)
-    if causal and (failure := claims.hides_later_keys()):
-        return _Obstacle("a query may see a later key", failure)
     if failure := claims.adds_up():
         return _Obstacle("a key that is filled in as hidden may be seen after all", failure)
     failures = [replace(claims, overrides=overrides).shows_a_key() for overrides in neutral]
     if all(failures) and failures[0]:
         return _Obstacle("a query may see no key, and then averages all of them", failures[0])
+    if causal and (failure := claims.hides_later_keys()):
+        return _Obstacle("a query may see a later key", failure)
     proved = ["later keys are hidden"] if causal else []
     proved.append("only the mask that is fed can hide all keys from a query" if fed_whole else "every query sees a key")
     proved.append("the op adds the graph's own bias")
-    return Mask(causal, premises=claims.premises, left_out=left_out, proved=tuple(proved))
+    return Mask(causal, premises=claims.premises, left_out=left_out, hidden=claims.hidden, proved=tuple(proved))
 
 
 def _filled(number: int, elements: Elements, value: ir.Value, _at: Index) -> Element:

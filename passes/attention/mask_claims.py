@@ -11,19 +11,19 @@ from typing import Literal, NamedTuple
 
 import onnx_ir as ir
 
-from passes.attention.core import HIDDEN, MASKED, Axes, Guard, Term
+from passes.attention.core import HIDDEN, Axes, Guard, Term
 from passes.proof import arithmetic_rules, reals
 from passes.proof.cases import Impossible, TooManyCases
 from passes.proof.elements import MAX_ACTIVATION, Elements, Rule
 from passes.proof.premises import Premises
 from passes.proof.prover import Claim, Failure, Prover
 from passes.proof.reals import Real
+from runtime.graph import expr
 from runtime.graph.expr import Call, Dim
 from runtime.graph.facts import Index, Unknown
 from runtime.graph.inference import Analysis
 from runtime.graph.walk import cone
 
-VISIBLE = MASKED / 2  # a key with at least this bias leaves hidden ones no weight
 _FLOAT = ir.DataType.FLOAT
 
 
@@ -55,6 +55,7 @@ class MaskClaims:
     slots: ir.Value | None  # of a static cache: where the new tokens go, `[batch or 1, sequence or 1]`
     forced_causal: bool  # whether the original op hides later keys, whatever the terms say
     premises: Premises = field(default_factory=Premises)
+    hidden: float = HIDDEN  # a key with at most this bias has no weight beside one with at least half of it
     left_out: tuple[Padding, ...] = ()  # nothing is claimed of the queries that one of these marks as padding
     overrides: Mapping[ir.Value, Rule] = field(default_factory=dict)
     explain: bool = False  # whether a failure is worth the search for a counterexample
@@ -72,7 +73,7 @@ class MaskClaims:
             shown = shown and (form.window is None or elements.case.is_nonnegative(form.window - 1 - distance))
             shown = shown and (padding is None or self._is_real(elements, padding, self.axes.t))
             bias = self._bias(elements, self.axes.t)
-            return bias.is_constant and bias.low == 0 if shown else bias.is_at_most(HIDDEN)
+            return bias.is_constant and bias.low == 0 if shown else bias.is_at_most(self.hidden)
 
         return self._refute(claim)
 
@@ -82,8 +83,10 @@ class MaskClaims:
         def reach(elements: Elements) -> float:
             distance = self._query(elements) - self.axes.t
             elements.case.assume(distance)
-            is_hidden = self._bias(elements, self.axes.t).is_at_most(HIDDEN)
-            return 0 if is_hidden else elements.case.bounds(distance)[1] + 1
+            if self._bias(elements, self.axes.t).is_at_most(self.hidden):
+                return 0
+            elements.settle()
+            return elements.case.bounds(distance)[1] + 1
 
         widest: float = 0
         try:
@@ -120,14 +123,16 @@ class MaskClaims:
         def claim(elements: Elements) -> bool:
             if not self._is_real(elements, padding, self._query(elements)):
                 return True
-            return self._is_real(elements, padding, self.axes.t) or self._bias(elements, self.axes.t).is_at_most(HIDDEN)
+            return self._is_real(elements, padding, self.axes.t) or self._bias(elements, self.axes.t).is_at_most(
+                self.hidden
+            )
 
         return self._refute(claim)
 
     def hides_later_keys(self) -> Failure | None:
         def claim(elements: Elements) -> bool:
             elements.case.assume(self.axes.t - self._query(elements) - 1)
-            return self._bias(elements, self.axes.t).is_at_most(HIDDEN)
+            return self._bias(elements, self.axes.t).is_at_most(self.hidden)
 
         return self._refute(claim)
 
@@ -137,7 +142,7 @@ class MaskClaims:
         def claim(elements: Elements) -> bool:
             query = self._query(elements)
             candidates = (key for key in (query, query - 1, 0) if elements.case.is_nonnegative(key))
-            return any(self._bias(elements, key).is_at_least(VISIBLE) for key in candidates)
+            return any(self._bias(elements, key).is_at_least(self.hidden / 2) for key in candidates)
 
         return self._refute(claim, with_key=False)
 
@@ -150,7 +155,7 @@ class MaskClaims:
             self._query(elements)
             bias = self._bias(elements, self.axes.t)
             summed = self._bias(elements, self.axes.t, as_sum=True)
-            return bias.identity == summed.identity or (bias.is_at_most(HIDDEN) and summed.is_at_most(HIDDEN))
+            return bias.identity == summed.identity or (bias.is_at_most(self.hidden) and summed.is_at_most(self.hidden))
 
         return self._refute(claim)
 
@@ -160,7 +165,9 @@ class MaskClaims:
         def claim(elements: Elements) -> bool:
             self._query(elements)
             bias = self._bias(elements, self.axes.t, as_sum=True)
-            return bias.is_at_most(HIDDEN) or reals.cast(elements.case, bias, _FLOAT, dtype).identity == bias.identity
+            return (
+                bias.is_at_most(self.hidden) or reals.cast(elements.case, bias, _FLOAT, dtype).identity == bias.identity
+            )
 
         return self._refute(claim)
 
@@ -169,7 +176,7 @@ class MaskClaims:
 
         def claim(elements: Elements) -> bool:
             self._query(elements)
-            if self._bias(elements, self.axes.t).is_at_most(HIDDEN):
+            if self._bias(elements, self.axes.t).is_at_most(self.hidden):
                 return True
             elements.hints = [*elements.hints, self.axes.t]
             return bool(elements.read(guard.condition.value, guard.condition.at) != guard.zero_when)
@@ -203,9 +210,10 @@ class MaskClaims:
         dims = self.analysis.dims
         for atom, side in dims.relations.items():
             if isinstance(atom, Call) and atom.function != "floordiv":
-                for other in atom.args:
+                for other in (each for each in atom.args if each != side):
                     excess = dims.resolve(other - side)
-                    elements.case.assume(excess if atom.function == "min" else -excess)
+                    if not any(isinstance(each, Call) for each in expr.atoms(excess)):  # which would split the case
+                        elements.case.assume(excess if atom.function == "min" else -excess)
 
     def _slot(self, elements: Elements, token: Dim) -> Dim:
         assert self.slots is not None
@@ -215,6 +223,7 @@ class MaskClaims:
     def _query(self, elements: Elements) -> Dim:
         """The position of the query among the keys. This leaves out padding, and writes past the cache's end."""
         lengths = self.axes.lengths
+        self._assume_relations(elements)
         past = lengths.keys - lengths.sequence if self.slots is None else self._slot(elements, 0)
         elements.case.assume_index(past + lengths.sequence - 1, lengths.keys)
         elements.case.assume(past)

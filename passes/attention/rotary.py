@@ -73,8 +73,6 @@ class RotaryFinder:
         self._require_agreement(of_query, of_key, axes)
         cos = self._table(of_query.cosines[0], axes, of_query.pair)
         sin = self._table(of_query.sines[0], axes, of_query.pair)
-        if cos is None or sin is None:
-            raise Miss("its cosines and sines are not tables with a row for each new token", STAYS)
         # Without query_seqlens, which needs causal=1, onnxruntime gives the whole batch the first row's positions.
         if not geometry.causal and any(self._analysis.shape(table)[0] != 1 for table in (cos, sin)):
             raise Miss("each request has its own positions, which onnxruntime reads only under a causal mask", STAYS)
@@ -225,7 +223,7 @@ class RotaryFinder:
                 reason = "queries, keys and both channels of a pair are not proved to share their angle"
                 raise Miss(f"{reason}: {failure}" if failure.counterexample else reason, STAYS)
 
-    def _table(self, place: Place, axes: Axes, pair: Dim) -> ir.Value | None:
+    def _table(self, place: Place, axes: Axes, pair: Dim) -> ir.Value:
         """A coefficient as `[batch or 1, sequence, pairs]`."""
         build = self._build
         value = place.value
@@ -237,8 +235,11 @@ class RotaryFinder:
                 value = build.slice(value, axis, start, end, step)
                 at = with_axis(at, axis, pair)
         found = gather_axes(build, Place(value, at), [[axes.b], [axes.s], [pair]])
-        if found is None or self._analysis.shape(found)[1:] != (axes.lengths.sequence, extent(pair)):
-            return None
+        if found is None:
+            shape = list(self._analysis.shape(place.value))
+            raise Miss(f"its cosines or sines are only a part of {place.value.name!r}, of shape {shape}", STAYS)
+        if self._analysis.shape(found)[1:] != (axes.lengths.sequence, extent(pair)):
+            raise Miss("its angles are shared between tokens or between pairs of channels", STAYS)
         return found if place.factor == 1 else build.op("Neg", found)
 
 

@@ -125,17 +125,24 @@ class Case:
             return expr.rewrite(number, self._split)
         return number
 
-    def example(self, wanted: Iterable[Dim]) -> dict[str, int] | None:
-        """A value for each symbol, those in `wanted` included, that leads to this case; if one is found."""
+    def example(self, wanted: Iterable[Dim]) -> dict[Symbol, int] | None:
+        """A value for each symbol, those in `wanted` included, that leads to this case; if one is found.
+
+        Use it with `expr.substitute`: an index may have the name of one of the model's dimensions.
+        """
         for symbol in sorted(expr.symbols(*wanted)):
             self._linear(expr.of_atom(symbol))
         found = linear.solution(self._system)
         if found is None:
             return None
         atoms = {variable[0]: number for variable, number in found.items() if len(variable) == 1}
-        values = {atom.name: number for atom, number in atoms.items() if isinstance(atom, Symbol)}
-        values = {symbol.name: max(symbol.low, 0) for symbol in expr.symbols(*self._facts)} | values
-        return values if all(expr.evaluate(fact, values) >= 0 for fact in self._facts) else None
+        values = {atom: number for atom, number in atoms.items() if isinstance(atom, Symbol)}
+        values = {symbol: max(symbol.low, 0) for symbol in expr.symbols(*self._facts)} | values
+        try:
+            holds = all(expr.nonnegative(expr.substitute(fact, values)) for fact in self._facts)
+        except ZeroDivisionError:
+            return None
+        return values if holds else None
 
     def _fork(self) -> bool:
         position = len(self.answers)

@@ -63,6 +63,11 @@ def _trilu(elements: Elements, value: ir.Value, at: Index) -> Element:
     return elements.literal(0, elements.dtype(value))
 
 
+def _eye(elements: Elements, value: ir.Value, at: Index) -> Element:
+    is_diagonal = elements.case.are_equal(at[1] - at[0], elements.op(value).attr("k", 0))
+    return elements.literal(is_diagonal, elements.dtype(value))
+
+
 def _pad(elements: Elements, value: ir.Value, at: Index) -> Element:
     op = elements.op(value)
     inner = tuple(position - before for position, (before, _) in zip(at, pad_amounts(op), strict=True))
@@ -134,6 +139,7 @@ def _assigned_corner(elements: Elements, value: ir.Value) -> Index | None:
 RULES: dict[str, Rule] = {
     "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
+    "EyeLike": _eye,
     "Gather": _gather,
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,

@@ -25,7 +25,7 @@ from passes.proof.elements import Element, Elements, Rule, Subject
 from passes.proof.premises import Premises
 from passes.proof.reals import Real
 from runtime.graph import expr
-from runtime.graph.expr import Dim
+from runtime.graph.expr import Dim, Symbol
 from runtime.graph.facts import Unknown
 from runtime.graph.inference import Analysis
 
@@ -125,9 +125,9 @@ def _explained(elements: Elements, shown: Mapping[str, Dim]) -> Failure:
     values = elements.case.example([*shown.values(), *indices, *integers])
     if values is None:
         return Failure()
-    example: dict[str, int | float] = {name: int(expr.evaluate(number, values)) for name, number in shown.items()}
+    example: dict[str, int | float] = {name: _integer(number, values) for name, number in shown.items()}
     for value, at, element in elements.unknowns:
-        index = ", ".join(str(expr.evaluate(position, values)) for position in at)
+        index = ", ".join(str(_integer(position, values)) for position in at)
         number = _number(element, values)
         if number is None:
             return Failure(note=f"it depends on the numbers in input {value.name!r}")
@@ -135,7 +135,11 @@ def _explained(elements: Elements, shown: Mapping[str, Dim]) -> Failure:
     return Failure() if elements.case.has_guessed else Failure(example)
 
 
-def _number(element: Element, values: Mapping[str, int]) -> int | float | None:
+def _integer(number: Dim, values: Mapping[Symbol, int]) -> int:
+    return int(expr.fixed([expr.substitute(number, values)])[0])
+
+
+def _number(element: Element, values: Mapping[Symbol, int]) -> int | float | None:
     if isinstance(element, Real):
         return element.low if element.is_constant else None
-    return int(expr.evaluate(element, values))
+    return _integer(element, values)

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import math
+
 import onnx_ir as ir
 
+from passes.proof import reals
 from passes.proof.arithmetic_rules import held
 from passes.proof.cases import Impossible
 from passes.proof.elements import Element, Elements, Read, Rule
 from passes.proof.reals import Real
 from runtime.graph import expr
 from runtime.graph.expr import Dim
-from runtime.graph.facts import Index, Op, Unknown
+from runtime.graph.facts import Index, Op, Unknown, op_name
 from runtime.graph.views import with_axis
+from runtime.graph.walk import operands
+
+_LARGEST_TERM = 1 << 32
 
 
 def source_index(op: Op, at: Index, positions: dict[int, Dim]) -> Index:
@@ -31,6 +37,12 @@ def _extreme(elements: Elements, value: ir.Value, at: Index) -> Element:
     extents = {axis: op.shape()[axis] for axis in op.reduced_axes()}
     if not all(case.is_nonnegative(extent - 1) for extent in extents.values()):
         raise Unknown
+    if len(extents) == 1 and _is_cast_of_truths(elements, value):  # then one element at a hint may decide it
+        ((axis, extent),) = extents.items()
+        for hint in (each for each in elements.hints if case.is_index(each, extent)):
+            flag = elements.input(value, 0, source_index(op, at, {axis: hint}))
+            if _whole(flag) == (op.node.op_type == "ReduceMax"):
+                return flag
     elements.approximated.append(value)
     somewhere = {axis: case.unknown_index(extent) for axis, extent in extents.items()}
     extreme = elements.input(value, 0, source_index(op, at, somewhere))
@@ -43,6 +55,15 @@ def _extreme(elements: Elements, value: ir.Value, at: Index) -> Element:
     return extreme
 
 
+def _is_cast_of_truths(elements: Elements, value: ir.Value) -> bool:
+    """Whether a reduction's input holds only 0 and 1, as that of `any` and `all` does."""
+    source = operands(elements.op(value).node)[0]
+    cast = source.producer()
+    if cast is not None and op_name(cast) == "Cast":
+        source = operands(cast)[0]
+    return elements.dtype(source) == ir.DataType.BOOL
+
+
 def _assume_ordered(elements: Elements, smaller: Element, larger: Element) -> None:
     if not isinstance(smaller, Real):
         elements.case.assume(larger - smaller)
@@ -53,7 +74,13 @@ def _assume_ordered(elements: Elements, smaller: Element, larger: Element) -> No
 def _sum(elements: Elements, value: ir.Value, at: Index) -> Element:
     op = elements.op(value)
     count = expr.product(op.shape()[axis] for axis in op.reduced_axes())
-    return _total(elements, value, at, count)
+    total = _total(elements, value, at, count)
+    if len(op.reduced_axes()) == 1:
+        (axis,) = op.reduced_axes()
+        for hint in elements.hints:
+            if elements.case.is_index(hint, count):
+                _assume_term(elements, value, _whole(total), count, source_index(op, at, {axis: hint}))
+    return total
 
 
 def _cumulative_sum(elements: Elements, value: ir.Value, at: Index) -> Element:
@@ -75,43 +102,79 @@ def _relate_sums(elements: Elements, axis: int, first: Read, second: Read) -> No
     if not case.is_nonnegative(second.at[axis] - first.at[axis]):
         _relate_sums(elements, axis, second, first)
         return
-    low, high = integer_limits(elements, first.value)
+    low, high = _whole_limits(elements, first.value)
     terms = second.at[axis] - first.at[axis]
-    rise = second.element - first.element
+    rise = _whole(second.element) - _whole(first.element)
     case.assume(rise - terms * low)
     case.assume(terms * high - rise)
 
     def assume_last_term() -> None:
         if case.is_nonnegative(terms - 1):
             position = second.at[axis] - elements.op(first.value).attr("exclusive", 0)
-            rest = rise - elements.input(first.value, 0, with_axis(second.at, axis, position))
-            case.assume(rest - (terms - 1) * low)
-            case.assume((terms - 1) * high - rest)
+            _assume_term(elements, first.value, rise, terms, with_axis(second.at, axis, position))
 
     elements.defer(assume_last_term)
 
 
-def _total(elements: Elements, value: ir.Value, at: Index, count: Dim) -> Dim:
-    """A sum of `count` small integers."""
-    low, high = integer_limits(elements, value)
-    for limit in (low, high):
-        held(elements.case, count * limit, elements.dtype(value))
-    if low == high:
-        return count * low
-    return elements.unknown(value, at, lambda: elements.case.unknown(count * low, count * high))
+def _assume_term(elements: Elements, value: ir.Value, total: Dim, count: Dim, at: Index) -> None:
+    """`total` is a sum of `count` elements of the input, and the one at `at` is among them."""
+    low, high = _whole_limits(elements, value)
+    rest = total - _whole(elements.input(value, 0, at))
+    elements.case.assume(rest - (count - 1) * low)
+    elements.case.assume((count - 1) * high - rest)
+
+
+def _whole(element: Element) -> Dim:
+    """An integer, or a float that is known to be one."""
+    number = element.integer if isinstance(element, Real) else element
+    if number is None:
+        raise Unknown
+    return number
+
+
+def _total(elements: Elements, value: ir.Value, at: Index, count: Dim) -> Element:
+    """A sum of `count` small integers, if no part of it can overflow or round."""
+    case = elements.case
+    dtype = elements.dtype(value)
+    low, high = _whole_limits(elements, value)
+    for limit in (count * low, count * high):
+        if not dtype.is_floating_point():
+            held(case, limit, dtype)
+        elif not reals.is_exact(case, limit, dtype):
+            raise Unknown
+
+    def some_total() -> Element:
+        total = count * low if low == high else case.unknown(count * low, count * high)
+        return reals.from_integer(case, total, dtype) if dtype.is_floating_point() else total
+
+    return some_total() if low == high else elements.unknown(value, at, some_total)
 
 
 def integer_limits(elements: Elements, value: ir.Value) -> tuple[int, int]:
     """Limits on all elements of a sum's input. Raises `Unknown` unless they are small integers."""
-    op = elements.op(value)
     dtype = elements.dtype(value)
     if not dtype.is_integer():
         raise Unknown
+    low, high = _whole_limits(elements, value)
+    if max(-low, high) * elements.premises.max_length > dtype.max:
+        raise Unknown
+    return low, high
+
+
+def _whole_limits(elements: Elements, value: ir.Value) -> tuple[int, int]:
+    """The same for a sum of any type, whose terms must be whole numbers."""
+    op = elements.op(value)
     at = tuple(expr.index(f"any{axis}", extent) for axis, extent in enumerate(op.shape()))
-    found = elements.lemma(("limits", value), lambda inner: inner.case.bounds(inner.input(value, 0, at)))
+
+    def limits(inner: Elements) -> tuple[float, float]:
+        element = inner.input(value, 0, at)
+        number = element.integer if isinstance(element, Real) else element
+        return (-math.inf, math.inf) if number is None else inner.case.bounds(number)
+
+    found = elements.lemma(("limits", value), limits)
     low = min((low for low, _ in found), default=0)
     high = max((high for _, high in found), default=0)
-    if max(-low, high) * elements.premises.max_length > dtype.max:
+    if max(-low, high) > _LARGEST_TERM:
         raise Unknown
     return int(low), int(high)
 

@@ -38,6 +38,22 @@ CASES = {
         "fused",
         lambda g: g.Attention("q", "k", "v", None, "past_k", "past_v", outputs=3, is_causal=1, softcap=2.0, **STANDARD),
     ),
+    "standard with a softcap and a bias": (
+        "fused",
+        lambda g: [g.Attention("q", "k", "v", "bias", softcap=0.5, **STANDARD)],
+    ),
+    "encoder with soft padding": (
+        "fused",
+        lambda g: [g.MultiHeadAttention("q", "k", "v", None, "mask", mask_filter_value=-3.0, **MHA)],
+    ),
+    "encoder with padding and a bias": (
+        "fused",
+        lambda g: [g.MultiHeadAttention("q", "k", "v", None, "mask", "bias", **MHA)],
+    ),
+    "a soft causal mask": (
+        "missed",
+        lambda g: [g.MultiHeadAttention("q", "k", "v", unidirectional=1, mask_filter_value=-30.0, **MHA)],
+    ),
     "standard with a bias": ("fused", lambda g: [g.Attention("q", "k", "v", "bias", **STANDARD)]),
     "standard that sees its future": (
         "missed",

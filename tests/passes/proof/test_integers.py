@@ -59,7 +59,7 @@ def test_the_cases_cover_every_input(seed):
     def run(case):
         answers = [case.is_nonnegative(question) for question in questions]
         example = case.example(leaves)
-        assert example is None or answers == [expr.evaluate(question, example) >= 0 for question in questions]
+        assert example is None or answers == [expr.substitute(each, example) >= 0 for each in questions]
         return answers, case.bounds(measured)
 
     cases = list(each_case(run, 5))

@@ -84,6 +84,7 @@ class Drawn:
             lambda: g.Sub(sums := g.CumSum(count(), 0, exclusive=chance.randrange(2)), g.Gather(sums, [0])),
             lambda: self.spread(g.ReduceSum(count(), [1], keepdims=chance.randrange(2))),
             lambda: self.spread(getattr(g, chance.choice(["ReduceMin", "ReduceMax"]))(inner(), [chance.randrange(2)])),
+            lambda: self.spread(getattr(g, chance.choice(["ReduceMin", "ReduceMax"]))(count(), [1])),
             lambda: self.moved(inner, 2),
         )
 
@@ -103,6 +104,9 @@ class Drawn:
             lambda: getattr(g, chance.choice(FUNCTIONS))(inner()),
             lambda: g.Clip(inner(), *chance.choice([(None, 0.0), (-1.0, None), (0.0, 1.0)])),
             lambda: g.Cast(self.truth(depth), to=FLOAT),
+            lambda: g.CumSum(chance.choice([inner(), g.Cast(self.truth(depth), to=FLOAT)]), 1),
+            lambda: self.spread(g.ReduceSum(g.Cast(self.truth(depth), to=FLOAT), [0])),
+            lambda: g.EyeLike(inner(), k=chance.randint(-1, 1)),
             lambda: self.spread(getattr(g, chance.choice(["ReduceMin", "ReduceMax"]))(inner(), [1])),
             lambda: self.moved(inner, 2.0),
         )
