@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from passes.attention.core import Axes, Term
+from passes.attention.core import Axes
 from passes.attention.mask import MaskReader
 from passes.axes import Place, extent, input_of
 from passes.builder import Builder
-from passes.log import Miss
 from passes.probing import Prober
 from runtime.graph.views import broadcast_index
 from runtime.graph.walk import subgraphs
@@ -37,7 +36,4 @@ def _hides_padded_keys(build: Builder, masks: MaskReader, node: ir.Node) -> bool
     axes = Axes.of(op.shape()[0], geometry.heads, op.shape()[1], op.shape(Slot.BIAS)[3], geometry.head_size)
     at = (axes.b, axes.h, axes.s, axes.t)
     bias = Place(input_of(node, Slot.BIAS), broadcast_index(at, tuple(map(extent, at)), op.shape(Slot.BIAS)))
-    try:
-        return masks.read(axes, [Term(bias)], [], None, causal=False).padding is not None
-    except Miss:
-        return False
+    return masks.is_key_padding(axes, bias)

@@ -86,6 +86,7 @@ class MaskReader:
         self._prover = Prover(build.analysis, lambda _: False)  # no limit is assumed of any activation but the scores
         self._masks: dict[Hashable, Mask | Miss] = {}
         self._guards: dict[Hashable, bool] = {}
+        self._key_paddings: dict[Hashable, bool] = {}
 
     def read(
         self,
@@ -113,9 +114,19 @@ class MaskReader:
         idle = [index for index, guard in enumerate(guards) if self._is_idle(claims, guard, key)]
         return replace(mask, idle_guards=frozenset(idle))
 
+    def is_key_padding(self, axes: Axes, bias: Place) -> bool:
+        """Whether a bias hides the keys that a mask of 0 and 1 marks as padding, and does nothing else."""
+        if (axes, bias) not in self._key_paddings:
+            masks = self._padding_masks(self._data_inputs([bias.value]))
+            premises = Premises(binary=frozenset(masks))
+            claims = MaskClaims(self._prover, self._build.analysis, axes, (Term(bias),), None, False, premises)
+            forms = (Form(False, None, padding) for mask in masks for padding in _paddings(claims, mask))
+            self._key_paddings[axes, bias] = any(claims.is_plain(form) is None for form in forms)
+        return self._key_paddings[axes, bias]
+
     def _classify(self, claims: MaskClaims, dtype: ir.DataType) -> Mask:
         inputs = self._data_inputs([term.place.value for term in claims.terms])
-        masks = [value for value in inputs if self._prober.role(value) == "mask" and self._rank(value) == 2]
+        masks = self._padding_masks(inputs)
         ladder = [replace(claims, premises=premises) for premises in self._premises(claims, masks)]
         strongest = ladder[-1]
         paddings = [padding for mask in masks for padding in _paddings(strongest, mask)]
@@ -179,6 +190,9 @@ class MaskReader:
             return value
         inputs = tuple(each and self._structure(each, guard) for each in node.inputs)
         return node.op_type, value.index(), attribute_key(node.attributes.values()), inputs
+
+    def _padding_masks(self, inputs: list[ir.Value]) -> list[ir.Value]:
+        return [value for value in inputs if self._prober.role(value) == "mask" and self._rank(value) == 2]
 
     def _rank(self, value: ir.Value) -> int:
         return len(self._build.facts[value].shape or ())
