@@ -58,10 +58,10 @@ class StandardNorms(Stage):
         for node in model.graph.all_nodes():
             is_new = not node.domain and (node.name or "").startswith(PREFIX)
             if is_new and needs_function(node.op_type, model.opset_imports[""]):
-                dtype = input_of(node, 1).dtype
+                gain = input_of(node, 1).const_value
                 has_all_operands = len(node.inputs) == 3 or node.op_type != "LayerNormalization"
-                if dtype is not None and has_all_operands:
-                    make_call(model, node, dtype)
+                if gain is not None and has_all_operands:
+                    make_call(model, node, gain.dtype)
         return ()
 
 

@@ -52,6 +52,7 @@ def paths(request, tmp_path_factory):
     onnx.save(merged(request.param), folder / "model.onnx")
     result = compiler.optimize(folder)
     result.save(folder / "model.opt.onnx")
+    onnx.checker.check_model(folder / "model.opt.onnx", full_check=True)
     assert result.log[-1]["after"]["GroupQueryAttention"] == 4 and "Softmax" not in result.log[-1]["after"]
     assert not [entry for entry in result.log if entry["status"] in ("missed", "rejected")]
     return folder / "model.onnx", folder / "model.opt.onnx", request.param
