@@ -204,7 +204,7 @@ def requirements_of(stages: Sequence[Assumptions], interface: Interface) -> list
     for stage in stages:
         for group in stage.groups:
             found += _equalities([dimension for dimension in group if dimension in used], repeatable)
-        found += stage.relations
+        found += [each for each in stage.relations if each.kind != "equal" or each.size in used]
     return list(dict.fromkeys(found))
 
 
@@ -233,7 +233,7 @@ def requirements_at_load(analysis: Analysis) -> tuple[Requirement, ...]:
     try:
         interface = Interface.read_if_stored(analysis.model)
     except ModelError:  # such as after a user changed the inputs; only generation needs the description
-        return ()
+        interface = Interface({})
     if interface is None:
         return ()
     if interface.requires is not None:

@@ -52,8 +52,8 @@ class Requirement:
         if not isinstance(found.get("input", ""), str) or not isinstance(found.get("length", 0), int):
             raise TypeError("a requirement's input is a name, and its length a number")
         sizes = {name: _parse_size(found[name]) for name in ("size", "other") if name in found}
-        if found["kind"] == "broadcast" and list(dimensions(sizes["size"])) != [sizes["size"]]:
-            raise TypeError("only a dimension can be broadcast")
+        if found["kind"] == "broadcast" and any(list(dimensions(size)) != [size] for size in sizes.values()):
+            raise TypeError("a dimension is broadcast to another")
         return cls(**{**found, **sizes})
 
     def to_json(self) -> dict[str, Any]:
