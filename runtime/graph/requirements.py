@@ -33,7 +33,7 @@ _FIELDS = {
     "at_least": {"size", "other"},
     "broadcast": {"size", "other"},  # where the dimension `size` is 1, the feed is repeated to `other`
 }
-_REMEDY = "the optimized model relies on that, and the original may not"
+_REFUSAL = "the optimized model cannot take these inputs"
 
 
 @dataclass(frozen=True)
@@ -145,16 +145,18 @@ def _check_sizes(requirement: Requirement, conformed: Feeds, given: Feeds) -> No
     names = dict.fromkeys(name for name, _ in requirement.dimensions())
     shapes = ", and ".join(f"input {name!r} has shape {list(given[name].shape)}" for name in names)
     if size == 0 and requirement.other == 1:
-        raise FeedError(f"{shapes}, so it is empty; the optimized model takes no empty batch or sequence")
+        raise FeedError(f"{_REFUSAL}: {shapes}, so it is empty")
     relation = "equal" if requirement.kind == "equal" else "be at least"
-    raise FeedError(f"{shapes}: {_spelled(requirement.size)} must {relation} {_spelled(requirement.other)}; {_REMEDY}")
+    raise FeedError(
+        f"{_REFUSAL}: {shapes}, but {_spelled(requirement.size)} must {relation} {_spelled(requirement.other)}"
+    )
 
 
 def _check_lengths(limit: int, feeds: Feeds) -> None:
     for name, feed in feeds.items():
         shape = list(getattr(feed, "shape", ()))
         if max(shape, default=0) > limit:
-            raise FeedError(f"input {name!r} has shape {shape}, and no dimension may exceed {limit}; {_REMEDY}")
+            raise FeedError(f"{_REFUSAL}: input {name!r} has shape {shape}, and no dimension may exceed {limit}")
 
 
 def _check_values(requirement: Requirement, feed: Any, limit: int) -> None:
@@ -171,4 +173,4 @@ def _check_values(requirement: Requirement, feed: Any, limit: int) -> None:
         wrong[..., 1:] |= feed[..., 1:] != feed[..., :-1] + 1
     if wrong.any():
         index = np.argwhere(wrong)[0].tolist()
-        raise FeedError(f"input {requirement.input!r} holds {feed[tuple(index)]} at {index}, and {rule}; {_REMEDY}")
+        raise FeedError(f"{_REFUSAL}: input {requirement.input!r} holds {feed[tuple(index)]} at {index}, and {rule}")
