@@ -278,7 +278,7 @@ def _read(walk: _Walk, axes: Axes, inner_heads: int, logits: _Logits, forward: _
         after = Place(users[0].outputs[0], output.at)
         guards.append(replace(_guard(analysis, after), result=after))
     guards = [replace(each, scores=found.product.value, probabilities=forward.softmax.outputs[0]) for each in guards]
-    sink_place = logits.sink and Place(logits.sink, (*located(logits.scores)[:-1], 0))
+    sink_place = None if logits.sink is None else Place(logits.sink, (*located(logits.scores)[:-1], 0))
     value = _at(analysis, values, letters[1 - slot], known)
     core = Core(axes, query, key, value, output, found.scale, known[channel], found.terms, tuple(guards))
     core = replace(core, softcap=found.softcap, sink=sink_place, inner_heads=inner_heads % axes.heads or 1)
@@ -343,7 +343,7 @@ def _unshifted(walk: _Walk, place: Place) -> Place | None:
     if not walk.may_shift or expr.mentions(place.at[:-1], walk.key):
         return None
     value = _without_shift(walk.analysis, place.value)
-    return value and replace(place, value=value)
+    return None if value is None else replace(place, value=value)
 
 
 def _backward(walk: _Walk, place: Place) -> _Scores:

@@ -140,7 +140,7 @@ class MaskReader:
             mask,
             bias=total_bias(self._build, claims.terms, claims.axes),
             not_plain=replace(strongest, explain=True).is_plain(Form(mask.causal, None, next(iter(paddings), None))),
-            needs_float32=is_rounded or mask.hidden < dtype.min,
+            needs_float32=is_rounded or mask.hidden < float(dtype.min),
         )
 
     def _premises(self, claims: MaskClaims, masks: list[ir.Value]) -> Iterator[Premises]:

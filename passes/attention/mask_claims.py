@@ -264,7 +264,7 @@ def bias_of(elements: Elements, terms: Sequence[Term], *, as_sum: bool = False) 
             if not (term.is_floor and as_sum):
                 bias = reals.apply(case, "Max" if term.is_floor else "Add", [bias, added], _FLOAT)
         elif element != term.keep:
-            bias = reals.constant(term.fill if term.fill is not None and not as_sum else ir.DataType.FLOAT.min)
+            bias = reals.constant(term.fill if term.fill is not None and not as_sum else float(_FLOAT.min))
     return bias
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable
 from functools import reduce
 
 import ml_dtypes
@@ -18,7 +19,12 @@ from runtime.graph.facts import Index, Unknown
 from runtime.graph.op_table import ELEMENTWISE, elementwise_row
 
 _BOOL = ir.DataType.BOOL
-_RING = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Neg": operator.neg}
+_RING: dict[str, Callable[..., Dim]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+}
 _VARIADIC = ("Add", "Max", "Min")
 
 

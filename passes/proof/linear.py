@@ -106,8 +106,8 @@ def _eliminate(system: System) -> list[_Step] | None:
     remaining = _tightest(sorted(system))
     while remaining:
         variable = _cheapest_variable(remaining)
-        lower = []
-        upper = []
+        lower: list[Inequality] = []
+        upper: list[Inequality] = []
         others = []
         for inequality in remaining:
             own = dict(inequality.coefficients).get(variable, 0)

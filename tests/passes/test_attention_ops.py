@@ -83,3 +83,40 @@ def test_attention_op(name):
         on_onnxruntime(ir.to_proto(result.model), feeds), on_onnxruntime(g.model(*outputs), feeds), strict=True
     ):
         assert relative_error(actual, wanted) < 1e-5
+
+
+def optimized_alike(model, feeds):
+    result = compiler.optimize(model)
+    for actual, wanted in zip(
+        *(on_onnxruntime(each, feeds) for each in (ir.to_proto(result.model), model)), strict=True
+    ):
+        assert relative_error(actual, wanted) < 1e-5
+    return result.log[0]
+
+
+def operands(g):
+    random = np.random.default_rng(0)
+    return {g.input(name, np.float32, ["b", "s", 64]): random.standard_normal((2, 5, 64), np.float32) for name in "qkv"}
+
+
+def test_a_mask_that_is_shorter_than_the_keys_is_not_broadcast():
+    g = Graph(opset=24)
+    operands(g)
+    output = g.Attention("q", "k", "v", g.input("bias", np.float32, ["b", 1, "s", 1]), **STANDARD)
+    entry = compiler.optimize(g.model(output)).log[0]
+    assert (entry["status"], entry["reason"]) == ("missed", "the mask may be shorter than the keys")
+
+
+@pytest.mark.parametrize(
+    ("attributes", "size"), [({"num_heads": 2, "rotary_embedding_dim": 16}, 16), ({"num_heads": 4}, 0), ({}, 0)]
+)
+def test_a_rotary_op_goes_inside_only_if_its_heads_are_the_attentions(attributes, size):
+    g = Graph()
+    feeds = operands(g)
+    feeds[g.input("positions", np.int64, ["b", "s"])] = np.tile(np.arange(5), (2, 1))
+    tables = np.random.default_rng(1).standard_normal((2, 64, 8), np.float32)
+    q, k = (g.RotaryEmbedding(name, "positions", *tables, domain="com.microsoft", **attributes) for name in "qk")
+    output = g.MultiHeadAttention(q, k, "v", domain="com.microsoft", num_heads=2, unidirectional=1)
+    facts = optimized_alike(g.model(output), feeds)["facts"]
+    assert facts["rotary_size"] == size
+    assert bool(facts["rotary_outside"]) == (size == 0)

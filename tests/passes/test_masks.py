@@ -360,3 +360,27 @@ NOT_STEPPED_OVER = {
 def test_a_step_that_changes_the_result_is_a_miss(name):
     mask, after = NOT_STEPPED_OVER[name]
     assert Layer(mask, "growing", after).optimized()["status"] == "missed"
+
+
+def test_tokens_that_share_a_slot_are_not_a_static_cache():
+    class OneSlot(Layer):
+        def stored(self, x, name):
+            past = self.g.input(name, np.float32, ["b", HEADS, 32, SIZE])
+            slots = self.g.Expand(self.input("start", np.int64, [1]), self.g.Shape(x))
+            self.outputs.append(self.g.ScatterElements(past, slots, x, axis=2))
+            return self.outputs[-1]
+
+    assert OneSlot(CAUSAL, "static").optimized()["status"] == "missed"
+
+
+def test_float32_queries_are_not_rounded_to_the_type_of_the_cache():
+    class HalfCache(Layer):
+        def stored(self, x, name):
+            past = self.g.input(name, np.float16, ["b", HEADS, "p", SIZE])
+            self.outputs.append(self.g.Concat(past, self.g.Cast(x, to=HALF), axis=2))
+            return self.g.Cast(self.outputs[-1], to=FLOAT)
+
+    layer = HalfCache(CAUSAL, "growing")
+    assert layer.optimized()["facts"]["cache"] == "outside"
+    layer.dtype = np.float16
+    layer.assert_same()
