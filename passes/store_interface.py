@@ -65,12 +65,13 @@ class StoreInterface(Stage):
         return tuple(dict.fromkeys(found))
 
     def _mask_lengths(self, attentions: list[ir.Node]) -> Iterator[Requirement]:
-        """The proofs take a padding mask to be at least as long as the keys."""
+        """A padding mask must be at least as long as the keys, unless the graph extends it."""
         interface = self.context.interface
         sizes = Sizes(self.context.analysis)
         ops = [op for op in map(self.context.analysis.op, attentions) if op.has(Slot.BIAS)]
         biases = [input_of(op.node, Slot.BIAS) for op in ops]
-        sources = {value.name for value in cone(biases).sources}
+        extended = {node.outputs[0] for node in cone(biases).nodes if node.op_type in ("Concat", "Pad", "ScatterND")}
+        sources = {value.name for value in cone(biases, extended).sources}
         for name in interface.named("mask"):
             if name in sources and len(interface.inputs[name].shape) == 2:
                 for keys in dict.fromkeys(op.shape(Slot.BIAS)[-1] for op in ops):

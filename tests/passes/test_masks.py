@@ -5,6 +5,7 @@ import onnx_ir as ir
 import pytest
 
 import compiler
+import runtime
 from runtime.ops.accuracy import relative_error
 from tests.support import Graph, on_onnxruntime
 
@@ -304,7 +305,8 @@ def test_a_static_cache_takes_a_mask_that_is_shorter(beyond):
     entry = layer.optimized()
     assert (entry["facts"]["cache"], entry["facts"]["bias"]) == ("static", "key padding")
     assert entry["requires"] == [{"kind": "consecutive", "input": "cache_position"}]
-    layer.assert_same()
+    (actual, *_) = runtime.InferenceSession(layer.fused, backend="cpu").run(None, layer.feeds())
+    assert relative_error(actual, layer.assert_same()) < 1e-5
     layer.assert_same(
         attention_mask=np.array([[1, 0] + [1] * 8] * 2), rows=np.tile(beyond | (np.arange(9) < 6), (2, 1))
     )
