@@ -27,7 +27,7 @@ from runtime.graph.facts import Op, Unknown, op_name
 from runtime.graph.inference import Analysis
 from runtime.graph.loading import lift_constants
 from runtime.graph.views import RESHAPES
-from runtime.graph.walk import is_used
+from runtime.graph.walk import cone, is_used
 from runtime.ops.shape_rules import analyse
 
 # The operand that changes nothing, and the slots in which it may stand.
@@ -158,9 +158,11 @@ def _simplify(build: Builder, node: ir.Node, value: ir.Value) -> ir.Value | None
     if fact.contents is not None:
         dims = fact.contents.reshape(-1).tolist()
         read = value.is_graph_output() or any(_is_data(build, user) for user in value.consumers())
-        if read and build.can_compute(*dims):
-            return build.cast(build.reshape(build.vector(dims), fact.shape), fact.dtype)
-        return None
+        if not read or not build.can_compute(*dims):
+            return None
+        direct = build.cast(build.reshape(build.vector(dims), fact.shape), fact.dtype)
+        is_own_step = value in cone([direct], [value]).sources  # `a - a % b` is how the builder reaches `a // b * b`
+        return None if is_own_step else direct
     if (same := _unchanged_operand(build, node, value)) is not None:
         return same
     if node.op_type == "CastLike":

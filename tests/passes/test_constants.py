@@ -86,3 +86,15 @@ def test_a_miss_names_the_node_that_loses_a_shape(lost, op_type):
     (entry,) = [entry for entry in compiler.optimize(model).log if entry["pass"] == "attention"]
     assert entry["status"] == "missed"
     assert entry["reason"] == f"a shape is not known: it is first lost at {op_type} node {culprit!r}"
+
+
+def test_a_remainder_of_a_size_that_may_be_negative_survives_optimizing_twice():
+    g = Graph()
+    x = g.input("x", np.int64, ["n"])
+    model = g.model(g.Add(x, g.Mod(g.Abs(g.Sub(g.Shape(x), np.int64([5]))), np.int64([3]))))
+    once = ir.to_proto(compiler.optimize(model).model)
+    twice = ir.to_proto(compiler.optimize(once).model)
+    assert twice.graph == once.graph
+    for length in (1, 5, 9):
+        feeds = {"x": np.arange(length)}
+        np.testing.assert_array_equal(on_onnxruntime(twice, feeds), on_onnxruntime(model, feeds))
