@@ -15,7 +15,8 @@ def is_query_by_key(editor, sample):
     if sample.shape is None or len(sample.shape) < 2 or sample.shape[-2] != play.calls[0]:
         return False
     total = play.past + play.calls[0]
-    return sample.shape[-1] in (total, total + total // 4, total + (total + 3) // 4, editor.interface.max_context)
+    with_blocks = (total + total // 4, total + (total + 3) // 4) if play.calls[0] == SAMPLE_SEQUENCE else ()
+    return sample.shape[-1] in (total, *with_blocks, editor.interface.max_context)
 
 
 def queries_and_keys(editor, value):

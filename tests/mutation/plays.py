@@ -45,15 +45,12 @@ class Signature:
     model: ir.Model
     interface: Interface
     longest_call: int
+    longest_context: int
 
     def fixed(self, axis):
         """The batch (axis 0) or the sequence (axis 1), if the export has only one."""
         size = self.interface.inputs[self.interface.named("tokens")[0]].shape[axis]
         return size if isinstance(size, int) else None
-
-    @property
-    def longest_context(self):
-        return self.interface.max_context or (1 << 17 if self.interface.state else LONGEST_PREFILL)
 
     def fit(self, play):
         calls = tuple(self.fixed(1) or min(length, self.longest_call) for length in play.calls)

@@ -45,14 +45,24 @@ def subject(name):
     result = compiler.optimize(proto.SerializeToString())
     model = ir.from_proto(proto)
     interface = Interface.read(result.model)
-    longest_call = _LONGEST_SPARSE_CALL if name.startswith("dsa-") else LONGEST_PREFILL
-    signature = Signature(model, interface, _LONGEST_CALLS.get(name, longest_call))
+    signature = Signature(model, interface, _longest_call(name), _longest_context(name, interface))
     play = signature.fit(Play(SAMPLE_BATCH, (SAMPLE_SEQUENCE,), SAMPLE_PAST if interface.state else 0))
     samples = _inferred_samples(proto) | _traced_samples(proto, signature, play)
     places = {node: place for place, node in enumerate(model.graph.all_nodes())}
     regions = find_regions(model.graph, samples, interface)
     by_place = {region: sorted(places[node] for node in nodes) for region, nodes in regions.items()}
     return Subject(proto, signature, result.log, samples, play, by_place)
+
+
+def _longest_call(name):
+    return _LONGEST_CALLS.get(name, _LONGEST_SPARSE_CALL if name.startswith("dsa-") else LONGEST_PREFILL)
+
+
+def _longest_context(name, interface):
+    """The model's own limit, or else what is quick to run."""
+    if not interface.state:
+        return interface.max_context or LONGEST_PREFILL
+    return interface.max_context or (10_000 if name.startswith(("dsa-", "gdn-")) else 100_000)
 
 
 def _traced_samples(proto, signature, play):
