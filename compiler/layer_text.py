@@ -18,6 +18,8 @@ _PREMISES = {
     "binary": "input {input!r} holds only 0 and 1",
     "count": "input {input!r} is a length or a position, from 0 up",
     "consecutive": "input {input!r} rises by 1 from each token to the next",
+    "equal": "the sizes {size} and {other} are equal",
+    "at_least": "the size {size} is at least {other}",
     "max_length": "no dimension of an input exceeds {length}",
 }
 

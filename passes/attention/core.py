@@ -61,7 +61,6 @@ class Guard:
     result: Place | None = None
     scores: ir.Value | None = None  # the matmul of queries and keys
     probabilities: ir.Value | None = None  # the Softmax's result
-    for_empty_rows: bool = False  # it looks like a test for a row with no visible key
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,6 @@ from runtime.graph.walk import ancestors, operands
 
 _CONTRACTIONS = ("MatMul", "Einsum")
 _REEXPORT = "export this attention as plain eager or SDPA attention, if the model allows it"
-_GUARD_STEPS = ("Cast", "Not", "ReduceMin", "ReduceMax", "ReduceSum", "Greater", "Equal", "Expand", *RESHAPES)
 _NEAR = 96  # values searched on either side of a Softmax for a product
 
 
@@ -141,31 +140,7 @@ class _Forward:
     product: ir.Node
     probabilities: ir.Value
     casts: tuple[ir.Node, ...]
-    guards: dict[ir.Node, bool]  # and whether each tests for an empty row
-
-
-def _tests_for_empty_rows(analysis: Analysis, condition: ir.Value, softmax: ir.Node) -> bool:
-    """Whether a condition asks "is this probability NaN" or "is this whole row of scores -inf"."""
-    reduced = False
-    while (node := condition.producer()) is not None:
-        subject = input_of(node, 0)
-        if op_name(node) == "IsNaN":
-            return any(v is softmax.outputs[0] for v in ancestors(subject, _through_casts))
-        infinite = op_name(node) == "IsInf" or (
-            op_name(node) == "Equal" and scalar_of(analysis, node.inputs[1]) == -math.inf
-        )
-        if infinite:
-            return reduced and subject is softmax.inputs[0]
-        if op_name(node) not in _GUARD_STEPS:
-            return False
-        reduced = reduced or node.op_type == "ReduceMin"
-        condition = subject
-    return False
-
-
-def _through_casts(value: ir.Value) -> list[ir.Value]:
-    node = value.producer()
-    return [input_of(node, 0)] if node is not None and op_name(node) in ("Cast", *RESHAPES) else []
+    guards: tuple[ir.Node, ...]
 
 
 def _zeroing(analysis: Analysis, node: ir.Node, value: ir.Value) -> bool:
@@ -181,7 +156,7 @@ def _zeroing(analysis: Analysis, node: ir.Node, value: ir.Value) -> bool:
 
 def _forward(analysis: Analysis, softmax: ir.Node, keys: Dim, *, has_sink: bool) -> _Forward:
     value = softmax.outputs[0]
-    guards: dict[ir.Node, bool] = {}
+    guards: list[ir.Node] = []
     casts: list[ir.Node] = []
     while True:
         users = [user for user in value.consumers() if op_name(user) != "IsNaN" and user.graph is not None]
@@ -190,10 +165,10 @@ def _forward(analysis: Analysis, softmax: ir.Node, keys: Dim, *, has_sink: bool)
             raise Miss("the attention probabilities are also used elsewhere, and the fused op does not give them", hint)
         (node,) = users
         if _is_contraction(node) and not has_sink and analysis.shape(value)[-1] == keys:
-            return _Forward(softmax, node, value, tuple(casts), guards)
+            return _Forward(softmax, node, value, tuple(casts), tuple(guards))
         result = node.outputs[0]
         if _zeroing(analysis, node, value):
-            guards[node] = _tests_for_empty_rows(analysis, input_of(node, 0), softmax)
+            guards.append(node)
         elif has_sink and _drops_last_column(analysis, value, result):
             has_sink = False
         elif op_name(node) == "Cast":
@@ -269,10 +244,7 @@ def _read(walk: _Walk, axes: Axes, inner_heads: int, logits: _Logits, forward: _
     values = input_of(forward.product, 1 - slot)
     known[channel] = expr.index("d", analysis.shape(values)[letters[1 - slot].index(channel)])
     output = _at(analysis, forward.product.outputs[0], result, known)
-    guards = []
-    for node, for_empty_rows in forward.guards.items():
-        guard = _guard(analysis, Place(node.outputs[0], located(node.outputs[0])))
-        guards.append(replace(guard, for_empty_rows=for_empty_rows))
+    guards = [_guard(analysis, Place(node.outputs[0], located(node.outputs[0]))) for node in forward.guards]
     users = output.value.consumers()
     if len(users) == 1 and not output.value.is_graph_output() and _zeroing(analysis, users[0], output.value):
         after = Place(users[0].outputs[0], output.at)

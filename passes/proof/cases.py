@@ -53,6 +53,7 @@ class Case:
         self._prefix = prefix
         self._max_length = max_length
         self._system: System = frozenset()
+        self._box = linear.Box()
         self._facts: list[Dim] = []  # each is at least 0
         self._declared: set[Variable] = set()
         self._guesses: dict[Hashable, bool] = {}
@@ -79,7 +80,10 @@ class Case:
 
     def assume(self, nonnegative: Dim) -> None:
         """Leave out the inputs for which this is negative."""
-        self._add(self.simplified(nonnegative))
+        nonnegative = self.simplified(nonnegative)
+        if self._box.excludes(Inequality.of(*self._linear(-nonnegative - 1))):
+            return
+        self._add(nonnegative)
         if not linear.is_satisfiable(self._system):
             raise Impossible
 
@@ -160,11 +164,14 @@ class Case:
 
     def _allows(self, nonnegative: Dim) -> bool:
         inequality = Inequality.of(*self._linear(nonnegative))
+        if self._box.excludes(inequality):
+            return False
         return linear.is_satisfiable(self._system | {inequality})
 
     def _add(self, nonnegative: Dim) -> None:
         inequality = Inequality.of(*self._linear(nonnegative))
         self._system |= {inequality}
+        self._box.narrow(inequality)
         self._facts.append(nonnegative)
 
     def _linear(self, number: Dim) -> tuple[dict[Variable, int], int]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
-from itertools import islice
+from itertools import chain, islice, product
 from typing import NamedTuple
 
 from runtime.graph.expr import Monomial
@@ -43,6 +43,35 @@ class _Step(NamedTuple):
 
     variable: Variable
     bounds: list[Inequality]
+
+
+class Box:
+    """Limits on single variables and on the forms that a system names. They answer many questions at no cost."""
+
+    def __init__(self) -> None:
+        self._lowest: dict[tuple[tuple[Variable, int], ...], float] = {}
+
+    def narrow(self, inequality: Inequality) -> None:
+        self._raise_to(inequality.coefficients, -inequality.constant)
+        for variable, coefficient in inequality.coefficients:
+            rest = self._highest(term for term in inequality.coefficients if term[0] != variable)
+            if rest != math.inf:
+                sign = 1 if coefficient > 0 else -1
+                self._raise_to(((variable, sign),), -((int(rest) + inequality.constant) // abs(coefficient)))
+
+    def excludes(self, inequality: Inequality) -> bool:
+        opposite = tuple((variable, -coefficient) for variable, coefficient in inequality.coefficients)
+        highest = min(self._highest(inequality.coefficients), -self._lowest.get(opposite, -math.inf))
+        return highest < -inequality.constant
+
+    def _highest(self, terms: Iterable[tuple[Variable, int]]) -> float:
+        return sum(
+            -self._lowest.get(((variable, -1 if coefficient > 0 else 1),), -math.inf) * abs(coefficient)
+            for variable, coefficient in terms
+        )
+
+    def _raise_to(self, form: tuple[tuple[Variable, int], ...], lowest: int) -> None:
+        self._lowest[form] = max(lowest, self._lowest.get(form, -math.inf))
 
 
 def is_satisfiable(system: System) -> bool:
@@ -105,7 +134,8 @@ def _eliminate(system: System) -> list[_Step] | None:
     steps = []
     remaining = _tightest(sorted(system))
     while remaining:
-        variable = _cheapest_variable(remaining)
+        equation = _equation(remaining)
+        variable = equation.variable if equation else _cheapest_variable(remaining)
         lower: list[Inequality] = []
         upper: list[Inequality] = []
         others = []
@@ -116,13 +146,30 @@ def _eliminate(system: System) -> list[_Step] | None:
             else:
                 (lower if own > 0 else upper).append(inequality)
         steps.append(_Step(variable, lower + upper))
-        combined = (_cancelled(variable, below, above) for below in lower for above in upper)
+        pairs: Iterable[tuple[Inequality, Inequality]] = product(lower, upper)
+        if equation:  # putting it in for the variable loses nothing, and adds no inequalities
+            pairs = chain(product(equation.bounds[:1], upper), product(lower, equation.bounds[1:]))
+        combined = (_cancelled(variable, below, above) for below, above in pairs)
         remaining = _tightest([*others, *islice(combined, _MAX_INEQUALITIES)])
     if remaining is None:
         return None
     if not steps or steps[-1].variable != _OBJECTIVE:
         steps.append(_Step(_OBJECTIVE, []))
     return steps
+
+
+def _equation(inequalities: list[Inequality]) -> _Step | None:
+    """A variable that equals a sum of others, with the lower and the upper bound that say so."""
+    present = set(inequalities)
+    for inequality in inequalities:
+        opposite = Inequality(
+            tuple((variable, -each) for variable, each in inequality.coefficients), -inequality.constant
+        )
+        if opposite in present:
+            for variable, coefficient in inequality.coefficients:
+                if coefficient == 1 and variable != _OBJECTIVE:
+                    return _Step(variable, [inequality, opposite])
+    return None
 
 
 def _tightest(inequalities: Iterable[Inequality]) -> list[Inequality] | None:

@@ -19,7 +19,7 @@ from typing import TypeVar
 
 import onnx_ir as ir
 
-from passes.proof import arithmetic_rules, indexing_rules, reduction_rules
+from passes.proof import arithmetic_rules, indexing_rules, pick_rules, reduction_rules
 from passes.proof.cases import Case, TooManyCases, each_case
 from passes.proof.elements import Element, Elements, Rule, Subject
 from passes.proof.premises import Premises
@@ -31,7 +31,7 @@ from runtime.graph.inference import Analysis
 
 Result = TypeVar("Result")
 Claim = Callable[[Elements], bool]
-RULES: dict[str, Rule] = {**arithmetic_rules.RULES, **indexing_rules.RULES, **reduction_rules.RULES}
+RULES: dict[str, Rule] = {**arithmetic_rules.RULES, **indexing_rules.RULES, **pick_rules.RULES, **reduction_rules.RULES}
 _FAILURES_SEARCHED = 6  # for one that has a counterexample
 _NO_PREMISES = Premises()
 

@@ -18,11 +18,11 @@ from passes.builder import Builder, by_slot
 from passes.check import Checker
 from passes.log import Miss, Record
 from passes.outcomes import Outcomes, Rewrite
-from passes.probing import SCENARIOS, Probe, Prober, Scenario
-from passes.sparse.evidence import Evidence
+from passes.probing import SCENARIOS, Lengths, Probe, Prober, Scenario
 from passes.sparse.keys import KeyChooser, Listing
-from passes.sparse.operands import Operands, find_operands, segments, with_plain_cache
-from passes.sparse.selection import INT32, SelectionFinder
+from passes.sparse.operands import Operands, Span, find_operands, segments, with_plain_cache
+from passes.sparse.proofs import SelectionProver
+from passes.sparse.selection import INT32, SelectionFinder, Ungathered
 from runtime.graph import expr
 from runtime.graph.facts import MICROSOFT, Unknown
 from runtime.graph.walk import cone
@@ -34,9 +34,12 @@ _ENDLESS = 1 << 20  # tokens: a list that still grows at this length has no fixe
 
 class SparseFusion:
     def __init__(self, build: Builder, prober: Prober, checker: Checker, *, assume_unpadded: bool) -> None:
-        self._build, self._analysis, self._checker = build, build.analysis, checker
-        self._finder, self._assume_unpadded = SelectionFinder(build, prober), assume_unpadded
-        self._chooser = KeyChooser(build, self._finder, Evidence(prober, checker), assume_unpadded=assume_unpadded)
+        self._build = build
+        self._analysis = build.analysis
+        self._checker = checker
+        self._assume_unpadded = assume_unpadded
+        self._finder = SelectionFinder(build, prober)
+        self._chooser = KeyChooser(build, self._finder, SelectionProver(prober), assume_unpadded=assume_unpadded)
         self._outcomes = Outcomes(build, "sparse", OP_TYPE, STAYS)
 
     def run(self, progress: Callable[[list[ir.Node]], Iterable[ir.Node]]) -> dict[ir.Node, Record]:
@@ -70,41 +73,59 @@ class SparseFusion:
             return self._outcomes.missed(anchor, miss)
 
     def _replace(self, anchor: ir.Node, core: Core) -> Record:
-        build, axes = self._build, core.axes
-        if core.softcap:
-            raise Miss("the scores are capped, and the op has no softcap", STAYS)
-        core = replace(core, guards=tuple(guard for guard in core.guards if not guard.for_empty_rows))
+        build = self._build
+        axes = core.axes
         core, swaps = with_plain_cache(build, core)
-        over_rows, gathered, value_row = self._finder.ungathered(core) or (core, None, axes.t)
-        spans = segments(self._analysis, over_rows)
-        lengths = replace(axes.lengths, keys=spans[-1].size)
-        if gathered and len(spans) > 1:
-            raise Miss("keys are gathered from several caches that were joined", STAYS)
-        sizes = (extent(axes.d), extent(core.channel))
-        if not build.can_compute(lengths.batch, lengths.sequence, *(span.size for span in spans)) or expr.symbols(
-            *sizes
-        ):
-            raise Unknown
-        listing = self._chooser.choose(core, gathered, spans, lengths)
-        operands = find_operands(build, over_rows, spans, value_row)
+        ungathered = self._finder.ungathered(core)
+        spans = segments(self._analysis, ungathered.core)
+        self._refuse_inexpressible(core, ungathered, spans)
+        listing = self._chooser.choose(anchor, core, ungathered, spans)
+        operands = find_operands(build, ungathered.core, spans, ungathered.value_row)
         if not 0 <= operands.scale < math.inf:
             raise Miss("the scale is negative, which the op refuses", STAYS)
         node = _emit(build, operands, listing, sink_of(build, core))
 
-        place, heads = core.split_heads(core.result(listing.findings.idle_guards))
+        place, heads = core.split_heads(core.result(listing.proof.idle_guards))
         layout = [[axes.b], [axes.s], heads, [core.channel]]
         output = operands.finish(build.reshape(node.outputs[0], self._analysis.shape(operands.query)))
         fresh = scatter_axes(build, output, [axis for group in layout for axis in group], place)
         old, new = (gather_axes(build, replace(place, value=value), layout) or value for value in (place.value, fresh))
         boundary = dict.fromkeys(listing.scores, "index scores") | self._sources(anchor, operands)
         facts = self._facts(node, operands, listing)
-        scenarios = [scenario for scenario in SCENARIOS if not (scenario.padded and self._assume_unpadded)]
-        cached, beyond = lengths.keys != lengths.sequence, 2 * (facts["selected"] or 0) + (listing.window or 0) + 33
-        scenarios += [Scenario("past the selection", 1, 2 if cached else beyond, beyond), *listing.findings.empty]
+        lengths = replace(axes.lengths, keys=spans[-1].size)
+        scenarios = self._scenarios(lengths, 2 * (facts["selected"] or 0) + (listing.window or 0))
         verdict = self._checker.compare([old], [new], list(boundary), lengths, scenarios, _real_rows)
-        rewrite = Rewrite(node, swaps | {place.value: fresh}, boundary, [place.value], [output])
+        rewrite = Rewrite(
+            node,
+            swaps | {place.value: fresh},
+            boundary,
+            [place.value],
+            [output],
+            listing.proof.proved,
+            listing.proof.requires,
+        )
         reason = f"attention over keys selected by a {listing.form}"
         return self._outcomes.conclude(anchor, rewrite, verdict, reason, facts)
+
+    def _refuse_inexpressible(self, core: Core, ungathered: Ungathered, spans: list[Span]) -> None:
+        lengths = core.axes.lengths
+        if core.softcap:
+            raise Miss("the scores are capped, and the op has no softcap", STAYS)
+        if ungathered.picks and len(spans) > 1:
+            raise Miss("keys are gathered from several caches that were joined", STAYS)
+        if core.causal and (ungathered.picks or spans[-1].start + spans[-1].size != lengths.keys):
+            raise Miss("is_causal hides keys by their order in a list that is not the cache of tokens", STAYS)
+        if not self._build.can_compute(lengths.batch, lengths.sequence, *(span.size for span in spans)):
+            raise Unknown
+        if expr.symbols(extent(core.axes.d), extent(core.channel)):
+            raise Unknown
+
+    def _scenarios(self, lengths: Lengths, listed: int) -> list[Scenario]:
+        """The usual ones, and one with more keys than are `listed` for a query."""
+        usual = [scenario for scenario in SCENARIOS if not (scenario.padded and self._assume_unpadded)]
+        keys = listed + 33
+        has_cache = lengths.keys != lengths.sequence
+        return [*usual, Scenario("past the selection", 1, 2 if has_cache else keys, keys)]
 
     def _sources(self, anchor: ir.Node, operands: Operands) -> dict[ir.Value, str]:
         """Where the old region and the new one both start. An op's own cache update and bias lie inside them."""
@@ -116,7 +137,8 @@ class SparseFusion:
         return found
 
     def _facts(self, node: ir.Node, operands: Operands, listing: Listing) -> dict[str, Any]:
-        geometry, slots = geometry_of(self._analysis.op(node)), self._analysis.shape(listing.indices)[1]
+        geometry = geometry_of(self._analysis.op(node))
+        slots = self._analysis.shape(listing.indices)[1]
         most = [expr.interval(slots, {s.name: n for s in expr.symbols(slots)})[1] for n in (_ENDLESS, 2 * _ENDLESS)]
         return {
             **head_facts(geometry),
@@ -136,7 +158,8 @@ def _real_rows(probe: Probe, _slot: int, result: np.ndarray) -> np.ndarray:
 
 def _emit(build: Builder, operands: Operands, listing: Listing, sink: ir.Value | None) -> ir.Node:
     batch, sequence, heads, size = build.analysis.shape(operands.query)
-    dtype, kv_heads = build.facts[operands.values[-1]].dtype, build.analysis.shape(operands.keys[-1])[1]
+    kv_heads = build.analysis.shape(operands.keys[-1])[1]
+    dtype = build.facts[operands.values[-1]].dtype
     assert dtype is not None
     inputs: dict[int, ir.Value | None] = {
         Slot.QUERY: build.cast(build.reshape(operands.query, (batch, sequence, heads * size)), dtype),
@@ -159,5 +182,6 @@ def _emit(build: Builder, operands: Operands, listing: Listing, sink: ir.Value |
         attributes |= {"attention_mode": "local_plus_selected", "selected_kv_source": "auxiliary"}
         attributes["local_window_size"] = listing.window
         if caches[0] == caches[1]:
-            attributes["auxiliary_kv_shared"], inputs[Slot.AUXILIARY_VALUE] = 1, None
+            attributes["auxiliary_kv_shared"] = 1
+            inputs[Slot.AUXILIARY_VALUE] = None
     return build.node(OP_TYPE, by_slot(inputs), domain=MICROSOFT, **attributes)

@@ -6,20 +6,21 @@ is a candidate. The mask itself then says which candidates count, so the list ho
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from passes.attention.cache import find_cache
 from passes.attention.core import Core
 from passes.attention.mask import total_bias
-from passes.axes import gather_earliest
 from passes.builder import Builder
-from passes.probing import Lengths
-from passes.sparse.evidence import Evidence, Findings, Remainder
+from passes.log import Miss
+from passes.sparse.claims import Selection
 from passes.sparse.listing import Lister, substituted
-from passes.sparse.operands import Span
-from passes.sparse.selection import Marks, Opaque, Picks, SelectionFinder, filled
+from passes.sparse.operands import NOT_SELF_ATTENTION, Span
+from passes.sparse.proofs import Proof, SelectionProver
+from passes.sparse.selection import Marks, Opaque, Picks, SelectionFinder, Ungathered, filled
 from runtime.graph import expr
 from runtime.graph.expr import Dim
 
@@ -31,88 +32,110 @@ class Listing:
     indices: ir.Value
     counts: ir.Value
     form: str
-    findings: Findings
-    scores: list[ir.Value]  # the products that decide the selection
+    proof: Proof
+    scores: list[ir.Value]  # the matmuls that decide the selection
     window: int | None = None
     local: bool = False
 
 
 class KeyChooser:
-    def __init__(self, build: Builder, finder: SelectionFinder, evidence: Evidence, *, assume_unpadded: bool) -> None:
-        self._build, self._finder, self._evidence, self._assume_unpadded = build, finder, evidence, assume_unpadded
+    def __init__(
+        self, build: Builder, finder: SelectionFinder, prover: SelectionProver, *, assume_unpadded: bool
+    ) -> None:
+        self._build = build
+        self._finder = finder
+        self._prover = prover
+        self._assume_unpadded = assume_unpadded
 
-    def choose(self, core: Core, gathered: Picks | None, spans: list[Span], lengths: Lengths) -> Listing:
-        """`core` is the attention as the graph has it, and `gathered` the rows that its keys are gathered from."""
-        build, lister = self._build, Lister(self._build, lengths)
-        bias, rows = total_bias(build, core.terms, core.axes), lister.picked(gathered) if gathered else None
-        scores, guards = self._finder.scores_behind([bias, rows or bias]), {}
-        for index, guard in enumerate(core.guards):
-            holds = gather_earliest(build, guard.condition, core.axes.scores)
-            if holds is not None and set(self._finder.scores_behind([holds])) <= set(scores):
-                guards[index] = holds if guard.zero_when else build.op("Not", holds)
-        whole = Span(0, lengths.keys) if rows else spans[-1]
-        findings = self._evidence.examine(bias, rows, guards, scores, whole, lengths, causal=core.causal)
-        if gathered and rows:
-            keys = lister.inside(lister.unmasked(rows, bias, None) if core.terms else rows, lengths.keys, causal=True)
-            keys = lister.joined([keys])
-            return Listing(
-                *lister.compacted(keys if gathered.distinct else lister.unique(keys)), "gather", findings, scores
-            )
+    def choose(self, anchor: ir.Node, core: Core, ungathered: Ungathered, spans: list[Span]) -> Listing:
+        """`core` is the attention as the graph has it."""
+        lengths = replace(core.axes.lengths, keys=spans[-1].size)
+        selection = self._placed(Selection(core, lengths, tuple(spans)), ungathered.core)
+        bias = total_bias(self._build, core.terms, core.axes)
+        if ungathered.picks:
+            return self._gathered(anchor, selection, bias, ungathered.picks)
+        return self._masked(anchor, self._with_marks(selection, bias), bias)
 
-        marks, remainders, on = self._apart(core, bias, spans, lengths)
-        window = remainders[-1].reach or None
-        local = self._assume_unpadded and len(spans) > 1 and remainders[-1].is_window and not marks[-1]
-        lists: list[ir.Value] = []
+    def _placed(self, selection: Selection, over_rows: Core) -> Selection:
+        """Say where the queries' own tokens are, if the cache is static and so they need not be its last rows."""
+        lengths = selection.lengths
+        if not isinstance(lengths.keys, int) or lengths.keys == lengths.sequence:
+            return selection
+        shapes = [self._build.facts[value].shape or () for value in self._build.graph.inputs]
+        if not any(len(shape) > 2 and lengths.keys in shape for shape in shapes):
+            if not expr.nonnegative(lengths.keys - lengths.sequence):
+                raise NOT_SELF_ATTENTION
+            return selection
+        with suppress(Miss):
+            cache = find_cache(self._build, over_rows)
+            if cache.kind != "outside":
+                return replace(selection, slots=cache.key.slots)
+        return replace(selection, knows_padding=False)
+
+    def _gathered(self, anchor: ir.Node, selection: Selection, bias: ir.Value, picks: Picks) -> Listing:
+        lister = Lister(self._build, selection.lengths)
+        rows = lister.picked(picks)
+        proof = self._prover.prove(replace(selection, rows=rows), anchor)
+        keys = lister.unmasked(rows, bias, None) if selection.core.terms else rows
+        keys = lister.joined([lister.inside(keys, selection.lengths.keys, causal=True)])
+        if not picks.distinct:  # padding queries may still repeat a key
+            keys = lister.unique(keys)
+        return Listing(*lister.compacted(keys), "gather", proof, self._finder.scores_behind([bias, rows]))
+
+    def _masked(self, anchor: ir.Node, selection: Selection, bias: ir.Value) -> Listing:
+        lister = Lister(self._build, selection.lengths)
+        proof = self._prover.prove(selection, anchor)
+        main = proof.remainders[-1]
+        local = self._assume_unpadded and main.is_window and not _marks_of(selection, -1)
+        listed_spans = selection.spans[:-1] if local else selection.spans
+        lists = []
         start: Dim = 0
-        for span, own, remainder in list(zip(spans, marks, remainders, strict=True))[: -1 if local else None]:
-            if listed := _segment(lister, span, own, remainder, bias, on, main=span is spans[-1]):
-                lists.append(lister.shifted(listed, start))
+        for index, span in enumerate(listed_spans):
+            if keys := _segment(lister, selection, proof, bias, index):
+                lists.append(lister.shifted(keys, start))
             start = start + span.size
-        form = "mask, read whole" if any(remainder.reach is None for remainder in remainders) else "mask"
-        return Listing(*lister.compacted(lister.joined(lists)), form, findings, scores, window, local)
+        form = "mask, read whole" if any(remainder.reach is None for remainder in proof.remainders) else "mask"
+        scores = self._finder.scores_behind([bias])
+        return Listing(*lister.compacted(lister.joined(lists)), form, proof, scores, main.reach or None, local)
 
-    def _apart(
-        self, core: Core, bias: ir.Value, spans: list[Span], lengths: Lengths
-    ) -> tuple[list[list[Marks]], list[Remainder], ir.Value | None]:
-        """Each segment's marks and the rest of its mask; and the mask as a picked key meets it, if one tensor picks."""
-        build, axes = self._build, core.axes
+    def _with_marks(self, selection: Selection, bias: ir.Value) -> Selection:
+        core = selection.core
+        marks = []
         try:
-            marks = []
-            for span in spans:
-                places = [span.of(term.place, axes.t, "u")[0] for term in core.terms]
-                marks.append(self._finder.marks(places, axes, expr.index("u", span.size)))
-            every = [each for own in marks for each in own]
-            off = substituted(build, bias, {each.value: each.off for each in every})
-            if self._finder.is_dynamic(off):
-                raise Opaque
+            for span in selection.spans:
+                places = [span.of(term.place, core.axes.t, "u")[0] for term in core.terms]
+                marks.append(self._finder.marks(places, core.axes, expr.index("u", span.size)))
         except Opaque:
-            return [[] for _ in spans], [Remainder() for _ in spans], None
-        only = every[0] if len(every) == 1 else None
-        on = [substituted(build, bias, {only.value: filled(build, only.value, n)}) for n in only.on] if only else []
-        return marks, self._evidence.remainders(off, on, spans, lengths), on[0] if on else None
+            return selection
+        selection = replace(selection, marks=tuple(marks))
+        match selection.all_marks:
+            case [Marks(value=value, on=float(number))]:
+                on = substituted(self._build, bias, {value: filled(self._build, value, number)})
+                return replace(selection, on=on)
+        return selection
 
 
-def _segment(
-    lister: Lister,
-    span: Span,
-    marks: Sequence[Marks],
-    remainder: Remainder,
-    bias: ir.Value,
-    on: ir.Value | None,
-    *,
-    main: bool,
-) -> ir.Value | None:
+def _marks_of(selection: Selection, index: int) -> tuple[Marks, ...]:
+    return selection.marks[index] if selection.marks else ()
+
+
+def _segment(lister: Lister, selection: Selection, proof: Proof, bias: ir.Value, index: int) -> ir.Value | None:
+    """The list of one span, if it can hold a key."""
+    span = selection.spans[index]
+    remainder = proof.remainders[index]
+    marks = _marks_of(selection, index)
+    is_main = index == len(selection.spans) - 1
     if remainder.reach is None:
         visible = lister.unmasked(lister.everything(span.size), bias, span.start)
-        return lister.inside(visible, span.size, causal=True) if main else visible
-    lists = [lister.picked(each.picks) for each in marks] + (
-        [lister.window(remainder.reach)] if remainder.reach else []
-    )
+        return lister.inside(visible, span.size, causal=True) if is_main else visible
+    lists = [lister.picked(each.picks) for each in marks]
+    if remainder.reach:
+        lists.append(lister.window(remainder.reach))
     if not lists:
         return None
-    keys = lister.inside(lister.joined(lists), span.size, causal=main)
-    if on is None or (marks and remainder.reach):
+    keys = lister.inside(lister.joined(lists), span.size, causal=is_main)
+    if selection.on is None or not proof.can_use_on or (marks and remainder.reach):
         keys = lister.unmasked(keys, bias, span.start)
-    elif not (marks and remainder.shows_picks):  # which leaves no use for the dense mask
-        keys = lister.unmasked(keys, on, span.start)
+    elif not remainder.shows_picks:
+        keys = lister.unmasked(keys, selection.on, span.start)
     return keys if len(lists) == 1 and all(each.picks.distinct for each in marks) else lister.unique(keys)

@@ -33,7 +33,8 @@ class Lister:
     """`lengths.keys` counts the rows of the main cache, whose last are the queries' own."""
 
     def __init__(self, build: Builder, lengths: Lengths) -> None:
-        self._build, self._lengths = build, lengths
+        self._build = build
+        self._lengths = lengths
 
     def _number(self, dim: Dim) -> ir.Value:
         return self._build.cast(self._build.scalar(dim), INT32)
@@ -52,7 +53,8 @@ class Lister:
         return self._build.analysis.shape(keys)[-1]
 
     def _own_rows(self) -> ir.Value:
-        sequence, keys = self._lengths.sequence, self._lengths.keys
+        sequence = self._lengths.sequence
+        keys = self._lengths.keys
         return self._build.reshape(self._range(keys - sequence, keys), (sequence, 1))
 
     def _unless(self, condition: ir.Value, keys: ir.Value) -> ir.Value:
@@ -62,7 +64,8 @@ class Lister:
         return self._build.op("Less", keys, self._number(0))
 
     def picked(self, picks: Picks) -> ir.Value:
-        build, keys = self._build, picks.indices
+        build = self._build
+        keys = picks.indices
         if picks.wrap != 0:
             keys = build.op("Where", self._is_empty(keys), self._plus(keys, picks.wrap), keys)
         if picks.block > 1:
@@ -85,7 +88,8 @@ class Lister:
 
     def unmasked(self, keys: ir.Value, bias: ir.Value, start: Dim | None) -> ir.Value:
         """`bias` is `[batch, heads, queries, n]`: by key from column `start`, or by slot if that is None."""
-        build, (requests, _, queries, width) = self._build, self._build.analysis.shape(bias)
+        build = self._build
+        requests, _, queries, width = build.analysis.shape(bias)
         row = build.reshape(build.slice(bias, 1, 0, 1), (requests, queries, width))
         if start is not None and width != 1:
             columns = build.op("Where", self._is_empty(keys), self._number(0), self._plus(keys, start))
@@ -101,7 +105,8 @@ class Lister:
         return self._build.concat([*lists, *spare], 2)
 
     def unique(self, keys: ir.Value) -> ir.Value:
-        build, slots = self._build, self._slots(keys)
+        build = self._build
+        slots = self._slots(keys)
         ordered = build.node("TopK", [keys, build.vector([slots])], outputs=2, axis=2).outputs[0]
         before = build.op(
             "Pad", build.slice(ordered, 2, 0, slots - 1), build.vector([0, 0, 1, 0, 0, 0]), self._number(-1)
@@ -110,7 +115,9 @@ class Lister:
 
     def compacted(self, keys: ir.Value) -> tuple[ir.Value, ir.Value]:
         """The op's indices and counts. Keys move to the front in their order, and empty slots fill in from the back."""
-        build, slots, empty = self._build, self._slots(keys), self._is_empty(keys)
+        build = self._build
+        slots = self._slots(keys)
+        empty = self._is_empty(keys)
         so_far = build.op("CumSum", build.cast(build.op("Not", empty), INT32), build.constant(2))
         from_back = build.op("Sub", self._plus(so_far, slots - 1), self._range(0, slots))
         moved = build.op(

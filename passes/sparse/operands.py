@@ -33,6 +33,7 @@ from runtime.graph.inference import Analysis
 from runtime.graph.walk import cone
 
 _ASSEMBLED = SCALED | {"ScatterND"}
+NOT_SELF_ATTENTION = Miss("the keys are not the queries' own tokens after a past", STAYS)
 _NOT_BY_HEAD = Miss("queries, keys or values are not laid out by head", STAYS)
 
 
@@ -67,7 +68,9 @@ class Operands:
 
 def _spans(analysis: Analysis, place: Place, axis: Dim, is_whole: Callable[[Dim], bool]) -> list[Span]:
     """The pieces that `place` is put together from along `axis`."""
-    end, size, cuts = follow(analysis, place, _ASSEMBLED)[-1], extent(axis), []
+    end = follow(analysis, place, _ASSEMBLED)[-1]
+    size = extent(axis)
+    cuts = []
     if end.op == "Concat" and not is_whole(size):
         op = analysis.op(end.node)
         if end.at[along := op.axis(op.attr("axis"))] == axis and analysis.shape(end.value)[along] == size:
@@ -91,13 +94,14 @@ def segments(analysis: Analysis, core: Core) -> list[Span]:
         past = size - core.axes.lengths.sequence
         return past >= 0 if isinstance(past, int) else isinstance(expr.as_atom(past), Symbol)
 
-    keys, sequence = core.axes.lengths.keys, core.axes.lengths.sequence
+    keys = core.axes.lengths.keys
+    sequence = core.axes.lengths.sequence
     spans = _spans(analysis, core.key, core.axes.t, counts_tokens) if core.axes.t != 0 else [Span(0, keys)]
     main = [span for span in spans if counts_tokens(span.size)]
     if len(main) == 1:
         return [span for span in spans if span is not main[0]] + main
     if not isinstance(keys, int) and not expr.nonnegative(keys - sequence):
-        raise Miss("the keys are not the queries' own tokens after a past", STAYS)
+        raise NOT_SELF_ATTENTION
     return [Span(0, keys)]
 
 
@@ -105,10 +109,13 @@ def with_plain_cache(build: Builder, core: Core) -> tuple[Core, dict[ir.Value, i
     """Spell out the cache of an op that appends by itself. Also gives what stands in for that op's cache outputs."""
     if core.past is None:
         return core, {}
-    axes, past, places = core.axes, core.past, []
+    axes = core.axes
+    past = core.past
+    places = []
     swaps: dict[ir.Value, ir.Value] = {}
     kv_heads = build.analysis.shape(past.key)[1]
-    kv, group = expr.index("kv", kv_heads), axes.heads // kv_heads
+    kv = expr.index("kv", kv_heads)
+    group = axes.heads // kv_heads
     for place, d, old, present in (
         (core.key, axes.d, past.key, past.present_key),
         (core.value, core.channel, past.value, past.present_value),
@@ -122,7 +129,10 @@ def with_plain_cache(build: Builder, core: Core) -> tuple[Core, dict[ir.Value, i
 
 class _Reader:
     def __init__(self, build: Builder, core: Core) -> None:
-        self.build, self.analysis, self.core, self.axes = build, build.analysis, core, core.axes
+        self.build = build
+        self.analysis = build.analysis
+        self.core = core
+        self.axes = core.axes
         self.sources: dict[ir.Value, str] = {}
         dtype = build.facts[core.value.value].dtype
         if dtype not in TYPES:
@@ -147,15 +157,21 @@ class _Reader:
         return self.build.op("Pad", value, self.build.vector([0] * 7 + [spare])) if spare else value
 
     def direct(self, spans: list[Span], value_row: Dim) -> Operands:
-        build, core, axes = self.build, self.core, self.axes
+        build = self.build
+        core = self.core
+        axes = self.axes
         chains = []
         for span in spans:
             (key, row), (value, _) = (span.of(place, axes.t, "u") for place in (core.key, core.value))
             rows = (row, row if value_row == axes.t else value_row)
             chains.append((rows, follow(self.analysis, key, SCALED), follow(self.analysis, value, MOVES)))
         group = group_size(axes.h, *(chain[-1] for _, *pair in chains for chain in pair))
-        kv, size = expr.index("kv", axes.heads // group), expr.maximum(extent(axes.d), extent(core.channel))
-        (query, factor), keys, values, factors = self.query(), [], [], set()
+        kv = expr.index("kv", axes.heads // group)
+        size = expr.maximum(extent(axes.d), extent(core.channel))
+        query, factor = self.query()
+        keys = []
+        values = []
+        factors = set()
         for rows, *pair in chains:
             (key_rows, key_factor), (value_rows, _) = (
                 self.whole([p.where(axes.h, kv * group) for p in chain], [[axes.b], [kv], [row], [d]], label)
@@ -179,8 +195,10 @@ class _Reader:
         """If each head reads columns of `latent @ weight`: the latent, its channel, and `[heads, latent, columns]`."""
         if place.op != "MatMul" or expr.mentions(place.at[:-1], self.axes.h, d):
             return None
-        build, weight = self.build, input_of(place.node, 1)
-        shape, (stride, start) = self.analysis.shape(weight), expr.divide(place.at[-1] - d, self.axes.h or 1)
+        build = self.build
+        weight = input_of(place.node, 1)
+        shape = self.analysis.shape(weight)
+        stride, start = expr.divide(place.at[-1] - d, self.axes.h or 1)
         constant = all(source.is_initializer() for source in cone([weight])[1])
         if not constant or len(shape) != 2 or not isinstance(start, int) or shape[1] != stride * self.axes.heads:
             return None
@@ -192,7 +210,8 @@ class _Reader:
 
     def _by_head(self, rows: ir.Value, weight: ir.Value) -> ir.Value:
         """`[batch, sequence, heads, n]` times `[heads, n, m]`."""
-        build, (batch, sequence, heads, width) = self.build, self.analysis.shape(rows)
+        build = self.build
+        batch, sequence, heads, width = self.analysis.shape(rows)
         stacked = build.transpose(build.reshape(rows, (batch * sequence, heads, width)), (1, 0, 2))
         dtype = build.facts[weight].dtype or self.dtype
         product = build.transpose(build.op("MatMul", build.cast(stacked, dtype), weight), (1, 0, 2))
@@ -203,7 +222,9 @@ class _Reader:
 
         All heads then share the latent, followed by the key channels that they already share, as key and as value.
         """
-        build, core, axes = self.build, self.core, self.axes
+        build = self.build
+        core = self.core
+        axes = self.axes
         projected = self._projection(follow(self.analysis, core.value)[-1], core.channel)
         if projected is None or axes.lengths.keys == axes.lengths.sequence:
             return None
@@ -214,13 +235,12 @@ class _Reader:
 
         query, factor = self.query()
         queries: list[ir.Value] = []
-        keys, factors = [shared(latent, channel, "latents")], set()
+        keys = [shared(latent, channel, "latents")]
+        factors = set()
         for span in _spans(self.analysis, core.key, axes.d, lambda _: False):
             place, d = span.of(core.key, axes.d, "e")
-            end, part = (
-                follow(self.analysis, place, _ASSEMBLED)[-1],
-                build.slice(query, 3, span.start, span.start + span.size),
-            )
+            end = follow(self.analysis, place, _ASSEMBLED)[-1]
+            part = build.slice(query, 3, span.start, span.start + span.size)
             projected = self._projection(end, d)
             factors.add(end.factor)
             if projected and projected[0] == latent:

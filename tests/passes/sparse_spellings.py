@@ -20,40 +20,56 @@ class SparseLayer(Layer):
 
     def indexer(self, k):
         """Sets `scores`, `seen`, and the `picks` with their `best` scores. Padding queries pick arbitrary keys."""
-        g, width = self.g, self.keys
+        g = self.g
+        width = self.keys
         self.key = g.Range(0, g.Squeeze(self.keys), 1)
         self.query = g.Unsqueeze(g.Range(g.Squeeze(g.Sub(self.keys, self.tokens)), g.Squeeze(self.keys), 1), [1])
         late = g.Greater(self.query, 1500) if self.twist == "future opens late" else self.twist == "selects ahead"
-        causal = g.Or(g.LessOrEqual(self.key, self.query), late)
+        self.in_row_6 = g.Equal(g.Reshape(g.Range(0, g.Squeeze(self.batch), 1), [-1, 1, 1]), 6)
+        causal = g.Or(g.LessOrEqual(self.key, self.query), self.in_row_6 if self.twist == "row 6 sees ahead" else late)
         self.seen = g.And(causal, g.Unsqueeze(g.Cast("keep", to=9), [1]))
         probe = g.MatMul(self.hidden, self.normal(WIDTH, SIZE))
         self.scores = g.Where(self.seen, g.MatMul(probe, g.Transpose(g.Gather(k, 0, axis=1), perm=[0, 2, 1])), -np.inf)
         ranked = self.scores
         if self.form == "blocks":
             padded = g.Pad(ranked, self.shape(0, 0, 0, 0, 0, g.Mod(g.Neg(self.keys), [3])), -np.inf)
-            ranked, width = g.ReduceMax(g.Reshape(padded, [0, 0, -1, 3]), [3], keepdims=0), g.Div(g.Add(width, 2), 3)
-        self.width, self.slots = width, g.Min(width, [PICKS])
-        self.best, self.picks = g.TopK(ranked, self.slots, outputs=2)
+            ranked = g.ReduceMax(g.Reshape(padded, [0, 0, -1, 3]), [3], keepdims=0)
+            width = g.Div(g.Add(width, 2), 3)
+        self.width = width
+        self.slots = g.Min(width, [PICKS])
+        self.best, self.picks = g.TopK(ranked, self.slots, outputs=2, sorted=int(self.form != "unsorted"))
         if self.form == "repeats" or self.twist == "gathers twice":
             self.picks = g.Concat(self.picks, g.Slice(self.picks, [0], [2], [2]), axis=2)
             self.best = g.Concat(self.best, g.Slice(self.best, [0], [2], [2]), axis=2)
+        if self.twist == "a third pick hides its key":
+            best = g.Slice(self.picks, [0], [1], [2])
+            self.picks = g.Concat(self.picks, best, best, axis=2)
+        if self.twist == "row 6 gathers twice":
+            self.picks = g.Where(self.in_row_6, g.Slice(self.picks, [0], [1], [2]), self.picks)
+        if self.twist == "row 6 picks beyond int32":
+            self.picks = g.Where(self.in_row_6, g.Add(self.picks, 1 << 32), self.picks)
         if self.form == "from the end":
             self.picks = g.Sub(self.picks, self.keys)
 
     def scattered(self, fill, mark, picks=None, onto=None, **attributes):
-        g, picks = self.g, picks or self.picks
+        g = self.g
+        picks = picks or self.picks
         onto = onto or g.Expand(fill, self.shape(self.batch, self.tokens, self.width))
         return g.ScatterElements(onto, picks, g.Expand(mark, g.Shape(picks)), axis=-1, **attributes)
 
     def chosen(self):
-        g, form = self.g, self.form
+        g = self.g
+        form = self.form
         if form == "one-hot":
             return g.Greater(g.ReduceSum(g.OneHot(self.picks, self.keys, [0, 1]), [2], keepdims=0), 0)
-        if form == "comparison":
+        if form in ("comparison", "compared and zeroed"):
             hits = g.Cast(g.Equal(g.Unsqueeze(self.picks, [2]), g.Unsqueeze(self.key, [1])), to=6)
             return g.Cast(g.ReduceMax(hits, [-1], keepdims=0), to=9)
         if form == "threshold":
             return g.GreaterOrEqual(self.scores, g.ReduceMin(self.best, [-1]))
+        if self.twist == "a third pick hides its key":
+            counts = self.scattered(0.0, 1.0, reduction="add")
+            return g.And(g.Greater(counts, 0.0), g.Less(counts, 3.0))
         if form == "counts":
             return g.Greater(self.scattered(0.0, 1.0, reduction="add"), 0.0)
         marked = self.scattered(False, True)
@@ -71,6 +87,13 @@ class SparseLayer(Layer):
             return g.Or(near, g.Equal(self.query, self.key)) if self.twist == "far keys are hidden" else near
         if self.twist == "a late key is always seen":
             return g.Or(marked, g.Equal(self.key, 1500))
+        if self.twist == "token 37 is always seen":
+            ids = g.Pad("ids", self.shape(0, g.Sub(self.keys, self.tokens), 0, 0))
+            return g.Or(marked, g.Unsqueeze(g.Equal(ids, 37), [1]))
+        if self.twist == "key 700 is never seen":
+            return g.And(marked, g.Not(g.Equal(self.key, 700)))
+        if self.twist == "query 700 sees no key":
+            return g.And(marked, g.Not(g.Equal(self.query, 700)))
         return marked
 
     def mask(self, scores):
@@ -81,15 +104,28 @@ class SparseLayer(Layer):
         if self.twist == "index scores are added":
             scores = g.Add(scores, g.Unsqueeze(g.Max(self.scores, -9.0), [1]))
         self.shown = g.Unsqueeze(g.And(self.chosen(), self.seen), [1])
-        return g.Where(self.shown, scores, LOWEST)
+        at_700 = g.Equal(self.key, 700)
+        if self.twist == "key 700 has a bias":
+            scores = g.Add(scores, g.Where(at_700, 2.0, 0.0))
+        if self.twist == "one head also sees key 700":
+            in_head = g.And(at_700, np.arange(HEADS)[:, None, None] == 3)
+            self.shown = g.Or(self.shown, g.And(in_head, g.Unsqueeze(self.seen, [1])))
+        masked = g.Where(self.shown, scores, -np.inf if self.form == "NaN is zeroed" else LOWEST)
+        return g.Max(masked, -1e30) if self.form == "floor" else masked
 
     def softmax(self, scores):
         weights = super().softmax(scores)
-        return self.g.Where(self.shown, weights, 0.0) if self.form == "zeroed" else weights
+        g = self.g
+        if self.form == "NaN is zeroed":
+            return g.Where(g.IsNaN(weights), 0.0, weights)
+        if self.twist == "key 700 is zeroed":
+            return g.Where(g.Equal(self.key, 700), 0.0, weights)
+        return g.Where(self.shown, weights, 0.0) if self.form in ("zeroed", "compared and zeroed") else weights
 
     def gathered(self, x):
         """`[batch, kv_heads, queries, picks, size]`"""
-        g, heads = self.g, self.how.kv_heads
+        g = self.g
+        heads = self.how.kv_heads
         if self.form == "gather by index":
             rows = g.Expand(g.Reshape(g.Range(0, g.Squeeze(self.batch), 1), [-1, 1, 1]), g.Shape(self.picks))
             pairs = g.Concat(g.Unsqueeze(rows, [3]), g.Unsqueeze(self.picks, [3]), axis=3)
@@ -101,7 +137,8 @@ class SparseLayer(Layer):
         g = self.g
         self.indexer(k)
         if self.form == "narrow values":
-            q, k = g.Concat(q, q, axis=3), g.Concat(k, g.Neg(g.Abs(k)), axis=3)
+            q = g.Concat(q, q, axis=3)
+            k = g.Concat(k, g.Neg(g.Abs(k)), axis=3)
             weights = g.Softmax(
                 self.mask(g.Einsum(q, g.Gather(k, np.arange(HEADS) // 2, axis=1), equation="bhsd,bhtd->bhst"))
             )

@@ -32,7 +32,7 @@ EXPORTS = {
 # The slots of each query's list. None where they are as many as the keys.
 FORMS = {
     **dict.fromkeys(("scatter", "additive", "from the end", "counts", "one-hot", "comparison", "zeroed"), PICKS),
-    **dict.fromkeys(("narrow values", "attention op", "gather", "gather by index"), PICKS),
+    **dict.fromkeys(("narrow values", "attention op", "gather", "gather by index", "unsorted", "floor"), PICKS),
     "repeats": PICKS + 2,
     "two lists": 2 * PICKS,
     "blocks": 3 * PICKS,
@@ -51,6 +51,20 @@ TWISTS = {
     "small probabilities are dropped": ("scatter", "used elsewhere"),
     "gathers twice": ("gather", "twice"),
 }
+# Twists that show only in FAR_STEP.
+FAR_TWISTS = {
+    "key 700 has a bias": ("window", "adds a bias"),
+    "key 700 is zeroed": ("window", "set to zero"),
+    "key 700 is never seen": ("zeroed", None),
+    "one head also sees key 700": ("scatter", "heads select"),
+    "query 700 sees no key": ("scatter", "no visible key"),
+    "row 6 sees ahead": ("scatter", "later keys"),
+    "row 6 gathers twice": ("gather", "twice"),
+    "row 6 picks beyond int32": ("compared and zeroed", None),
+    "token 37 is always seen": ("scatter", None),
+    "a third pick hides its key": ("zeroed", None),
+}
+FAR_STEP = ([0, 1, 0, 0, 0, 0, 2], 8, 697)
 
 
 def entries(log):
@@ -72,9 +86,11 @@ def optimized_and_equal(layer, backend="cpu", steps=(([0, 0], 3, 0), ([0, 2, 5],
 
 @pytest.mark.parametrize("name", EXPORTS)
 def test_what_is_fused(name, exports):
-    log, (count, facts) = read_log(log_path(exports(name)[1])), EXPORTS[name]
+    log = read_log(log_path(exports(name)[1]))
+    count, facts = EXPORTS[name]
     assert [(entry["op"], entry["status"]) for entry in entries(log)] == [("DynamicSparseAttention", "fused")] * count
     assert facts.items() <= entries(log)[0]["facts"].items()
+    assert all("no later key is shown" in entry["proved"] for entry in entries(log))
     assert not any(entry["pass"] in ("shapes", "interface") for entry in log)
     marks = [
         n for n in load(exports(name)[1]).graph if n.op_type == "ScatterElements" and n.outputs[0].dtype.name == "BOOL"
@@ -132,6 +148,31 @@ def test_twists_keep_their_results(twist):
     assert (obstacle or "") in entry["reason"]
 
 
+@pytest.mark.parametrize("twist", FAR_TWISTS)
+def test_twists_in_one_place_keep_their_results(twist):
+    form, obstacle = FAR_TWISTS[twist]
+    entry = optimized_and_equal(SparseLayer(form, Spelling(), twist), steps=[FAR_STEP])
+    assert (entry["status"] == "fused") == (obstacle is None), entry["reason"]
+    assert (obstacle or "") in entry["reason"]
+
+
+def test_a_miss_gives_a_counterexample():
+    (entry,) = entries(compiler.optimize(SparseLayer("scatter", Spelling(), "row 6 sees ahead").model).log)
+    assert "row = 6" in entry["reason"]
+
+
+@pytest.mark.parametrize("form", ["zeroed", "NaN is zeroed"])
+def test_a_query_may_see_no_key_if_it_then_gives_zeros(form):
+    entry = optimized_and_equal(SparseLayer(form, Spelling(), "query 700 sees no key"), steps=[FAR_STEP])
+    assert "a query that sees no key gives zeros" in entry["proved"]
+
+
+def test_a_selection_made_from_another_layers_past_requires_equal_pasts(exports):
+    first, second = entries(read_log(log_path(exports("dsa-deepseek-v32-mask")[1])))
+    assert {premise["kind"] for premise in first["requires"]} == {"binary", "at_least"}
+    assert {premise["kind"] for premise in second["requires"]} == {"binary", "at_least", "equal"}
+
+
 def test_a_softcap_is_not_dropped():
     assert "softcap" in optimized_and_equal(SparseLayer("scatter", Spelling(softcap=True)))["reason"]
 
@@ -139,7 +180,8 @@ def test_a_softcap_is_not_dropped():
 @pytest.mark.parametrize("name", EXPORTS)
 @pytest.mark.sweep()
 def test_generation_from_below_the_top_k_to_past_it(name, backend, exports):
-    generator, prompt = runtime.Generator(exports(name)[1], backend, max_context=48, strict=True), [5, 17, 99]
+    generator = runtime.Generator(exports(name)[1], backend, max_context=48, strict=True)
+    prompt = [5, 17, 99]
     assert is_greedy(exports(name), prompt, list(generator.generate(prompt, 44)))
     assert generator.report()["replay"] == (backend != "cpu")
 
@@ -147,7 +189,8 @@ def test_generation_from_below_the_top_k_to_past_it(name, backend, exports):
 @pytest.mark.parametrize("name", EXPORTS)
 def test_a_step_neither_rewrites_nor_copies_its_caches(name, exports):
     """Only the indexer's scores read more as the context grows."""
-    model, kind = load(exports(name)[1]), StepKind(1, decode=True, padded=False, filtered=False)
+    model = load(exports(name)[1])
+    kind = StepKind(1, decode=True, padded=False, filtered=False)
     short, long = ({"past": past, "sequence": 1} for past in (100, 100_000))
     step = plan_step(Graph(model), Interface.read(model), Target("cuda"), kind, context=2**17, chunk=1, example=long)
     assert step.plan.dims.allows(short)
