@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,9 +21,9 @@ from runtime.ops.host import HostError, HostRegion
 _MAX_ELEMENTS = 1 << 25
 _MAX_LONG_PREFILL_ELEMENTS = 1 << 22
 _LONG_PREFILL = 256  # tokens
-_FAR = 70_001
-_ENDLESS = 2**31 - 1
+_ENDLESS = 2**31 - 1  # a bound that means "to the end"
 _PRODUCTS = ("MatMul", "Gemm", "MatMulNBits", "Conv")
+_PLACE_ROLES = ("past_length", "positions")  # which tell where in a static cache the new tokens go
 
 Fill = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 
@@ -44,7 +44,6 @@ class Scenario:
     sequence: int
     past: int
     padded: bool = False
-    unusual: bool = False  # a mask longer than the keys, and positions that run ahead
     fills: Mapping[ir.Value, Fill] = field(default_factory=dict)  # for values that normal noise does not suit
 
 
@@ -80,7 +79,8 @@ class TooLarge(Exception):
 
 class Prober:
     def __init__(self, analysis: Analysis, interface: Interface) -> None:
-        self.analysis, self.interface = analysis, interface
+        self.analysis = analysis
+        self.interface = interface
         self._activations: dict[ir.Value, bool] = {}
 
     def role(self, value: ir.Value) -> str:
@@ -89,11 +89,17 @@ class Prober:
     def is_activation(self, value: ir.Value) -> bool:
         """Whether a value comes out of the network, unlike masks and rotary tables, which are cheap to evaluate."""
         for node in cone([value], self._activations)[0]:
-            weighted = node.op_type in _PRODUCTS and (right := node.inputs[1]) is not None and right.is_initializer()
-            weighted = weighted and min(self.analysis.facts[operands(node)[1]].shape or (1,)) > 1  # type: ignore[operator, type-var]
-            found = weighted or node.op_type == "Softmax" or any(self._activations.get(v) for v in operands(node))
+            found = node.op_type == "Softmax" or self._is_projection(node)
+            found = found or any(self._activations.get(operand) for operand in operands(node))
             self._activations.update(dict.fromkeys(node.outputs, found))
         return self._activations.get(value, False)
+
+    def _is_projection(self, node: ir.Node) -> bool:
+        """Whether it multiplies by a weight matrix. An outer product with a vector, as of frequencies, is none."""
+        weight = node.inputs[1] if node.op_type in _PRODUCTS else None
+        if weight is None or not weight.is_initializer():
+            return False
+        return min(expr.fixed(self.analysis.shape(weight)), default=1) > 1
 
     def region(self, outputs: Sequence[ir.Value], boundary: Collection[ir.Value] = ()) -> HostRegion:
         inputs = {value: self.analysis.facts[value].dtype for value in (*self.analysis.model.graph.inputs, *boundary)}
@@ -102,53 +108,6 @@ class Prober:
             if shape and value.producer() is not None and not value.is_graph_output():
                 value.shape = ir.Shape([None] * len(shape))
         return HostRegion(self.analysis.model, inputs, outputs, widen=True)
-
-    def data_inputs(self, region: HostRegion) -> list[ir.Value]:
-        """The graph inputs whose contents, not only whose shapes, a region reads."""
-        read = {value for node in region.nodes if node.op_type not in ("Shape", "Size") for value in operands(node)}
-        return [value for value in region.inputs if value in read or not region.nodes]
-
-    def constants(self, region: HostRegion) -> list[int]:
-        """Every number in a region at which its behaviour could change with a length."""
-        found: set[float] = set()
-        for value in {value for node in region.nodes for value in operands(node) if value.is_initializer()}:
-            fact = self.analysis.facts[value]
-            found.update(dim for dim in fact.shape or () if isinstance(dim, int))
-            if fact.constant is not None and fact.constant.size <= 8:
-                numbers = fact.constant.astype(np.float64).reshape(-1)
-                if fact.constant.dtype.kind != "i":  # leave out fills, and what float32 cannot count up to
-                    numbers = numbers[(numbers > -1e4) & (numbers < 2**24)]
-                found.update(np.abs(numbers))
-        return sorted({int(number) for number in found if 4 < number < _ENDLESS})
-
-    def thorough(
-        self, region: HostRegion, lengths: Lengths, fills: Mapping[ir.Value, Fill] | None = None
-    ) -> tuple[list[Probe], bool]:
-        """Probes around every constant of a region, and whether memory allowed reaching past them all."""
-        constants, probes, complete = self.constants(region), [], True
-        far = Scenario("far", 1, 2, max(_FAR, min(int(np.prod(constants[-2:], dtype=float)), 1 << 21)))
-        usual = [
-            *SCENARIOS,
-            Scenario("unusual", 4, 5, 6, padded=True, unusual=True),
-            Scenario("longer", 2, 67, 66),
-            far,
-        ]
-        for scenario in usual:
-            probes += self._attempt(region, lengths, replace(scenario, fills=fills or {})) or []
-        for constant in constants:
-            reach = [self._attempt(region, lengths, replace(each, fills=fills or {})) for each in _around(constant)]
-            probes += [probe for found in reach for probe in found or []]
-            complete &= reach[0] is not None or (reach[1] is not None and lengths.keys != lengths.sequence)
-        return probes, complete
-
-    def _attempt(self, region: HostRegion, lengths: Lengths, scenario: Scenario) -> list[Probe] | None:
-        """One probe; none if the graph rejects these inputs; None if they are too large to try."""
-        try:
-            return [self.run_accepted(region, lengths, scenario)[1]]
-        except HostError:
-            return []
-        except TooLarge:
-            return None
 
     def run_accepted(self, region: HostRegion, lengths: Lengths, scenario: Scenario) -> tuple[Scenario, Probe]:
         """Run a scenario, or else its single request: some graphs declare a batch and take only one row."""
@@ -161,29 +120,26 @@ class Prober:
 
     def run(self, region: HostRegion, lengths: Lengths, scenario: Scenario) -> Probe:
         sizes = self._sizes(lengths, scenario)
-        facts = self.analysis.facts
-        limit = _MAX_LONG_PREFILL_ELEMENTS if scenario.sequence > _LONG_PREFILL else _MAX_ELEMENTS
-        for value in (value for node in region.nodes for value in node.outputs):
-            shape = facts[value].shape
-            if shape is not None and expr.evaluate(expr.product(shape), sizes) > limit:
-                raise TooLarge
+        self._require_small(region, sizes, scenario)
         batch, sequence, keys = (int(expr.evaluate(d, sizes)) for d in (lengths.batch, lengths.sequence, lengths.keys))
-        static = isinstance(lengths.keys, int) and any(self.interface.named(r) for r in ("past_length", "positions"))
         if sequence > keys:
             raise HostError(ValueError("more queries than the cache has room for"))
         past = keys - sequence
-        past = min(scenario.past, past) if static else past
-        present = _padding(batch, keys, past + sequence, scenario.padded)
-        probe = Probe(scenario, sizes, past, sequence, present, ())
-        read, constants = self.data_inputs(region), self.constants(region)
-        ahead = 3 * (scenario.unusual and not static)
-        feeds = {value: self._feed(value, probe, ahead, constants, value in read) for value in region.inputs}
-        for seed, (value, fill) in enumerate(scenario.fills.items()):
-            if value in feeds:
-                feeds[value] = fill(np.random.default_rng(seed), feeds[value].shape).astype(feeds[value].dtype)
-        return replace(probe, results=region.run(feeds))
+        has_static_cache = isinstance(lengths.keys, int) and any(map(self.interface.named, _PLACE_ROLES))
+        if has_static_cache:
+            past = min(scenario.past, past)
+        probe = Probe(scenario, sizes, past, sequence, _padding(batch, keys, past + sequence, scenario.padded), ())
+        return replace(probe, results=region.run(self._feeds(region, probe)))
+
+    def _require_small(self, region: HostRegion, sizes: Mapping[str, int], scenario: Scenario) -> None:
+        limit = _MAX_LONG_PREFILL_ELEMENTS if scenario.sequence > _LONG_PREFILL else _MAX_ELEMENTS
+        for value in (value for node in region.nodes for value in node.outputs):
+            shape = self.analysis.facts[value].shape
+            if shape is not None and expr.evaluate(expr.product(shape), sizes) > limit:
+                raise TooLarge
 
     def _sizes(self, lengths: Lengths, scenario: Scenario) -> dict[str, int]:
+        """A size for each symbol: from `lengths` if it is one of them, or else by the role of an input that has it."""
         sizes: dict[str, int] = _Sizes()
         wanted = (
             (lengths.batch, scenario.batch),
@@ -194,47 +150,71 @@ class Prober:
         for dim, size in wanted:
             if isinstance(atom := expr.as_atom(dim), Symbol):
                 sizes.setdefault(atom.name, size)
-        for roles in (("state",), ("tokens", "positions", "segments"), ("mask", "past_length", "unknown")):
-            keys = int(expr.evaluate(lengths.keys, sizes))
-            size = {"state": scenario.past, "tokens": scenario.sequence}.get(roles[0], keys + 2 * scenario.unusual)
-            for value in self.analysis.model.graph.inputs:
-                for axis, dim in enumerate(self.analysis.facts[value].shape or () if self.role(value) in roles else ()):
+
+        def size_inputs(roles: Collection[str], length: int) -> None:
+            inputs = [value for value in self.analysis.model.graph.inputs if self.role(value) in roles]
+            for value in inputs:
+                for axis, dim in enumerate(self.analysis.facts[value].shape or ()):
                     for symbol in sorted(expr.symbols(dim)):
-                        sizes.setdefault(symbol.name, size if axis else int(expr.evaluate(lengths.batch, sizes)))
+                        sizes.setdefault(symbol.name, length if axis else int(expr.evaluate(lengths.batch, sizes)))
+
+        size_inputs(("state",), scenario.past)
+        size_inputs(("tokens", "positions", "segments"), scenario.sequence)
+        size_inputs(("mask", "past_length", "unknown"), int(expr.evaluate(lengths.keys, sizes)))
         return sizes
 
-    def _feed(self, value: ir.Value, probe: Probe, ahead: int, constants: list[int], read: bool) -> np.ndarray:
-        fact, role = self.analysis.facts[value], self.role(value)
-        if fact.dtype is None or fact.shape is None:
-            raise Unknown
-        shape = tuple(int(expr.evaluate(dim, probe.sizes)) for dim in fact.shape)
-        if not read:
-            return np.zeros(
-                shape,
-                np.float32 if fact.dtype.bitwidth == 16 and fact.dtype.is_floating_point() else fact.dtype.numpy(),
-            )
-        random = np.random.default_rng([len(value.name or ""), *(value.name or "").encode()[-16:]])
-        contents: Any
+    def _feeds(self, region: HostRegion, probe: Probe) -> dict[ir.Value, np.ndarray]:
+        """An input of which only the shape is read stays zero, which takes no memory."""
+        read = {value for node in region.nodes if node.op_type not in ("Shape", "Size") for value in operands(node)}
+        thresholds = self._thresholds(region)
+        feeds = {}
+        for value in region.inputs:
+            fact = self.analysis.facts[value]
+            if fact.dtype is None or fact.shape is None:
+                raise Unknown
+            shape = tuple(int(expr.evaluate(dim, probe.sizes)) for dim in fact.shape)
+            is_narrow_float = fact.dtype.is_floating_point() and fact.dtype.bitwidth <= 16
+            feeds[value] = np.zeros(shape, np.float32 if is_narrow_float else fact.dtype.numpy())
+            if value in read or not region.nodes:
+                feeds[value][...] = self._contents(value, shape, probe, thresholds)
+        for seed, (value, fill) in enumerate(probe.scenario.fills.items()):
+            if value in feeds:
+                feeds[value][...] = fill(np.random.default_rng(seed), feeds[value].shape)
+        return feeds
+
+    def _contents(self, value: ir.Value, shape: tuple[int, ...], probe: Probe, thresholds: list[int]) -> Any:
+        """Numbers that suit the role of `value`, and broadcast to `shape`."""
+        role = self.role(value)
         if role == "mask":
-            contents = np.pad(
-                probe.present, ((0, 0), (0, max(shape[1] - probe.present.shape[1], 0))), constant_values=1
-            )
-            contents = contents[: shape[0], : shape[1]]
-        elif role == "positions":
-            contents = np.maximum(probe.present.cumsum(1) - 1, 0)[: shape[-2] if len(shape) > 1 else 1] + ahead
-            contents = (
-                contents[:, probe.past : probe.past + shape[-1]] if len(shape) > 1 else probe.past + np.arange(shape[0])
-            )
-        elif role == "past_length":
-            contents = probe.past
-        elif fact.dtype.is_floating_point():
-            return random.standard_normal(shape, np.float32).astype(
-                np.float64 if fact.dtype.bitwidth > 32 else np.float32
-            )
-        else:  # runs of equal values, drawn from the numbers that the region might compare them with
-            draws = random.choice([0, 1, *([2, 3, 4, *constants] if role != "segments" else [])], shape)
-            contents = np.repeat(draws, 2, -1)[..., : shape[-1]] if shape else draws
-        return np.broadcast_to(contents, shape).astype(fact.dtype.numpy())
+            extra_keys = max(shape[1] - probe.present.shape[1], 0)
+            return np.pad(probe.present, ((0, 0), (0, extra_keys)), constant_values=1)[: shape[0], : shape[1]]
+        if role == "positions" and len(shape) == 1:
+            return probe.past + np.arange(shape[0])
+        if role == "positions":
+            positions = np.maximum(probe.present.cumsum(1) - 1, 0)
+            return positions[: shape[-2], probe.past : probe.past + shape[-1]]
+        if role == "past_length":
+            return probe.past
+        name = value.name or ""
+        random = np.random.default_rng([len(name), *name.encode()[-16:]])
+        dtype = self.analysis.facts[value].dtype
+        if dtype is not None and dtype.is_floating_point():
+            return random.standard_normal(shape, np.float32)
+        draws = random.choice([0, 1] if role == "segments" else [0, 1, 2, 3, 4, *thresholds], shape)
+        return np.repeat(draws, 2, -1)[..., : shape[-1]] if shape else draws  # in runs, as of segments
+
+    def _thresholds(self, region: HostRegion) -> list[int]:
+        """The numbers above 4 with which a region might compare an integer input."""
+        found: set[float] = set()
+        for value in {value for node in region.nodes for value in operands(node) if value.is_initializer()}:
+            fact = self.analysis.facts[value]
+            found.update(expr.fixed(fact.shape or ()))
+            if fact.constant is not None and fact.constant.size <= 8:
+                numbers = fact.constant.astype(np.float64).reshape(-1)
+                if fact.constant.dtype.kind != "i":  # leave out fills, and what float32 cannot count up to
+                    numbers = numbers[(numbers > -1e4) & (numbers < 2**24)]
+                found.update(np.abs(numbers))
+        return sorted({int(number) for number in found if 4 < number < _ENDLESS})
 
 
 class _Sizes(dict[str, int]):
@@ -242,13 +222,6 @@ class _Sizes(dict[str, int]):
 
     def __missing__(self, _name: str) -> int:
         return 1
-
-
-def _around(constant: int) -> Iterator[Scenario]:
-    yield Scenario("long prefill", 1, constant + 5, 0)
-    yield Scenario("long chunk", 2, 3, constant + 2, padded=True)
-    yield Scenario("full prefill", 1, constant, 0)  # the constant may be the model's limit
-    yield Scenario("full chunk", 2, 3, constant - 3)
 
 
 def _padding(batch: int, keys: int, used: int, padded: bool) -> np.ndarray:
