@@ -69,7 +69,9 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_attention_op(name):
     status, build = CASES[name]
-    g, random, feeds = Graph(opset=23), np.random.default_rng(0), {}
+    g = Graph(opset=23)
+    random = np.random.default_rng(0)
+    feeds = {}
     outputs = build(g)
     for key in (key for key in g.nodes[0].input if key in SHAPES and key not in feeds):
         feeds[g.input(key, np.float32, SHAPES[key])] = random.standard_normal(
