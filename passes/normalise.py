@@ -155,6 +155,8 @@ def _simplify(build: Builder, node: ir.Node, value: ir.Value) -> ir.Value | None
         return None
     if fact.constant is not None:
         return None if value.is_graph_output() else build.constant(fact.constant, fact.dtype)
+    if node.op_type == "Shape" and not node.attributes and input_of(node, 0).is_graph_input():
+        return None  # every other shape value is computed from this one
     if fact.contents is not None:
         dims = fact.contents.reshape(-1).tolist()
         read = value.is_graph_output() or any(_is_data(build, user) for user in value.consumers())

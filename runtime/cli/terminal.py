@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import os
 import sys
 import warnings
@@ -57,6 +58,7 @@ def _show_warning(
 
 def guarded(command: Callable[[], int]) -> int:
     """Run a command. Bad input becomes one line on standard error and exit status 2."""
+    logging.getLogger("onnx_ir").setLevel(logging.CRITICAL)  # it describes a model's faults before the readers do
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -68,6 +70,9 @@ def guarded(command: Callable[[], int]) -> int:
     except (ValueError, OSError) as error:
         one_line = " ".join(str(error).split())
         print(f"error: {printable(one_line)}", file=sys.stderr)
+        return 2
+    except MemoryError as error:
+        print(f"error: out of memory: {printable(error) or 'the model or its inputs are too large'}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -17,6 +17,7 @@ from runtime.graph.dims import Dims, GuardedDims, Mismatch, is_resolved
 from runtime.graph.facts import FOLD_LIMIT, Fact, Facts, Op, Rules, Unknown, op_name, tidy
 from runtime.graph.fallback import fallback_facts
 from runtime.graph.rules import apply_rule
+from runtime.graph.schemas import schema_of
 from runtime.graph.sequences import SEQUENCE_RULES
 from runtime.graph.walk import operands
 
@@ -84,6 +85,7 @@ class Analysis:
     def add(self, node: ir.Node) -> None:
         """Infer the facts of a node's outputs."""
         op = self.op(node)
+        self._check_types(op)
         with blaming(op, ModelError):
             try:
                 found = apply_rule(op, self.rules)
@@ -100,6 +102,12 @@ class Analysis:
             fact = self.facts[value]
             shape = None if fact.shape is None else tuple(map(self.dims.resolve, fact.shape))
             self.facts[value] = self._resolved(replace(fact, shape=shape))
+
+    def _check_types(self, op: Op) -> None:
+        node = op.node
+        schema = schema_of(node.domain, node.op_type, self.model.opset_imports.get(node.domain, 1))
+        if schema and (fault := schema.type_fault([fact and fact.dtype for fact in op.inputs])):
+            raise ModelError(f"{node.op_type} node {node.name!r} is not valid: {fault}")
 
     def _resolved(self, fact: Fact) -> Fact:
         """Apply the relations to the contents, as exporters write clamps and related symbols into those too."""

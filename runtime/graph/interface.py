@@ -14,6 +14,7 @@ import onnx_ir as ir
 from runtime.errors import ModelError
 from runtime.graph.inference import declared_dims
 from runtime.graph.requirements import Requirement
+from runtime.io.json_values import has_type, parse_json
 
 KEY = "fusewright.io"
 VERSION = 1
@@ -131,15 +132,19 @@ class Interface:
             raise ModelError(f"the model has no description of its inputs and outputs ({KEY}); {_REMEDY}")
         try:
             interface = _parse(model.metadata_props[KEY])
-        except (json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
+        except ModelError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ModelError(f"the model's {KEY} is damaged; {_REMEDY}") from error
+        if not has_type(interface, cls) or not _is_sound(interface):
+            raise ModelError(f"the model's {KEY} is damaged; {_REMEDY}")
         if not _matches(interface, model.graph):
             raise ModelError(f"the model's {KEY} does not match its inputs and outputs; {_REMEDY}")
         return interface
 
 
 def _parse(text: str) -> Interface:
-    fields = json.loads(text)
+    fields = parse_json(text)
     version = fields.pop("version")
     if version != VERSION:
         raise ModelError(f"the model's {KEY} has version {version}, and this release reads {VERSION}; {_REMEDY}")
@@ -161,6 +166,18 @@ def _parse_independence(switches: list[int], **verdicts: dict[str, Any]) -> Inde
     if not all(isinstance(switch, int) and switch > 0 for switch in switches):
         raise TypeError("a switch is a positive length")
     return Independence(**parsed, switches=tuple(switches))
+
+
+def _is_sound(interface: Interface) -> bool:
+    """What the types of its fields do not say."""
+    if any(count is not None and count < 1 for count in (interface.vocabulary, interface.max_context)):
+        return False
+    for port in interface.inputs.values():
+        if port.role not in (*ROLES, "state") or (port.role == "state") != (port.output is not None):
+            return False
+        if any(isinstance(dim, int) and not 0 <= dim < 2**31 for dim in port.shape):
+            return False
+    return True
 
 
 def _matches(interface: Interface, graph: ir.Graph) -> bool:

@@ -17,6 +17,7 @@ from runtime.graph import validation
 from runtime.graph.defaults import separate_defaults
 from runtime.graph.facts import FUSED_OP_TYPES, MICROSOFT
 from runtime.graph.norm_functions import restore_norms
+from runtime.graph.proto_checks import damage_in
 from runtime.graph.rules import RULES
 from runtime.graph.weight_data import LFS_POINTER, attach_weights, stand_in_for_absent
 from runtime.io.folders import model_file
@@ -45,7 +46,9 @@ def load(source: ModelSource, *, need_weights: bool = True) -> ir.Model:
         _prepare(model)
     except ir.passes.PassError as error:
         raise ModelError(f"{label} is not a valid ONNX model: {_root_cause(error)}") from error
-    validation.check_model(model, label)
+    validation.check_nodes(model, label)
+    lift_constants(model.graph)
+    validation.check_values(model, label)
     if not need_weights and path:
         stand_in_for_absent(model, path.parent)
     attach_weights(model, path, may_be_here=isinstance(source, ir.Model))
@@ -65,6 +68,8 @@ def _read(source: ModelSource, label: str) -> ir.Model:
     if isinstance(source, ir.Model):
         return _copy(source, label)
     proto = source if isinstance(source, onnx.ModelProto) else _parse(source, label)
+    if fault := damage_in(proto):
+        raise ModelError(f"{label} is damaged: {fault}")
     try:
         return ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:
@@ -116,7 +121,6 @@ def _prepare(model: ir.Model) -> None:
     passes: list[ir.passes.PassBase] = [common.InlinePass()] if model.functions else []
     passes += [common.NameFixPass(), common.TopologicalSortPass()]
     ir.passes.Sequential(*passes)(model)
-    lift_constants(model.graph)
 
 
 def literal(node: ir.Node) -> ir.TensorProtocol | None:

@@ -18,7 +18,14 @@ def _like_input(op: Op) -> list[Fact]:
     return [Fact(op.dtype(), op.shape())]
 
 
+def _along_axis(op: Op) -> list[Fact]:
+    """Like the input, of which the `axis` attribute must name an axis."""
+    op.axis(op.attr("axis", 0))
+    return _like_input(op)
+
+
 def _gather_elements(op: Op) -> list[Fact]:
+    op.axis(op.attr("axis", 0))
     return [Fact(op.dtype(), op.shape(1))]
 
 
@@ -136,17 +143,17 @@ RULES: Rules = {
     "GatherND": _gather_nd,
     "Gemm": _gemm,
     "LayerNormalization": _norm,
-    "LogSoftmax": _like_input,
-    "LpNormalization": _like_input,
+    "LogSoftmax": _along_axis,
+    "LpNormalization": _along_axis,
     "MatMul": _matmul,
     "OneHot": _one_hot,
     "Pad": _pad,
     "RMSNormalization": _norm,
-    "ScatterElements": _like_input,
+    "ScatterElements": _along_axis,
     "ScatterND": _like_input,
     "SimplifiedLayerNormalization": _norm,
-    "Softmax": _like_input,
-    "TensorScatter": _like_input,
+    "Softmax": _along_axis,
+    "TensorScatter": _along_axis,
     "TopK": _top_k,
     "Trilu": _like_input,
     f"{MICROSOFT}.BiasGelu": _like_input,

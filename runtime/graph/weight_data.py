@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -115,7 +116,7 @@ def _map_file(path: Path) -> _MappedFile:
 
 def _locate(folder: Path, location: str, model: Path | None) -> Path:
     """The real file behind `location`. It lies in the model's folder or, as in a hub cache, in its link target's."""
-    file = (folder / location).resolve()
+    file = Path(os.path.realpath(folder / location))  # which, unlike `resolve`, takes a loop of links
     roots = [folder.resolve()]
     if model:
         roots.append(model.resolve().parent)
