@@ -26,6 +26,7 @@ from runtime.graph.walk import operands
 WITNESS_COST = 1
 _BOUND_COST = 3
 _ORDER_COST = 5
+_EXTREME_COST = 6
 
 
 def _holds_flags(analysis: Analysis, value: ir.Value) -> bool:
@@ -131,6 +132,19 @@ def _assume_growth(case: Case, growth: Dim, distance: Dim, low: int, high: int) 
 def _assume_between(case: Case, number: Dim, low: Dim, high: Dim) -> None:
     case.assume(number - low)
     case.assume(high - number)
+
+
+def deferred_extreme(elements: Elements, value: ir.Value, at: Index) -> Element:
+    """An integer minimum or maximum, whose row is read only if a claim needs it."""
+    dtype = elements.dtype(value)
+    extreme = elements.case.unknown(int(dtype.min), int(dtype.max))
+
+    def assume_row() -> None:
+        element = reduction_rules.RULES[op_name(elements.op(value).node)](elements, value, at)
+        _assume_between(elements.case, extreme, element, element)
+
+    elements.defer(assume_row, _EXTREME_COST)
+    return extreme
 
 
 def _pad(elements: Elements, value: ir.Value, at: Index) -> Element:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
+from itertools import count, pairwise
 
 import onnx_ir as ir
 
@@ -33,6 +33,7 @@ from runtime.graph.expr import Dim
 from runtime.graph.facts import Index, Unknown
 
 _MAX_REACH = 1 << 14  # a wider window is not worth listing for each query
+_MAX_CASES = 1200  # of one claim. They are dearer than those of a plain mask, and the exports need under 60
 _LAST_RESORT = 9  # the cost of a fact that is assumed after all others
 
 
@@ -277,8 +278,19 @@ class SelectionClaims:
         shown = {"new tokens": lengths.sequence, "keys": lengths.keys, "row": axes.b, "query": axes.s}
         if key is not None:
             shown["key" if self.selection.rows is None else "pick"] = key
+        started = count()
+
+        def within_budget(elements: Elements) -> bool:
+            if next(started) == _MAX_CASES:
+                raise TooManyCases
+            return claim(elements)
+
         return self.prover.refute(
-            claim, self.premises, shown=shown, overrides={**self.overrides, **(overrides or {})}, explain=self.explain
+            within_budget,
+            self.premises,
+            shown=shown,
+            overrides={**self.overrides, **(overrides or {})},
+            explain=self.explain,
         )
 
     @property

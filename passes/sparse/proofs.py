@@ -85,7 +85,7 @@ class SelectionProver:
         masks = [value for value in masks if len(self._analysis.facts[value].shape or ()) == 2]
         pasts = self._pasts(selection, region)
         layout = (core.axes.scores, [tuple(vars(each).values()) for each in (selection.lengths, *selection.spans)])
-        key: Hashable = (
+        parts = (
             region.structure,
             tuple((place.at, place.factor) for place in places),
             tuple((term.keep, term.fill, term.is_floor) for term in core.terms),
@@ -94,7 +94,7 @@ class SelectionProver:
             (layout, pasts, core.causal, core.sink is None, nan_guards),
             selection.knows_padding,
         )
-        key = _anonymous(key, next(iter(pasts), 0))
+        key = _anonymous(parts, next(iter(pasts), 0))
         if key not in self._proofs:
             try:
                 ladder = _Ladder(self._claims(selection, region, masks, pasts))
@@ -201,6 +201,8 @@ class SelectionProver:
             for node in region.nodes:
                 if (number := self._constant_extreme(claims, node)) is not None:
                     claims = claims.overriding({node.outputs[0]: partial(_always, number)})
+                elif self._is_integer_extreme(node):
+                    claims = claims.overriding({node.outputs[0]: count_rules.deferred_extreme})
             yield claims
 
     def _premises(self, selection: Selection, region: Region, masks: list[ir.Value]) -> Iterator[Premises]:
@@ -210,12 +212,20 @@ class SelectionProver:
         if numeric := frozenset(mask for mask in masks if mask.dtype != ir.DataType.BOOL):
             premises = replace(premises, binary=numeric)
             yield premises
-        if positions := frozenset(value for value in premises.counts if self._prober.role(value) == "positions"):
+        by_token = (selection.lengths.sequence,)
+        if positions := frozenset(value for value in premises.counts if self._analysis.shape(value)[-1:] == by_token):
             premises = replace(premises, counts=premises.counts - positions, consecutive=positions)
             yield premises
         casts = (node for node in region.nodes if op_name(node) in ("Cast", "Range"))
         if any(self._analysis.facts[node.outputs[0]].dtype == ir.DataType.FLOAT for node in casts):
             yield replace(premises, max_length=FLOAT32_LENGTH)
+
+    def _is_integer_extreme(self, node: ir.Node) -> bool:
+        """Whether a node is a minimum or a maximum of positions or counts."""
+        dtype = self._analysis.facts[node.outputs[0]].dtype
+        if op_name(node) not in ("ReduceMax", "ReduceMin") or dtype is None or not dtype.is_integer():
+            return False
+        return not self._prober.is_activation(node.outputs[0])
 
     def _constant_extreme(self, claims: SelectionClaims, node: ir.Node) -> int | None:
         """The integer that a minimum or a maximum always is, such as the start of the only sequence in a row.
@@ -223,7 +233,7 @@ class SelectionProver:
         Knowing that keeps its cases out of every other proof.
         """
         value = node.outputs[0]
-        if op_name(node) not in ("ReduceMax", "ReduceMin") or self._prober.is_activation(value):
+        if not self._is_integer_extreme(node):
             return None
 
         def limits(elements: Elements) -> tuple[float, float]:
@@ -233,8 +243,6 @@ class SelectionProver:
 
         found: set[float] = set()
         with suppress(TooManyCases, RecursionError, Unknown):
-            if not self._analysis.op(node).dtype().is_integer():
-                return None
             for _, pair in self._prover.cases(limits, claims.premises, claims.overrides):
                 found.update(pair)
                 if len(found) > 1:

@@ -18,12 +18,16 @@ class SparseLayer(Layer):
         self.hidden = x
         return super().project(x)
 
+    def own_rows(self):
+        g = self.g
+        return g.Range(g.Squeeze(g.Sub(self.keys, self.tokens)), g.Squeeze(self.keys), 1)
+
     def indexer(self, k):
         """Sets `scores`, `seen`, and the `picks` with their `best` scores. Padding queries pick arbitrary keys."""
         g = self.g
         width = self.keys
         self.key = g.Range(0, g.Squeeze(self.keys), 1)
-        self.query = g.Unsqueeze(g.Range(g.Squeeze(g.Sub(self.keys, self.tokens)), g.Squeeze(self.keys), 1), [1])
+        self.query = g.Unsqueeze(self.own_rows(), [1])
         late = g.Greater(self.query, 1500) if self.twist == "future opens late" else self.twist == "selects ahead"
         self.in_row_6 = g.Equal(g.Reshape(g.Range(0, g.Squeeze(self.batch), 1), [-1, 1, 1]), 6)
         causal = g.Or(g.LessOrEqual(self.key, self.query), self.in_row_6 if self.twist == "row 6 sees ahead" else late)
@@ -155,3 +159,28 @@ class SparseLayer(Layer):
         else:
             return super().attend(q, k, v)
         return g.Reshape(g.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, -1])
+
+
+class StaticSparseLayer(SparseLayer):
+    """Its caches have `ROWS` rows, and input `slots` says where the new tokens go."""
+
+    ROWS = 40
+
+    def append(self, x, name):
+        g = self.g
+        if name == "k":
+            g.input("slots", np.int64, ["s"])
+        past = g.Transpose(g.input(name, np.float32, ["b", self.how.kv_heads, self.ROWS, SIZE]), perm=[2, 0, 1, 3])
+        written = g.ScatterND(past, g.Unsqueeze("slots", [1]), g.Transpose(x, perm=[2, 0, 1, 3]))
+        self.outputs.append(g.Transpose(written, perm=[1, 2, 0, 3]))
+        return self.outputs[-1]
+
+    def own_rows(self):
+        return "slots"
+
+    def feeds(self, pads, tokens, past):
+        feeds, real = super().feeds(pads, tokens, past)
+        feeds["keep"] = np.pad(feeds["keep"], [(0, 0), (0, self.ROWS - past - tokens)])
+        for name in "kv":
+            feeds[name] = np.pad(feeds[name], [(0, 0), (0, 0), (0, self.ROWS - past), (0, 0)])
+        return feeds | {"slots": past + np.arange(tokens)}, real

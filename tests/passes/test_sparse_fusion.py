@@ -18,7 +18,7 @@ from runtime.ops.routing import Target
 from runtime.plan.codegen.launch import Launch
 from runtime.plan.ir.graph import Graph
 from tests import support
-from tests.passes.sparse_spellings import PICKS, SparseLayer
+from tests.passes.sparse_spellings import PICKS, SparseLayer, StaticSparseLayer
 from tests.passes.spellings import Spelling
 from tests.runtime.generation.test_generator import is_greedy
 
@@ -71,8 +71,8 @@ def entries(log):
     return [entry for entry in log if entry["pass"] in ("sparse", "attention")]
 
 
-def optimized_and_equal(layer, backend="cpu", steps=(([0, 0], 3, 0), ([0, 2, 5], 23, 0), ([0, 4], 1, 40))):
-    result = compiler.optimize(layer.model)
+def optimized_and_equal(layer, backend="cpu", steps=(([0, 0], 3, 0), ([0, 2, 5], 23, 0), ([0, 4], 1, 40)), roles=None):
+    result = compiler.optimize(layer.model, roles=roles)
     session = runtime.InferenceSession(result.model, backend, strict=True)
     for step in steps:
         feeds, real = layer.feeds(*step)
@@ -171,6 +171,14 @@ def test_a_selection_made_from_another_layers_past_requires_equal_pasts(exports)
     first, second = entries(read_log(log_path(exports("dsa-deepseek-v32-mask")[1])))
     assert {premise["kind"] for premise in first["requires"]} == {"binary", "at_least"}
     assert {premise["kind"] for premise in second["requires"]} == {"binary", "at_least", "equal"}
+
+
+@pytest.mark.parametrize("form", ["scatter", "gather"])
+def test_a_static_cache(form):
+    steps = (([0, 2], 9, 0), ([0, 4], 2, 20))
+    entry = optimized_and_equal(StaticSparseLayer(form, Spelling()), steps=steps, roles={"slots": "positions"})
+    assert entry["status"] == "fused", entry["reason"]
+    assert {"kind": "consecutive", "input": "slots"} in entry["requires"]
 
 
 def test_a_softcap_is_not_dropped():
