@@ -123,7 +123,9 @@ def key_token(editor, value):
     if _batch_axis(editor, value) != 3:
         raise NoSite
     special = editor.Cast(_token_is_special(editor), to=INT64)
-    pads = editor.Concat([0], editor.Unsqueeze(editor.past(), [0]), [0, 0], axis=0)
+    before = editor.past()
+    after = editor.Sub(editor.size(value, -1), editor.Add(before, editor.sequence()))
+    pads = editor.Concat([0], editor.Unsqueeze(before, [0]), [0], editor.Unsqueeze(after, [0]), axis=0)
     return editor.Unsqueeze(editor.Equal(editor.Pad(special, pads), 1), [1, 2])
 
 

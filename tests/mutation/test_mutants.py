@@ -7,9 +7,13 @@ from tests.mutation.judge import FAILURES, judge
 from tests.mutation.mutants import draw_ids, make_mutant
 
 _COUNTS = {
-    "granite": 7,
-    "llama-dynamo-sdpa-op18/": 7,
+    "granite": 6,
+    "llama-dynamo-sdpa-op18/": 6,
+    "llama-dynamo-sdpa-op18-static": 4,
     "qwen3-dynamo": 4,
+    "gdn-kimi": 3,
+    "gdn-qwen35-scan": 2,
+    "dsa-deepseek-v32-mask/selection": 1,
 }
 _CHANGING = "llama-dynamo-sdpa-op18/mask/change/45"  # hides one key from one query
 _KEEPING = "llama-dynamo-sdpa-op18/rotary/keep/34"
