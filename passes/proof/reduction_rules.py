@@ -74,6 +74,9 @@ def _assume_ordered(elements: Elements, smaller: Element, larger: Element) -> No
 def _sum(elements: Elements, value: ir.Value, at: Index) -> Element:
     op = elements.op(value)
     count = expr.product(op.shape()[axis] for axis in op.reduced_axes())
+    dtype = elements.dtype(value)
+    if dtype.is_floating_point() and not reals.is_exact(elements.case, count, dtype):
+        return _rounded_sum(elements, value, at, count)
     total = _total(elements, value, at, count)
     if len(op.reduced_axes()) == 1:
         (axis,) = op.reduced_axes()
@@ -81,6 +84,18 @@ def _sum(elements: Elements, value: ir.Value, at: Index) -> Element:
             if elements.case.is_index(hint, count):
                 _assume_term(elements, value, _whole(total), count, source_index(op, at, {axis: hint}))
     return total
+
+
+def _rounded_sum(elements: Elements, value: ir.Value, at: Index, count: Dim) -> Real:
+    """However it is rounded, a sum of terms that are not negative is no less than any of them."""
+    op = elements.op(value)
+    if len(op.reduced_axes()) != 1 or _whole_limits(elements, value)[0] < 0:
+        raise Unknown
+    (axis,) = op.reduced_axes()
+    hints = [hint for hint in elements.hints if elements.case.is_index(hint, count)]
+    terms = [elements.input(value, 0, source_index(op, at, {axis: hint})) for hint in hints]
+    elements.approximated.append(value)
+    return Real((value, at), max((term.low for term in terms), default=0), math.inf, may_be_nan=False)
 
 
 def _cumulative_sum(elements: Elements, value: ir.Value, at: Index) -> Element:

@@ -83,6 +83,11 @@ def test_optimizing_twice_changes_nothing(name, exports, tmp_path):
     assert (tmp_path / "again.onnx").read_bytes() == exports(name)[1].read_bytes()
 
 
+@pytest.mark.parametrize("name", ["phi3-hf-sdpa", "gdn-qwen35-chunked-static"])
+def test_a_guard_that_counts_visible_keys_in_floats_goes_with_the_dense_mask(name, exports):
+    assert not {"GatherND", "LessOrEqual"} & {node.op_type for node in load(exports(name)[1]).graph}
+
+
 def test_bytes_do_not_depend_on_the_hash_seed(exports, tmp_path, monkeypatch):
     original, optimized = exports("gptoss-dynamo-eager-op18")
     for seed in ("1", "2"):
