@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -48,12 +48,15 @@ def unfused_logits(original: Path, optimized: Path, tokens: list[int]) -> np.nda
     return values[logits][0]
 
 
-def _peer(shape: DecoderShape, backend: str, quantized: bool, context: int) -> Any:
+def _peers(shape: DecoderShape, backend: str, quantized: bool, context: int) -> Iterator[Any]:
+    """Each build of the peer. The fastest counts."""
     if backend == "webgpu":
-        return import_module("benchmarks.ort_decoder").FusedDecoder(shape, context, quantized=quantized)
-    if shape.recurrent_layers:
-        return import_module("benchmarks.torch_hybrid").HybridDecoder(shape, context)
-    return import_module("benchmarks.torch_decoder").CompiledDecoder(shape, context)
+        yield import_module("benchmarks.ort_decoder").FusedDecoder(shape, context, quantized=quantized)
+    elif shape.recurrent_layers:
+        yield import_module("benchmarks.torch_hybrid").HybridDecoder(shape, context)
+    else:
+        for packs_mlp in (True, False):
+            yield import_module("benchmarks.torch_decoder").CompiledDecoder(shape, context, packs_mlp=packs_mlp)
 
 
 def _least_work(shape: DecoderShape, tokens: int, context: int, weight_bytes: float) -> tuple[int, int]:
@@ -68,10 +71,20 @@ def _least_work(shape: DecoderShape, tokens: int, context: int, weight_bytes: fl
     return int(shape.hidden * (columns + shape.vocabulary) * weight_bytes) + state, products + scores
 
 
-def _medians(ours: Callable[[], float], theirs: Callable[[], float]) -> tuple[float, float]:
-    """They alternate, so that both see the same clocks."""
-    medians = np.median([(ours(), theirs()) for _ in range(REPEATS)], axis=0)
-    return float(medians[0]), float(medians[1])
+def _first_token_times(generator: runtime.Generator, peer: Any, prompt: list[int]) -> list[float]:
+    peer.first_token(prompt)
+    return in_turns(lambda: list(generator.generate(prompt, 1)), lambda: peer.first_token(prompt))
+
+
+def _decode_times(generator: runtime.Generator, peer: Any, prompt: list[int]) -> list[float]:
+    """Medians. The two sides alternate, so that both see the same clocks."""
+    list(peer.generate(len(prompt), 2))
+    ours = []
+    theirs = []
+    for _ in range(REPEATS):
+        ours.append(microseconds_per_token(generator.generate(prompt, NEW_TOKENS)))
+        theirs.append(microseconds_per_token(peer.generate(len(prompt), NEW_TOKENS)))
+    return [float(np.median(ours)), float(np.median(theirs))]
 
 
 def measure(work: str, folder: Path) -> Measurement:
@@ -87,15 +100,10 @@ def measure(work: str, folder: Path) -> Measurement:
     error = relative_error(
         inspection.last_logits(generator)[0], unfused_logits(original, optimized, prompt + tokens[:-1])[-1]
     )
-    peer = _peer(shape, backend, quantized, length + steps)
+    timed = _first_token_times if kind == "prefill" else _decode_times
+    runs = [timed(generator, peer, prompt) for peer in _peers(shape, backend, quantized, length + steps)]
+    ours, theirs = min(runs, key=lambda times: times[1])
     if kind == "prefill":
-        peer.first_token(prompt)
-        ours, theirs = in_turns(lambda: list(generator.generate(prompt, 1)), lambda: peer.first_token(prompt))
         return Measurement(ours, theirs, error, *_least_work(shape, length, length, 2))
-    list(peer.generate(length, 2))
-    times = _medians(
-        lambda: microseconds_per_token(generator.generate(prompt, steps)),
-        lambda: microseconds_per_token(peer.generate(length, steps)),
-    )
     weight_bytes = int4.BYTES_PER_WEIGHT if quantized else 2
-    return Measurement(*times, error, *_least_work(shape, 1, length + steps // 2, weight_bytes))
+    return Measurement(ours, theirs, error, *_least_work(shape, 1, length + steps // 2, weight_bytes))

@@ -24,7 +24,8 @@ def _rotate(x: Any, cos: Any, sin: Any) -> Any:
 
 
 class CompiledDecoder(ReplayedDecoder):
-    def __init__(self, shape: DecoderShape, context: int) -> None:
+    def __init__(self, shape: DecoderShape, context: int, *, packs_mlp: bool) -> None:
+        """With `packs_mlp`, the gate and up projections are one matmul. Apart, the compiler may fuse them itself."""
         super().__init__(context)
         self._shape = shape
 
@@ -34,6 +35,7 @@ class CompiledDecoder(ReplayedDecoder):
         size, hidden = shape.head_size, shape.hidden
         self._embedding, self._gain = random(shape.vocabulary, hidden), 1 + random(hidden)
         self._head = self._embedding if shape.tied else random(shape.vocabulary, hidden)
+        mlp_rows = [2 * shape.intermediate] if packs_mlp else [shape.intermediate] * 2
         self._layers = [
             {
                 "attention_gain": 1 + random(hidden),
@@ -42,7 +44,7 @@ class CompiledDecoder(ReplayedDecoder):
                 "values": random(shape.kv_heads, context, size, scale=1),
                 "out": random(hidden, shape.heads * size),
                 "mlp_gain": 1 + random(hidden),
-                "gate_up": random(2 * shape.intermediate, hidden),
+                "gate_up": [random(rows, hidden) for rows in mlp_rows],
                 "down": random(hidden, shape.intermediate),
             }
             for _ in range(shape.layers)
@@ -60,7 +62,9 @@ class CompiledDecoder(ReplayedDecoder):
             q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
             layer["keys"][:, positions], layer["values"][:, positions] = k, v
             x = x + functional.linear(attend(q, k, v, layer).reshape(count, -1), layer["out"])
-            gate, up = functional.linear(_norm(x, layer["mlp_gain"]), layer["gate_up"]).chunk(2, -1)
+            normed = _norm(x, layer["mlp_gain"])
+            projected = [functional.linear(normed, weight) for weight in layer["gate_up"]]
+            gate, up = projected if len(projected) == 2 else projected[0].chunk(2, -1)
             x = x + functional.linear(functional.silu(gate) * up, layer["down"])
         self._token.copy_(functional.linear(_norm(x[-1:], self._gain), self._head).argmax(-1))
 
