@@ -10,6 +10,7 @@ from typing import Any
 from compiler.log_file import FAILED
 from compiler.summary import without_serials
 from passes.log import Record
+from runtime.graph.requirements import Requirement, spelled
 from runtime.io.sizes import shown_size
 
 # Facts that are sentences, and the words that introduce each.
@@ -18,9 +19,10 @@ _PREMISES = {
     "binary": "input {input!r} holds only 0 and 1",
     "count": "input {input!r} is a length or a position, from 0 up",
     "consecutive": "input {input!r} rises by 1 from each token to the next",
-    "equal": "the sizes {size} and {other} are equal",
-    "at_least": "the size {size} is at least {other}",
     "max_length": "no dimension of an input exceeds {length}",
+    "equal": "{size} equals {other}",
+    "at_least": "{size} is at least {other}",
+    "broadcast": "{size} is 1 or equals {other}",
 }
 
 
@@ -88,8 +90,10 @@ def _short(value: Any) -> str:
 
 def _premise(premise: Record) -> str:
     try:
-        return _PREMISES[str(premise["kind"])].format_map(premise)
-    except KeyError:  # such as a kind that a later release has added
+        requirement = Requirement.from_json(premise)
+        sizes = {"size": spelled(requirement.size), "other": spelled(requirement.other)}
+        return _PREMISES[requirement.kind].format_map(premise | sizes)
+    except (KeyError, TypeError):  # such as a kind that a later release has added
         return ", ".join(f"{name} {value}" for name, value in premise.items())
 
 

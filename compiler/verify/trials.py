@@ -12,11 +12,10 @@ import onnx_ir as ir
 
 from compiler.verify.feeds import FeedMaker
 from compiler.verify.thresholds import find_thresholds
-from passes.provenance import stored_proof
 from runtime.graph.facts import FUSED_OP_TYPES
 from runtime.graph.interface import BATCH, SEQUENCE
+from runtime.graph.requirements import max_length
 from runtime.graph.weight_data import weights
-from runtime.ops.metadata import fused_nodes
 
 Fill = Callable[[np.ndarray, np.random.Generator], np.ndarray | int]  # from an input's usual contents to others
 
@@ -77,7 +76,9 @@ class Trials:
         self._maker = maker
         self._interface = maker.interface
         self._thresholds = find_thresholds(original, maker.named("tokens"))
-        self._context = min([self._interface.max_context or math.inf, *_required_lengths(optimized)])
+        self._context = min(
+            self._interface.max_context or math.inf, max_length(self._interface.requires or ()) or math.inf
+        )
         self._is_padded = bool(maker.named("mask")) and not self._interface.assumes_unpadded
         self._has_recurrence = any(node.op_type == "GatedDeltaNet" for node in optimized.graph.all_nodes())
         self._has_halves = any(value.dtype and value.dtype.bitwidth == 16 for value in weights(original))
@@ -201,13 +202,6 @@ class Trials:
         """A static KV cache has the same rank, but the context for a dimension."""
         shape = self._interface.inputs[name].shape
         return self._maker.is_float(name) and len(shape) == 4 and self._context not in shape
-
-
-def _required_lengths(optimized: ir.Model) -> list[int]:
-    """The lengths up to which the proofs hold. The optimized model refuses longer inputs."""
-    premises = [premise for node in fused_nodes(optimized) for premise in stored_proof(node).get("requires", ())]
-    lengths = [premise.get("length") for premise in premises if premise.get("kind") == "max_length"]
-    return [length for length in lengths if isinstance(length, int) and length > 1]
 
 
 def _shuffled(ids: np.ndarray, named: list[int], usual: np.ndarray, random: np.random.Generator) -> np.ndarray:

@@ -68,6 +68,8 @@ def readings(analysis: Analysis, softmax: ir.Node) -> Iterator[Core | Miss]:
         raise Miss("the Softmax is not over the last axis", _REEXPORT)
     logits = _split_sink(analysis, input_of(softmax, 0))
     shape = analysis.shape(logits.scores)
+    if 0 in shape:
+        raise Miss("the scores are always empty", _REEXPORT)
     forward = _forward(analysis, softmax, shape[-1], has_sink=logits.sink is not None)
     values = input_of(forward.product, 1 - forward.product.inputs.index(forward.probabilities))
     storage = types_along(analysis, Place(values, variables(analysis.shape(values))))[-1]

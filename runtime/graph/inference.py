@@ -106,7 +106,7 @@ class Analysis:
     def _check_types(self, op: Op) -> None:
         node = op.node
         schema = schema_of(node.domain, node.op_type, self.model.opset_imports.get(node.domain, 1))
-        if schema and (fault := schema.type_fault([fact and fact.dtype for fact in op.inputs])):
+        if schema and (fault := schema.type_fault([fact.dtype if fact else None for fact in op.inputs])):
             raise ModelError(f"{node.op_type} node {node.name!r} is not valid: {fault}")
 
     def _resolved(self, fact: Fact) -> Fact:

@@ -119,15 +119,15 @@ def _evaluate(size: Size | None, feeds: Feeds) -> int:
     return _FUNCTIONS[size[0]](_evaluate(size[1], feeds), _evaluate(size[2], feeds))
 
 
-def _spelled(size: Size | None) -> str:
+def spelled(size: Size | None) -> str:
     if not isinstance(size, tuple):
         return str(size)
     if len(size) == 2:
         return f"{size[0]}.shape[{size[1]}]"
     function, left, right = size
     if function in ("+", "*"):  # a size is a sum of products, so it needs no brackets
-        return f"{_spelled(left)} {function} {_spelled(right)}"
-    return f"{function}({_spelled(left)}, {_spelled(right)})"
+        return f"{spelled(left)} {function} {spelled(right)}"
+    return f"{function}({spelled(left)}, {spelled(right)})"
 
 
 def _broadcast(requirement: Requirement, feeds: dict[str, Any]) -> None:
@@ -148,7 +148,7 @@ def _check_sizes(requirement: Requirement, conformed: Feeds, given: Feeds) -> No
         raise FeedError(f"{_REFUSAL}: {shapes}, so it is empty")
     relation = "equal" if requirement.kind == "equal" else "be at least"
     raise FeedError(
-        f"{_REFUSAL}: {shapes}, but {_spelled(requirement.size)} must {relation} {_spelled(requirement.other)}"
+        f"{_REFUSAL}: {shapes}, but {spelled(requirement.size)} must {relation} {spelled(requirement.other)}"
     )
 
 

@@ -54,6 +54,13 @@ def test_reasons_are_lines_of_their_own(cli, model):
     assert "2 identical layers" in out and "bias_because" not in out
 
 
+def test_a_requirement_on_sizes_is_a_formula(cli, model):
+    premise = {"kind": "at_least", "size": ["mask", 1], "other": ["+", ["ids", 1], 2]}
+    change_layers(lambda _, entry: entry.update(requires=[premise, {"kind": "newer"}]))
+    out = cli("compiler inspect .")[1]
+    assert "  requires: mask.shape[1] is at least ids.shape[1] + 2\n  requires: kind newer\n" in out
+
+
 def test_layers_that_differ_stay_apart(cli, model):
     layer = json.loads(cli("compiler inspect . --json")[1])["layers"][0]
     windows = (8, 8, 8, 9, 8, 9)
