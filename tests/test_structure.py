@@ -24,7 +24,7 @@ ORDER = {
 }
 USABLE_BY_PASSES = ("passes", "runtime.graph", "runtime.ops", "runtime.io", "runtime.errors")
 HOMES = {"cupy": "runtime.backends", "cuda": "runtime.backends", "wgpu": "runtime.backends", "torch": "models"}
-STYLED = [folder for folder in (ROOT / "runtime").iterdir() if folder.name != "generation"]
+STYLED = [ROOT / "compiler", ROOT / "passes", *(part for part in ROOT.glob("runtime/*") if part.name != "generation")]
 USES_PRIVATE_NAMES_OF_WGPU = ROOT / "runtime/backends/wgpu_native.py"
 
 
@@ -73,8 +73,7 @@ def test_imports_run_down_the_order(folder):
 
 
 def test_no_modules_import_each_other_in_a_circle():
-    pairs = [pair for pair in imports() if pair[0].startswith("runtime")]
-    assert next(networkx.simple_cycles(networkx.DiGraph(pairs)), None) is None
+    assert next(networkx.simple_cycles(networkx.DiGraph(imports())), None) is None
 
 
 def test_no_folders_import_each_other_in_a_circle():
