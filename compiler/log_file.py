@@ -18,6 +18,7 @@ _OPTIONAL = {
     "error": float | None,
     "hint": str,
     "proved": list[str],
+    "fixed_defaults": list[str],
     "requires": list[dict[str, Any]],
     "skipped_probes": list[Any] | dict[str, Any],
     "picture": dict[str, list[tuple[str, str | None, list[int]]]],

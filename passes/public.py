@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from passes import defaults
 from passes.branches import DecoderBranches
 from passes.builder import MIN_OPSET
 from passes.context import Context, Options
@@ -15,7 +16,7 @@ from passes.stage import Stage
 from passes.store_interface import StoreInterface
 from passes.transfer import transfer
 from runtime.errors import ModelError
-from runtime.graph.defaults import for_any_feed
+from runtime.graph.defaults import for_any_feed, with_weights_as_constants
 from runtime.graph.loading import load
 
 _DEFAULT_OPSET = 18  # for a model that has no standard op yet
@@ -45,23 +46,43 @@ class FusionPass(ir.passes.InPlacePass):
         if not isinstance(model, ir.Model):
             raise ModelError(f"a pass takes an onnx_ir.Model, not {type(model).__name__}; load it with onnx_ir.load")
         self.log = []
-        copy = load(model)
-        self.rewrite(copy)
+        copy = self.rewrite(load(model))
         modified = self.improves(model, copy)
         if modified:
             transfer(copy, model)
         return ir.passes.PassResult(model, modified)
 
-    def rewrite(self, model: ir.Model) -> None:
-        """Run the stages on a model that `load` gave."""
+    def rewrite(self, model: ir.Model) -> ir.Model:
+        """Run the stages on a model that `load` gave, and which is used up.
+
+        Defaults of inputs are taken as constants only if more layers fuse that way.
+        """
         opset = model.opset_imports.setdefault("", _DEFAULT_OPSET)
         if opset < MIN_OPSET:
             raise ModelError(f"the model has opset {opset}; export or convert it to opset {MIN_OPSET} or later")
+        candidates = defaults.candidates(model)
+        best = with_weights_as_constants(model, ()) if candidates else model
+        best_log = self._run_stages(best)
+        for names in candidates:
+            if not defaults.may_fuse_more(best_log):
+                break
+            trial = with_weights_as_constants(model, names)
+            try:
+                log = self._run_stages(trial)
+            except ModelError:  # the defaults are placeholders, with which the model cannot run
+                break
+            if defaults.layers_fused(log) > defaults.layers_fused(best_log):
+                best = trial
+                best_log = [defaults.note(names), *log]
+        self.log = best_log
+        return best
+
+    def _run_stages(self, model: ir.Model) -> list[Record]:
         with for_any_feed(model):
             context = Context(model, self.options)
             for stage in (*self.stages, *_FINISHING_STAGES):  # `Sequential` would hide a ValueError in a PassError
                 stage(context)(model)
-        self.log = context.log
+        return context.log
 
     def improves(self, original: ir.Model, rewritten: ir.Model) -> bool:
         """Whether `rewritten` is to take the place of `original`."""

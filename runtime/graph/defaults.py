@@ -11,6 +11,8 @@ from contextlib import contextmanager
 
 import onnx_ir as ir
 
+from runtime.graph import fixed_defaults
+
 _DECLARED_INPUTS = "declared_inputs"  # in `model.meta`: the names of the file's inputs, in order
 _MAY_BE_FED = "may_be_fed"  # in `value.meta`
 
@@ -43,6 +45,16 @@ def with_weights_as_inputs(model: ir.Model, names: Collection[str]) -> ir.Model:
     copy.meta.update(model.meta)
     for name in names:
         copy.graph.inputs.append(copy.graph.initializers.pop(name))
+    return copy
+
+
+def with_weights_as_constants(model: ir.Model, names: Collection[str]) -> ir.Model:
+    """A copy in which these feedable weights are no longer inputs. Its metadata says what they hold."""
+    copy = model.clone()
+    copy.meta.update(model.meta)
+    copy.meta[_DECLARED_INPUTS] = tuple(name for name in model.meta[_DECLARED_INPUTS] if name not in names)
+    if names:
+        fixed_defaults.store(copy, (copy.graph.initializers[name] for name in names))
     return copy
 
 

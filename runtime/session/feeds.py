@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from runtime.backends.base import Device
 from runtime.errors import BackendError, FeedError, ModelError
+from runtime.graph.fixed_defaults import FixedDefault
 from runtime.graph.inference import declared_dims
 
 _MAX_LISTED_NAMES = 6
@@ -64,6 +65,18 @@ def check_feeds(graph: ir.Graph, feeds: Mapping[str, Any], device: Device | None
     if missing := [name for name in names if name not in feeds]:
         raise FeedError(f"these inputs are not fed: {_listed(missing)}")
     return {value: _checked(value, feeds[value.name or ""], device) for value in graph.inputs}
+
+
+def without_fixed_defaults(fixed: Mapping[str, FixedDefault], feeds: Mapping[str, Any]) -> dict[str, Any]:
+    """The other feeds. Raises `FeedError` unless each fixed default is fed the value that the compiler relied on."""
+    for name in [name for name in fixed if name in feeds]:
+        value = ir.Value(name=name, type=ir.TensorType(fixed[name].dtype))
+        if not fixed[name].is_held_by(as_type(value, feeds[name])):
+            raise FeedError(
+                f"input {name!r} is fed another value than its default, which was taken as a constant to fuse the "
+                "model; change the default in the original model and optimize it again, or run the original"
+            )
+    return {name: feed for name, feed in feeds.items() if name not in fixed}
 
 
 @contextmanager

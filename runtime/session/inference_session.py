@@ -9,11 +9,12 @@ from typing import Any
 import onnx_ir as ir
 
 from runtime.backends.devices import open_device
+from runtime.graph import fixed_defaults
 from runtime.graph.defaults import feedable_weights, with_weights_as_inputs
 from runtime.graph.loading import ModelSource, load
 from runtime.plan.ir.graph import Graph
 from runtime.session.executor import Executor, open_executor
-from runtime.session.feeds import NodeArg
+from runtime.session.feeds import NodeArg, without_fixed_defaults
 from runtime.session.options import resolve_options
 
 
@@ -49,6 +50,8 @@ class InferenceSession:
         self._open_model = open_model
         self._model = load(model)
         self._unfed_weights = [value.name or "" for value in feedable_weights(self._model)]
+        inputs = {*self._unfed_weights, *(value.name for value in self._model.graph.inputs)}
+        self._fixed = {name: each for name, each in fixed_defaults.read(self._model).items() if name not in inputs}
         self._lock = threading.Lock()
         self.executor = open_model(self._model)  # for the project's own tools; not a stable interface
 
@@ -66,6 +69,8 @@ class InferenceSession:
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """The named outputs, or all of them. On CUDA, if a feed is a DLPack array on the card, they are cupy arrays."""
+        if self._fixed and isinstance(input_feed, Mapping):
+            input_feed = without_fixed_defaults(self._fixed, input_feed)
         if self._unfed_weights and isinstance(input_feed, Mapping):
             self._accept_weights(input_feed)
         return self.executor.run(output_names, input_feed)

@@ -4,10 +4,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
-from onnx import helper
+from onnx import helper, numpy_helper
 
 import compiler
 from runtime import Generator, InferenceSession
+from runtime.errors import FeedError
 from runtime.graph.interface import Interface, step_feeds
 from tests import support
 from tests.support import LLAMA, on_onnxruntime
@@ -73,3 +74,54 @@ def test_an_export_that_lists_its_weights_as_inputs_fuses_and_generates():
     for weight in session.get_overridable_initializers():
         feeds[weight.name] = 0.2 * random.standard_normal(weight.shape, np.float32)
     np.testing.assert_allclose(session.run(None, feeds)[0], on_onnxruntime(original, feeds)[0], atol=2e-5)
+
+
+def with_all_as_inputs(model):
+    model.graph.input.extend(
+        helper.make_tensor_value_info(each.name, each.data_type, each.dims) for each in model.graph.initializer
+    )
+    return model
+
+
+def fused_ops(log):
+    return [entry["op"] for entry in log if entry["status"] == "fused"]
+
+
+def test_defaults_that_a_fusion_needs_are_fixed_and_another_value_is_refused():
+    original = with_all_as_inputs(support.export(LLAMA))
+    result = compiler.optimize(original)
+    assert fused_ops(result.log) == fused_ops(compiler.optimize(support.export(LLAMA)).log)
+    (fixed,) = (entry["fixed_defaults"] for entry in result.log if "fixed_defaults" in entry)
+    optimized = ir.to_proto(result.model)
+    onnx.checker.check_model(optimized, full_check=True)
+    assert list(optimized.graph.input) == [each for each in original.graph.input if each.name not in fixed]
+    assert ir.to_proto(compiler.optimize(optimized).model) == optimized
+
+    prompt = np.array([[3, 1, 4, 1, 5]])
+    feeds = step_feeds(result.model, Interface.read(result.model), prompt, np.ones_like(prompt), {})
+    random = np.random.default_rng(0)
+    for tensor in original.graph.initializer:
+        default = numpy_helper.to_array(tensor)
+        assert tensor.name not in fixed or default.size <= 2
+        is_fixed = tensor.name in fixed
+        feeds[tensor.name] = default if is_fixed else 0.2 * random.standard_normal(default.shape, np.float32)
+    session = InferenceSession(optimized.SerializeToString(), "cpu")
+    np.testing.assert_allclose(session.run(None, feeds)[0], on_onnxruntime(original, feeds)[0], atol=2e-5)
+    for name in fixed:
+        other = np.asarray(feeds[name] == 0).astype(feeds[name].dtype)
+        with pytest.raises(FeedError, match=f"'{name}' is fed another value than its default"):
+            session.run(None, feeds | {name: other})
+
+
+def test_a_pass_fixes_defaults_in_place():
+    model = ir.from_proto(with_all_as_inputs(support.export(LLAMA)))
+    pipeline = compiler.Pipeline()
+    assert pipeline(model).modified
+    assert "GroupQueryAttention" in fused_ops(pipeline.log)
+    assert {each.name for each in model.graph.inputs}.isdisjoint(pipeline.log[0]["fixed_defaults"])
+
+
+def test_before_ir_version_4_every_default_is_a_constant():
+    original = with_all_as_inputs(support.export(LLAMA))
+    original.ir_version = 3
+    assert fused_ops(compiler.optimize(original).log) == fused_ops(compiler.optimize(support.export(LLAMA)).log)

@@ -1,0 +1,50 @@
+"""Which defaults of inputs to take as constants, when nothing else lets a model fuse."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from passes.log import Record, record
+from runtime.graph.defaults import feedable_weights
+from runtime.graph.facts import FOLD_LIMIT, FUSED_OP_TYPES
+
+_NAMES_SHOWN = 5
+
+
+def candidates(model: ir.Model) -> list[list[str]]:
+    """Growing sets of names: shapes, indices and masks; then single numbers too. Never a layer's weights."""
+    tensors = {value.name or "": value.const_value for value in feedable_weights(model) if value.uses()}
+    structural = [name for name, tensor in tensors.items() if tensor is not None and _is_structural(tensor)]
+    numbers = [name for name, tensor in tensors.items() if tensor is not None and _is_one_float(tensor)]
+    sets = [structural] if structural else []
+    return [*sets, structural + numbers] if numbers else sets
+
+
+def _is_structural(tensor: ir.TensorProtocol) -> bool:
+    if tensor.dtype == ir.DataType.INT32:  # a large one holds packed weights
+        return tensor.size <= FOLD_LIMIT
+    return tensor.dtype in (ir.DataType.INT64, ir.DataType.BOOL)
+
+
+def _is_one_float(tensor: ir.TensorProtocol) -> bool:
+    return tensor.size == 1 and tensor.dtype.is_floating_point()
+
+
+def layers_fused(log: Sequence[Record]) -> int:
+    """Norms do not count: they gain too little to give up an input for."""
+    return sum(entry["status"] == "fused" and entry["op"] in FUSED_OP_TYPES for entry in log)
+
+
+def may_fuse_more(log: Sequence[Record]) -> bool:
+    has_lost_shapes = any(entry["pass"] == "shapes" for entry in log)
+    has_failed = any(entry["status"] in ("missed", "rejected") and entry["op"] in FUSED_OP_TYPES for entry in log)
+    return has_lost_shapes or has_failed or not layers_fused(log)
+
+
+def note(names: Sequence[str]) -> Record:
+    shown = ", ".join(map(repr, names[:_NAMES_SHOWN]))
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    reason = f"to fuse, the defaults of inputs {shown}{more} are taken as constants; feeding another value is refused"
+    return record("interface", "note", reason, fixed_defaults=list(names))
