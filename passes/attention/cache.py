@@ -13,6 +13,9 @@ from passes.log import Miss
 from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.graph.views import with_axis
+from runtime.graph.walk import ancestors, operands
+
+_SCATTERS = ("ScatterND", "ScatterElements", "TensorScatter")
 
 
 @dataclass(frozen=True)
@@ -71,12 +74,16 @@ def find_cache(build: Builder, core: Core) -> Cache:
         first, second = (read(build, place, axes, kv) for place in places)
         if first and second and first.slots is second.slots:
             return Cache(kind, kv, first, second, factor)
+    if not _ends_with_new_tokens(axes) and (miss := _static_obstacle(build, places, axes, kv)):
+        raise miss
     key, value = (_sliced(build, place, axes, kv) for place in places)
     return Cache("outside", kv, key, value, factor)
 
 
 def keep_outside(build: Builder, cache: Cache, axes: Axes) -> Cache:
     """The same attention with the graph's own cache update left in place."""
+    if cache.kind == "static" and not _ends_with_new_tokens(axes):
+        raise Miss("the attention's other inputs are computed from the static cache that it would update", STAYS)
     key, value = (_sliced(build, stream.present or stream.new, axes, cache.kv) for stream in (cache.key, cache.value))
     return replace(cache, kind="outside", key=key, value=value)
 
@@ -108,7 +115,7 @@ def _appended(build: Builder, place: Place, axes: Axes, kv: Dim) -> Stream | Non
 
 
 def _scattered(build: Builder, place: Place, axes: Axes, kv: Dim) -> Stream | None:
-    if place.op not in ("ScatterND", "ScatterElements", "TensorScatter"):
+    if place.op not in _SCATTERS:
         return None
     node = place.node
     op = build.analysis.op(node)
@@ -135,10 +142,49 @@ def _scattered(build: Builder, place: Place, axes: Axes, kv: Dim) -> Stream | No
     return stream and replace(stream, slots=build.cast(written, INT64))
 
 
+def _ends_with_new_tokens(axes: Axes) -> bool:
+    """Whether there are always enough keys for the last ones to stand for the queries' own tokens."""
+    return expr.nonnegative(axes.lengths.keys - axes.lengths.sequence)
+
+
+def _static_obstacle(build: Builder, places: list[Place], axes: Axes, kv: Dim) -> Miss | None:
+    """Why the op cannot update the static cache from which the keys and values come, if they come from one."""
+    writes = [_cache_write(build, place, axes) for place in places]
+    for name, place, write in zip(("keys", "values"), places, writes, strict=True):
+        if write is None or _scattered(build, place, axes, kv):
+            continue
+        if write is place.node:
+            return Miss(f"{_named(write)} writes the {name} to a static cache in a way that the op cannot", STAYS)
+        reason = f"the {name} pass through {_named(place.node)} after {_named(write)} writes them to a static cache"
+        return Miss(reason, f"change the {name} before they are written to the cache")
+    first, second = writes
+    if first and second:
+        return Miss(f"{_named(first)} and {_named(second)} may write keys and values to different slots", STAYS)
+    if write := first or second:
+        return Miss(f"{_named(write)} writes a static cache for only one of the keys and the values", STAYS)
+    return None
+
+
+def _cache_write(build: Builder, place: Place, axes: Axes) -> ir.Node | None:
+    """The nearest scatter that leads to `place` through tensors with an axis for the keys."""
+
+    def sources(value: ir.Value) -> list[ir.Value]:
+        node = value.producer()
+        inputs = operands(node) if node else []
+        return [each for each in inputs if axes.lengths.keys in (build.facts[each].shape or ())]
+
+    producers = (value.producer() for value in ancestors(place.value, sources))
+    return next((node for node in producers if node and node.op_type in _SCATTERS), None)
+
+
+def _named(node: ir.Node) -> str:
+    return f"{node.op_type} node {node.name!r}"
+
+
 def _sliced(build: Builder, place: Place, axes: Axes, kv: Dim) -> Stream:
     past = axes.lengths.keys - axes.lengths.sequence
     whole = gather_axes(build, place, [[axes.b], [kv], [axes.t], [axes.d]])
-    if whole is None or not expr.nonnegative(past):
+    if whole is None or not _ends_with_new_tokens(axes):
         reason = "the keys are not the queries' own tokens after a past, as in cross-attention"
         raise Miss(reason, "none needed: GroupQueryAttention on onnxruntime is self-attention only")
     new = Place(build.slice(whole, 2, past, axes.lengths.keys), (axes.b, kv, axes.s, axes.d))

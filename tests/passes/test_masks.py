@@ -372,7 +372,22 @@ def test_tokens_that_share_a_slot_are_not_a_static_cache():
             self.outputs.append(self.g.ScatterElements(past, slots, x, axis=2))
             return self.outputs[-1]
 
-    assert OneSlot(CAUSAL, "static").optimized()["status"] == "missed"
+    entry = OneSlot(CAUSAL, "static").optimized()
+    assert entry["status"] == "missed"
+    assert "writes the keys to a static cache in a way that the op cannot" in entry["reason"]
+
+
+@pytest.mark.parametrize(("edited", "stream"), [("past_key", "keys"), ("past_value", "values")])
+def test_an_edit_after_a_static_cache_is_named(edited, stream):
+    class Edited(Layer):
+        def stored(self, x, name):
+            cache = super().stored(x, name)
+            return self.g.Tanh(cache) if name == edited else cache
+
+    entry = Edited(CAUSAL, "static").optimized()
+    assert entry["status"] == "missed"
+    assert entry["reason"].startswith(f"the {stream} pass through Tanh node")
+    assert entry["reason"].endswith("writes them to a static cache")
 
 
 def test_float32_queries_are_not_rounded_to_the_type_of_the_cache():
