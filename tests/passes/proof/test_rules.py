@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from passes.proof.cases import Impossible
 from passes.proof.premises import Premises
 from passes.proof.prover import Prover
 from passes.proof.reals import Real
@@ -144,6 +145,27 @@ def contains(case, element, number):
     return element.low <= number <= element.high and is_whole
 
 
+def leave_wrong_turns(elements, fed, x, sizes):
+    """End a case at the first answer that is false of the real input: none of the cases after it holds that input.
+
+    The questions and the facts stay as they are. Each read of `x` at a computed index multiplies the cases.
+    """
+    ask = elements.case.is_nonnegative
+
+    def is_nonnegative(number):
+        answer = ask(number)
+        known = {expr.as_atom(variable): size for variable, size in sizes.items()}
+        for read in elements.unknowns:
+            if read.value is fed and (index := expr.substitute(read.at[0], known)) in range(len(x)):
+                known[expr.as_atom(read.element)] = int(x[index])
+        real = expr.substitute(number, known)
+        if isinstance(real, int) and (real >= 0) != answer:
+            raise Impossible
+        return answer
+
+    elements.case.is_nonnegative = is_nonnegative
+
+
 def assert_sound(model, x, positions):
     """The element is read before the inputs are fixed, so the cases are those of a real proof."""
     (wanted,) = on_onnxruntime(model, {"x": x})
@@ -155,12 +177,14 @@ def assert_sound(model, x, positions):
 
         def is_found(elements, position=position):
             case = elements.case
-            for variable, number in zip((*analysis.shape(fed), *at), (len(x), *position), strict=True):
+            sizes = dict(zip((*analysis.shape(fed), *at), (len(x), *position), strict=True))
+            leave_wrong_turns(elements, fed, x, sizes)
+            for variable, number in sizes.items():
                 case.assume_index(variable - number + 1, 3)  # near enough to keep the cases few
             elements.hints = list(at)
             element = elements.read(output, at)
             elements.settle()
-            for variable, number in zip((*analysis.shape(fed), *at), (len(x), *position), strict=True):
+            for variable, number in sizes.items():
                 case.assume_index(variable - number, 1)
             for read in [each for each in elements.unknowns if each.value is fed]:
                 index = next(index for index in range(len(x)) if case.are_equal(read.at[0], index))
