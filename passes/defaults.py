@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from passes.log import Record, record
@@ -25,7 +26,16 @@ def candidates(model: ir.Model) -> list[list[str]]:
 def _is_structural(tensor: ir.TensorProtocol) -> bool:
     if tensor.dtype == ir.DataType.INT32:  # a large one holds packed weights
         return tensor.size <= FOLD_LIMIT
-    return tensor.dtype in (ir.DataType.INT64, ir.DataType.BOOL)
+    return tensor.dtype in (ir.DataType.INT64, ir.DataType.BOOL) or _is_float_mask(tensor)
+
+
+def _is_float_mask(tensor: ir.TensorProtocol) -> bool:
+    """A square of two numbers, such as a triangle or an identity."""
+    shape = tensor.shape.numpy()
+    is_square = len(shape) >= 2 and shape[-1] == shape[-2]
+    if not is_square or tensor.size > FOLD_LIMIT or not tensor.dtype.is_floating_point():
+        return False
+    return len(np.unique(tensor.numpy().astype(np.float64))) == 2
 
 
 def _is_one_float(tensor: ir.TensorProtocol) -> bool:

@@ -7,9 +7,11 @@ import pytest
 from onnx import helper, numpy_helper
 
 import compiler
+from passes.defaults import candidates
 from runtime import Generator, InferenceSession
 from runtime.errors import FeedError
 from runtime.graph.interface import Interface, step_feeds
+from runtime.graph.loading import load
 from tests import support
 from tests.support import LLAMA, on_onnxruntime
 
@@ -125,3 +127,13 @@ def test_before_ir_version_4_every_default_is_a_constant():
     original = with_all_as_inputs(support.export(LLAMA))
     original.ir_version = 3
     assert fused_ops(compiler.optimize(original).log) == fused_ops(compiler.optimize(support.export(LLAMA)).log)
+
+
+def test_masks_and_numbers_may_be_fixed_but_not_weights():
+    text = """
+        <ir_version: 8, opset_import: ["" : 18]>
+        main (float[2, 2] x) => (float[2, 2] y)
+        <float[2, 2] triangle = {1, 0, 1, 1}, float[2, 2] weight = {1, 2, 3, 4}, float scale = {2}, int64 unused = {1}>
+        { y = Sum(x, triangle, weight, scale) }"""
+    model = load(with_all_as_inputs(onnx.parser.parse_model(text)))
+    assert candidates(model) == [["triangle"], ["triangle", "scale"]]
