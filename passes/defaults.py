@@ -26,7 +26,14 @@ def candidates(model: ir.Model) -> list[list[str]]:
 def _is_structural(tensor: ir.TensorProtocol) -> bool:
     if tensor.dtype == ir.DataType.INT32:  # a large one holds packed weights
         return tensor.size <= FOLD_LIMIT
-    return tensor.dtype in (ir.DataType.INT64, ir.DataType.BOOL) or _is_float_mask(tensor)
+    return tensor.dtype in (ir.DataType.INT64, ir.DataType.BOOL) or _is_float_mask(tensor) or _is_blank(tensor)
+
+
+def _is_blank(tensor: ir.TensorProtocol) -> bool:
+    """A folded `zeros_like`. A matrix of zeros may be an adapter that is meant to be fed."""
+    if len(tensor.shape) < 4 or tensor.size > FOLD_LIMIT or not tensor.dtype.is_floating_point():
+        return False
+    return not tensor.numpy().astype(np.float64).any()
 
 
 def _is_float_mask(tensor: ir.TensorProtocol) -> bool:

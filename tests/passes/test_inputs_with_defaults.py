@@ -132,8 +132,9 @@ def test_before_ir_version_4_every_default_is_a_constant():
 def test_masks_and_numbers_may_be_fixed_but_not_weights():
     text = """
         <ir_version: 8, opset_import: ["" : 18]>
-        main (float[2, 2] x) => (float[2, 2] y)
-        <float[2, 2] triangle = {1, 0, 1, 1}, float[2, 2] weight = {1, 2, 3, 4}, float scale = {2}, int64 unused = {1}>
-        { y = Sum(x, triangle, weight, scale) }"""
+        main (float[2, 2] x) => (float[1, 1, 2, 2] y)
+        <float[2, 2] triangle = {1, 0, 1, 1}, float[2, 2] weight = {1, 2, 3, 4}, float scale = {2}, int64 unused = {1},
+         float[1, 1, 1, 2] blank = {0, 0}, float[2, 2] adapter = {0, 0, 0, 0}>
+        { y = Sum(x, triangle, weight, scale, blank, adapter) }"""
     model = load(with_all_as_inputs(onnx.parser.parse_model(text)))
-    assert candidates(model) == [["triangle"], ["triangle", "scale"]]
+    assert candidates(model) == [["triangle", "blank"], ["triangle", "blank", "scale"]]
