@@ -30,10 +30,11 @@ def model_path(source: ModelSource, *, optimized: bool = True) -> Path | None:
     return model_file(Path(source), optimized=optimized) if isinstance(source, str | os.PathLike) else None
 
 
-def load(source: ModelSource, *, need_weights: bool = True) -> ir.Model:
+def load(source: ModelSource, *, need_weights: bool = True, may_be_empty: bool = False) -> ir.Model:
     """A private copy of the model: functions inlined, constants as initializers, nodes sorted, names unique.
 
     Without `need_weights`, stand-ins take the place of external weights whose file is not there.
+    With `may_be_empty`, any input may be declared with no elements. Such a model can be run, but not analysed.
     """
     path = model_path(source)
     label = str(path or "the model")
@@ -49,6 +50,8 @@ def load(source: ModelSource, *, need_weights: bool = True) -> ir.Model:
     validation.check_nodes(model, label)
     lift_constants(model.graph)
     validation.check_values(model, label)
+    if not may_be_empty:
+        validation.check_not_empty(model, label)
     if not need_weights and path:
         stand_in_for_absent(model, path.parent)
     attach_weights(model, path, may_be_here=isinstance(source, ir.Model))

@@ -57,11 +57,21 @@ def check_nodes(model: ir.Model, label: str) -> None:
 
 
 def check_values(model: ir.Model, label: str) -> None:
-    for index, value in enumerate(model.graph.inputs):
-        if not value.is_initializer() and (fault := _input_fault(value, is_first=index == 0)):
+    for value in model.graph.inputs:
+        if not value.is_initializer() and (fault := _input_fault(value)):
             raise ModelError(f"input {value.name!r} of {label} {fault}")
     for value in weights(model):
         _check_data(value.const_value, value.name, label)
+
+
+def check_not_empty(model: ir.Model, label: str) -> None:
+    for index, value in enumerate(model.graph.inputs):
+        dims = declared_dims(value)
+        if not value.is_initializer() and 0 in dims and (index == 0 or not _may_be_empty(value, dims)):
+            raise ModelError(
+                f"input {value.name!r} of {label} has shape {dims}, so it is always empty; "
+                "export it with a size or a name in place of the 0"
+            )
 
 
 def _check_opsets(model: ir.Model, label: str) -> None:
@@ -104,12 +114,10 @@ def _attribute_fault(node: ir.Node) -> str | None:
     return None
 
 
-def _input_fault(value: ir.Value, *, is_first: bool) -> str | None:
+def _input_fault(value: ir.Value) -> str | None:
     if value.type is None or value.dtype == ir.DataType.UNDEFINED:
         return "has no type; export the model again"
     dims = declared_dims(value)
-    if 0 in dims and (is_first or not _may_be_empty(value, dims)):
-        return f"has shape {dims}, so it is always empty; export it with a size or a name in place of the 0"
     if math.prod(dim for dim in dims if isinstance(dim, int) and dim) > _MAX_INT32:
         return f"has shape {dims}, and the most elements that an input can have are {_MAX_INT32:,}"
     return None

@@ -48,7 +48,7 @@ class InferenceSession:
             return open_executor(graph, device, options)
 
         self._open_model = open_model
-        self._model = load(model)
+        self._model = load(model, may_be_empty=True)
         self._unfed_weights = [value.name or "" for value in feedable_weights(self._model)]
         inputs = {*self._unfed_weights, *(value.name for value in self._model.graph.inputs)}
         self._fixed = {name: each for name, each in fixed_defaults.read(self._model).items() if name not in inputs}
