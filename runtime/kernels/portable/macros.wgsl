@@ -46,6 +46,13 @@
   select(~to_bits({{ x }}), to_bits({{ x }}) | 0x80000000u, to_bits({{ x }}) < 0x80000000u)
 {%- endmacro %}
 
+{# Scrambles an unsigned variable, as runtime/generation/sampling.py does for its noise. #}
+{% macro hash(x) %}
+      {{ x }} = ({{ x }} ^ ({{ x }} >> 16u)) * 0x7feb352du;
+      {{ x }} = ({{ x }} ^ ({{ x }} >> 15u)) * 0x846ca68bu;
+      {{ x }} = {{ x }} ^ ({{ x }} >> 16u);
+{% endmacro %}
+
 {# Leave the greatest `best`, and the least `token` that has it, in scores[0] and tokens[0]. #}
 {% macro arg_max(threads) %}
   scores[thread] = best;

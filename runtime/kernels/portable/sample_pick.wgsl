@@ -1,12 +1,7 @@
 // The best token of each split of a row of logit(row, token), written to best_scores and best_tokens as [row, split].
 // A workgroup owns a split, and compares in float32. Sampling adds Gumbel noise, which turns an argmax into a draw
 // from the softmax; runtime/generation/sampling.py computes the same noise.
-{% from "portable/macros.wgsl" import arg_max, ordered_bits %}
-{% macro hash(x) %}
-      {{ x }} = ({{ x }} ^ ({{ x }} >> 16u)) * 0x7feb352du;
-      {{ x }} = ({{ x }} ^ ({{ x }} >> 15u)) * 0x846ca68bu;
-      {{ x }} = {{ x }} ^ ({{ x }} >> 16u);
-{% endmacro %}
+{% from "portable/macros.wgsl" import arg_max, hash, ordered_bits %}
   {{ shared("scores", "f32", threads) }}
   {{ shared("tokens", "i32", threads) }}
   let row = group / {{ num_splits }};

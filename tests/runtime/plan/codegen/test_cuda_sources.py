@@ -2,6 +2,7 @@
 
 from importlib.resources import files
 
+import onnx_ir as ir
 import pytest
 
 import runtime
@@ -10,6 +11,7 @@ from tests.cases.kernel_cases import ATTENTION, F16, MATMULS, NORMS, MatmulCase
 from tests.cases.recurrence_cases import RECURRENCES
 from tests.cases.schema_cases import WITH_ONNXRUNTIME, WITH_REFERENCE
 from tests.cases.sparse_cases import SELECTIONS
+from tests.sampler_rig import SamplerRig
 from tests.support import LLAMA
 
 
@@ -25,6 +27,7 @@ def test_every_template_compiles(described, nvrtc, exports):
     for name in op_cases.CASES:
         runtime.InferenceSession(op_cases.build(name), strict=True).run(None, op_cases.FEEDS)
     runtime.Generator(exports(LLAMA)[1]).generate_batch([[1, 2, 3], [4]], 2, 1.0, top_k=3)
+    SamplerRig(card, 128256, ir.DataType.BFLOAT16)
     compiled = "\n".join(card.compile())
     for template in (
         *files("runtime").joinpath("kernels/cuda").iterdir(),

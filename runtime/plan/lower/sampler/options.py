@@ -1,0 +1,49 @@
+"""The records that fill in the sampler's templates."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from runtime.plan.ir.options import Options
+from runtime.plan.lower.sampler.layout import FLOAT_SETTINGS, SETTING_NAMES, Result, Summary
+
+THREADS = 256  # one for each bin of a histogram
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SamplerOptions(Options):
+    summary = Summary
+    setting_words = tuple((name, name in FLOAT_SETTINGS) for name in SETTING_NAMES)
+
+    num_splits: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScanOptions(_SamplerOptions):
+    template = "portable/sampler_scan.wgsl"
+
+
+@dataclass(frozen=True, kw_only=True)
+class HistogramOptions(_SamplerOptions):
+    template = "portable/sampler_histogram.wgsl"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrawOptions(_SamplerOptions):
+    template = "portable/sampler_draw.wgsl"
+
+    tokens_per_split: int  # at most
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinishOptions(_SamplerOptions):
+    template = "portable/sampler_finish.wgsl"
+    reported = Result
+
+    tokens_per_split: int  # at most
+    last_raw_shift: int  # of the last byte that tells two logits' keys apart
+
+    @property
+    def lanes_per_split(self) -> int:
+        """The invocations that share a split's list."""
+        return THREADS // self.num_splits
