@@ -1,5 +1,6 @@
 // Draws from the tokens of each split that are certainly kept, and lists those in the bins where the cut may lie.
-// The draw goes to summaries, which is [split, field]. `undecided` is [split, entry, (key, token)], in any order.
+// The draw goes to summaries, which is [split, field]. `undecided` is [split, (keys, tokens), entry], in any order.
+// A split with too long a list has a key for each of its tokens there instead, which is 0 for those not listed.
 // A workgroup owns a split. Each finds the same bins, by adding the splits' histograms in float32 in a fixed order.
 {% from "portable/macros.wgsl" import arg_max %}
 {% import "portable/sampler_macros.wgsl" as sampler %}
@@ -78,6 +79,7 @@
   }
 
 {{ sampler.start_noise() }}
+  let own_list = group * {{ tokens_per_split }};
   var best = 0u;
   var token = -1;
   var own_best_listed = 0u;
@@ -87,9 +89,11 @@
     let bin = {{ sampler.bin_of("gap") }};
     if (key == 0u || bin > last_bin) { continue; }
     if (bin >= first_bin) {
-      let entry = group * {{ tokens_per_split }} + i32(atomicAdd(&num_listed[0], 1u));
-      undecided[2 * entry] = i32(key);
-      undecided[2 * entry + 1] = id;
+      let entry = i32(atomicAdd(&num_listed[0], 1u));
+      if (entry < {{ list_capacity }}) {
+        undecided[own_list + entry] = i32(key);
+        undecided[own_list + {{ list_capacity }} + entry] = id;
+      }
     }
     if (gap > max_gap) { continue; }
 {{ sampler.add_noise("id", "gap") }}
@@ -111,4 +115,14 @@
     summaries[own + {{ summary.kept_count }}] = i32(count_before);
     summaries[own + {{ summary.kept_mass }}] = i32(to_bits(mass_before));
     summaries[own + {{ summary.row_mass }}] = i32(to_bits(row_mass));
+  }
+
+  storageBarrier();
+  if (atomicLoad(&num_listed[0]) <= {{ list_capacity }}u) { return; }
+  for (var entry = thread; entry < {{ tokens_per_split }}; entry += {{ threads }}) {
+    let place = {{ sampler.token_at("group", "entry", threads, num_splits) }};
+    let id = min(place, VOCABULARY - 1);
+{{ sampler.load_score("id") }}
+    let bin = {{ sampler.bin_of(sampler.gap_below_top("score")) }};
+    undecided[own_list + entry] = i32(select(0u, key, place < VOCABULARY && bin >= first_bin && bin <= last_bin));
   }

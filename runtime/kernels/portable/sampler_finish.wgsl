@@ -1,4 +1,4 @@
-// Chooses the token from summaries, which is [split, field], and from the [split, entry, (key, token)] in `undecided`.
+// Chooses the token from summaries, which is [split, field], and from the lists that sampler_draw left in `undecided`.
 // It writes the token to next_token and, with its log-probabilities, to `result`, and adds it to `counts`.
 // One workgroup owns the request. The cut is accumulated in integers, and the softmax's sum in float32.
 {% from "portable/macros.wgsl" import add, all_reduce, arg_max %}
@@ -36,17 +36,20 @@
     token = chosen;
     // The exact cut matters only if an undecided token would win. Otherwise the lists count as empty.
     let split = thread / {{ lanes_per_split }};
-    let first_entry = split * {{ tokens_per_split }} + thread % {{ lanes_per_split }};
-    var end_entry = 0;
+    let own_list = split * {{ tokens_per_split }};
+    let lane = thread % {{ lanes_per_split }};
+    var num_entries = 0;
     if (is_valid && split < {{ num_splits }} && atomicLoad(&best_listed[0]) >= best) {
-      end_entry = split * {{ tokens_per_split }} + summaries[split * {{ summary.words }} + {{ summary.num_undecided }}];
+      num_entries = summaries[split * {{ summary.words }} + {{ summary.num_undecided }}];
     }
+    let has_every_key = num_entries > {{ list_capacity }};
+    if (has_every_key) { num_entries = {{ tokens_per_split }}; }
     let top_score = {{ sampler.value_of("top_key") }};
     let kept_mass = from_bits(u32(summaries[{{ summary.kept_mass }}]));
     let last_shift = select(0, {{ last_raw_shift }}, biased == 0 && penalised == 0);
 
     // A radix select, a byte at a time: by count in stage 0, and then by mass in stage 1. Bin 0 has the best keys.
-    var cut = 0u;
+    var cut = 1u;
     for (var stage = i32(top_k == 0); stage <= i32(top_p < 1.0f); stage++) {
       var goal = f32(top_k - summaries[{{ summary.kept_count }}]);
       var prefix = 0u;
@@ -58,8 +61,8 @@
         var open_bin = 0u;
         var open_high = 0u;
         var open_low = 0u;
-        for (var entry = first_entry; entry < end_entry; entry += {{ lanes_per_split }}) {
-          let key = u32(undecided[2 * entry]);
+        for (var entry = lane; entry < num_entries; entry += {{ lanes_per_split }}) {
+          let key = u32(undecided[own_list + entry]);
           if (key < cut || ((key ^ prefix) >> u32(shift)) > 255u) { continue; }
           let bin = (~key >> u32(shift)) & 255u;
           if (bin != open_bin) {
@@ -101,11 +104,12 @@
     }
 
 {{ sampler.start_noise() }}
-    for (var entry = first_entry; entry < end_entry; entry += {{ lanes_per_split }}) {
-      let key = u32(undecided[2 * entry]);
+    for (var entry = lane; entry < num_entries; entry += {{ lanes_per_split }}) {
+      let key = u32(undecided[own_list + entry]);
       let gap = {{ sampler.gap_below_top(sampler.value_of("key")) }};
       if (key < cut || gap > max_gap) { continue; }
-      let id = undecided[2 * entry + 1];
+      var id = {{ sampler.token_at("split", "entry", threads, num_splits) }};
+      if (!has_every_key) { id = undecided[own_list + {{ list_capacity }} + entry]; }
 {{ sampler.add_noise("id", "gap") }}
       if (noisy_key > best || (noisy_key == best && id < token)) {
         best = noisy_key;

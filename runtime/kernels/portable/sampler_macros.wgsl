@@ -36,6 +36,11 @@
   for (var id = group * {{ threads }} + thread; id < VOCABULARY; id += {{ threads * num_splits }})
 {%- endmacro %}
 
+{# A split's token number `entry`. The last ones may lie past the vocabulary. #}
+{% macro token_at(split, entry, threads, num_splits) -%}
+  ({{ entry }} / {{ threads }} * {{ num_splits }} + {{ split }}) * {{ threads }} + {{ entry }} % {{ threads }}
+{%- endmacro %}
+
 {# Declares the `score` and the `key` of a token. #}
 {% macro load_score(token) %}
     let raw = logit({{ token }});

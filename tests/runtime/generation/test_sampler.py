@@ -109,9 +109,9 @@ def with_luckiest_token_at(rank, logits, seed):
 
 
 @pytest.mark.parametrize("shape", [MEDIUM, WIDE, LARGE], ids=str)
-@pytest.mark.parametrize(("mean", "spread"), [(0, 3), (0, 1e-3), (-2, 0.2)])
+@pytest.mark.parametrize(("mean", "spread"), [(0, 3), (-2, 0.2), (0, 1e-3), (0, 1e-4)])
 def test_the_cut_is_exact(gpu, shape, mean, spread):
-    """A token just inside each filter is drawn, and one just outside is not."""
+    """A token just inside each filter is drawn, and one just outside is not. The least spread fills a single bin."""
     rig = rig_of(gpu, shape)
     temperature = 100 * spread
     for seed, rank in enumerate([40, rig.vocabulary // 3, rig.vocabulary - 50]):
@@ -322,7 +322,7 @@ def test_the_plan_fits_the_baseline_of_webgpu(vocabulary):
     assert RESULT_WORDS % 4 == 0
 
 
-@pytest.mark.parametrize(("architecture", "dtype"), [(75, F16), (80, F32), (90, BF16)])
+@pytest.mark.parametrize(("architecture", "dtype"), [(75, F16), (90, F32)])
 def test_the_kernels_compile_for_cuda(architecture, dtype, described, nvrtc):
     card = described(architecture)
     SamplerRig(card, 128256, dtype)

@@ -42,7 +42,7 @@ def add_sampler(program: Program, call: SamplerCall) -> None:
     tokens_per_thread = -(-call.vocabulary // (THREADS * num_splits))
     tokens_per_split = tokens_per_thread * THREADS
     summaries = program.scratch(ir.DataType.INT32, num_splits * Summary.words)
-    undecided = program.scratch(ir.DataType.INT32, 2 * num_splits * tokens_per_split)
+    undecided = program.scratch(ir.DataType.INT32, num_splits * tokens_per_split)
 
     scoring = {name: Array(buffer) for name, buffer in call.buffers.items()}
     scoring["summaries"] = Array(summaries, written=True)
@@ -69,7 +69,7 @@ def add_sampler(program: Program, call: SamplerCall) -> None:
     program.steps += [
         _kernel(call, "scan", scan, scoring, groups=num_splits, iterations=scan_iterations),
         _kernel(call, "histogram", histogram, scoring, groups=num_splits, iterations=tokens_per_thread),
-        _kernel(call, "draw", draw, drawing, groups=num_splits, iterations=tokens_per_thread),
+        _kernel(call, "draw", draw, drawing, groups=num_splits, iterations=2 * tokens_per_thread),
         _kernel(call, "finish", finish, finishing, groups=1, iterations=finish_iterations),
     ]
 

@@ -29,18 +29,25 @@ class HistogramOptions(_SamplerOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DrawOptions(_SamplerOptions):
-    template = "portable/sampler_draw.wgsl"
+class _ListOptions(_SamplerOptions):
+    tokens_per_split: int  # at most. A split has as many words for its list of undecided tokens
 
-    tokens_per_split: int  # at most
+    @property
+    def list_capacity(self) -> int:
+        """An entry is a key and a token."""
+        return self.tokens_per_split // 2
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinishOptions(_SamplerOptions):
+class DrawOptions(_ListOptions):
+    template = "portable/sampler_draw.wgsl"
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinishOptions(_ListOptions):
     template = "portable/sampler_finish.wgsl"
     reported = Result
 
-    tokens_per_split: int  # at most
     last_raw_shift: int  # of the last byte that tells two logits' keys apart
 
     @property
