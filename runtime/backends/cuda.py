@@ -38,6 +38,8 @@ def _is_column_major(array: np.ndarray) -> bool:
 
 
 class CudaDevice(Device):
+    """The current card is a setting of each thread, so every entry point selects this one's."""
+
     def __init__(self) -> None:
         try:
             self.card = cupy.cuda.Device()
@@ -74,9 +76,11 @@ class CudaDevice(Device):
 
     def allocate_readback(self, size: int) -> Span:
         """Pinned host memory, which kernels write directly."""
+        self.card.use()
         return Span(cupy.cuda.PinnedMemory(size), 0, size)
 
     def clear(self, span: Span) -> None:
+        self.card.use()
         cupy.cuda.runtime.memsetAsync(address(span), 0, span.size, self.stream.ptr)
 
     def _view(self, span: Span, dtype: Any, shape: tuple[int, ...]) -> Any:
@@ -99,6 +103,7 @@ class CudaDevice(Device):
         runtime.memcpyAsync(address(span), address(source), size, runtime.memcpyDeviceToDevice, self.stream.ptr)
 
     def read(self, span: Span, dtype: np.dtype, shape: tuple[int, ...], *, to_host: bool = True) -> Any:
+        self.card.use()
         runtime = cupy.cuda.runtime
         with self.stream:
             array: Any = np.empty(shape, dtype) if to_host else cupy.empty(shape, dtype)
@@ -157,6 +162,7 @@ class CudaDevice(Device):
     def adopt(self, feed: Any) -> Any | None:
         if not hasattr(feed, "__dlpack_device__") or tuple(feed.__dlpack_device__()) != (_DLPACK_CUDA, self.card.id):
             return None
+        self.card.use()
         with self.stream:
             array = cupy.from_dlpack(feed)  # which makes our stream wait for the producer's
         self.stream.synchronize()
@@ -165,6 +171,7 @@ class CudaDevice(Device):
     def load(
         self, launches: Sequence[Launch | Gemm], spans: Mapping[Buffer, Span], limits: Mapping[str, int]
     ) -> Runner:
+        self.card.use()
         architecture = self.target.architecture
         binaries = compile_all((launch.source for launch in launches if isinstance(launch, Launch)), architecture)
         bound = []

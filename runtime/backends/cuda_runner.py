@@ -85,6 +85,7 @@ class CudaRunner(Runner):
         return fetch
 
     def time_launches(self, sizes: Mapping[str, int]) -> list[float]:
+        self._card.use()
         template = files("runtime").joinpath("kernels/cuda/pause.cu").read_text()
         source = template.partition("#}")[2]  # without the opening Jinja comment
         pause = load_function(compile_source(source, self._architecture), self._card.id, 0)
