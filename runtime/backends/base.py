@@ -42,7 +42,10 @@ class Runner(ABC):
 
 
 class Device(ABC):
-    """Memory and one queue of work, which runs in order."""
+    """Memory and one queue of work, which runs in order.
+
+    A device and its runners serve one thread at a time, which may be any thread. Other devices need no such care.
+    """
 
     matmul_rate: float | None = None  # peak operations per microsecond in 16-bit matmuls, where that is known
     name: str

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+import threading
 from collections.abc import Mapping
 
 from runtime.io.cache_folder import recall, remember
+
+_updating = threading.Lock()
 
 
 def tuned_routes(adapter: str) -> dict[str, str]:
@@ -13,4 +16,5 @@ def tuned_routes(adapter: str) -> dict[str, str]:
 
 
 def remember_tuned_routes(adapter: str, found: Mapping[str, str]) -> None:
-    remember("routes", adapter, json.dumps(tuned_routes(adapter) | dict(found)).encode())
+    with _updating:
+        remember("routes", adapter, json.dumps(tuned_routes(adapter) | dict(found)).encode())

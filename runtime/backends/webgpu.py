@@ -16,6 +16,7 @@ from runtime.backends import wgpu_native
 from runtime.backends.base import COPY_ALIGNMENT, Device, Runner, Span
 from runtime.backends.webgpu_adapters import choose_adapter, shared_device, target_of, translate_errors
 from runtime.backends.webgpu_runner import BoundShader, WebGpuRunner
+from runtime.backends.wgpu_native import StagingBuffer
 from runtime.errors import BackendError
 from runtime.plan.codegen.launch import Launch
 from runtime.plan.ir.kernel import Gemm
@@ -59,7 +60,7 @@ class WebGpuDevice(Device):
         self.gpu = shared_device(adapter)
         self.name = adapter.info["device"]
         self.target = target_of(adapter, self.gpu, adapter_limits)
-        self._staging_buffers: WeakKeyDictionary[wgpu.GPUBuffer, Iterator[wgpu.GPUBuffer]] = WeakKeyDictionary()
+        self._staging_buffers: WeakKeyDictionary[wgpu.GPUBuffer, Iterator[StagingBuffer]] = WeakKeyDictionary()
 
     def allocate(self, size: int) -> Span:
         size = _round_up(size, _ALLOCATION_ALIGNMENT)
@@ -76,16 +77,13 @@ class WebGpuDevice(Device):
     def allocate_readback(self, size: int) -> Span:
         """The host cannot map a storage buffer, so it reads copies in staging buffers, which it uses in turn."""
         span = self.allocate(size)
-        usage = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
-        buffers = [self.gpu.create_buffer(size=span.size, usage=usage) for _ in range(_STAGING_BUFFERS_PER_READBACK)]
+        buffers = [StagingBuffer(self.gpu, span.size) for _ in range(_STAGING_BUFFERS_PER_READBACK)]
         self._staging_buffers[span.memory] = cycle(buffers)
         return span
 
     @translate_errors()
     def clear(self, span: Span) -> None:
-        encoder = self.gpu.create_command_encoder()
-        encoder.clear_buffer(span.memory, span.offset, span.size)
-        self.gpu.queue.submit([encoder.finish()])
+        wgpu_native.clear(self.gpu, span)
 
     @translate_errors()
     def write(self, span: Span, array: Any) -> None:
@@ -98,10 +96,7 @@ class WebGpuDevice(Device):
 
     @translate_errors()
     def copy(self, span: Span, source: Span, size: int) -> None:
-        size = _round_up(size, COPY_ALIGNMENT)
-        encoder = self.gpu.create_command_encoder()
-        encoder.copy_buffer_to_buffer(source.memory, source.offset, span.memory, span.offset, size)
-        self.gpu.queue.submit([encoder.finish()])
+        wgpu_native.copy(self.gpu, span, source._replace(size=_round_up(size, COPY_ALIGNMENT)))
 
     @translate_errors()
     def copy_at_full_speed(self, span: Span, source: Span, times: int) -> None:
@@ -116,7 +111,7 @@ class WebGpuDevice(Device):
     def read(self, span: Span, dtype: np.dtype, shape: tuple[int, ...], *, to_host: bool = True) -> Any:
         count = int(np.prod(shape))
         size = _round_up(count * dtype.itemsize, COPY_ALIGNMENT)
-        raw = self.gpu.queue.read_buffer(span.memory, span.offset, size) if count else b""
+        raw = wgpu_native.read(self.gpu, span._replace(size=size)) if count else b""
         return np.frombuffer(raw, dtype, count).reshape(shape).copy()
 
     @translate_errors()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,10 +23,17 @@ _OPTIONAL_FEATURES = ("shader-f16", "shader-int64", "subgroup", "timestamp-query
 _BINDING_ALIGNMENT = 256
 _LLVMPIPE_LOOP_ITERATIONS = 65535  # after which Mesa silently leaves the loop
 
+_opening = threading.Lock()  # without which two threads would each make a wgpu instance, or a device
 
-@cache
+
 def adapters() -> list[wgpu.GPUAdapter]:
     """The usable adapters, best first."""
+    with _opening:
+        return _find_adapters()
+
+
+@cache
+def _find_adapters() -> list[wgpu.GPUAdapter]:
     if os.name == "posix":
         os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())  # or Mesa complains on standard error
     try:
@@ -56,9 +64,14 @@ def choose_adapter(choice: str, *, hardware_only: bool) -> wgpu.GPUAdapter:
     raise BackendError(f"no WebGPU adapter matches {choice!r}; choose from {listed}")
 
 
-@cache
 def shared_device(adapter: wgpu.GPUAdapter) -> wgpu.GPUDevice:
     """The one wgpu device that all sessions on an adapter use."""
+    with _opening:
+        return _request_device(adapter)
+
+
+@cache
+def _request_device(adapter: wgpu.GPUAdapter) -> wgpu.GPUDevice:
     features = [name for name in _OPTIONAL_FEATURES if name in adapter.features]
     return adapter.request_device_sync(required_features=features, required_limits=adapter.limits)
 
@@ -70,7 +83,7 @@ def translate_errors() -> Iterator[None]:
         yield
     except wgpu.GPUError as error:
         if "device is lost" in str(error):
-            shared_device.cache_clear()
+            _request_device.cache_clear()
             raise BackendError("the WebGPU device was lost; open the model again") from error
         if isinstance(error, wgpu.GPUOutOfMemoryError):
             raise BackendError(

@@ -11,7 +11,7 @@ import wgpu
 from runtime.backends import wgpu_native
 from runtime.backends.base import Fetch, Runner, Span
 from runtime.backends.webgpu_adapters import translate_errors
-from runtime.backends.wgpu_native import Dispatch, StagingCopy
+from runtime.backends.wgpu_native import Dispatch, StagingBuffer
 from runtime.errors import BackendError
 from runtime.graph import expr
 from runtime.graph.expr import Dim
@@ -50,7 +50,7 @@ class WebGpuRunner(Runner):
         shaders: Sequence[BoundShader],
         *,
         limits: Mapping[str, int],
-        staging_buffers: Mapping[wgpu.GPUBuffer, Iterator[wgpu.GPUBuffer]],
+        staging_buffers: Mapping[wgpu.GPUBuffer, Iterator[StagingBuffer]],
     ) -> None:
         """`staging_buffers` gives, for the memory of each readback, the mappable buffers to copy it to in turn."""
         self._gpu = gpu
@@ -79,22 +79,19 @@ class WebGpuRunner(Runner):
 
     @translate_errors()
     def _submit(self, dispatches: list[Dispatch], readback: Span | None) -> Fetch:
-        gpu = self._gpu
         if readback is None:
-            wgpu_native.submit(gpu, dispatches)
+            wgpu_native.submit(self._gpu, dispatches)
             return lambda: np.zeros(0, np.uint8)
         staging = next(self._staging_buffers[readback.memory])
-        submission = wgpu_native.submit(gpu, dispatches, StagingCopy(readback, staging))
+        submission = staging.submit(dispatches, readback)
 
         @translate_errors()
         def fetch() -> np.ndarray:
-            contents = wgpu_native.read_after(gpu, submission, staging)
-            if contents is None:
-                raise wgpu.GPUError("the device is lost")
-            return np.frombuffer(contents, np.uint8)
+            return np.frombuffer(staging.read_after(submission), np.uint8)
 
         return fetch
 
+    @translate_errors()
     def time_launches(self, sizes: Mapping[str, int]) -> list[float]:
         if "timestamp-query" not in self._gpu.features:
             raise BackendError("this adapter has no timestamps, so its launches cannot be timed")
@@ -123,5 +120,5 @@ class WebGpuRunner(Runner):
             wgpu_native.encode_pass(encoder.begin_compute_pass(timestamp_writes=writes), [dispatch])
         encoder.resolve_query_set(queries, 0, count, resolved, 0)
         gpu.queue.submit([encoder.finish()])
-        timestamps = np.frombuffer(gpu.queue.read_buffer(resolved), np.int64)
+        timestamps = np.frombuffer(wgpu_native.read(gpu, Span(resolved, 0, resolved.size)), np.int64)
         return timestamps[1::2] - timestamps[::2]

@@ -1,9 +1,11 @@
-"""What wgpu's native library offers and its Python interface does not. This is why wgpu's version is capped."""
+"""What wgpu's native library offers and its Python interface does not. This is why wgpu's version is capped.
+
+Submitting and reading make no object with a finalizer and run no Python callback, where Ctrl-C would be dropped.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import wgpu
@@ -11,8 +13,12 @@ from wgpu.backends.wgpu_native import _api
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
 from runtime.backends.base import Span
+from runtime.backends.wgpu_waiting import Waiter
 
 RUNTIME_CHECKS = 0
+_STAGING_USAGE = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
+
+_waiter = Waiter()
 
 
 class Dispatch(NamedTuple):
@@ -22,13 +28,6 @@ class Dispatch(NamedTuple):
     bind_group: wgpu.GPUBindGroup
     columns: int
     rows: int
-
-
-class StagingCopy(NamedTuple):
-    """A copy of a span to the start of a buffer that the host can map."""
-
-    source: Span
-    staging: wgpu.GPUBuffer
 
 
 def trusted_module(gpu: wgpu.GPUDevice, source: str) -> wgpu.GPUShaderModule:
@@ -62,48 +61,141 @@ def encode_pass(compute_pass: wgpu.GPUComputePassEncoder, dispatches: Iterable[D
     compute_pass.end()
 
 
-def submit(gpu: wgpu.GPUDevice, dispatches: Iterable[Dispatch], copy: StagingCopy | None = None) -> int:
-    """Queue dispatches, and `copy` after them. Returns the submission's index."""
+def _submit(gpu: wgpu.GPUDevice, encode: Callable[[Any], None]) -> int:
+    """Queue the commands that `encode` gives to an encoder. Returns the submission's index."""
     native = _api.libf
-    with ExitStack() as cleanup:
-        encoder = native.wgpuDeviceCreateCommandEncoder(gpu._internal, ffi.NULL)
-        cleanup.callback(lib.wgpuCommandEncoderRelease, encoder)
-        pass_handle = native.wgpuCommandEncoderBeginComputePass(encoder, ffi.NULL)
-        cleanup.callback(lib.wgpuComputePassEncoderRelease, pass_handle)
-        _record(pass_handle, dispatches)
-        native.wgpuComputePassEncoderEnd(pass_handle)
-        if copy:
-            source = copy.source
-            native.wgpuCommandEncoderCopyBufferToBuffer(
-                encoder, source.memory._internal, source.offset, copy.staging._internal, 0, source.size
-            )
-        commands = native.wgpuCommandEncoderFinish(encoder, ffi.NULL)
-        cleanup.callback(lib.wgpuCommandBufferRelease, commands)
-        return int(native.wgpuQueueSubmitForIndex(gpu.queue._internal, 1, [commands]))
-
-
-@ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)")
-def _note_mapping(status: int, _message: Any, outcome: Any, _unused: Any) -> None:
-    ffi.cast("int *", outcome)[0] = status
-
-
-def read_after(gpu: wgpu.GPUDevice, submission: int, staging: wgpu.GPUBuffer) -> bytes | None:
-    """A buffer's bytes, or None if it cannot be mapped. wgpu's own mapping would wait for later submissions too."""
-    native = _api.libf
-    outcome = ffi.new("int *")  # 0 until the callback has stored the mapping's status
-    index = ffi.new("WGPUSubmissionIndex *", submission)
-    callback = {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": _note_mapping, "userdata1": outcome}
-    native.wgpuBufferMapAsync(staging._internal, lib.WGPUMapMode_Read, 0, staging.size, callback)
+    _waiter.note_submission()
+    encoder = native.wgpuDeviceCreateCommandEncoder(gpu._internal, ffi.NULL)
     try:
-        while not outcome[0]:
-            native.wgpuDevicePoll(gpu._internal, True, index)
-        if outcome[0] != lib.WGPUMapAsyncStatus_Success:
-            return None
-        mapped = native.wgpuBufferGetMappedRange(staging._internal, 0, staging.size)
-        return bytes(ffi.buffer(mapped, staging.size))
+        encode(encoder)
+        commands = native.wgpuCommandEncoderFinish(encoder, ffi.NULL)
+        try:
+            return int(native.wgpuQueueSubmitForIndex(gpu.queue._internal, 1, [commands]))
+        finally:
+            lib.wgpuCommandBufferRelease(commands)
     finally:
-        if outcome[0] in (0, lib.WGPUMapAsyncStatus_Success):  # also ends a mapping that an interrupt left pending
-            native.wgpuBufferUnmap(staging._internal)
+        lib.wgpuCommandEncoderRelease(encoder)
+
+
+def _encode_dispatches(encoder: Any, dispatches: Iterable[Dispatch]) -> None:
+    pass_handle = _api.libf.wgpuCommandEncoderBeginComputePass(encoder, ffi.NULL)
+    try:
+        _record(pass_handle, dispatches)
+        _api.libf.wgpuComputePassEncoderEnd(pass_handle)
+    finally:
+        lib.wgpuComputePassEncoderRelease(pass_handle)
+
+
+def _encode_copy(encoder: Any, source: Span, destination: Any, offset: int) -> None:
+    _api.libf.wgpuCommandEncoderCopyBufferToBuffer(
+        encoder, source.memory._internal, source.offset, destination, offset, source.size
+    )
+
+
+def submit(gpu: wgpu.GPUDevice, dispatches: Iterable[Dispatch]) -> None:
+    _submit(gpu, lambda encoder: _encode_dispatches(encoder, dispatches))
+
+
+def clear(gpu: wgpu.GPUDevice, span: Span) -> None:
+    clear_buffer = _api.libf.wgpuCommandEncoderClearBuffer
+    _submit(gpu, lambda encoder: clear_buffer(encoder, span.memory._internal, span.offset, span.size))
+
+
+def copy(gpu: wgpu.GPUDevice, span: Span, source: Span) -> None:
+    """Queue a copy of all of `source` to the start of `span`."""
+    _submit(gpu, lambda encoder: _encode_copy(encoder, source, span.memory._internal, span.offset))
+
+
+def read(gpu: wgpu.GPUDevice, span: Span) -> bytes:
+    """Wait for the queued work, and copy out a span."""
+    descriptor = ffi.new("WGPUBufferDescriptor *", {"usage": _STAGING_USAGE, "size": span.size})
+    staging = _api.libf.wgpuDeviceCreateBuffer(gpu._internal, descriptor)
+    try:
+        submission = _submit(gpu, lambda encoder: _encode_copy(encoder, span, staging, 0))
+        return _read_after(gpu, submission, staging, span.size)
+    finally:
+        lib.wgpuBufferRelease(staging)
+
+
+class StagingBuffer:
+    """A buffer that the host can map, through which a span is read again and again."""
+
+    def __init__(self, gpu: wgpu.GPUDevice, size: int) -> None:
+        self._gpu = gpu
+        self._size = size
+        self._buffer = self._allocate()
+        self._may_be_mapped = False
+
+    def _allocate(self) -> wgpu.GPUBuffer:
+        return self._gpu.create_buffer(size=self._size, usage=_STAGING_USAGE)
+
+    def submit(self, dispatches: Iterable[Dispatch], source: Span) -> int:
+        """Queue dispatches, and after them a copy of `source` to this buffer. Returns the submission's index."""
+        if self._may_be_mapped:  # a read was interrupted, and wgpu aborts the process if a mapped buffer is written
+            self._buffer = self._allocate()
+            self._may_be_mapped = False
+
+        def encode(encoder: Any) -> None:
+            _encode_dispatches(encoder, dispatches)
+            _encode_copy(encoder, source, self._buffer._internal, 0)
+
+        return _submit(self._gpu, encode)
+
+    def read_after(self, submission: int) -> bytes:
+        self._may_be_mapped = True
+        contents = _read_after(self._gpu, submission, self._buffer._internal, self._size)
+        self._may_be_mapped = False
+        return contents
+
+
+class _Mailbox:
+    """Where wgpu leaves the status of a mapping, from whichever thread next polls or submits.
+
+    The callback is a method of a list, so it runs no bytecode, between which alone Python raises `KeyboardInterrupt`.
+    It takes only the first argument: in every 64-bit calling convention, the caller cleans up the others.
+    """
+
+    def __init__(self) -> None:
+        self.statuses: list[int] = []
+        self._callback = ffi.callback("void(WGPUMapAsyncStatus)", self.statuses.append)
+        self.callback_info = {
+            "mode": lib.WGPUCallbackMode_AllowProcessEvents,
+            "callback": ffi.cast("WGPUBufferMapCallback", self._callback),
+        }
+
+
+_mailboxes: list[_Mailbox] = []  # none is ever freed, since wgpu still calls that of an interrupted read
+_idle_mailboxes: list[_Mailbox] = []
+
+
+def _take_mailbox() -> _Mailbox:
+    try:
+        return _idle_mailboxes.pop()
+    except IndexError:
+        mailbox = _Mailbox()
+        _mailboxes.append(mailbox)
+        return mailbox
+
+
+def _read_after(gpu: wgpu.GPUDevice, submission: int, staging: Any, size: int) -> bytes:
+    """It waits for no later submission, as wgpu's own mapping would. After an exception, `staging` is unusable."""
+    native = _api.libf
+    mailbox = _take_mailbox()
+    index = ffi.new("WGPUSubmissionIndex *", submission)
+
+    def poll(may_block: bool) -> bool:
+        native.wgpuDevicePoll(gpu._internal, may_block, index)
+        return bool(mailbox.statuses)
+
+    native.wgpuBufferMapAsync(staging, lib.WGPUMapMode_Read, 0, size, mailbox.callback_info)
+    _waiter.wait(poll)
+    status = mailbox.statuses.pop()
+    _idle_mailboxes.append(mailbox)
+    if status != lib.WGPUMapAsyncStatus_Success:
+        raise wgpu.GPUError("the device is lost")
+    contents = bytes(ffi.buffer(native.wgpuBufferGetMappedRange(staging, 0, size), size))
+    native.wgpuBufferUnmap(staging)
+    return contents
 
 
 def microseconds_per_tick(gpu: wgpu.GPUDevice) -> float:
