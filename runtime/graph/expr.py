@@ -442,6 +442,9 @@ def unravel(offset: Any, shape: Sequence[Dim]) -> tuple[Any, ...]:
 
 
 def forget() -> None:
-    """Drop the remembered proofs, and with them the payloads of the symbols in them."""
+    """Drop the remembered proofs, and with them the payloads of the symbols in them.
+
+    They are results of pure functions, so another thread that is planning loses only time.
+    """
     for function in (minimum, maximum, _floordiv, nonnegative):
         function.cache_clear()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -104,19 +105,22 @@ class Scalar:
 
 
 _interned: WeakValueDictionary[Hashable, Scalar] = WeakValueDictionary()
+_interning = threading.Lock()
 _serials = itertools.count()
 
 
 def _make(op: str, kind: str, args: tuple[Scalar, ...] = (), data: Any = None) -> Scalar:
     key = (op, kind, args, repr(data) if op == "constant" else data)
-    if (found := _interned.get(key)) is None:
-        found = _interned[key] = Scalar()
-        found.op = op
-        found.kind = kind
-        found.args = args
-        found.data = data
-        found.serial = next(_serials)
-    return found
+    if (found := _interned.get(key)) is not None:
+        return found
+    made = Scalar()
+    made.op = op
+    made.kind = kind
+    made.args = args
+    made.data = data
+    made.serial = next(_serials)
+    with _interning:  # another thread may have made it meanwhile
+        return _interned.setdefault(key, made)
 
 
 def constant(value: Any, kind: str = "f") -> Scalar:
