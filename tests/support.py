@@ -1,6 +1,8 @@
 """Building small models, and running them on onnxruntime."""
 
 import gzip
+import subprocess
+import sys
 from pathlib import Path
 
 import ml_dtypes
@@ -89,3 +91,11 @@ def run_twice(session, feeds):
     first, second = session.run(None, feeds), session.run(None, feeds)
     assert all(a.tobytes() == b.tobytes() for a, b in zip(first, second, strict=True))
     return first
+
+
+def run_apart(module, *arguments):
+    """Run a module in a process of its own, which must end in time, succeed, and have nothing to complain of."""
+    command = [sys.executable, "-m", module, *arguments]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=180)
+    assert done.returncode == 0, done.stderr
+    assert "Exception ignored" not in done.stderr

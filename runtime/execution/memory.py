@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakMethod
+from weakref import WeakMethod, ref
 
 import numpy as np
 
@@ -39,9 +39,6 @@ class DeviceArray:
         array = self._pool.device.read(self.span, self.stored, self.shape, to_host=to_host)
         return array.astype(self.dtype, copy=False)
 
-    def __del__(self) -> None:
-        self._pool.release(self.span)
-
 
 class Pool:
     """Memory for `DeviceArray`s. A device works in order, so a released span can be handed out at once."""
@@ -53,10 +50,16 @@ class Pool:
         self._check_budget = WeakMethod(check_budget)  # its object owns the pool, and a cycle would delay freeing
         self._free: dict[int, list[Span]] = defaultdict(list)  # by size
         self._idle: dict[int, list[Span]] = defaultdict(list)  # free, and not used since the last `trim`
+        self._lent: dict[ref[DeviceArray], Span] = {}
+        # An array may die in any thread, or as Ctrl-C arrives. Appending to a list is safe from both.
+        self._dropped: list[ref[DeviceArray]] = []
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype, *, stored: np.dtype) -> DeviceArray:
+        self._reclaim()
         span = self._take(math.prod(shape) * stored.itemsize)
-        return DeviceArray(self, span, shape=shape, dtype=dtype, stored=stored)
+        array = DeviceArray(self, span, shape=shape, dtype=dtype, stored=stored)
+        self._lent[ref(array, self._dropped.append)] = span
+        return array
 
     def _take(self, nbytes: int) -> Span:
         needed_blocks = max(-(-nbytes // ALIGNMENT), 1)
@@ -72,11 +75,14 @@ class Pool:
         self.size += size
         return span
 
-    def release(self, span: Span) -> None:
-        self._free[span.size].append(span)
+    def _reclaim(self) -> None:
+        while self._dropped:
+            span = self._lent.pop(self._dropped.pop())
+            self._free[span.size].append(span)
 
     def trim(self) -> None:
         """Free what has not been used since the last call."""
+        self._reclaim()
         self.size -= sum(size * len(spans) for size, spans in self._idle.items())
         self._idle = self._free
         self._free = defaultdict(list)

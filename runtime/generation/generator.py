@@ -6,6 +6,7 @@ import array
 import numbers
 import os
 import secrets
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -16,6 +17,8 @@ import numpy as np
 from runtime.backends.devices import open_device
 from runtime.errors import BackendError, FeedError, ModelError
 from runtime.execution.constants import Constants
+from runtime.execution.interrupts import keeps_interrupts
+from runtime.execution.locked_stream import LockedStream
 from runtime.execution.profiling import Profile
 from runtime.generation import settings
 from runtime.generation.budget import BudgetPlanner
@@ -46,6 +49,8 @@ def _whole(name: str, number: Any, least: int) -> int:
 class Generator:
     """Generates from a model that `compiler.optimize` wrote. One generation runs at a time.
 
+    Any thread may call it. A batch runs to its end while other calls wait; a stream is ended by a later call.
+
     Args:
         model: The model's file or folder. End tokens are read from the generation files beside it.
         backend: `cuda`, `webgpu`, `webgpu:ADAPTER`, `cpu`, or `auto` for the best that is present.
@@ -56,6 +61,7 @@ class Generator:
         memory_budget: The most device memory to allocate, in bytes or like `"8GiB"`.
     """
 
+    @keeps_interrupts
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -88,7 +94,8 @@ class Generator:
         self._engines: list[ResidentEngine] = []
         self._stepping: SteppingEngine | None = None
         self._last: ResidentEngine | SteppingEngine | None = None
-        self._turn = object()
+        self._lock = threading.RLock()  # held for one step of a stream, or for all of a batch
+        self._turn = object()  # stands for the call whose state the engines hold
         if self._budget:  # so that one which is too small is refused at once
             self._engine(1, StepPlans.complete)
 
@@ -116,8 +123,9 @@ class Generator:
         """
         prompts, steps = self._checked([prompt], max_new_tokens)
         request = _request(prompts, _seeds(seed, 1), steps, Sampling(temperature, top_k, top_p))
-        return (tokens[0] for tokens in self._run(request, self._ends(end_tokens)))
+        return LockedStream((tokens[0] for tokens in self._run(request, self._ends(end_tokens))), self._lock)
 
+    @keeps_interrupts
     def generate_batch(
         self,
         prompts: Iterable[Iterable[int]],
@@ -141,34 +149,40 @@ class Generator:
             else:
                 groups[len(prompt)].append(index)
         results: list[list[int]] = [[] for _ in checked]
-        for members in groups.values():
-            for tokens in self._run(_request([checked[i] for i in members], seeds[members], steps, sampling), ends):
-                for row, token in tokens.items():
-                    results[members[row]].append(token)
+        with self._lock:
+            for members in groups.values():
+                request = _request([checked[i] for i in members], seeds[members], steps, sampling)
+                for tokens in self._run(request, ends):
+                    for row, token in tokens.items():
+                        results[members[row]].append(token)
         return results
 
+    @keeps_interrupts
     def report(self) -> dict[str, Any]:
         """As `InferenceSession.report`, on the last step, with the reason for each slower way that is taken.
 
         `fallback` says why state passes through the host, `not_chunked` why a prompt goes through in one call,
         `not_batched` why requests run apart, and `not_padded` why only prompts of equal length share a batch.
         """
-        engine = self._last or self._engine(1, lambda plans: plans.for_request(1, 1))
-        report: dict[str, Any] = engine.report() | {"fallback": self._fallback} | self._interface.restrictions()
-        report["device_bytes"] += sum(other.size for other in self._engines if other is not engine)
+        with self._lock:
+            engine = self._last or self._engine(1, lambda plans: plans.for_request(1, 1))
+            report: dict[str, Any] = engine.report() | {"fallback": self._fallback} | self._interface.restrictions()
+            report["device_bytes"] += sum(other.size for other in self._engines if other is not engine)
         return report
 
     def _profile(self, length: int, total: int) -> Profile:
-        if not isinstance(self._last, ResidentEngine):
-            raise BackendError(
-                "only steps that stay on a cuda or webgpu device can be profiled; try `runtime run --profile`"
-            )
-        self._turn = object()
-        return self._last.profile(length, total)
+        with self._lock:
+            if not isinstance(self._last, ResidentEngine):
+                raise BackendError(
+                    "only steps that stay on a cuda or webgpu device can be profiled; try `runtime run --profile`"
+                )
+            self._turn = object()
+            return self._last.profile(length, total)
 
     def _steps(self, prompts: list[list[int]], steps: int) -> Iterator[dict[int, int]]:
         """A greedy batch, step by step, for the benchmarks."""
-        return self._run(_request(prompts, _seeds(0, len(prompts)), steps, Sampling(0.0)), frozenset())
+        request = _request(prompts, _seeds(0, len(prompts)), steps, Sampling(0.0))
+        return LockedStream(self._run(request, frozenset()), self._lock)
 
     def _ends(self, end_tokens: Collection[int] | None) -> frozenset[int]:
         if end_tokens is not None and not isinstance(end_tokens, Collection):
@@ -238,7 +252,7 @@ class Generator:
         return self._stepping
 
     def _run(self, request: Request, ends: frozenset[int]) -> Iterator[dict[int, int]]:
-        """Each step's token for every row that has not ended."""
+        """Each step's token for every row that has not ended. It must be advanced under the lock."""
         turn = self._turn = object()
         running = set(range(len(request.tokens)))
         if not request.steps:

@@ -30,8 +30,9 @@ def greedy_steps(generator: Generator, prompts: list[list[int]], num_steps: int)
 
 def last_logits(generator: Generator) -> np.ndarray:
     """The logits of the step that was queued last, as [batch, vocabulary]."""
-    assert generator._last is not None, "nothing has been generated"
-    return generator._last.logits()
+    with generator._lock:
+        assert generator._last is not None, "nothing has been generated"
+        return generator._last.logits()
 
 
 def last_plan(generator: Generator) -> Plan:

@@ -131,7 +131,7 @@ class DeviceExecutor(Executor):
         super().__init__(graph)
         self._graph = graph
         self._device: Device = device
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._can_widen = target.backend == "webgpu" and target.int64
         self._checked_bit_widths: set[tuple[int, ...]] = set()
         if self._can_widen:
@@ -152,8 +152,9 @@ class DeviceExecutor(Executor):
             return self._staged_run.run(feeds, wanted, self._stats)
 
     def report(self) -> dict[str, Any]:
-        memory = self._workspace.footprint().as_dict()
-        return self._stats.report(self._device) | {"device_bytes": memory["total"], "memory": memory}
+        with self._lock:
+            memory = self._workspace.footprint().as_dict()
+            return self._stats.report(self._device) | {"device_bytes": memory["total"], "memory": memory}
 
     def time_launches(self, input_feed: Mapping[str, Any]) -> list[Timing]:
         stats = RunStats(timings=[])
@@ -177,11 +178,12 @@ class DeviceExecutor(Executor):
         key = tuple(bit_widths.values())
         if key in self._checked_bit_widths:
             return
-        self._checked_bit_widths.add(key)
         if may_be_wide(self._graph, {value: 2.0**bits - 1 for value, bits in bit_widths.items()}):
-            self._can_widen = False
-            self._workspace.enable_int64()
+            # In this order, an interrupt leaves no plan beside a target that it was not made for.
             self._staged_run = self._new_staged_run()
+            self._workspace.enable_int64()
+            self._can_widen = False
+        self._checked_bit_widths.add(key)
 
 
 def open_executor(graph: Graph, device: Device | None, options: RunOptions) -> Executor:

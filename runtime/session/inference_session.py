@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import onnx_ir as ir
 
 from runtime.backends.devices import open_device
+from runtime.execution.interrupts import keeps_interrupts
 from runtime.graph import fixed_defaults
 from runtime.graph.defaults import feedable_weights, with_weights_as_inputs
 from runtime.graph.loading import ModelSource, load
@@ -19,7 +21,7 @@ from runtime.session.options import resolve_options
 
 
 class InferenceSession:
-    """Runs an ONNX model, optimized or not.
+    """Runs an ONNX model, optimized or not. Any thread may call it; on a GPU, calls take turns.
 
     Args:
         model: A file, a folder that holds one, or the file's bytes.
@@ -30,6 +32,7 @@ class InferenceSession:
         memory_budget: The most device memory to allocate, in bytes or like `"8GiB"`.
     """
 
+    @keeps_interrupts
     def __init__(
         self,
         model: ModelSource,
@@ -52,7 +55,9 @@ class InferenceSession:
         self._unfed_weights = [value.name or "" for value in feedable_weights(self._model)]
         inputs = {*self._unfed_weights, *(value.name for value in self._model.graph.inputs)}
         self._fixed = {name: each for name, each in fixed_defaults.read(self._model).items() if name not in inputs}
-        self._lock = threading.Lock()
+        self._weights_lock = threading.Lock()
+        # A new executor shares its device with the one that it replaces, which may still be running.
+        self._device_lock = threading.Lock() if device else nullcontext()
         self.executor = open_model(self._model)  # for the project's own tools; not a stable interface
 
     def get_inputs(self) -> list[NodeArg]:
@@ -67,13 +72,15 @@ class InferenceSession:
     def get_outputs(self) -> list[NodeArg]:
         return [NodeArg.of(value) for value in self.executor.onnx_graph.outputs]
 
+    @keeps_interrupts
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """The named outputs, or all of them. On CUDA, if a feed is a DLPack array on the card, they are cupy arrays."""
         if self._fixed and isinstance(input_feed, Mapping):
             input_feed = without_fixed_defaults(self._fixed, input_feed)
-        if self._unfed_weights and isinstance(input_feed, Mapping):
-            self._accept_weights(input_feed)
-        return self.executor.run(output_names, input_feed)
+        with self._device_lock:
+            if self._unfed_weights and isinstance(input_feed, Mapping):
+                self._accept_weights(input_feed)
+            return self.executor.run(output_names, input_feed)
 
     def report(self) -> dict[str, Any]:
         """How the last run went. `host_nodes` lists what a GPU backend left to the host, each with the reason."""
@@ -81,10 +88,11 @@ class InferenceSession:
 
     def _accept_weights(self, input_feed: Mapping[str, Any]) -> None:
         """A weight is planned as a constant until it is first fed. From then on it is an input with a default."""
-        with self._lock:
+        with self._weights_lock:
             fed = [name for name in self._unfed_weights if name in input_feed]
             if fed:
                 model = with_weights_as_inputs(self._model, fed)
+                unfed = [name for name in self._unfed_weights if name not in input_feed]
                 self.executor = self._open_model(model)
                 self._model = model
-                self._unfed_weights = [name for name in self._unfed_weights if name not in input_feed]
+                self._unfed_weights = unfed

@@ -94,6 +94,7 @@ class Workspace:
     def running(self, stats: RunStats) -> Iterator[None]:
         """One run of the main graph, which is recorded in `stats`. Pooled memory that it leaves unused is freed."""
         self._stats = stats
+        self.forget_inputs()  # an interrupt may have kept the last run from doing so
         try:
             yield
         finally:
