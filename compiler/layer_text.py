@@ -17,6 +17,7 @@ from runtime.io.sizes import shown_size
 _REASONS = {"rotary_outside": "the rotary embedding stays outside", "bias_because": "the mask is passed as a bias"}
 _PREMISES = {
     "binary": "input {input!r} holds only 0 and 1",
+    "unpadded": "input {input!r} marks no token as padding",
     "count": "input {input!r} is a length or a position, from 0 up",
     "consecutive": "input {input!r} rises by 1 from each token to the next",
     "max_length": "no dimension of an input exceeds {length}",

@@ -101,7 +101,7 @@ def optimize(
     path = model_path(model, optimized=False)
     loaded = load(path or model)
     data_files = weight_files(loaded)
-    loaded = pipeline.rewrite(loaded)
+    loaded = pipeline.rewrite(loaded, lambda: load(path or model))
     data_files |= weight_files(loaded)  # the defaults of inputs are among the weights again
     input_files = (path, *data_files) if path else tuple(data_files)
     return Result(loaded, pipeline.log, _inputs=input_files, _external=bool(data_files))

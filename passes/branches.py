@@ -15,30 +15,45 @@ from passes.builder import PREFIX, tidy
 from passes.context import Context
 from passes.fusions import Attention, Norms
 from passes.log import Record
+from passes.padding.stage import ContainPadding
 from passes.stage import Stage
 from runtime.graph.facts import op_name
 from runtime.graph.loading import lift_constants
 from runtime.graph.walk import operands, subgraphs
+from runtime.ops.independence.dependence import describe
 
 
 class DecoderBranches(Stage):
     def run(self) -> Iterator[Record]:
         context = self.context
         branches = _decoder_branches(context.build.graph)
+        known = len(context.leaks)
+        changing: list[str] = []
         for number, branch in enumerate(branches):
-            yield from self._fuse(branch, f"branch{number}")
+            yield from self._fuse(branch, f"branch{number}", changing)
             context.answered.update(branch.all_nodes())
         if branches:
             context.invalidate()
+        # The branches share their state, so a leak in one or after one counts for all.
+        leaks = [*list(context.leaks.values())[known:], *_later_readers(context.model.graph, branches)]
+        if leaks:
+            context.leaks |= dict.fromkeys(changing, leaks[0])
 
-    def _fuse(self, branch: ir.Graph, label: str) -> Iterator[Record]:
-        """`label` sets the names of the branch's new nodes apart from all others."""
+    def _fuse(self, branch: ir.Graph, label: str, changing: list[str]) -> Iterator[Record]:
+        """`label` sets the names of the branch's new nodes apart from all others.
+
+        The anchors whose nodes may change the rows of padding tokens are added to `changing`.
+        """
         model = self.context.model
         alone, stand_ins = _extract(model, branch)
-        inner = Context(alone, replace(self.context.options, roles={}, progress=False))
+        inner = Context(alone, replace(self.context.options, roles={}, progress=False), self.context.leaks)
         if "norms" not in inner.options.skipped:
             Norms(inner)(alone)
         Attention(inner)(alone)
+        ContainPadding(inner)(alone)
+        self.context.leaks |= inner.leaks
+        if not inner.options.assume_unpadded:
+            changing += [rows.anchor for rows in inner.fused_rows if rows.changes]
         tidy(alone.graph)
         _put_back(alone.graph, branch, stand_ins, label)
         model.opset_imports.update(alone.opset_imports)
@@ -56,6 +71,18 @@ def _decoder_branches(graph: ir.Graph) -> list[ir.Graph]:
         and all(value.producer() is None for value in _outer_values(branch))
         and all(value.producer() in branch for value in branch.outputs)
     ]
+
+
+def _later_readers(graph: ir.Graph, branches: list[ir.Graph]) -> Iterator[str]:
+    """The proof of a branch ends at its outputs, so any node that computes with them counts as a leak."""
+    results = {value for node in graph if any(each in branches for each in subgraphs(node)) for value in node.outputs}
+    for node in graph:
+        if results.isdisjoint(operands(node)):
+            continue
+        if op_name(node) in ("Cast", "Identity"):
+            results.update(node.outputs)
+        else:
+            yield f"the proof cannot follow the rows of padding tokens out of a branch into {describe(node)}"
 
 
 def _outer_values(branch: ir.Graph) -> list[ir.Value]:

@@ -36,9 +36,10 @@ class Recurrence(Stage):
 class SparseAttention(Stage):
     def run(self) -> Iterator[Record]:
         context = self.context
-        assume_unpadded = context.options.assume_unpadded
-        fusion = SparseFusion(context.build, context.prober, context.checker, assume_unpadded=assume_unpadded)
+        unpadded = context.options.assume_unpadded
+        fusion = SparseFusion(context.build, context.prober, context.checker, context.leaks, assume_unpadded=unpadded)
         records = fusion.run(context.progress)
+        context.fused_rows += fusion.fused_rows
         context.answered.update(records)
         yield from records.values()
 
@@ -48,6 +49,9 @@ class Attention(Stage):
 
     def run(self) -> Iterator[Record]:
         context = self.context
-        assume_unpadded = context.options.assume_unpadded
-        fusion = AttentionFusion(context.build, context.prober, context.checker, assume_unpadded=assume_unpadded)
+        unpadded = context.options.assume_unpadded
+        fusion = AttentionFusion(
+            context.build, context.prober, context.checker, context.leaks, assume_unpadded=unpadded
+        )
         yield from fusion.run(context.progress, context.answered)
+        context.fused_rows += fusion.fused_rows

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
+from functools import partial
+
 import onnx_ir as ir
 
 from passes import defaults
@@ -12,6 +15,7 @@ from passes.finish import CleanUp, DeclareShapes, StandardNorms, Summarise
 from passes.fusions import Attention, Norms, Recurrence, SparseAttention
 from passes.log import Record
 from passes.metadata import Annotate
+from passes.padding.stage import ContainPadding
 from passes.stage import Stage
 from passes.store_interface import StoreInterface
 from passes.transfer import transfer
@@ -46,14 +50,14 @@ class FusionPass(ir.passes.InPlacePass):
         if not isinstance(model, ir.Model):
             raise ModelError(f"a pass takes an onnx_ir.Model, not {type(model).__name__}; load it with onnx_ir.load")
         self.log = []
-        copy = self.rewrite(load(model))
+        copy = self.rewrite(load(model), partial(load, model))
         modified = self.improves(model, copy)
         if modified:
             transfer(copy, model)
         return ir.passes.PassResult(model, modified)
 
-    def rewrite(self, model: ir.Model) -> ir.Model:
-        """Run the stages on a model that `load` gave, and which is used up.
+    def rewrite(self, model: ir.Model, reload: Callable[[], ir.Model]) -> ir.Model:
+        """Run the stages on a model that `load` gave, and which is used up. `reload` gives another like it.
 
         Defaults of inputs are taken as constants only if more layers fuse that way.
         """
@@ -61,14 +65,15 @@ class FusionPass(ir.passes.InPlacePass):
         if opset < MIN_OPSET:
             raise ModelError(f"the model has opset {opset}; export or convert it to opset {MIN_OPSET} or later")
         candidates = defaults.candidates(model)
-        best = with_weights_as_constants(model, ()) if candidates else model
-        best_log = self._run_stages(best)
+        if candidates:
+            reload = partial(with_weights_as_constants, model, ())
+        best, best_log = self._run_stages(reload() if candidates else model, reload)
         for names in candidates:
             if not defaults.may_fuse_more(best_log):
                 break
-            trial = with_weights_as_constants(model, names)
+            copy = partial(with_weights_as_constants, model, names)
             try:
-                log = self._run_stages(trial)
+                trial, log = self._run_stages(copy(), copy)
             except ModelError:  # the defaults are placeholders, with which the model cannot run
                 break
             if defaults.layers_fused(log) > defaults.layers_fused(best_log):
@@ -77,16 +82,27 @@ class FusionPass(ir.passes.InPlacePass):
         self.log = best_log
         return best
 
-    def _run_stages(self, model: ir.Model) -> list[Record]:
-        with for_any_feed(model):
-            context = Context(model, self.options)
-            for stage in (*self.stages, *_FINISHING_STAGES):  # `Sequential` would hide a ValueError in a PassError
-                stage(context)(model)
-        return context.log
+    def _run_stages(self, model: ir.Model, reload: Callable[[], ir.Model]) -> tuple[ir.Model, list[Record]]:
+        """Start again on a fresh model for as long as further attentions are found to leak padding."""
+        leaks: dict[str, str] = {}
+        while True:
+            with for_any_feed(model):
+                context = Context(model, self.options, leaks)
+                _run(context, (*self.stages, ContainPadding))
+                if context.leaks.keys() == leaks.keys():
+                    _run(context, _FINISHING_STAGES)
+                    return model, context.log
+            leaks = context.leaks
+            model = reload()
 
     def improves(self, original: ir.Model, rewritten: ir.Model) -> bool:
         """Whether `rewritten` is to take the place of `original`."""
         return any(entry["status"] == "fused" for entry in self.log)
+
+
+def _run(context: Context, stages: Iterable[type[Stage]]) -> None:
+    for stage in stages:  # `Sequential` would hide a ValueError in a PassError
+        stage(context)(context.model)
 
 
 class FuseNorms(FusionPass):

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from passes.axes import input_of
 from passes.builder import tidy
 from passes.log import Record, record
-from passes.padding import hides_padding
+from passes.padding.honoured import hides_padding
 from passes.stage import Stage
 from runtime.graph.assumptions import Sizes, requirements_of
 from runtime.graph.interface import Independence

@@ -79,11 +79,14 @@ class Trials:
         self._context = min(
             self._interface.max_context or math.inf, max_length(self._interface.requires or ()) or math.inf
         )
-        self._is_padded = bool(maker.named("mask")) and not self._interface.assumes_unpadded
+        refuses_padding = any(each.kind == "unpadded" for each in self._interface.requires or ())
+        self._is_padded = bool(maker.named("mask")) and not (self._interface.assumes_unpadded or refuses_padding)
         self._has_recurrence = any(node.op_type == "GatedDeltaNet" for node in optimized.graph.all_nodes())
         self._has_halves = any(value.dtype and value.dtype.bitwidth == 16 for value in weights(original))
         if self._interface.assumes_unpadded:
             self.notes.append("padded steps are skipped: the model was optimized with --assume-unpadded")
+        elif refuses_padding:
+            self.notes.append("padded steps are skipped: the optimized model refuses padding")
 
         windows = {node.attributes.get_int("local_window_size", 0) for node in optimized.graph.all_nodes()}
         limits = {length for length in self._thresholds.lengths | windows if length < self._context}

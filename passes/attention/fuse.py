@@ -5,8 +5,9 @@ A piece that does not fit the op (a rotary embedding, a cache update, a guard on
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from passes.builder import Builder
 from passes.check import Checker, Verdict
 from passes.log import Miss, Record
 from passes.outcomes import Outcomes, Rewrite
+from passes.padding.rows import FusedRows, not_exact
 from passes.probing import SCENARIOS, Probe, Prober, Scenario
 from runtime.graph.expr import Dim
 from runtime.graph.facts import Unknown, op_name
@@ -42,7 +44,13 @@ _CACHES = {
 
 
 class AttentionFusion:
-    def __init__(self, build: Builder, prober: Prober, checker: Checker, *, assume_unpadded: bool) -> None:
+    """`leaks` names the anchors that must keep the rows of padding tokens, and says why."""
+
+    def __init__(
+        self, build: Builder, prober: Prober, checker: Checker, leaks: Mapping[str, str], *, assume_unpadded: bool
+    ) -> None:
+        self.fused_rows: list[FusedRows] = []
+        self._leaks = leaks
         self._build = build
         self._analysis = build.analysis
         self._checker = checker
@@ -65,12 +73,14 @@ class AttentionFusion:
                 yield self._outcomes.missed(node, miss)
 
     def _fuse(self, anchor: ir.Node) -> Record:
+        leak = self._leaks.get(anchor.name or "")
+        complete = partial(self._complete, exact=leak is not None)
         try:
-            return first_fit(cores(self._build, anchor), lambda core: self._replace(anchor, self._complete(core)))
+            return first_fit(cores(self._build, anchor), lambda core: self._replace(anchor, complete(core)))
         except Miss as miss:
-            return self._outcomes.missed(anchor, miss)
+            return self._outcomes.missed(anchor, not_exact(leak, miss) if leak else miss)
 
-    def _complete(self, core: Core) -> Attention:
+    def _complete(self, core: Core, *, exact: bool) -> Attention:
         build = self._build
         axes = core.axes
         size = extent(axes.d)
@@ -88,11 +98,11 @@ class AttentionFusion:
         dtype = self._node_type(cache)
         if not core.past and cache.kind in ("growing", "static") and self._feeds_itself(core, cache):
             cache = keep_outside(build, cache, axes)
-        mask = self._masks.read(axes, core.terms, core.guards, cache.key.slots, core.causal, dtype)
+        mask = self._masks.read(axes, core.terms, core.guards, cache.key.slots, core.causal, dtype, exact=exact)
         if dtype != _FLOAT and (mask.needs_float32 or not self._has_inputs_of(dtype, core)):
             dtype = _FLOAT
             cache = self._for_float32(core, cache)
-            mask = self._masks.read(axes, core.terms, core.guards, cache.key.slots, core.causal)
+            mask = self._masks.read(axes, core.terms, core.guards, cache.key.slots, core.causal, exact=exact)
         if not mask.causal and cache.kind != "none":
             reason = (
                 "the mask may let queries see later keys, which onnxruntime's kernel refuses for a batch with a cache: "
@@ -202,6 +212,8 @@ class AttentionFusion:
         requires = attention.mask.premises.requirements()
         rewrite = Rewrite(node, stand_ins, boundary, list(stand_ins), node.outputs, _proved(attention), requires)
         facts = _facts(attention)
+        if not verdict.failure:
+            self.fused_rows.append(_rows(node, anchor, attention))
         return self._outcomes.conclude(
             anchor, rewrite, verdict, f"{facts['mask']} attention {_CACHES[cache.kind]}", facts
         )
@@ -220,6 +232,17 @@ class AttentionFusion:
             return result[probe.real_queries] if attention.mask.causal else result
 
         return self._checker.compare(old, new, boundary, attention.axes.lengths, scenarios, specified)
+
+
+def _rows(node: ir.Node, anchor: ir.Node, attention: Attention) -> FusedRows:
+    return FusedRows(
+        node=node,
+        anchor=anchor.name or "",
+        lengths=attention.axes.lengths,
+        slots=attention.cache.key.slots,
+        changes=attention.mask.left_out,
+        hides=lambda padding: padding in attention.mask.hides,
+    )
 
 
 def _boundary(attention: Attention) -> dict[ir.Value, str]:

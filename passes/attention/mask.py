@@ -30,6 +30,7 @@ from runtime.graph.walk import cone, operands
 
 _FLOAT = ir.DataType.FLOAT
 _DEPTHS = (HIDDEN, -6e4, -0.99e9)  # a bias that falls far, as ALiBi does, needs a lower number to hide a key
+_KEEPS_PADDING = Failure(note="real tokens may read the rows of padding tokens, so those must not change")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Mask:
     bias: ir.Value | None = None
     premises: Premises = field(default_factory=Premises)
     left_out: tuple[Padding, ...] = ()  # the queries of which nothing is proved
+    hides: tuple[Padding, ...] = ()  # the keys that no real query sees
     hidden: float = HIDDEN  # the bias at which the proofs count a key as hidden
     proved: tuple[str, ...] = ()
     not_causal: Failure | None = None  # why it is not known to be causal
@@ -96,12 +98,17 @@ class MaskReader:
         slots: ir.Value | None,
         causal: bool,
         dtype: ir.DataType = _FLOAT,
+        *,
+        exact: bool = False,
     ) -> Mask:
-        """`slots` says where a static cache is written. With `causal`, the op itself hides later keys."""
+        """`slots` says where a static cache is written. With `causal`, the op itself hides later keys.
+
+        With `exact`, the queries that are padding must keep their results too.
+        """
         if any(self._prober.is_activation(term.place.value) for term in terms):
             raise Miss("the mask depends on the activations", "none needed: a learned bias stays as it is")
-        claims = MaskClaims(self._prover, self._build.analysis, axes, tuple(terms), slots, causal)
-        key = (axes, tuple(terms), slots, causal, dtype)
+        claims = MaskClaims(self._prover, self._build.analysis, axes, tuple(terms), slots, causal, exact=exact)
+        key = (axes, tuple(terms), slots, causal, dtype, exact)
         if key not in self._masks:
             try:
                 self._masks[key] = self._classify(claims, dtype)
@@ -136,10 +143,11 @@ class MaskReader:
         fed_whole = [value for value in inputs if self._rank(value) > 2]
         mask = _whole(ladder, paddings, fed_whole)
         is_rounded = self._is_wider(claims.terms, dtype) and _as_proved(claims, mask).survives_cast(dtype) is not None
+        not_plain = replace(strongest, explain=True).is_plain(Form(mask.causal, None, next(iter(paddings), None)))
         return replace(
             mask,
             bias=total_bias(self._build, claims.terms, claims.axes),
-            not_plain=replace(strongest, explain=True).is_plain(Form(mask.causal, None, next(iter(paddings), None))),
+            not_plain=not_plain or (_KEEPS_PADDING if claims.exact else None),
             needs_float32=is_rounded or mask.hidden < float(dtype.min),
         )
 
@@ -219,9 +227,10 @@ def _paddings(claims: MaskClaims, mask: ir.Value) -> list[Padding]:
 
 def _forms(claims: MaskClaims, paddings: Sequence[Padding]) -> Iterator[Form]:
     options = [*paddings, None]
-    yield from (Form(True, None, padding) for padding in options)
+    causal_options = [None] if claims.exact else options  # a causal form with padding leaves out its queries
+    yield from (Form(True, None, padding) for padding in causal_options)
     if window := replace(claims, left_out=tuple(paddings[:1])).widest_reach():
-        yield from (Form(True, window, padding) for padding in options)
+        yield from (Form(True, window, padding) for padding in causal_options)
     if not claims.forced_causal:
         yield from (Form(False, None, padding) for padding in options)
 
@@ -231,8 +240,9 @@ def _plain(ladder: Sequence[MaskClaims], form: Form) -> Mask:
     attempts = [(claims, marked) for claims in ladder for marked in _with_marks(form, claims.premises)]
     proved = (attempt for attempt in attempts[:-1] if attempt[0].is_plain(attempt[1]) is None)
     claims, form = next(proved, attempts[-1])
-    left_out = (form.padding,) if form.padding and form.causal else ()
-    return Mask(*form, premises=claims.premises, left_out=left_out, proved=(_describe(form),))
+    hides = (form.padding.canonical(),) if form.padding else ()
+    left_out = hides if form.causal else ()
+    return Mask(*form, premises=claims.premises, left_out=left_out, hides=hides, proved=(_describe(form),))
 
 
 def _with_marks(form: Form, premises: Premises) -> list[Form]:
@@ -267,11 +277,13 @@ def _try_whole(
     """Where the caller feeds a mask for each query, a query from which that hides all keys counts as padding."""
     neutral = [{value: partial(_filled, number) for value in fed_whole} for number in ((0, 1) if fed_whole else (0,))]
     quick = [replace(claims, overrides=overrides, explain=False) for overrides in neutral]
-    left_out = tuple(padding for padding in paddings if any(each.hides_padding(padding) is None for each in quick))
+    hidden = tuple(padding for padding in paddings if any(each.hides_padding(padding) is None for each in quick))
+    hides = tuple(padding for padding in hidden if not fed_whole or claims.hides_padding(padding) is None)
+    left_out = () if claims.exact else hidden
     claims = replace(claims, left_out=left_out)
     if failure := claims.adds_up():
         return _Obstacle("a key that is filled in as hidden may be seen after all", failure)
-    failures = [replace(claims, overrides=overrides).shows_a_key() for overrides in neutral]
+    failures = [_sees_no_key(replace(claims, overrides=overrides), hidden) for overrides in neutral]
     if all(failures) and failures[0]:
         return _Obstacle("a query may see no key, and then averages all of them", failures[0])
     if causal and (failure := claims.hides_later_keys()):
@@ -279,7 +291,18 @@ def _try_whole(
     proved = ["later keys are hidden"] if causal else []
     proved.append("only the mask that is fed can hide all keys from a query" if fed_whole else "every query sees a key")
     proved.append("the op adds the graph's own bias")
-    return Mask(causal, premises=claims.premises, left_out=left_out, hidden=claims.hidden, proved=tuple(proved))
+    return Mask(
+        causal, premises=claims.premises, left_out=left_out, hides=hides, hidden=claims.hidden, proved=tuple(proved)
+    )
+
+
+def _sees_no_key(claims: MaskClaims, paddings: Sequence[Padding]) -> Failure | None:
+    """Why a query that is not left out may see no key. In an encoder, those that are padding see the real ones."""
+    failure = claims.shows_a_key()
+    for padding in paddings if failure and claims.exact else ():
+        if not (claims.shows_real_keys(padding) or replace(claims, left_out=(padding,)).shows_a_key()):
+            return None
+    return failure
 
 
 def _filled(number: int, elements: Elements, value: ir.Value, _at: Index) -> Element:

@@ -37,6 +37,10 @@ class Padding(NamedTuple):
     marks: Literal["nonzero", "one", "binary"] = "nonzero"
     beyond: bool | None = None
 
+    def canonical(self) -> Padding:
+        """Equal for those that mark the same tokens."""
+        return self._replace(marks="nonzero") if self.marks == "binary" else self
+
 
 class Form(NamedTuple):
     """A mask that the fused op applies without a bias for each query."""
@@ -58,6 +62,7 @@ class MaskClaims:
     hidden: float = HIDDEN  # a key with at most this bias has no weight beside one with at least half of it
     left_out: tuple[Padding, ...] = ()  # nothing is claimed of the queries that one of these marks as padding
     overrides: Mapping[ir.Value, Rule] = field(default_factory=dict)
+    exact: bool = False  # whether no query may be left out
     explain: bool = False  # whether a failure is worth the search for a counterexample
 
     def is_plain(self, form: Form) -> Failure | None:
@@ -118,7 +123,7 @@ class MaskClaims:
         return self._refute(claim)
 
     def hides_padding(self, padding: Padding) -> Failure | None:
-        """No real query sees a key that is padding, so what is computed for padding reaches no real token."""
+        """No real query sees a key that is padding."""
 
         def claim(elements: Elements) -> bool:
             if not self._is_real(elements, padding, self._query(elements)):
@@ -145,6 +150,17 @@ class MaskClaims:
             return any(self._bias(elements, key).is_at_least(self.hidden / 2) for key in candidates)
 
         return self._refute(claim, with_key=False)
+
+    def shows_real_keys(self, padding: Padding) -> Failure | None:
+        """A query that is padding sees every real key, so it sees one unless its request is all padding."""
+
+        def claim(elements: Elements) -> bool:
+            if self._is_real(elements, padding, self._query(elements)):
+                return True
+            is_real = self._is_real(elements, padding, self.axes.t)
+            return not is_real or self._bias(elements, self.axes.t).is_at_least(self.hidden / 2)
+
+        return self._refute(claim)
 
     def adds_up(self) -> Failure | None:
         """A key whose score the graph replaces or raises to a floor stays hidden, so a sum of terms does as well."""
@@ -234,22 +250,27 @@ class MaskClaims:
         return query
 
     def _is_real(self, elements: Elements, padding: Padding, token: Dim) -> bool:
-        rows, columns = self.analysis.shape(padding.mask)
+        columns = self.analysis.shape(padding.mask)[1]
         if padding.beyond is None:
             elements.case.assume(columns - self.axes.lengths.keys)
         elif elements.case.is_nonnegative(token - columns):
             return padding.beyond
-        mark = elements.read(padding.mask, (0 if rows == 1 else self.axes.b, token))
-        dtype = elements.dtype(padding.mask)
-        if padding.marks == "one":
-            return arithmetic_rules.are_equal(elements.case, mark, elements.literal(1, dtype))
-        return not arithmetic_rules.are_equal(elements.case, mark, elements.literal(0, dtype))
+        return is_marked_real(elements, padding, self.axes.b, token)
 
     def _bias(self, elements: Elements, key: Dim, *, as_sum: bool = False) -> Real:
         if self.forced_causal and not elements.case.is_nonnegative(self._query(elements) - key):
             return reals.constant(-float("inf"))
         terms = [replace(term, place=term.place.where(self.axes.t, key)) for term in self.terms]
         return bias_of(elements, terms, as_sum=as_sum)
+
+
+def is_marked_real(elements: Elements, padding: Padding, row: Dim, column: Dim) -> bool:
+    rows = elements.shape(padding.mask)[0]
+    mark = elements.read(padding.mask, (0 if rows == 1 else row, column))
+    dtype = elements.dtype(padding.mask)
+    if padding.marks == "one":
+        return arithmetic_rules.are_equal(elements.case, mark, elements.literal(1, dtype))
+    return not arithmetic_rules.are_equal(elements.case, mark, elements.literal(0, dtype))
 
 
 def bias_of(elements: Elements, terms: Sequence[Term], *, as_sum: bool = False) -> Real:

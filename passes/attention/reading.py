@@ -13,16 +13,17 @@ from passes.axes import follow, gather_axes
 from passes.builder import Builder
 from passes.log import Miss, Record
 from runtime.graph.facts import Unknown, op_name
+from runtime.graph.inference import Analysis
 
 _UNKNOWN = Miss("a shape around this attention is not known", "export with shapes, and without custom ops before it")
 
 
 def anchors(build: Builder) -> list[ir.Node]:
-    return [
-        node
-        for node in build.graph
-        if op_name(node) in OPERATORS or (op_name(node) == "Softmax" and looks_like_attention(build.analysis, node))
-    ]
+    return [node for node in build.graph if is_anchor(build.analysis, node)]
+
+
+def is_anchor(analysis: Analysis, node: ir.Node) -> bool:
+    return op_name(node) in OPERATORS or (op_name(node) == "Softmax" and looks_like_attention(analysis, node))
 
 
 def cores(build: Builder, anchor: ir.Node) -> Iterator[Core | Miss]:

@@ -112,6 +112,15 @@ def _running_sum(elements: Elements, value: ir.Value, at: Index) -> Element:
     return total.element
 
 
+def read_step(elements: Elements, value: ir.Value, at: Index) -> None:
+    """Read a running sum on both sides of its term at `at`, which ties that term to all other sums of the row."""
+    op = elements.op(value)
+    if _is_plain_running_sum(op):
+        axis = op.axis(op.values(1)[0])
+        elements.read(value, with_axis(at, axis, at[axis] - 1))
+        elements.read(value, at)
+
+
 def _assume_bounded(case: Case, growth: Dim, distance: Dim, low: int, high: int) -> None:
     """As much of `_assume_growth` as follows without splitting the case."""
     least, most = case.bounds(distance)

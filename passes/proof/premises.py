@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,19 @@ class Premises:
     counts: frozenset[ir.Value] = frozenset()  # integer inputs that lie between 0 and `max_length`
     consecutive: frozenset[ir.Value] = frozenset()  # those that also rise by 1 along their last axis
     max_length: int = MAX_LENGTH  # of any dimension of an input
+
+    @classmethod
+    def from_requirements(cls, requirements: Sequence[dict[str, Any]], graph: ir.Graph) -> Premises:
+        def inputs(kind: str) -> frozenset[ir.Value]:
+            names = {each["input"] for each in requirements if each["kind"] == kind}
+            return frozenset(value for value in graph.inputs if value.name in names)
+
+        length = min((each["length"] for each in requirements if "length" in each), default=MAX_LENGTH)
+        return cls(inputs("binary"), inputs("count"), inputs("consecutive"), length)
+
+    def include(self, other: Premises) -> bool:
+        has_values = other.binary <= self.binary and other.counts <= self.counts
+        return has_values and other.consecutive <= self.consecutive and self.max_length <= other.max_length
 
     def requirements(self) -> list[dict[str, Any]]:
         """As the log and `fusewright.io` hold them."""

@@ -1,6 +1,7 @@
 """What can be claimed of a mask that selects keys. Each method returns why its claim fails, or None if it is proved.
 
-The claims are about any request `b`, head `h`, query `s` and column `t` of the scores. Padding queries are left out.
+The claims are about any request `b`, head `h`, query `s` and column `t` of the scores. Padding queries are left out,
+unless the selection is `exact`.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from passes.axes import extent
 from passes.probing import Lengths
 from passes.proof import arithmetic_rules, pick_rules
 from passes.proof.cases import Impossible, TooManyCases
-from passes.proof.count_rules import WITNESS_COST
+from passes.proof.count_rules import WITNESS_COST, read_step
 from passes.proof.elements import Element, Elements, Rule
 from passes.proof.premises import MAX_LENGTH, Premises
 from passes.proof.prover import Claim, Failure, Prover
@@ -48,7 +49,8 @@ class Selection:
     on: ir.Value | None = None  # the bias as a picked key meets it, if one tensor marks the picks
     rows: ir.Value | None = None  # `[batch, sequence, columns]`: where keys are gathered from, if they are
     slots: ir.Value | None = None  # of a static cache: where the new tokens go, `[batch or 1, sequence or 1]`
-    knows_padding: bool = True  # if not, no query is left out as padding
+    knows_padding: bool = True  # whether a query's column of the padding mask is known
+    exact: bool = False  # whether the claims hold for the queries that are padding too
 
     @property
     def all_marks(self) -> list[Marks]:
@@ -100,6 +102,27 @@ class SelectionClaims:
             self._real_query(elements)
             row = self._gathered_row(elements, key) if is_gathered else key - main.start
             elements.case.assume(row - self._op_row - 1)
+            return not self._is_shown(elements, key)
+
+        return self._refute(claim, key)
+
+    def hides_padding(self, mask: ir.Value, running_sums: Sequence[ir.Value]) -> Failure | None:
+        """No real query sees a key of the main cache that `mask` marks as padding.
+
+        A graph may pick among the real tokens, and find their rows by a search in one of the mask's `running_sums`.
+        """
+        main = self.selection.spans[-1]
+        is_gathered = self.selection.rows is not None
+        key = self.selection.core.axes.t if is_gathered else _column(main)
+
+        def claim(elements: Elements) -> bool:
+            query = self._real_query(elements)
+            row = self._gathered_row(elements, key) if is_gathered else key - main.start
+            if not self._is_real(elements, mask, query) or self._is_real(elements, mask, row):
+                return True
+            request = 0 if elements.shape(mask)[0] == 1 else self.selection.core.axes.b
+            for value in running_sums:
+                read_step(elements, value, (request, row))
             return not self._is_shown(elements, key)
 
         return self._refute(claim, key)
@@ -326,14 +349,18 @@ class SelectionClaims:
             elements.case.assume_index(first - second, 1)
         query = self._own_row(elements)
         for mask in self.masks if self.selection.knows_padding else ():
-            requests, tokens = elements.shape(mask)
+            tokens = elements.shape(mask)[1]
             token = axes.s if tokens == lengths.sequence else query
             if tokens != lengths.sequence:
                 elements.case.assume(tokens - lengths.keys)
-            mark = elements.read(mask, (0 if requests == 1 else axes.b, token))
-            if not arithmetic_rules.converted(elements.case, mark, elements.dtype(mask), ir.DataType.BOOL):
+            if not (self.selection.exact or self._is_real(elements, mask, token)):
                 raise Impossible
         return query
+
+    def _is_real(self, elements: Elements, mask: ir.Value, column: Dim) -> bool:
+        requests = elements.shape(mask)[0]
+        mark = elements.read(mask, (0 if requests == 1 else self.selection.core.axes.b, column))
+        return bool(arithmetic_rules.converted(elements.case, mark, elements.dtype(mask), ir.DataType.BOOL))
 
     def _bias(self, elements: Elements, key: Dim, *, as_sum: bool = False) -> Real:
         core = self.selection.core

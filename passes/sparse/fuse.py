@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -18,6 +18,7 @@ from passes.builder import Builder, by_slot
 from passes.check import Checker
 from passes.log import Miss, Record
 from passes.outcomes import Outcomes, Rewrite
+from passes.padding.rows import FusedRows, not_exact
 from passes.probing import SCENARIOS, Lengths, Probe, Prober, Scenario
 from passes.sparse.keys import KeyChooser, Listing
 from passes.sparse.operands import Operands, Span, find_operands, segments, with_plain_cache
@@ -33,7 +34,13 @@ _ENDLESS = 1 << 20  # tokens: a list that still grows at this length has no fixe
 
 
 class SparseFusion:
-    def __init__(self, build: Builder, prober: Prober, checker: Checker, *, assume_unpadded: bool) -> None:
+    """`leaks` names the anchors that must keep the rows of padding tokens, and says why."""
+
+    def __init__(
+        self, build: Builder, prober: Prober, checker: Checker, leaks: Mapping[str, str], *, assume_unpadded: bool
+    ) -> None:
+        self.fused_rows: list[FusedRows] = []
+        self._leaks = leaks
         self._build = build
         self._analysis = build.analysis
         self._checker = checker
@@ -70,7 +77,8 @@ class SparseFusion:
         try:
             return first_fit(readings, lambda core: self._replace(anchor, core))
         except Miss as miss:
-            return self._outcomes.missed(anchor, miss)
+            leak = self._leaks.get(anchor.name or "")
+            return self._outcomes.missed(anchor, not_exact(leak, miss) if leak else miss)
 
     def _replace(self, anchor: ir.Node, core: Core) -> Record:
         build = self._build
@@ -79,7 +87,7 @@ class SparseFusion:
         ungathered = self._finder.ungathered(core)
         spans = segments(self._analysis, ungathered.core)
         self._refuse_inexpressible(core, ungathered, spans)
-        listing = self._chooser.choose(anchor, core, ungathered, spans)
+        listing = self._chooser.choose(anchor, core, ungathered, spans, exact=anchor.name in self._leaks)
         operands = find_operands(build, ungathered.core, spans, ungathered.value_row)
         if not 0 <= operands.scale < math.inf:
             raise Miss("the scale is negative, which the op refuses", STAYS)
@@ -105,6 +113,8 @@ class SparseFusion:
             listing.proof.requires,
         )
         reason = f"attention over keys selected by a {listing.form}"
+        if not verdict.failure:
+            self.fused_rows.append(_rows(node, anchor, lengths, listing))
         return self._outcomes.conclude(anchor, rewrite, verdict, reason, facts)
 
     def _refuse_inexpressible(self, core: Core, ungathered: Ungathered, spans: list[Span]) -> None:
@@ -150,6 +160,18 @@ class SparseFusion:
             "latent": operands.latent or None,
             "sinks": self._analysis.op(node).has(Slot.SINK),
         }
+
+
+def _rows(node: ir.Node, anchor: ir.Node, lengths: Lengths, listing: Listing) -> FusedRows:
+    return FusedRows(
+        node=node,
+        anchor=anchor.name or "",
+        lengths=lengths,
+        slots=listing.slots,
+        changes=listing.proof.left_out,
+        hides=listing.proof.hides,
+        equal_pasts=listing.proof.equal_pasts,
+    )
 
 
 def _real_rows(probe: Probe, _slot: int, result: np.ndarray) -> np.ndarray:

@@ -36,6 +36,7 @@ class Listing:
     scores: list[ir.Value]  # the matmuls that decide the selection
     window: int | None = None
     local: bool = False
+    slots: ir.Value | None = None  # of a static cache: where the new tokens go
 
 
 class KeyChooser:
@@ -47,14 +48,16 @@ class KeyChooser:
         self._prover = prover
         self._assume_unpadded = assume_unpadded
 
-    def choose(self, anchor: ir.Node, core: Core, ungathered: Ungathered, spans: list[Span]) -> Listing:
-        """`core` is the attention as the graph has it."""
+    def choose(self, anchor: ir.Node, core: Core, ungathered: Ungathered, spans: list[Span], *, exact: bool) -> Listing:
+        """`core` is the attention as the graph has it. With `exact`, padding queries must keep their results too."""
         lengths = replace(core.axes.lengths, keys=spans[-1].size)
-        selection = self._placed(Selection(core, lengths, tuple(spans)), ungathered.core)
+        selection = self._placed(Selection(core, lengths, tuple(spans), exact=exact), ungathered.core)
         bias = total_bias(self._build, core.terms, core.axes)
         if ungathered.picks:
-            return self._gathered(anchor, selection, bias, ungathered.picks)
-        return self._masked(anchor, self._with_marks(selection, bias), bias)
+            listing = self._gathered(anchor, selection, bias, ungathered.picks)
+        else:
+            listing = self._masked(anchor, self._with_marks(selection, bias), bias)
+        return replace(listing, slots=selection.slots)
 
     def _placed(self, selection: Selection, over_rows: Core) -> Selection:
         """Say where the queries' own tokens are, if the cache is static and so they need not be its last rows."""

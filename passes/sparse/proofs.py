@@ -6,14 +6,14 @@ import json
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from typing import Any
 
 import onnx_ir as ir
 
 from passes.attention.core import STAYS, Guard
-from passes.attention.mask_claims import any_score
+from passes.attention.mask_claims import Padding, any_score
 from passes.axes import extent, variables
 from passes.log import Miss, Record
 from passes.probing import Prober
@@ -53,7 +53,7 @@ class Remainder:
 
 @dataclass(frozen=True)
 class Proof:
-    """What holds for every real query, under the `premises`."""
+    """What holds for every query that is not left out, under the `premises`."""
 
     premises: Premises
     needs_equal_pasts: bool  # the caches that the mask is computed from must be as long as the keys' own
@@ -61,7 +61,10 @@ class Proof:
     idle_guards: frozenset[int]  # those that touch no visible key
     remainders: tuple[Remainder, ...]  # for each span
     can_use_on: bool  # `Selection.on` can stand in for the dense mask
+    left_out: tuple[Padding, ...]  # the queries of which nothing is proved
+    hides: Callable[[Padding], bool]  # proves, when first asked, that no real query sees such a key
     requires: tuple[Record, ...] = ()  # all premises, as the log holds them
+    equal_pasts: tuple[Dim, ...] = ()  # the lengths that they make the same
 
 
 class SelectionProver:
@@ -92,19 +95,35 @@ class SelectionProver:
             tuple(guard.zero_when for guard in core.guards),
             tuple(extra is None for extra in extras),
             (layout, pasts, core.causal, core.sink is None, nan_guards),
-            selection.knows_padding,
+            (selection.knows_padding, selection.exact, tuple(masks)),
         )
         key = _anonymous(parts, next(iter(pasts), 0))
         if key not in self._proofs:
             try:
-                ladder = _Ladder(self._claims(selection, region, masks, pasts))
-                self._proofs[key] = self._prove(ladder, region, any(nan_guards))
+                self._proofs[key] = self._widest_proof(selection, region, masks, pasts, any(nan_guards))
             except Miss as miss:
                 self._proofs[key] = miss
         proof = self._proofs[key]
         if isinstance(proof, Miss):
             raise proof
-        return replace(proof, requires=tuple(self._requirements(proof, selection, masks, pasts)))
+        requires = tuple(self._requirements(proof, selection, masks, pasts))
+        return replace(proof, requires=requires, equal_pasts=pasts if proof.needs_equal_pasts else ())
+
+    def _widest_proof(
+        self, selection: Selection, region: Region, masks: list[ir.Value], pasts: tuple[Dim, ...], zeroes_nan: bool
+    ) -> Proof:
+        """With a sink or a guard, the original may give a padding query the zeros that the op gives it."""
+
+        def prove(selection: Selection) -> Proof:
+            return self._prove(_Ladder(self._claims(selection, region, masks, pasts)), region, zeroes_nan)
+
+        core = selection.core
+        if masks and not selection.exact and (core.sink is not None or core.guards):
+            with suppress(Miss):
+                proof = prove(replace(selection, exact=True))
+                if selection.marks is None or all(each.reach is not None for each in proof.remainders):
+                    return proof
+        return prove(selection)
 
     def _requirements(
         self, proof: Proof, selection: Selection, masks: list[ir.Value], pasts: tuple[Dim, ...]
@@ -158,7 +177,31 @@ class SelectionProver:
         remainders = tuple(_remainder(claims, span, can_use_on) for span in selection.spans)
         if selection.rows is None:
             proved += _describe(selection, remainders, can_use_on)
-        return Proof(claims.premises, bool(claims.equal_lengths), tuple(proved), idle, remainders, can_use_on)
+        is_exact = selection.exact or not selection.knows_padding
+        return Proof(
+            claims.premises,
+            bool(claims.equal_lengths),
+            tuple(proved),
+            idle,
+            remainders,
+            can_use_on,
+            left_out=() if is_exact else tuple(map(Padding, claims.masks)),
+            hides=cache(partial(self._hides, claims, region)),
+        )
+
+    def _hides(self, claims: SelectionClaims, region: Region, padding: Padding) -> bool:
+        selection = claims.selection
+        if padding != Padding(padding.mask) or padding.mask not in claims.masks or not selection.knows_padding:
+            return False
+        shape = self._analysis.shape(padding.mask)
+        lacks_past = shape[1] == selection.lengths.sequence != selection.lengths.keys
+        if lacks_past or len(selection.spans) > 1:
+            return False
+        sums = [node.outputs[0] for node in region.nodes if op_name(node) == "CumSum"]
+        sums = [value for value in sums if self._analysis.facts[value].shape == shape]
+        picks = [value for node in region.nodes if op_name(node) == "TopK" for value in node.outputs]
+        whatever_is_picked = claims.overriding(dict.fromkeys(picks, Elements.unknown))  # which makes fewer cases
+        return any(each.hides_padding(padding.mask, sums) is None for each in (whatever_is_picked, claims))
 
     def _empty_rows(self, ladder: _Ladder, region: Region, zeroes_nan: bool) -> str:
         """The op gives zeros to a query that sees no key. Says why the original does too, or has no such query."""

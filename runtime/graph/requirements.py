@@ -26,6 +26,7 @@ _FUNCTIONS: dict[str, Callable[[int, int], int]] = {
 }
 _FIELDS = {
     "binary": {"input"},  # it holds only 0 and 1
+    "unpadded": {"input"},  # it holds only 1
     "count": {"input"},  # it lies between 0 and the maximum length
     "consecutive": {"input"},  # and also rises by 1 along its last axis
     "max_length": {"length"},  # of any dimension of an input
@@ -165,6 +166,9 @@ def _check_values(requirement: Requirement, feed: Any, limit: int) -> None:
     if requirement.kind == "binary":
         rule = "must hold only 0 and 1"
         wrong = (feed != 0) & (feed != 1)
+    elif requirement.kind == "unpadded":
+        rule = "must hold only 1, since real tokens of this model would read the rows of padding tokens"
+        wrong = feed != 1
     else:
         rule = f"must lie between 0 and {limit}"
         wrong = (feed < 0) | (feed > limit)

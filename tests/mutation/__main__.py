@@ -32,7 +32,6 @@ def counts(outcomes):
         "kept the meaning and stayed fast": sum(outcome.verdict == "plain" for outcome in keeping),
         "refused an input by a stated requirement": sum(outcome.refused for outcome in outcomes),
         "differed no more than rounding explains": sum(outcome.unstable for outcome in outcomes),
-        "differed only through the rows of padding tokens": sum(outcome.reads_padding for outcome in outcomes),
     }
 
 

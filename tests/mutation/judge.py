@@ -47,7 +47,6 @@ class Outcome:
     changed: bool = False  # whether the edit changed the original's result
     refused: bool = False  # whether some input broke a requirement that the log states
     unstable: bool = False  # whether rounding alone explained a difference
-    reads_padding: bool = False  # whether real tokens read the unspecified rows of padding tokens
     seconds: float = 0.0
 
     def __str__(self):
@@ -68,11 +67,6 @@ def judge(mutant_id, announce=lambda outcome: None):
     outcome = replace(outcome, changed=changed, keeps_meaning=mutant.keeps_meaning and not changed)
     announce(replace(outcome, verdict="crashed", detail="the process died, or took too long"))
     verdict, detail = _verdict(trial, outcome.keeps_meaning)
-    if verdict == "wrong" and trial.fails_only_if_padded:
-        zeroed = _Trial(make_mutant(mutant_id, zero_padding_rows=True))
-        if list(map(len, zeroed.wanted)) == list(map(len, trial.wanted)):
-            verdict, detail = _verdict(zeroed, outcome.keeps_meaning)
-            outcome = replace(outcome, reads_padding=verdict not in FAILURES)
     outcome = replace(outcome, verdict=verdict, detail=detail, refused=trial.refused, unstable=trial.unstable)
     return replace(outcome, seconds=round(time.process_time() - start, 2))
 
@@ -126,7 +120,6 @@ class _Trial:
         self.rejection = ""
         self.refused = False
         self.unstable = False
-        self.fails_only_if_padded = False
         self._signature = mutant.subject.signature
         self._interface = self._signature.interface
         self._plays = plays_for(self._signature, mutant.reach)
@@ -172,12 +165,11 @@ class _Trial:
             session = runtime.InferenceSession(serialized, "cpu") if is_sparse else open_on_onnxruntime(serialized)
         except Exception as error:
             return f"it does not load: {_with_origin(error)}"
-        for number, play in sorted(enumerate(self._plays), key=lambda pair: pair[1].padded):
+        for number, play in enumerate(self._plays):
             fault = self._fault_in_play(session, number)
             if fault and self._breaks_requirement(serialized, result.log, number):
                 self.refused = True
             elif fault:
-                self.fails_only_if_padded = play.padded
                 return f"{play}: {fault}"
         return None
 

@@ -94,7 +94,7 @@ def export_of(mutant_id):
     return mutant_id.partition("/")[0]
 
 
-def make_mutant(mutant_id, *, zero_padding_rows=False):
+def make_mutant(mutant_id):
     export, region, kind, _ = mutant_id.split("/")
     original = subject(export)
     editor = Editor(original, region, mutant_id)
@@ -109,24 +109,11 @@ def make_mutant(mutant_id, *, zero_padding_rows=False):
     else:
         raise NoSite(f"the {region} of {export} has no place for an edit")
     description = f"{edit.__name__} at {editor.site.op_type} {editor.site.name!r}: {words}"
-    if zero_padding_rows:
-        for projection in editor.nodes_of("attention output"):
-            _zero_padding_rows(editor, projection)
     model = ir.to_proto(editor.model)
     if kind == "change":
         del model.graph.value_info[:]  # the exporter's shapes may no longer hold
     model, unedited = (scale_weights(each, editor.gains) for each in (model, original.proto))
     return Mutant(original, model, unedited, editor.reach, kind == "keep", description)
-
-
-def _zero_padding_rows(editor, projection):
-    """Give the rows that a fused attention leaves unspecified a value."""
-    editor.move_to(projection)
-    output = projection.outputs[0]
-    slots = editor.Add(editor.indices(editor.sequence()), editor.past())
-    is_real = editor.Cast(editor.Gather(editor.input("mask"), slots, axis=1), to=ir.DataType.BOOL)
-    zero = editor.constant(0, editor.sample(output).dtype)
-    editor.replace(output, lambda: editor.Where(editor.Unsqueeze(is_real, [2]), output, zero), everywhere=True)
 
 
 def scale_weights(model, factors):

@@ -81,9 +81,7 @@ def find_regions(graph, samples, interface):
     selection = _around(of_type("TopK", rank=3), lambda node: _ends_scores(node) or node.op_type == "Softmax")
     masks = [node.inputs[3].producer() for node in of_type("Attention") if len(node.inputs) > 3 and node.inputs[3]]
     rotations = {user for node in waves for user in consumers(node)} | set(of_type("RotaryEmbedding"))
-    attended = walk([*softmaxes, *of_type("Attention")], consumers, matrices)
     return {
-        "attention output": {user for node in attended for user in consumers(node) if matrices(user)},
         "mask": (scores | walk(masks, producers)) - activations,
         "scores": _near(scores, 0) & activations | set(of_type("Attention")),
         "selection": selection,

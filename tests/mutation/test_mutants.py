@@ -3,6 +3,7 @@
 import pytest
 
 import compiler
+from passes.padding.stage import ContainPadding
 from tests.mutation.judge import FAILURES, judge
 from tests.mutation.mutants import draw_ids, make_mutant
 
@@ -17,12 +18,25 @@ _COUNTS = {
 }
 _CHANGING = "llama-dynamo-sdpa-op18/mask/change/45"  # hides one key from one query
 _KEEPING = "llama-dynamo-sdpa-op18/rotary/keep/34"
+_SHOWING_PADDING = ("gemma2-dynamo-eager-op18/mask/change/3000094", "llama-dynamo-sdpa-op18/scores/change/52")
 
 
 @pytest.mark.parametrize("mutant_id", [each for only, count in _COUNTS.items() for each in draw_ids(count, 0, only)])
 def test_a_mutant_keeps_its_results(mutant_id):
     outcome = judge(mutant_id)
     assert outcome.verdict not in FAILURES, str(outcome)
+
+
+@pytest.mark.parametrize("mutant_id", _SHOWING_PADDING)
+def test_a_layer_that_shows_padding_gets_the_rows_of_the_original(mutant_id):
+    outcome = judge(mutant_id)
+    assert (outcome.verdict, outcome.changed, outcome.refused) == ("missed", True, False), str(outcome)
+    assert "rows of padding tokens" in outcome.detail
+
+
+def test_a_compiler_that_lets_padding_through_is_wrong(monkeypatch):
+    monkeypatch.setattr(ContainPadding, "run", lambda self: ())
+    assert judge(_SHOWING_PADDING[1]).verdict == "wrong"
 
 
 def test_an_id_always_makes_the_same_mutant():

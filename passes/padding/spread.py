@@ -1,0 +1,261 @@
+"""Follow the changed rows of padding tokens through a graph, for all sizes.
+
+Each value gets a few `Tokens`, written in its own index: an element can differ from the original's only if one of them
+is padding. A node leaks if its element reads a token that its index does not name, or if no rule can read it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+
+import onnx_ir as ir
+
+from passes.attention.mask_claims import Padding
+from passes.axes import Place, extent
+from passes.builder import Builder
+from passes.padding.erasure import ERASING_OPS, Eraser
+from passes.padding.rows import FusedRows, Leak
+from passes.padding.rules import RULES, slot_of
+from passes.padding.unfused import Hiding, UnfusedAttentions
+from passes.probing import Prober
+from passes.proof.premises import Premises
+from runtime.graph import expr
+from runtime.graph.dims import Mismatch, is_resolved
+from runtime.graph.expr import Atom, Dim
+from runtime.graph.facts import Index, Unknown, op_name
+from runtime.graph.walk import ancestors, cone, operands
+from runtime.ops import dsa, gqa
+from runtime.ops.independence.dependence import Dependences, Tokens, describe, moved, own_index
+from runtime.ops.independence.flow import Flow, Reader
+from runtime.ops.independence.formulas import formula_of
+from runtime.ops.independence.step import Step
+
+# They read other tokens by definition, and hide no padding.
+MIXING_OPS = ("CausalConvWithState", "DynamicQuantizeLinear", "GatedDeltaNet", "LinearAttention")
+_UNREADABLE = (Unknown, Mismatch, IndexError, ValueError)
+_KEY_AXIS = 2  # of a KV cache
+
+Marks = tuple[Tokens, ...]
+
+
+class _Mixes(Exception):
+    """A real token's element reads that of a padding token."""
+
+
+class Spread:
+    """For the rows that one `padding` marks. At least one of the `fused` nodes changes them."""
+
+    def __init__(
+        self, build: Builder, prober: Prober, fused: Sequence[FusedRows], padding: Padding, premises: Premises
+    ) -> None:
+        self._analysis = build.analysis
+        self._padding = padding
+        self._fused = {rows.node: rows for rows in fused}
+        self._same = _representatives(fused)
+        self.sources = [rows for rows in fused if padding in rows.changes]
+        lengths = self.sources[0].lengths
+        self.step = Step(
+            analysis=build.analysis,
+            nodes=cone(build.graph.outputs).nodes,
+            aliases={},
+            ports={},
+            successors={},
+            logits=build.graph.outputs[0],
+            batch=lengths.batch,
+            sequence=lengths.sequence,
+            past=self._first_column(self.sources[0]),
+        )
+        self.eraser = Eraser(prober, padding, premises, self.step.total, self._same)
+        self._unfused = UnfusedAttentions(build, prober, padding, premises)
+        self._flow = Flow(self.step, ragged=True)
+        self._seen: set[ir.Value] = set()
+        self._leaks: dict[ir.Node, Leak] = {}
+        self._pending: dict[ir.Value, Hiding] = {}  # the results of unfused attentions
+        self._shortcuts: dict[ir.Value, list[ir.Value]] = {}  # from those that are proved, to what they read
+
+    def marks(self, value: ir.Value) -> Marks:
+        return self._tidy(self._flow.dependences.get(value, ()))
+
+    def canonical(self, dim: Dim) -> Dim:
+        return expr.substitute(dim, self._same)
+
+    def run(self, state: Mapping[ir.Value, Tokens]) -> list[Leak]:
+        """`state` gives the inputs that hold changed rows of earlier calls. The leaks are in the graph's order."""
+        self._flow.dependences.update({value: (token,) for value, token in state.items()})
+        for node in self.step.nodes:
+            self._advance(node)
+        if not self._shortcuts:
+            return list(self._leaks.values())
+        live = self._live_nodes()
+        return [leak for node, leak in self._leaks.items() if node in live]
+
+    def _live_nodes(self) -> set[ir.Node | None]:
+        """Without those inside an unfused attention, which is judged as a whole."""
+        seen: set[ir.Value] = set()
+
+        def earlier(value: ir.Value) -> list[ir.Value]:
+            node = value.producer()
+            found = self._shortcuts.get(value, operands(node) if node else [])
+            return [each for each in found if each not in seen]
+
+        for output in self._analysis.model.graph.outputs:
+            seen.update(list(ancestors(output, earlier)))
+        return {value.producer() for value in seen if value not in self._shortcuts}
+
+    def _first_column(self, rows: FusedRows) -> Dim:
+        """The column of the mask that describes the first new token. Some masks cover no past."""
+        columns = self._analysis.shape(self._padding.mask)[1]
+        is_of_new_tokens = self._padding.beyond is None and columns == rows.lengths.sequence
+        return 0 if is_of_new_tokens else self.canonical(rows.past)
+
+    def _tidy(self, dependences: Dependences) -> Marks:
+        tokens = (each for each in dependences if isinstance(each, Tokens))
+        if self._same:
+            tokens = (Tokens(each.row, self.canonical(slot_of(each))) for each in tokens)
+        return tuple(dict.fromkeys(tokens))
+
+    def _enter(self, value: ir.Value, dependences: Dependences) -> None:
+        if marks := self._tidy(dependences):
+            self._flow.dependences[value] = marks
+
+    def _advance(self, node: ir.Node) -> None:
+        facts = self._analysis.facts
+        self._seen.update(node.outputs)
+        if all(value not in facts or facts[value].contents is not None for value in node.outputs):
+            return
+        read = Reader(self._flow, self._analysis.op(node))
+        if node not in self._fused and self._flow.dependences.keys().isdisjoint(operands(node)):
+            self._note_unchanged(read)
+            return
+        if hiding := self._unfused.hiding(node):
+            self._pending[hiding.output] = hiding
+        try:
+            if node in self._fused:
+                self._through_fused(read, self._fused[node])
+            else:
+                self._through_op(read)
+        except _Mixes:
+            self._leaks[node] = Leak(node, f"{describe(node)} may pass the rows of padding tokens to real tokens")
+        except _UNREADABLE:
+            self._leaks[node] = Leak(node, f"the proof cannot follow the rows of padding tokens into {describe(node)}")
+        self._finish_unfused(node)
+
+    def _note_unchanged(self, read: Reader) -> None:
+        """Known integers tell which row a gather or a scatter moves."""
+        node = read.op.node
+        self.eraser.note(node)
+        with suppress(*_UNREADABLE):
+            if node.outputs[0] in self._analysis.facts and (formula := formula_of(read, 0)) is not None:
+                self._flow.formulas[node.outputs[0]] = formula
+        self._finish_unfused(node)
+
+    def _through_op(self, read: Reader) -> None:
+        node = read.op.node
+        if node.op_type in MIXING_OPS:
+            raise _Mixes
+        found = {}
+        for slot, value in enumerate(node.outputs):
+            if value in self._analysis.facts and value.name:
+                found[value] = self._tidy(self._read_by(read, slot))
+                if not _are_named_by(read.output_index(slot), found[value]):
+                    raise _Mixes
+        for value, marks in found.items():
+            self._enter(value, marks)
+
+    def _read_by(self, read: Reader, slot: int) -> Dependences:
+        """What an element of the output in `slot` reads."""
+        name = op_name(read.op.node)
+        view = self._analysis.facts[read.op.node.outputs[slot]].view
+        if view is not None:
+            return read.element(0, view(read.output_index(slot)))
+        if name not in RULES or not is_resolved(read.output_shape(slot)):
+            raise Unknown
+        if name in ERASING_OPS:
+            return tuple(token for operand in read.slots() for token in self._not_erased(read, operand))
+        by_output = RULES[name](read)
+        return by_output[min(slot, len(by_output) - 1)]
+
+    def _not_erased(self, read: Reader, slot: int) -> Marks:
+        if read.value(slot) not in self._flow.dependences:
+            return ()
+        at = read.broadcast(slot, read.output_index(), read.output_shape())
+        return self.eraser.remaining(read, slot, self._tidy(read.element(slot, at)))
+
+    def _through_fused(self, read: Reader, rows: FusedRows) -> None:
+        """Even if the node leaks, the rows that it changes itself go on."""
+        node = rows.node
+        row, token, _ = read.output_index()
+        own = Tokens(row, self._first_column(rows) + token)
+        changed = [slot for slot in read.slots() if read.value(slot) in self._flow.dependences]
+        if changed or self._padding in rows.changes:
+            self._enter(node.outputs[0], (own,))
+        of_query, of_new, of_past = _slots_of(node)
+        for slot in changed:
+            at = own_index(read.op.shape(slot))
+            if slot in of_past:
+                wanted = Tokens(at[0], at[_KEY_AXIS])
+            elif slot in (*of_query, *of_new):
+                wanted = own
+                at = _at_token(read, slot, row, token)
+            else:
+                raise _Mixes
+            if self._tidy(read.element(slot, at)) != (wanted,):
+                raise _Mixes
+        if any(slot not in of_query for slot in changed):
+            if not rows.hides(self._padding) or own.slot != self.canonical(rows.past) + token:
+                raise _Mixes
+            for present in node.outputs[1:]:
+                at = own_index(self._analysis.shape(present))
+                self._enter(present, (Tokens(at[0], at[_KEY_AXIS]),))
+
+    def _finish_unfused(self, node: ir.Node) -> None:
+        """An attention that hides padding gives each query a result that only the query's own token can change."""
+        for hiding in [self._pending.pop(value) for value in node.outputs if value in self._pending]:
+            reads = [place.value for place, _ in hiding.inputs]
+            for missing in cone([*reads, *hiding.others], self._seen).nodes:
+                self._advance(missing)
+            is_own = all(self._marks_at(place) <= {*self._tidy((token,))} for place, token in hiding.inputs)
+            if is_own and not any(map(self.marks, hiding.others)):
+                for value, token in hiding.results.items():
+                    self._enter(value, (token,))
+                    self._shortcuts[value] = [*reads, *hiding.others]
+
+    def _marks_at(self, place: Place) -> set[Tokens]:
+        shape = self._analysis.shape(place.value)
+        return set(self._tidy(tuple(moved(each, shape, place.at) for each in self.marks(place.value))))
+
+
+def _representatives(fused: Iterable[FusedRows]) -> dict[Atom, Dim]:
+    """For each length of a past that a premise ties to others, one of them."""
+    same: dict[Atom, Dim] = {}
+    for rows in fused:
+        pasts = [expr.substitute(past, same) for past in rows.equal_pasts]
+        for past in pasts:
+            atom = expr.as_atom(past)
+            if atom is not None and past != pasts[-1]:
+                same = {length: expr.substitute(other, {atom: pasts[-1]}) for length, other in same.items()}
+                same[atom] = pasts[-1]
+    return same
+
+
+def _are_named_by(at: Index, marks: Marks) -> bool:
+    """Whether the index of an element says which tokens these are."""
+    used = expr.symbols(*(each.row for each in marks), *map(slot_of, marks))
+    return {symbol for symbol in used if symbol.end is not None} <= expr.symbols(*at)
+
+
+def _slots_of(node: ir.Node) -> tuple[tuple[int, ...], ...]:
+    """The inputs of a fused attention that belong to a query, to a new key, and to the cache."""
+    if node.op_type == gqa.OP_TYPE:
+        return (gqa.Slot.QUERY,), (gqa.Slot.KEY, gqa.Slot.VALUE), (gqa.Slot.PAST_KEY, gqa.Slot.PAST_VALUE)
+    of_query = (dsa.Slot.QUERY, dsa.Slot.INDICES, dsa.Slot.COUNTS)
+    return of_query, (dsa.Slot.KEY, dsa.Slot.VALUE), (dsa.Slot.PAST_KEY, dsa.Slot.PAST_VALUE)
+
+
+def _at_token(read: Reader, slot: int, row: Dim, token: Dim) -> Index:
+    """An index into the part of an input that belongs to one token. Lists of keys have one axis for all tokens."""
+    at = own_index(read.op.shape(slot))
+    if len(at) == 3:
+        return row, token, at[2]
+    return row * read.output_shape()[1] + token, *(expr.index("pick", extent(each)) for each in at[1:])
