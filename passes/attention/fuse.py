@@ -229,7 +229,7 @@ class AttentionFusion:
         def specified(probe: Probe, slot: int, result: np.ndarray) -> np.ndarray:
             if slot:  # rows of a static cache past the new tokens are unspecified
                 return result[:, :, : probe.past + probe.sequence]
-            return result[probe.real_queries] if attention.mask.causal else result
+            return result[probe.real_queries] if attention.mask.causal and attention.mask.left_out else result
 
         return self._checker.compare(old, new, boundary, attention.axes.lengths, scenarios, specified)
 

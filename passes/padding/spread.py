@@ -21,7 +21,7 @@ from passes.padding.unfused import Hiding, UnfusedAttentions
 from passes.probing import Prober
 from passes.proof.premises import Premises
 from runtime.graph import expr
-from runtime.graph.dims import Mismatch, is_resolved
+from runtime.graph.dims import Dims, Mismatch, is_resolved
 from runtime.graph.expr import Atom, Dim
 from runtime.graph.facts import Index, Unknown, op_name
 from runtime.graph.walk import ancestors, cone, operands
@@ -52,7 +52,8 @@ class Spread:
         self._analysis = build.analysis
         self._padding = padding
         self._fused = {rows.node: rows for rows in fused}
-        self._same = _representatives(fused)
+        self._same = _representatives(fused, build.analysis.dims)
+        self._canonical: dict[Dim, Dim] = {}
         self.sources = [rows for rows in fused if padding in rows.changes]
         lengths = self.sources[0].lengths
         self.step = Step(
@@ -78,7 +79,10 @@ class Spread:
         return self._tidy(self._flow.dependences.get(value, ()))
 
     def canonical(self, dim: Dim) -> Dim:
-        return expr.substitute(dim, self._same)
+        """With one symbol for the lengths that a premise or a fused node makes the same."""
+        if dim not in self._canonical:
+            self._canonical[dim] = expr.substitute(self._analysis.dims.resolve(dim), self._same)
+        return self._canonical[dim]
 
     def run(self, state: Mapping[ir.Value, Tokens]) -> list[Leak]:
         """`state` gives the inputs that hold changed rows of earlier calls. The leaks are in the graph's order."""
@@ -111,9 +115,7 @@ class Spread:
 
     def _tidy(self, dependences: Dependences) -> Marks:
         tokens = (each for each in dependences if isinstance(each, Tokens))
-        if self._same:
-            tokens = (Tokens(each.row, self.canonical(slot_of(each))) for each in tokens)
-        return tuple(dict.fromkeys(tokens))
+        return tuple(dict.fromkeys(Tokens(each.row, self.canonical(slot_of(each))) for each in tokens))
 
     def _enter(self, value: ir.Value, dependences: Dependences) -> None:
         if marks := self._tidy(dependences):
@@ -136,10 +138,15 @@ class Spread:
             else:
                 self._through_op(read)
         except _Mixes:
-            self._leaks[node] = Leak(node, f"{describe(node)} may pass the rows of padding tokens to real tokens")
+            self._leaks[node] = Leak(node, f"{self._name(node)} may pass the rows of padding tokens to real tokens")
         except _UNREADABLE:
-            self._leaks[node] = Leak(node, f"the proof cannot follow the rows of padding tokens into {describe(node)}")
+            self._leaks[node] = Leak(
+                node, f"the proof cannot follow the rows of padding tokens into {self._name(node)}"
+            )
         self._finish_unfused(node)
+
+    def _name(self, node: ir.Node) -> str:
+        return f"the attention at {self._fused[node].anchor!r}" if node in self._fused else describe(node)
 
     def _note_unchanged(self, read: Reader) -> None:
         """Known integers tell which row a gather or a scatter moves."""
@@ -226,11 +233,11 @@ class Spread:
         return set(self._tidy(tuple(moved(each, shape, place.at) for each in self.marks(place.value))))
 
 
-def _representatives(fused: Iterable[FusedRows]) -> dict[Atom, Dim]:
+def _representatives(fused: Iterable[FusedRows], dims: Dims) -> dict[Atom, Dim]:
     """For each length of a past that a premise ties to others, one of them."""
     same: dict[Atom, Dim] = {}
     for rows in fused:
-        pasts = [expr.substitute(past, same) for past in rows.equal_pasts]
+        pasts = [expr.substitute(dims.resolve(past), same) for past in rows.equal_pasts]
         for past in pasts:
             atom = expr.as_atom(past)
             if atom is not None and past != pasts[-1]:

@@ -102,7 +102,8 @@ class SparseFusion:
         facts = self._facts(node, operands, listing)
         lengths = replace(axes.lengths, keys=spans[-1].size)
         scenarios = self._scenarios(lengths, 2 * (facts["selected"] or 0) + (listing.window or 0))
-        verdict = self._checker.compare([old], [new], list(boundary), lengths, scenarios, _real_rows)
+        specified = _real_rows if listing.proof.left_out else _all_rows
+        verdict = self._checker.compare([old], [new], list(boundary), lengths, scenarios, specified)
         rewrite = Rewrite(
             node,
             swaps | {place.value: fresh},
@@ -176,6 +177,10 @@ def _rows(node: ir.Node, anchor: ir.Node, lengths: Lengths, listing: Listing) ->
 
 def _real_rows(probe: Probe, _slot: int, result: np.ndarray) -> np.ndarray:
     return result[probe.real_queries]
+
+
+def _all_rows(_probe: Probe, _slot: int, result: np.ndarray) -> np.ndarray:
+    return result
 
 
 def _emit(build: Builder, operands: Operands, listing: Listing, sink: ir.Value | None) -> ir.Node:

@@ -113,7 +113,7 @@ def recurrent(net, g, x):
     return g.LinearAttention(q, k, v, outputs=2, **attributes)[0]
 
 
-# For each: what follows the attention, and the op that the miss names.
+# For each: what follows the attention, and what the miss names.
 LEAKS = {
     "a mean over tokens": (lambda net, g, x: g.Add(x, g.ReduceMean(x, [1])), "ReduceMean"),
     "a mean over requests": (lambda net, g, x: g.Add(x, g.ReduceMean(x, [0])), "ReduceMean"),
@@ -123,9 +123,9 @@ LEAKS = {
     "the token before, alone": (lambda net, g, x: shifted(g, x), "MatMul"),
     "the first token": (lambda net, g, x: g.Slice(x, [0], [1], [1]), "MatMul"),
     "the tokens in reverse": (lambda net, g, x: g.Slice(x, [-1], [-END], [1], [-1]), "MatMul"),
-    "an attention without a padding mask": (lambda net, g, x: net.attend(x, padding=False), "GroupQueryAttention"),
+    "an attention without a padding mask": (lambda net, g, x: net.attend(x, padding=False), "the attention"),
     "one that stays unfused": (lambda net, g, x: net.attend(x, padding=False, value_size=4), "Softmax"),
-    "an attention to the token before": (lambda net, g, x: net.attend(shifted(g, x)), "GroupQueryAttention"),
+    "an attention to the token before": (lambda net, g, x: net.attend(shifted(g, x)), "the attention"),
     "a factor that only shrinks padding": (
         lambda net, g, x: convolved(net, g, g.Mul(x, g.Max(net.marks(), 0.5))),
         "Conv",
@@ -163,7 +163,7 @@ def test_an_attention_whose_padding_rows_leak_stays(name, cached):
     net = after_attention(rest, cached=cached)
     first = net.optimize()[0]
     assert first["status"] == "missed"
-    assert first["reason"].startswith(f"{op} node")
+    assert first["reason"].startswith(op)
     assert "--assume-unpadded" in first["hint"]
     net.assert_same()
 
