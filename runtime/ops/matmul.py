@@ -148,6 +148,7 @@ class MatmulRoute(Route[Geometry]):
     num_splits: Callable[[Geometry, Target], int] = lambda _geometry, _target: 1
     # What it needs besides the weight, for a count of rows and of splits.
     regions: Callable[[Geometry, Dim, Dim], list[Region]] = lambda _geometry, _rows, _splits: []
+    needs_all_rows: bool = False  # it cannot be launched with a matrix of its own for each request
 
 
 def _split_k(backend: str) -> MatmulRoute:
@@ -164,8 +165,8 @@ def _split_k(backend: str) -> MatmulRoute:
 ROUTES: tuple[MatmulRoute, ...] = (
     MatmulRoute("tensor_matvec", "cuda", obstacle=_tensor_core_obstacle, max_rows=16, drawback=_too_few_rows),
     MatmulRoute("matvec", "cuda", max_rows=8),
-    MatmulRoute("hopper_tiled", "cuda", obstacle=_hopper_obstacle, drawback=_not_an_up_projection),
-    MatmulRoute("cublas", "cuda", needs_much_memory=True, regions=_cublas_regions),
+    MatmulRoute("hopper_tiled", "cuda", obstacle=_hopper_obstacle, drawback=_not_an_up_projection, needs_all_rows=True),
+    MatmulRoute("cublas", "cuda", needs_much_memory=True, regions=_cublas_regions, needs_all_rows=True),
     _split_k("cuda"),
     MatmulRoute("tiled", "cuda"),
     MatmulRoute("matvec", "webgpu", max_rows=8, drawback=_too_few_columns),

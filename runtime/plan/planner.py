@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -26,6 +26,7 @@ from runtime.plan.fuse.heads import fuse_heads
 from runtime.plan.fuse.maps import merge_maps
 from runtime.plan.fuse.matmuls import fuse_matmuls
 from runtime.plan.fuse.register_norms import fuse_register_norms
+from runtime.plan.fuse.stacked_matmuls import stacked_matmul
 from runtime.plan.fuse.vectorize import vectorized
 from runtime.plan.ir import scalar
 from runtime.plan.ir.graph import Graph
@@ -33,6 +34,7 @@ from runtime.plan.ir.kernel import Gemm, Kernel
 from runtime.plan.ir.matmul import MatmulStep
 from runtime.plan.ir.program import Program
 from runtime.plan.ir.scalar import STORABLE, Buffer, Unsupported
+from runtime.plan.ir.stacking import Stacking
 from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower import elementwise
 from runtime.plan.lower.context import LoweringContext
@@ -43,11 +45,21 @@ from runtime.plan.plan import LENGTHS, Plan
 
 
 class Planner(ValueTable):
-    """`limits` bounds each symbol, and `example` is one assignment of them that the plan must serve."""
+    """`limits` bounds each symbol, and `example` is one assignment of them that the plan must serve.
 
-    def __init__(self, graph: Graph, target: Target, limits: Mapping[str, int], example: Mapping[str, int]) -> None:
-        super().__init__(graph, Program(target, GuardedDims(example), limits))
-        self.lengths = Buffer(ir.DataType.INT32, len(limits), "external", LENGTHS)
+    With `stacking`, the nodes are lowered for one request, and the plan runs them for many.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        target: Target,
+        limits: Mapping[str, int],
+        example: Mapping[str, int],
+        stacking: Stacking | None = None,
+    ) -> None:
+        super().__init__(graph, Program(target, GuardedDims(example), limits, stacking))
+        self.lengths = stacking.table if stacking else Buffer(ir.DataType.INT32, len(limits), "external", LENGTHS)
 
     def lower(self, node: ir.Node) -> None:
         """Raises `Unsupported` if the node must run on the host."""
@@ -127,7 +139,7 @@ class Planner(ValueTable):
         kernels: list[Kernel | Gemm] = []
         for step in steps:
             if isinstance(step, MatmulStep):
-                kernels += matmul_kernels(step, program)
+                kernels += self._matmul_kernels(step)
             else:
                 assert isinstance(step, Kernel)
                 kernels.append(step)
@@ -136,9 +148,17 @@ class Planner(ValueTable):
                 raise Unsupported(f"{kernel.label} would loop for longer than this adapter allows")
         return [vectorized(kernel, program) if isinstance(kernel, Kernel) else kernel for kernel in kernels]
 
+    def _matmul_kernels(self, step: MatmulStep) -> Sequence[Kernel | Gemm]:
+        program = self.program
+        if program.stacking is None or not step.stacks_rows:
+            return matmul_kernels(step, program)
+        kernels = matmul_kernels(stacked_matmul(step, program.stacking), program)
+        return [replace(each, for_all_requests=True) if isinstance(each, Kernel) else each for each in kernels]
+
     def _layout(self) -> Layout:
-        slots = {name: slot for slot, name in enumerate(self.program.limits)}
-        return Layout(self.program.target, self.lengths, slots, self._size)
+        program = self.program
+        slots = {name: slot for slot, name in enumerate(program.limits)}
+        return Layout(program.target, self.lengths, slots, self._size, stacking=program.stacking)
 
     def _generate(self, kernels: list[Kernel | Gemm]) -> list[Launch | Gemm]:
         layout = self._layout()
@@ -158,8 +178,8 @@ class Planner(ValueTable):
 
     def _size(self, buffer: Buffer) -> int:
         """The most bytes of a buffer, aligned."""
-        size = self.program.bound(buffer.size)
-        if self.program.bound(buffer.count) > MAX_ELEMENTS:
+        size = self.program.max_bytes(buffer)
+        if self.program.max_count(buffer) > MAX_ELEMENTS:
             raise TooLargeError(f"a tensor of {size >> 20} MiB is more than a kernel can index; use a shorter input")
         return max(-(-size // ALIGNMENT), 1) * ALIGNMENT
 

@@ -1,9 +1,10 @@
 {# The main loop of split_decode.cu without tensor cores, in float32. LANES threads own a key, eight channels each, so
    a block takes PASS keys at a time and DEPTH such passes make a tile. #}
 {% from "portable/macros.wgsl" import score, HIDDEN, FLOOR %}
+{% from "cuda/cache_rows.cu" import cache_row %}
 
 {# Defines load_tile(start), which starts loading the cached keys and values of a tile into registers. #}
-{% macro define_load_tile(type) %}
+{% macro define_load_tile(type, paged) %}
   constexpr int LANES = D > 128 ? 32 : D > 64 ? 16 : D > 32 ? 8 : D > 16 ? 4 : D / 8,
                 PASS = THREADS / LANES,
                 DEPTH = TILE / PASS,
@@ -20,8 +21,8 @@
         const int t = start + pass * PASS + slot;
         k[pass][word] = v[pass][word] = make_uint4(0, 0, 0, 0);
         if (t < num_cached && channel < D) {
-          k[pass][word] = __ldcg((const uint4*)(key_rows + t * D + channel) + word);
-          v[pass][word] = __ldcg((const uint4*)(value_rows + t * D + channel) + word);
+          k[pass][word] = __ldcg((const uint4*)({{ cache_row("key", "t", paged) }} + channel) + word);
+          v[pass][word] = __ldcg((const uint4*)({{ cache_row("value", "t", paged) }} + channel) + word);
         }
       }
   };

@@ -2,9 +2,10 @@
    A warp owns 16 keys of a tile, which go straight to registers: the order of channels is free, so a thread takes 16
    contiguous bytes. Head lane / 4 is a row of each matmul. #}
 {% from "portable/macros.wgsl" import score, HIDDEN, FLOOR %}
+{% from "cuda/cache_rows.cu" import cache_row %}
 {% from "cuda/tensor_cores.cu" import tensor_cores %}
 
-{% macro define_load_tile(type) %}
+{% macro define_load_tile(type, paged) %}
 {{ tensor_cores(type) }}
   uint4 k[2][D / 32],
         v[4][D / 64];
@@ -15,7 +16,7 @@
     for (int i = 0; i < D / 16; i++) {
       const int t = key_at(start, i / (D / 32));
       k[i / (D / 32)][i % (D / 32)] = t < num_cached
-          ? __ldcg((const uint4*)(key_rows + t * D) + i % (D / 32) * 4 + lane % 4)
+          ? __ldcg((const uint4*)({{ cache_row("key", "t", paged) }}) + i % (D / 32) * 4 + lane % 4)
           : make_uint4(0, 0, 0, 0);
     }
   };
@@ -24,7 +25,7 @@
     for (int i = 0; i < D / 16; i++) {
       const int t = value_at(start, i / (D / 64));
       v[i / (D / 64)][i % (D / 64)] = t < num_cached
-          ? __ldcg((const uint4*)(value_rows + t * D) + i % (D / 64) * 8 + lane / 4)
+          ? __ldcg((const uint4*)({{ cache_row("value", "t", paged) }}) + i % (D / 64) * 8 + lane / 4)
           : make_uint4(0, 0, 0, 0);
     }
   };

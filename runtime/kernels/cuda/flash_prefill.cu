@@ -22,8 +22,29 @@
   const int length = total(b),
             past = length - num_new_tokens(b),
             kv = b * {{ geometry.kv_heads }} + h / {{ geometry.group }};
+{% if paged %}
+  // As copy_tile, for the 64 keys or values from `start` on, which may lie in two pages.
+  auto copy_from_pages = [&](u32 tile, bool of_keys, int start) {
+    constexpr int PIECES = (ROW - 8) / 8;
+#pragma unroll
+    for (int pass = 0; pass < PIECES / 2; pass++) {
+      const int row = (pass * 128 + thread) / PIECES,
+                channel = (pass * 128 + thread) % PIECES * 8;
+      const bool real = start + row < length && channel < D;
+      const int t = min(start + row, length - 1);
+      const T* const from = of_keys ? keys + size_t(key_row(b, h / {{ geometry.group }}, t)) * D
+                                    : values + size_t(value_row(b, h / {{ geometry.group }}, t)) * D;
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                   :: "r"(tile + 2 * (row * ROW + channel)),
+                      "l"(from + (real ? channel : 0)),
+                      "r"(real ? 16 : 0)
+                   : "memory");
+    }
+  };
+{% else %}
   const T* const key_rows = keys + size_t(kv) * KEY_CAPACITY * D;
   const T* const value_rows = values + size_t(kv) * VALUE_CAPACITY * D;
+{% endif %}
 
   // A thread holds rows lane / 4 and 8 more of its warp's 16, and two neighboring columns of every 8.
   const int first_row = first_query + warp * 16 + lane / 4,
@@ -39,14 +60,22 @@
 {% endif %}
   copy_tile(query_tile, ROW, queries + ((size_t(b) * SEQUENCE + first_query) * HEADS + h) * D,
             HEADS * D, SEQUENCE - first_query, D);
+{% if paged %}
+  copy_from_pages(key_tile, true, begin);
+{% else %}
   copy_tile(key_tile, ROW, key_rows + size_t(begin) * D, D, length - begin, D);
+{% endif %}
   f32 sums[2 * STEPS][4] = {},
       max_score[2] = { {{ FLOOR }}, {{ FLOOR }} },
       weight_sum[2] = {};
   for (int start = begin; start < end; start += 64) {
     // Queries times keys.
     arrive();
+{% if paged %}
+    copy_from_pages(value_tile, false, start);
+{% else %}
     copy_tile(value_tile, ROW, value_rows + size_t(start) * D, D, length - start, D);
+{% endif %}
     f32 scores[8][4] = {};
 #pragma unroll
     for (int step = 0; step < STEPS; step++) {
@@ -59,7 +88,11 @@
       }
     }
     arrive();
+{% if paged %}
+    if (start + 64 < end) copy_from_pages(key_tile, true, start + 64);
+{% else %}
     if (start + 64 < end) copy_tile(key_tile, ROW, key_rows + size_t(start + 64) * D, D, length - start - 64, D);
+{% endif %}
 
     // The mask and the online softmax, for each of the thread's two rows.
 {% if geometry.causal %}

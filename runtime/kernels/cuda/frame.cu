@@ -155,12 +155,22 @@ DEVICE void let_next_kernel_start() {
 
 extern "C" __global__ void {{ attributes }} kernel({{ parameters }}) {
   let_next_kernel_start();
+{% if stacked %}
+  const int launched = blockIdx.x, thread = threadIdx.x;
+{% else %}
   const int group = blockIdx.x, thread = threadIdx.x;
+{% endif %}
 {% for name, type, count in shared_arrays %}
   __shared__ {{ type }} {{ name }}[{{ count }}];
 {% endfor %}
 {% for name, value in lengths.items() %}
   const int {{ name }} = {{ value }};
+{% endfor %}
+{% if stacked %}
+  const int group = launched / num_requests;
+{% endif %}
+{% for name, start in pointer_moves.items() %}
+  {{ name }} += {{ start }};
 {% endfor %}
 {% for line in sizes %}
   {{ line }}
@@ -170,6 +180,8 @@ extern "C" __global__ void {{ attributes }} kernel({{ parameters }}) {
 {% endfor %}
 {% if is_portable %}
   wait_for_inputs();
+  if (group >= GROUPS) return;
+{% elif stacked %}
   if (group >= GROUPS) return;
 {% endif %}
 {{ body }}

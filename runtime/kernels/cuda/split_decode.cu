@@ -52,8 +52,10 @@
             b = head_block / (HEAD_TILES * {{ geometry.kv_heads }});
   const int first_head = kv * GROUP + head_tile * HEADS,
             heads = min(HEADS, GROUP - head_tile * HEADS);
+{% if not paged %}
   auto* const key_rows = keys + size_t(b * {{ geometry.kv_heads }} + kv) * KEY_CAPACITY * D;
   auto* const value_rows = values + size_t(b * {{ geometry.kv_heads }} + kv) * VALUE_CAPACITY * D;
+{% endif %}
 {% if not loads_cache_early %}
   wait_for_inputs();
 {% endif %}
@@ -63,7 +65,7 @@
   const int active_splits = max(min((length - low + TILE - 1) / TILE, SPLITS), 1);
   if (split >= active_splits) return;
 
-{{ define_load_tile(keys_type) }}
+{{ define_load_tile(keys_type, paged) }}
   load_tile(low + split * TILE);
 {% if loads_cache_early %}
   wait_for_inputs();
@@ -124,8 +126,13 @@
     new_kv[1][thread] = new_value;
 {% if not geometry.shares_kv %}
     if (split == 0 && head_tile == 0 && num_cached < length)
+  {% if paged %}
+      keys[size_t(key_row(b, kv, num_cached)) * D + thread] = new_key,
+      values[size_t(value_row(b, kv, num_cached)) * D + thread] = new_value;
+  {% else %}
       key_rows[num_cached * D + thread] = new_key,
       value_rows[num_cached * D + thread] = new_value;
+  {% endif %}
 {% endif %}
   }
   __syncthreads();

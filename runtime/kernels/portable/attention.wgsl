@@ -33,7 +33,9 @@
 {% endmacro %}
 {# Those channels of the key or the value in the invocation's row `i` of the KV cache. #}
 {% macro cache_vector(i, d, array, capacity, function) %}
-  {% if in_vectors %}
+  {% if paged %}
+    {% call from_array(array, d) %}{{ function }}_row(b, kv, t{{ i }}){% endcall %}
+  {% elif in_vectors %}
     {% call from_array(array, d) %}(b * {{ geometry.kv_heads }} + kv) * {{ capacity }} + t{{ i }}{% endcall %}
   {% else %}
     {% call from_function(function, d) %}b, kv, t{{ i }}{% endcall %}

@@ -95,11 +95,18 @@ fn main(
   @builtin(num_workgroups) grid: vec3u,
   @builtin(local_invocation_index) invocation: u32
 ) {
+{% if stacked %}
+  let launched = i32(place.y * grid.x + place.x);
+{% else %}
   let group = i32(place.y * grid.x + place.x);
+{% endif %}
   let thread = i32(invocation);
 {% for name, value in lengths.items() %}
   {{ name }} = {{ value }};
 {% endfor %}
+{% if stacked %}
+  let group = launched / num_requests;
+{% endif %}
 {% for line in sizes %}
   {{ line }}
 {% endfor %}

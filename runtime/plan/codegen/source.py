@@ -10,6 +10,7 @@ import jinja2
 from runtime.plan.codegen.bindings import Binding, Bindings, Layout
 from runtime.plan.codegen.functions import function_source
 from runtime.plan.codegen.launch import Launch, TensorMap
+from runtime.plan.codegen.own_parts import with_own_parts
 from runtime.plan.codegen.statements import Statements
 from runtime.plan.codegen.type_names import STORAGE_TYPES
 from runtime.plan.ir.kernel import Kernel
@@ -38,8 +39,11 @@ def generate(kernel: Kernel, layout: Layout) -> Launch:
         for name, function in kernel.functions.items()
     ]
     sizes = _size_definitions(kernel, bindings)
-    lengths = bindings.length_loads()  # the last binding to be added
     body, shared_arrays = _render_body(kernel, cuda=bindings.cuda)
+    body = with_own_parts(body, kernel, bindings)
+    pointer_moves = bindings.pointer_moves()
+    lengths = bindings.variables()  # the last binding to be added
+    stacking = bindings.stacking
 
     written = kernel.writes()
     # WebGPU cannot bind one buffer both ways in a dispatch, and all scratch is one buffer.
@@ -51,6 +55,8 @@ def generate(kernel: Kernel, layout: Layout) -> Launch:
         writable,
         threads=kernel.threads,
         lengths=lengths,
+        stacked=stacking is not None and not stacking.is_single,
+        pointer_moves=pointer_moves,
         sizes=sizes,
         functions=functions,
         shared_arrays=shared_arrays,
@@ -62,7 +68,7 @@ def generate(kernel: Kernel, layout: Layout) -> Launch:
         buffers=tuple(each.buffer for each in bindings.bound),
         writable=writable,
         starts=tuple(each.start for each in bindings.bound),
-        groups=kernel.groups,
+        groups=stacking.workgroups(kernel.groups) if stacking else kernel.groups,
         threads=kernel.threads,
         shared_bytes=kernel.shared_bytes,
         tiled=tuple(TensorMap(slot, *array.tile) for slot, array in enumerate(kernel.arrays.values()) if array.tile),

@@ -80,6 +80,10 @@ def _with_prologue(matmul: MatmulStep, producer: Step) -> MatmulStep | None:
     norm = producer.options.as_prologue
     if norm is None or norm.width != matmul.k:
         return None
+    if matmul.stacks_rows:
+        if norm.source.kind != "scratch" or norm.source.count != matmul.x.count:
+            return None
+        norm.source.holds_matrix = True
     return replace(matmul, x=norm.source, norm=norm)
 
 

@@ -21,9 +21,11 @@ def vectorized(kernel: Kernel, program: Program) -> Kernel:
     element = kernel.functions["element"]
     if element.vectors:
         return kernel
+    if program.stacking and not all(map(program.stacking.is_aligned, kernel.reads() | kernel.writes())):
+        return kernel
     count = kernel.sizes["COUNT"]
     invocations, remainder = expr.divide(count, LANES)
-    if remainder != 0 or program.bound(count) < _MIN_ELEMENTS:
+    if remainder != 0 or program.total_bound(count) < _MIN_ELEMENTS:
         return kernel
     if len(list(scalar.walk(*element.scalars()))) > _MAX_EXPRESSIONS:
         return kernel

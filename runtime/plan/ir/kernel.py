@@ -108,6 +108,7 @@ class Kernel:
     bytes_moved: Dim | None = None  # given where `work` would count them wrongly
     elements: Dim | None = None  # of a map, which touches no more than that of any buffer
     operations: Dim = 0
+    for_all_requests: bool = False  # a plan for many requests runs it once, on whole buffers, and not once for each
 
     @property
     def is_map(self) -> bool:

@@ -109,6 +109,7 @@ class MatmulStep:
     norm: RmsNorm | None = None  # the prologue, which is applied to `x`
     splits: int = 1  # the slices of `k` that are multiplied apart
     partials: Buffer | None = None  # their sums, as `[splits, m, n]`
+    stacks_rows: bool = False  # in a plan for many requests, it becomes one matmul of all their rows
 
     @property
     def n(self) -> int:

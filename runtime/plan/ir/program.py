@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from runtime.ops.routing import Target
 from runtime.plan.ir import scalar
 from runtime.plan.ir.kernel import Store, map_kernel
 from runtime.plan.ir.scalar import Buffer, Scalar, kind_of
+from runtime.plan.ir.stacking import Stacking
 from runtime.plan.ir.tensor import Tensor, from_buffer, pick
 
 _MAX_COST = 96  # the ops that one expression may inline
@@ -62,6 +64,7 @@ class Program:
     target: Target
     dims: GuardedDims
     limits: Mapping[str, int]
+    stacking: Stacking | None = None  # given if the plan is run for many requests at once
     steps: list[Step] = field(default_factory=list)
     checks: list[RangeCheck] = field(default_factory=list)
     choices: dict[str, RouteChoice] = field(default_factory=dict)
@@ -71,10 +74,22 @@ class Program:
     def bound(self, dim: Dim) -> int:
         return expr.interval(dim, self.limits)[1]
 
+    def total_bound(self, count: Dim) -> int:
+        """The most that a count of one request comes to over all requests of a run."""
+        return self.bound(self.stacking.total(count) if self.stacking else count)
+
+    def max_count(self, buffer: Buffer) -> int:
+        return self.bound(self.stacking.count(buffer) if self.stacking else buffer.count)
+
+    def max_bytes(self, buffer: Buffer) -> int:
+        return self.max_count(buffer) * (buffer.dtype.bitwidth // 8)
+
     def can_bind(self, kernel: Step) -> bool:
         """Whether the adapter has bindings for a kernel's buffers, and one more for the lengths."""
         buffers = kernel.reads() | kernel.writes()
-        needed = sum(self.target.pieces(self.bound(buffer.size)) for buffer in buffers)
+        if self.stacking:
+            buffers.discard(self.stacking.table)
+        needed = sum(self.target.pieces(self.max_bytes(buffer)) for buffer in buffers)
         return needed < self.target.bindings
 
     def scratch(self, dtype: ir.DataType, count: Dim) -> Buffer:
@@ -185,11 +200,10 @@ class Program:
     def copy(self, tensor: Tensor, buffer: Buffer, layout: Shape | None = None, corner: Index = ()) -> None:
         """Write `tensor` into a buffer of shape `layout`, by default its own, starting at `corner`."""
 
-        start = expr.ravel(corner, layout or tensor.shape) if corner else 0
-
         def stores(i: Dim) -> list[Store]:
             at = expr.unravel(i, tensor.shape)
-            return [Store(buffer, expr.ravel(at, layout or tensor.shape) + start, tensor.at(at))]
+            destination = tuple(map(operator.add, at, corner)) if corner else at
+            return [Store(buffer, buffer.offset(destination, layout or tensor.shape), tensor.at(at))]
 
         if tensor.count != 0:
             self.steps.append(map_kernel(tensor.label or "copy", tensor.count, stores))

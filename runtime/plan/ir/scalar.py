@@ -14,8 +14,8 @@ import onnx_ir as ir
 
 from runtime.graph import expr, folding
 from runtime.graph.dims import Dims
-from runtime.graph.expr import Atom, Dim, Symbol
-from runtime.graph.facts import Unknown
+from runtime.graph.expr import Atom, Dim, Shape, Symbol
+from runtime.graph.facts import Index, Unknown
 from runtime.graph.op_table import ELEMENTWISE
 
 _NUMPY = {"f": np.float32, "i": np.int64, "b": np.bool_}
@@ -58,10 +58,18 @@ class Buffer:
     kind: BufferKind = "scratch"
     key: Hashable = None
     parts: tuple[np.ndarray, ...] = ()
+    # The rest matters only to a plan for many requests; see `stacking.py`.
+    part: Dim | None = None  # its memory holds several of it end to end, and this is the number of the request's own
+    holds_matrix: bool = False  # whose rows, for all requests, lie end to end without a gap
+    paged_offset: Callable[[Index], Dim] | None = None  # where an element of a tensor lies, if it is kept in pages
 
     @property
     def size(self) -> Dim:
         return self.count * (self.dtype.bitwidth // 8)
+
+    def offset(self, at: Index, layout: Shape) -> Dim:
+        """Of an element of the tensor that it holds, whose shape is at most `layout`."""
+        return self.paged_offset(at) if self.paged_offset else expr.ravel(at, layout)
 
 
 def kind_of(dtype: ir.DataType) -> str:
@@ -289,7 +297,7 @@ class Substitution:
 
     def _atom(self, atom: Atom) -> Dim | None:
         if isinstance(atom, Symbol) and atom.payload is not None and atom.end is not None:
-            return as_index(self.scalar(atom.payload), atom.end)
+            return as_index(self.scalar(atom.payload), self.dim(atom.end))
         return self._mapping.get(atom)
 
     def dim(self, value: Dim) -> Dim:

@@ -68,7 +68,7 @@ class StateBuffer:
 
 
 def from_buffer(buffer: Buffer, shape: Shape, dtype: ir.DataType, layout: Shape | None = None) -> Tensor:
-    return Tensor(shape, dtype, lambda at: scalar.load(buffer, expr.ravel(at, layout or shape), kind_of(dtype)))
+    return Tensor(shape, dtype, lambda at: scalar.load(buffer, buffer.offset(at, layout or shape), kind_of(dtype)))
 
 
 def pick(position: Dim, pieces: Sequence[tuple[Dim, Callable[[Dim], Scalar]]]) -> Scalar:

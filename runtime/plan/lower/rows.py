@@ -112,7 +112,7 @@ def workgroup_per_row(program: Program, rows: Rows) -> RowLaunch:
 def _lanes_per_row(program: Program, rows: Rows) -> RowLaunch:
     """A workgroup for each row or, where there are many short rows, for several."""
     launch = workgroup_per_row(program, rows)
-    if program.bound(rows.count) <= _MANY_ROWS_PER_MULTIPROCESSOR * program.target.multiprocessors:
+    if program.total_bound(rows.count) <= _MANY_ROWS_PER_MULTIPROCESSOR * program.target.multiprocessors:
         return launch
     return replace(launch, threads=MAP_THREADS, groups=expr.ceil_div(rows.count, MAP_THREADS // launch.lanes))
 

@@ -22,7 +22,7 @@ def _lower(ctx: LoweringContext) -> list[Tensor | None]:
     selected = ctx.op.shape(Slot.INDICES)[1]
     route = choose_route(ctx, routes.ROUTES, geometry, sequence)
     assert isinstance(route, routes.SparseRoute)
-    max_tokens = program.bound(batch * sequence)
+    max_tokens = program.total_bound(batch * sequence)
     splits = routes.split_count(route, geometry, program.target, tokens=max_tokens, selected=program.bound(selected))
     recipe = routes.recipe(route, geometry, batch=batch, sequence=sequence, selected=selected, splits=splits)
     regions = region_buffers(ctx, recipe)

@@ -53,7 +53,7 @@ class SparseAttentionOptions(Options):
 
 def lower(attention: SparseAttention) -> KvCache:
     call = attention.call
-    max_tokens = call.program.bound(call.tokens)
+    max_tokens = call.program.total_bound(call.tokens)
     max_selected = call.program.bound(call.selected)
     if attention.is_split and routes.can_check_while_attending(call.geometry, tokens=max_tokens, selected=max_selected):
         cache = KvCache(call, NewTokens(call, prepared=False))

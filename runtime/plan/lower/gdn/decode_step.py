@@ -60,7 +60,7 @@ def can_serve(call: DeltaCall) -> bool:
     # Counting at least two vectors also keeps the rows within the lanes, each of which writes one result.
     if max(vectors_per_row, 2) * rows_per_thread > _MAX_STATE_VECTORS:
         return False
-    max_blocks = call.program.bound(operands.requests) * geometry.heads
+    max_blocks = call.program.total_bound(operands.requests) * geometry.heads
     return max_blocks <= _BLOCKS_PER_MULTIPROCESSOR * call.program.target.multiprocessors
 
 

@@ -56,7 +56,7 @@ def _options(call: DeltaCall, lanes: int) -> RecurrentOptions:
     geometry = call.geometry
     program = call.program
     state = call.state
-    fits_one_binding = program.bound(state.present.size) <= program.target.binding_bytes
+    fits_one_binding = program.max_bytes(state.present) <= program.target.binding_bytes
     is_decode = call.operands.max_length == 1
     return RecurrentOptions(
         geometry=geometry,

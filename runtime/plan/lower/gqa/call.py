@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 
 from runtime.graph import expr
@@ -17,6 +18,7 @@ from runtime.plan.lower.context import LoweringContext
 from runtime.plan.lower.gqa.kv_cache import KEYS, VALUES, Cache, KVCache
 from runtime.plan.lower.gqa.lengths import Lengths
 from runtime.plan.lower.gqa.new_tokens import NewTokens
+from runtime.plan.lower.gqa.options import AttentionOptions
 
 
 def _inlined_inputs(ctx: LoweringContext) -> dict[Slot, Tensor]:
@@ -167,9 +169,21 @@ class AttentionCall:
         shared_bytes: int = 0,
         loop_iterations: Dim = 0,
     ) -> Kernel:
-        """The route's main kernel. One that has the KV cache as the arrays `keys` and `values` gets their capacity."""
+        """The route's main kernel. One that has the KV cache as the arrays `keys` and `values` gets their capacity.
+
+        If they are in pages, it gets the functions `key_row` and `value_row` instead.
+        """
         sizes = {"BATCH": self.batch, "SEQUENCE": self.sequence}
-        if "keys" in arrays:
+        if "keys" in arrays and self.cache.is_paged:
+            assert isinstance(options, AttentionOptions)
+            options = replace(options, paged=True)
+            extents = {"b": self.batch, "h": self.geometry.kv_heads, "t": self.lengths.max_keys}
+            rows = {
+                "key_row": reader(extents, self.cache.keys.row),
+                "value_row": reader(extents, self.cache.values.row),
+            }
+            functions = {**functions, **rows}
+        elif "keys" in arrays:
             sizes["KEY_CAPACITY"] = self.cache.keys.capacity
             sizes["VALUE_CAPACITY"] = self.cache.values.capacity
         work = self._work()

@@ -97,8 +97,12 @@ class Cache:
         return buffer
 
     def offset(self, b: Dim, head: Dim, t: Dim, column: Dim) -> Dim:
-        row = (b * self._geometry.kv_heads + head) * self.capacity + t
-        return row * self._geometry.row_size + column
+        layout = (self._lengths.batch, self._geometry.kv_heads, self.capacity, self._geometry.row_size)
+        return self.buffer.offset((b, head, t, column), layout)
+
+    def row(self, b: Dim, head: Dim, t: Dim) -> Scalar:
+        """The number of the buffer's row that holds key `t`."""
+        return scalar.dim(self.offset(b, head, t, 0) // self._geometry.row_size)
 
     def _scale(self, head: Dim, d: Dim) -> Scalar:
         scales = self._inputs[self._slots.scale]
@@ -171,6 +175,10 @@ class KVCache:
     lengths: Lengths
     keys: Cache
     values: Cache
+
+    @property
+    def is_paged(self) -> bool:
+        return self.keys.buffer.paged_offset is not None or self.values.buffer.paged_offset is not None
 
     def append(self, new: NewTokens, at: Index) -> list[Store]:
         """The stores for one element of a new key and value. A head or a channel past their end stores nothing."""

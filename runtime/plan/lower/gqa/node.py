@@ -20,7 +20,8 @@ def _lower(ctx: LoweringContext) -> list[Tensor | None]:
     assert isinstance(route, routes.AttentionRoute)
     max_tokens = ctx.op.values(Slot.TOTAL)[0]
     keys = ctx.op.shape(Slot.PAST_KEY)[2] if geometry.evicts else max_tokens
-    splits = routes.split_count(route, geometry, program.target, batch=program.bound(batch), keys=program.bound(keys))
+    requests = program.total_bound(batch)
+    splits = routes.split_count(route, geometry, program.target, batch=requests, keys=program.bound(keys))
     recipe = routes.recipe(route, geometry, batch=batch, sequence=sequence, keys=keys, splits=splits)
     call = AttentionCall(ctx, geometry, route_name=route.name, splits=splits, regions=region_buffers(ctx, recipe))
 

@@ -15,3 +15,4 @@ class AttentionOptions(Options):
     geometry: Geometry
     has_bias: bool  # whether `bias(b, h, s, t)` is added to the scores
     has_sink: bool  # whether the softmax has the extra logit `sink(h)`
+    paged: bool = False  # whether `key_row(b, h, t)` and `value_row(b, h, t)` give the rows of `keys` and `values`

@@ -85,7 +85,7 @@ def _vector_arrays(call: AttentionCall) -> dict[str, Array]:
     """The KV cache and the queries as arrays of vectors, if each holds whole vectors of floats in one binding."""
     program = call.program
     buffers = {"keys": call.cache.keys.buffer, "values": call.cache.values.buffer, "queries": call.queries}
-    max_bytes = max(program.bound(buffer.size) for buffer in buffers.values())
+    max_bytes = max(program.max_bytes(buffer) for buffer in buffers.values())
     if call.geometry.head_size % _VECTOR or call.geometry.cache_bits or max_bytes > program.target.binding_bytes:
         return {}
     return {name: Array(buffer, width=_VECTOR) for name, buffer in buffers.items()}

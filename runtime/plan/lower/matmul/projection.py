@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from runtime.graph import expr
-from runtime.graph.expr import Shape
+from runtime.graph.expr import Dim, Shape
 from runtime.graph.facts import Index
 from runtime.ops import matmul
 from runtime.plan.ir import scalar
@@ -78,19 +78,29 @@ def _add_steps(ctx: LoweringContext, weights: Sequence[Weight]) -> _Output:
     source = ctx.input(0)
     x = program.materialize(source)
     m = expr.product(source.shape[:-1])
+    rows = m
+    routes = matmul.ROUTES
+    stacks_rows = _can_stack_rows(program, m, weights)
+    if stacks_rows:
+        assert program.stacking is not None
+        rows = program.stacking.total(m)
+        x = _as_matrix(program, source, x)
+    elif program.stacking:
+        routes = tuple(route for route in routes if not route.needs_all_rows)
     geometry = matmul.Geometry(
         dtype=source.dtype,
-        rows=max(program.bound(m), 1),
+        rows=max(program.bound(rows), 1),
         n=sum(weight.n for weight in weights),
         k=weights[0].k,
         bits=weights[0].bits,
         in_vectors=weights[0].vectors is not None,
     )
-    route = choose_route(ctx, matmul.ROUTES, geometry, m)
+    route = choose_route(ctx, routes, geometry, rows)
     assert isinstance(route, matmul.MatmulRoute)
     splits = route.num_splits(geometry, program.target)
     regions = region_buffers(ctx, matmul.recipe(route, geometry, rows=m, splits=splits))
     out = program.scratch(source.dtype, m * geometry.n)
+    out.holds_matrix = stacks_rows
 
     first_column = 0
     for weight in weights:
@@ -109,14 +119,35 @@ def _add_steps(ctx: LoweringContext, weights: Sequence[Weight]) -> _Output:
             out_stride=geometry.n,
             splits=splits,
             partials=regions.get("partials"),
+            stacks_rows=stacks_rows,
         )
         program.steps.append(step)
         first_column += weight.n
     return _Output(out, source.shape[:-1], geometry.n)
 
 
+def _can_stack_rows(program: Program, m: Dim, weights: Sequence[Weight]) -> bool:
+    """Whether the plan is for many requests, whose rows can be counted and whose weights are the same."""
+    if program.stacking is None or m == 0 or not program.stacking.is_even(m):
+        return False
+    elements = [weight.element(expr.index("n", weight.n), expr.index("k", weight.k)) for weight in weights]
+    offsets = [offset for value in scalar.walk(*elements) for offset in scalar.offsets_of(value)]
+    has_lengths = any(symbol.end is None for symbol in expr.symbols(*offsets))
+    return not has_lengths and all(buffer.kind == "constant" for buffer in scalar.buffers_of(*elements))
+
+
+def _as_matrix(program: Program, source: Tensor, buffer: Buffer) -> Buffer:
+    """A scratch buffer that holds `source` and nothing else. `buffer` starts with it."""
+    if buffer.kind != "scratch" or buffer.count != source.count:
+        buffer = program.scratch(source.dtype, source.count)
+        program.copy(source, buffer)
+    buffer.holds_matrix = True
+    return buffer
+
+
 def _unpack(program: Program, weight: Weight, dtype: ir.DataType, buffer: Buffer) -> DenseWeight:
     """Add a step that writes out a quantized weight's elements."""
     elements = Tensor((weight.n, weight.k), dtype, lambda index: weight.element(*index), label="unpack")
+    buffer.part = 0  # all requests share it
     program.copy(elements, buffer)
     return DenseWeight(n=weight.n, k=weight.k, buffer=buffer)

@@ -45,7 +45,7 @@ def tiled_kernel(step: MatmulStep, program: Program, epilogue: Epilogue) -> Kern
 
 
 def _is_readable_in_vectors(buffer: Buffer, k: int, program: Program) -> bool:
-    return k % 4 == 0 and program.bound(buffer.size) <= program.target.binding_bytes
+    return k % 4 == 0 and program.max_bytes(buffer) <= program.target.binding_bytes
 
 
 def _kernels(step: MatmulStep, program: Program) -> list[Kernel]:
