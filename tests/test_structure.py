@@ -24,8 +24,8 @@ ORDER = {
 }
 USABLE_BY_PASSES = ("passes", "runtime.graph", "runtime.ops", "runtime.io", "runtime.errors")
 HOMES = {"cupy": "runtime.backends", "cuda": "runtime.backends", "wgpu": "runtime.backends", "torch": "models"}
-STYLED = [ROOT / "compiler", ROOT / "passes", *(part for part in ROOT.glob("runtime/*") if part.name != "generation")]
-USES_PRIVATE_NAMES_OF_WGPU = ROOT / "runtime/backends/wgpu_native.py"
+STYLED = [ROOT / "compiler", ROOT / "passes", ROOT / "runtime"]
+USE_PRIVATE_NAMES = (ROOT / "runtime/backends/wgpu_native.py", ROOT / "runtime/generation/inspection.py")
 
 
 @cache
@@ -105,7 +105,7 @@ def test_each_route_has_a_lowering_under_its_name(op, contract):
 
 
 def test_the_code_has_one_thought_to_a_line():
-    sources = [source for path in STYLED for source in style.sources(path) if source != USES_PRIVATE_NAMES_OF_WGPU]
+    sources = [source for path in STYLED for source in style.sources(path) if source not in USE_PRIVATE_NAMES]
     assert sources
     assert not [fault for source in sources for fault in style.faults(source)]
 

@@ -15,7 +15,8 @@ from runtime.cli.terminal import host_lines, printable
 from runtime.errors import BackendError
 from runtime.execution.profiling import Profile
 from runtime.generation import inspection
-from runtime.generation.generator import DEFAULT_NEW_TOKENS, Generator
+from runtime.generation.arguments import DEFAULT_NEW_TOKENS
+from runtime.generation.generator import Generator
 from runtime.generation.text import Text
 from runtime.graph.loading import load
 from runtime.graph.weight_data import weight_files

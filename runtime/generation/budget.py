@@ -18,7 +18,10 @@ _SLOW_CHUNK = 64  # below this, a leaner route costs less time than a smaller ch
 class BudgetPlanner:
     def __init__(self, graph: Graph, interface: Interface, target: Target, batch: int, min_chunk: int = 1) -> None:
         """`min_chunk` tokens of a prompt must go through the model in one call."""
-        self._graph, self._interface, self._target, self._batch = graph, interface, target, batch
+        self._graph = graph
+        self._interface = interface
+        self._target = target
+        self._batch = batch
         self._min_chunk = min_chunk
 
     def _plans(self, context: int, chunk: int, *, low_memory: bool = False) -> StepPlans:
@@ -87,7 +90,10 @@ def longest_context(total: Callable[[int], int], budget: int, limit: int, known:
 
     Memory is nearly linear in the context, so interpolation needs few of the costly totals.
     """
-    known, low, high, turn = dict(known), 1, limit + 1, 0
+    known = dict(known)
+    low = 1
+    high = limit + 1
+    turn = 0
     while True:
         low = max([low, *(n for n, size in known.items() if size <= budget and n < high)])
         high = min([high, *(n for n, size in known.items() if size > budget and n > low)])
@@ -95,7 +101,8 @@ def longest_context(total: Callable[[int], int], budget: int, limit: int, known:
             return low if low > 1 else 0
         nearest = sorted(known, key=lambda n: abs(known[n] - budget))[:2]
         a, b = (low, high) if low in known and high in known and turn % 2 else (nearest[0], nearest[-1])
-        slope, turn = (known[b] - known[a]) / (b - a) if a != b else 0, turn + 1
+        slope = (known[b] - known[a]) / (b - a) if a != b else 0
+        turn += 1
         guess = a + int((budget - known[a]) // slope) if slope > 0 and turn % 5 else min((low + high) // 2, 4 * low)
         guess = min(max(guess, low + 1), high - 1)
         try:

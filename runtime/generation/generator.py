@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import array
-import numbers
 import os
-import secrets
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -20,7 +17,7 @@ from runtime.execution.constants import Constants
 from runtime.execution.interrupts import keeps_interrupts
 from runtime.execution.locked_stream import LockedStream
 from runtime.execution.profiling import Profile
-from runtime.generation import settings
+from runtime.generation import arguments, settings
 from runtime.generation.budget import BudgetPlanner
 from runtime.generation.plans import StepPlans, token_shape, usual_chunk
 from runtime.generation.request import Request
@@ -36,14 +33,7 @@ from runtime.plan.ir.scalar import Unsupported
 from runtime.session.executor import open_executor
 from runtime.session.options import resolve_options
 
-DEFAULT_NEW_TOKENS = 256
 _KEPT_ENGINES = 2
-
-
-def _whole(name: str, number: Any, least: int) -> int:
-    if not isinstance(number, numbers.Integral) or number < least:
-        raise FeedError(f"{name} must be a whole number from {least} up, not {number!r}")
-    return int(number)
 
 
 class Generator:
@@ -73,7 +63,7 @@ class Generator:
         routes: Mapping[str, str] | None = None,
         memory_budget: int | str | None = None,
     ) -> None:
-        self._asked_context = _whole("max_context", max_context, 1)
+        self._asked_context = arguments.whole("max_context", max_context, 1)
         self._device = open_device(backend, adapter_limits)
         self._graph = Graph(load(model))
         interface = with_independence(self._graph.model, Interface.read(self._graph.model))
@@ -139,7 +129,9 @@ class Generator:
     ) -> list[list[int]]:
         """For each prompt, what `generate` gives for it alone."""
         checked, steps = self._checked(prompts, max_new_tokens)
-        sampling, seeds, ends = Sampling(temperature, top_k, top_p), _seeds(seed, len(checked)), self._ends(end_tokens)
+        sampling = Sampling(temperature, top_k, top_p)
+        seeds = _seeds(seed, len(checked))
+        ends = self._ends(end_tokens)
         groups = defaultdict(list)
         for index, prompt in enumerate(checked):
             if not self._independence.batch.holds:
@@ -185,39 +177,18 @@ class Generator:
         return LockedStream(self._run(request, frozenset()), self._lock)
 
     def _ends(self, end_tokens: Collection[int] | None) -> frozenset[int]:
-        if end_tokens is not None and not isinstance(end_tokens, Collection):
-            raise FeedError(f"end_tokens is a list of token ids, not {end_tokens!r}")
-        return self._end_tokens if end_tokens is None else frozenset(_whole("an end token", t, 0) for t in end_tokens)
-
-    def _token_ids(self, prompt: Iterable[int]) -> np.ndarray:
-        vocabulary = self._interface.vocabulary or 2**31
-        try:
-            ids = np.asarray(array.array("q", tokens := list(prompt)))  # which is far quicker than a loop
-        except OverflowError:
-            ids = np.array(tokens, object)
-        if not ids.size:
-            raise FeedError("a prompt is empty; give at least one token")
-        if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
-            raise FeedError(f"token id {outside[0]} is out of range (0 to {vocabulary - 1}); check the tokenizer")
-        return ids
+        return self._end_tokens if end_tokens is None else arguments.end_tokens(end_tokens)
 
     def _checked(self, prompts: Iterable[Iterable[int]], max_new_tokens: int | None) -> tuple[list[np.ndarray], int]:
         try:
-            lists = list(map(self._token_ids, prompts))
+            lists = [arguments.token_ids(prompt, self._interface.vocabulary) for prompt in prompts]
         except TypeError as error:
-            raise FeedError("a prompt is a list of integer token ids; tokenize text first") from error
+            raise FeedError(arguments.NOT_TOKEN_IDS) from error
         longest = max(map(len, lists), default=0)
-        room = max(min(DEFAULT_NEW_TOKENS, self._context - longest), 1)
-        steps = room if max_new_tokens is None else _whole("max_new_tokens", max_new_tokens, 0)
-        if longest + steps > self._context:
-            own = self._context == self._interface.max_context
-            limit = (
-                "the model's own context of {}; ask for fewer"
-                if own
-                else "max_context = {}; raise it, or ask for fewer"
-            )
-            raise FeedError(f"{longest} prompt tokens and {steps} new ones exceed {limit.format(self._context)}")
-        return lists, steps
+        if max_new_tokens is None:
+            max_new_tokens = arguments.usual_new_tokens(self._context - longest)
+        is_own_limit = self._context == self._interface.max_context
+        return lists, arguments.new_tokens(longest, max_new_tokens, context=self._context, is_own_limit=is_own_limit)
 
     def _engine(
         self, batch: int, plan: Callable[[StepPlans], object], min_chunk: int = 1
@@ -229,7 +200,8 @@ class Generator:
             others = [other for other in self._engines if other is not engine]
             if engine is not None and engine.plans.chunk < min_chunk:
                 engine = None
-            self._engines, self._last = [] if self._budget else others[1 - _KEPT_ENGINES :], None
+            self._engines = [] if self._budget else others[1 - _KEPT_ENGINES :]
+            self._last = None
             try:
                 if engine is None:
                     budget_planner = BudgetPlanner(self._graph, self._interface, target, batch, min_chunk)
@@ -242,7 +214,8 @@ class Generator:
                 self._engines.append(engine)
                 return engine
             except Unsupported as reason:
-                self._fallback, self._constants = str(reason), None
+                self._fallback = str(reason)
+                self._constants = None
         if self._stepping is None:
             executor = open_executor(self._graph, self._device, self._options)
             chunk = usual_chunk(
@@ -294,9 +267,7 @@ class Generator:
 
 
 def _seeds(seed: int | None, count: int) -> np.ndarray:
-    return np.array(
-        [secrets.randbits(32) if seed is None else _whole("seed", seed, 0) % 2**32 for _ in range(count)], np.int64
-    )
+    return np.array([arguments.seed(seed) for _ in range(count)], np.int64)
 
 
 def _request(prompts: Sequence[Any], seeds: np.ndarray, steps: int, sampling: Sampling) -> Request:

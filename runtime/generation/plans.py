@@ -47,8 +47,12 @@ class StepPlans:
     ) -> None:
         if not interface.state:
             raise Unsupported("the model has no cache")
-        self._graph, self._interface, self.target = graph, interface, target
-        self.batch, self.context, self.chunk = batch, context, chunk
+        self._graph = graph
+        self._interface = interface
+        self.target = target
+        self.batch = batch
+        self.context = context
+        self.chunk = chunk
         self._steps: dict[StepKind, list[StepPlan]] = defaultdict(list)
 
     @property
@@ -56,7 +60,8 @@ class StepPlans:
         return [step.plan for steps in self._steps.values() for step in steps]
 
     def step(self, past: int, sequence: int, *, padded: bool = False, filtered: bool = False) -> StepPlan:
-        kind, sizes = StepKind(self.batch, sequence == 1, padded, filtered), {PAST: past, SEQUENCE: sequence}
+        kind = StepKind(self.batch, sequence == 1, padded, filtered)
+        sizes = {PAST: past, SEQUENCE: sequence}
         found = next((step for step in self._steps[kind] if step.plan.dims.allows(sizes)), None)
         if found is None:
             limits = {"context": self.context, "chunk": self.chunk}
@@ -72,7 +77,8 @@ class StepPlans:
             other = (sequences == 1) != (sequences[0] == 1)
             for guard in step.plan.dims.guards:
                 other |= expr.evaluate(guard, {PAST: pasts, SEQUENCE: sequences}) < 0
-            pasts, sequences = pasts[other], sequences[other]
+            pasts = pasts[other]
+            sequences = sequences[other]
 
     def for_request(self, length: int, steps: int, *, padded: bool = False, filtered: bool = False) -> list[StepPlan]:
         """What a prompt and its new tokens need. Both kinds of step are planned, since memory is set aside for both."""
@@ -88,7 +94,8 @@ class StepPlans:
         """Plan every step that any request can need. Filters change no step's memory."""
         tokens = np.arange(max(self.context - 1, 1))  # a step ends with one of these; the last token is never fed
         starts = tokens // self.chunk * self.chunk
-        pasts, sequences = np.concatenate([starts, tokens]), np.concatenate([tokens - starts + 1, np.ones_like(tokens)])
+        pasts = np.concatenate([starts, tokens])
+        sequences = np.concatenate([tokens - starts + 1, np.ones_like(tokens)])
         ragged = self.batch > 1 and self._interface.honours_padding and token_shape(self._interface)[0] == BATCH
         for padded in {False, ragged}:
             variants = self._variants(pasts[::-1], sequences[::-1], padded, False)

@@ -23,7 +23,9 @@ class ResidentEngine:
     """Serves one batch size. It allocates what its plans declare, and all of them take turns in one arena."""
 
     def __init__(self, plans: StepPlans, constants: Constants) -> None:
-        self.plans, self._constants, self._device = plans, constants, constants.device
+        self.plans = plans
+        self._constants = constants
+        self._device = constants.device
         self._spans: dict[Hashable, Span] = {}
         self._scratch: Scratch | None = None
         self._loaded: dict[StepPlan, Executable] = {}
@@ -31,19 +33,22 @@ class ResidentEngine:
 
     def _load(self, step: StepPlan) -> Executable:
         if step not in self._loaded:
-            plans, device = self.plans.plans, self._device
+            plans = self.plans.plans
+            device = self._device
             self._constants.load(plans)
             for key, size in self.plans.externals().items():
                 if key not in self._spans:
                     self._spans[key] = device.allocate_readback(size) if key == "ring" else device.allocate(size)
             if self._scratch is None or not all(map(self._scratch.holds, plans)):
-                self._loaded, self._scratch = {}, None  # freed before the larger one is made
+                self._loaded = {}  # these are freed before the larger arena is made
+                self._scratch = None
                 self._scratch = Scratch(device, plans)
             self._loaded[step] = Executable(step.plan, self._constants, self._spans, self._scratch)
         return self._loaded[step]
 
     def _begin(self, request: Request) -> None:
-        sampling, write = request.sampling, self._device.write
+        sampling = request.sampling
+        write = self._device.write
         write(self._spans["settings"], np.array([sampling.temperature, sampling.top_k, sampling.top_p], np.float32))
         write(self._spans["pads"], request.pads.astype(np.int32))
         write(self._spans["seeds"], request.seeds.astype(np.uint32))
@@ -53,7 +58,9 @@ class ResidentEngine:
 
     def run(self, request: Request, *, ahead: bool = True) -> Iterator[list[int]]:
         """Without `ahead`, no step is queued before its turn, so `logits` belongs to the token just given."""
-        (batch, length), chunk, kind = request.tokens.shape, self.plans.chunk, request.kind
+        batch, length = request.tokens.shape
+        chunk = self.plans.chunk
+        kind = request.kind
         for step in self.plans.for_request(length, request.steps, **kind):  # so that decoding compiles nothing
             self._load(step)
         self._begin(request)
@@ -67,7 +74,8 @@ class ResidentEngine:
 
         for past in range(0, length, chunk):
             tokens = np.ascontiguousarray(request.tokens[:, past : past + chunk], np.int32)
-            sizes, found = {PAST: past, SEQUENCE: tokens.shape[1]}, executable(past, tokens.shape[1])
+            sizes = {PAST: past, SEQUENCE: tokens.shape[1]}
+            found = executable(past, tokens.shape[1])
             self._device.write(self._spans["next" if tokens.shape[1] == 1 else "prompt"], tokens)
             found.set_lengths(sizes)
             pending = found.runner.run(sizes, ring)
@@ -93,7 +101,8 @@ class ResidentEngine:
     def logits(self) -> np.ndarray:
         """Those of the step that was queued last."""
         assert self._last is not None
-        buffer, batch = self._last.logits, self.plans.batch
+        buffer = self._last.logits
+        batch = self.plans.batch
         (count,) = expr.fixed([buffer.count])
         return self._device.read(self._loaded[self._last].spans[buffer], buffer.dtype.numpy(), (batch, count // batch))
 

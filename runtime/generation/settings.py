@@ -6,9 +6,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from runtime.errors import ModelError
+from runtime.errors import FeedError, ModelError
+from runtime.generation.sampling import Sampling
 from runtime.io.folders import companion
 from runtime.io.text_files import decoded
+
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -35,3 +38,19 @@ def end_tokens(model: Path) -> frozenset[int]:
                 raise ModelError(f"eos_token_id in {path} must be a token id or a list of them, not {found!r}")
             return frozenset(tokens)
     return frozenset()
+
+
+def sampling(model: Path) -> Sampling:
+    """What the generation files ask for. It is greedy unless they set `do_sample`."""
+    path = companion(model, "generation_config.json")
+    fields = read_json(path)
+    if not fields:
+        path = companion(model, "genai_config.json")
+        search = read_json(path).get("search")
+        fields = search if isinstance(search, dict) else {}
+    given = {name: fields[name] for name in _SAMPLING if fields.get(name) is not None}
+    given["temperature"] = given.get("temperature", 1.0) if fields.get("do_sample") else 0.0
+    try:
+        return Sampling(**given)
+    except FeedError as error:
+        raise ModelError(f"in {path}, {error}") from None

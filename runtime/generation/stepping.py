@@ -16,11 +16,15 @@ from runtime.session.executor import Executor
 
 class SteppingEngine:
     def __init__(self, model: ir.Model, interface: Interface, executor: Executor, chunk: int) -> None:
-        self._model, self._interface, self._executor, self._chunk = model, interface, executor, chunk
+        self._model = model
+        self._interface = interface
+        self._executor = executor
+        self._chunk = chunk
         self._logits = np.zeros(0)
 
     def run(self, request: Request) -> Iterator[list[int]]:
-        tokens, done = request.tokens, 0
+        tokens = request.tokens
+        done = 0
         state: dict[str, np.ndarray] = {}
         names = [self._interface.logits or "", *self._interface.state.values()]
         for _ in range(request.steps):

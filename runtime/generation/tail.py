@@ -20,7 +20,9 @@ _NORMS = (
 
 def tail_of(graph: Graph, logits: ir.Value, state: set[ir.Value]) -> list[ir.Node]:
     """Such nodes, in order, that lead to the logits, touch no `state`, and whose results no other node reads."""
-    at_last, at_every, tail = {logits}, set(state), list[ir.Node]()
+    at_last = {logits}
+    at_every = set(state)
+    tail = list[ir.Node]()
     for node in reversed(graph.nodes):
         only_last = at_every.isdisjoint(node.outputs) and not at_last.isdisjoint(node.outputs)
         if only_last and state.isdisjoint(operands(node)) and _by_position(graph, node):
@@ -33,7 +35,8 @@ def tail_of(graph: Graph, logits: ir.Value, state: set[ir.Value]) -> list[ir.Nod
 
 def _by_position(graph: Graph, node: ir.Node) -> bool:
     """Whether a node on `[batch, position, channel]` computes each position from that position, and in the same way."""
-    name, constants = op_name(node), [value for value in operands(node) if graph.is_constant(value)]
+    name = op_name(node)
+    constants = [value for value in operands(node) if graph.is_constant(value)]
     shapes = [graph.constant_fact(value).shape or () for value in constants]
     if name in ("MatMul", f"{MICROSOFT}.MatMulNBits"):
         return operands(node)[1:] == constants and (name != "MatMul" or len(shapes[0]) == 2)

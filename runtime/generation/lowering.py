@@ -1,0 +1,144 @@
+"""Lower one call of a language model: inputs made on the device, state updated in place, and the last logits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from runtime.generation.tail import tail_of
+from runtime.graph.expr import Dim, Shape
+from runtime.graph.facts import Index
+from runtime.graph.interface import BATCH, PAST, TOTAL, Interface, Port, lengths, port_shape
+from runtime.graph.walk import operands
+from runtime.plan.ir import scalar
+from runtime.plan.ir.scalar import STORABLE, Buffer, Scalar, Unsupported
+from runtime.plan.ir.tensor import StateBuffer, Tensor, from_buffer
+from runtime.plan.planner import Planner
+
+
+@dataclass(frozen=True)
+class StateKey:
+    """The key of the external buffer that holds a state input. Other external buffers have a string for a key."""
+
+    name: str
+    grows: bool  # with the sequence, as a KV cache does and a recurrent state does not
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """The lengths of a call, and where its inputs lie."""
+
+    sizes: Mapping[str, Dim]  # the four lengths
+    context: int  # the tokens for which state has room
+    tokens: Callable[[Shape, ir.DataType], Tensor]
+    state: Callable[[StateKey, ir.DataType, Shape], Buffer]  # is given the state's greatest shape
+    padding: Callable[[Dim], Scalar] = lambda _row: scalar.dim(0)  # the slots before a row's first token
+
+
+class Logits(NamedTuple):
+    buffer: Buffer  # starts with `[batch, vocabulary]`
+    vocabulary: Dim
+
+
+def lower_call(planner: Planner, interface: Interface, call: Call) -> Logits:
+    """Raises `Unsupported` if the call cannot stay on the device."""
+    return _Lowering(planner, interface, call).lower()
+
+
+def _last_position(tensor: Tensor) -> Tensor:
+    *batch, length, width = tensor.shape
+    return Tensor((*batch, 1, width), tensor.dtype, lambda at: tensor.at((*at[:-2], length - 1, at[-1])), (tensor,))
+
+
+class _Lowering:
+    def __init__(self, planner: Planner, interface: Interface, call: Call) -> None:
+        self._planner = planner
+        self._program = planner.program
+        self._interface = interface
+        self._call = call
+        self._outputs = {value.name: value for value in planner.graph.model.graph.outputs}
+
+    def lower(self) -> Logits:
+        planner = self._planner
+        states = []
+        for value in planner.graph.model.graph.inputs:
+            port = self._interface.inputs[value.name or ""]
+            tensor = self._input(value, port)
+            planner.bind(value, tensor)
+            if tensor.cache:
+                states.append((tensor.cache, port))
+        logits = self._outputs[self._interface.logits]
+        tail = tail_of(planner.graph, logits, {cache.successor for cache, _ in states})
+        late = set(tail)
+        self._lower_nodes([node for node in planner.graph.nodes if node not in late])
+        self._keep_last_position(tail)
+        self._lower_nodes(tail)
+        every = planner.tensor(logits)
+        last = _last_position(every) if len(every.shape) == 3 and every.shape[1] != 1 else every
+        buffer = self._program.materialize(last)
+        self._carry(states)
+        return Logits(buffer, last.shape[-1])
+
+    def _input(self, value: ir.Value, port: Port) -> Tensor:
+        call = self._call
+        dtype = value.dtype
+        shape = port_shape(port, call.sizes)
+        if dtype is None or dtype not in STORABLE:
+            raise Unsupported(f"no kernel takes the type of input {value.name!r}")
+        if port.output is not None:
+            capacity = port_shape(port, lengths(call.sizes[BATCH], 0, call.context))
+            buffer = call.state(StateKey(value.name or "", port.grows), dtype, capacity)
+            tensor = from_buffer(buffer, shape, dtype, capacity)
+            tensor.cache = StateBuffer(buffer, capacity, self._outputs[port.output])
+            return tensor
+        if port.role == "tokens":
+            return call.tokens(shape, dtype)
+        kind = scalar.kind_of(dtype)
+        return Tensor(shape, dtype, lambda at: scalar.convert(self._element(port, at), kind))
+
+    def _element(self, port: Port, at: Index) -> Scalar:
+        """Of an input that follows from the lengths."""
+        sizes = self._call.sizes
+        padding = self._call.padding
+        if port.role == "mask":
+            is_real = scalar.apply("LessOrEqual", padding(at[0]), scalar.dim(at[1]))
+            return scalar.apply("And", is_real, scalar.less(at[1], sizes[TOTAL]))
+        if port.role == "positions":
+            position = scalar.dim(sizes[PAST] + at[-1]) - padding(at[-2] if len(at) > 1 else 0)
+            return scalar.apply("Max", position, scalar.dim(0))
+        return scalar.dim(sizes[PAST] if port.role == "past_length" else 0)
+
+    def _lower_nodes(self, nodes: list[ir.Node]) -> None:
+        self._planner.together = set(nodes)
+        for node in nodes:
+            try:
+                self._planner.lower(node)
+            except Unsupported as reason:
+                raise Unsupported(f"{node.op_type} node {node.name!r}: {reason}") from None
+
+    def _keep_last_position(self, tail: list[ir.Node]) -> None:
+        planner = self._planner
+        inside = {value for node in tail for value in node.outputs}
+        read = (value for node in tail for value in operands(node) if value not in inside)
+        shapes = {value: planner.fact(value).shape or () for value in read if not planner.graph.is_constant(value)}
+        if max(map(len, shapes.values()), default=0) == 3:
+            for value in (value for value, shape in shapes.items() if len(shape) > 1 and shape[-2] != 1):
+                planner.bind(value, _last_position(planner.tensor(value)))
+
+    def _carry(self, states: list[tuple[StateBuffer, Port]]) -> None:
+        """Copy back the state that was not updated in place, once nothing reads the old state any more."""
+        following = {**self._call.sizes, PAST: self._call.sizes[TOTAL]}
+        copies = []
+        for cache, port in states:
+            tensor = self._planner.tensor(cache.successor)
+            if tensor.shape != port_shape(port, following):
+                raise Unsupported(f"output {cache.successor.name!r} does not grow as its description says")
+            if tensor.cache is not cache and cache.buffer not in self._program.updated:
+                fresh, buffer = self._program.result(tensor.shape, tensor.dtype)
+                self._program.copy(self._program.inline(tensor), buffer)
+                copies.append((fresh, cache))
+        for fresh, cache in copies:
+            self._program.copy(fresh, cache.buffer, cache.capacity)
