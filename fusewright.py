@@ -22,10 +22,24 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from compiler import FuseAttention, FuseNorms, FuseRecurrence, FuseSparseAttention, Pipeline, Result, optimize
-    from runtime import BackendError, FeedError, Generator, InferenceSession, ModelError, TooLargeError
+    from runtime import (
+        BackendError,
+        Completion,
+        Engine,
+        FeedError,
+        Generator,
+        InferenceSession,
+        Logprobs,
+        ModelError,
+        Piece,
+        Reply,
+        TooLargeError,
+    )
 
 __all__ = [
     "BackendError",
+    "Completion",
+    "Engine",
     "FeedError",
     "FuseAttention",
     "FuseNorms",
@@ -33,8 +47,11 @@ __all__ = [
     "FuseSparseAttention",
     "Generator",
     "InferenceSession",
+    "Logprobs",
     "ModelError",
+    "Piece",
     "Pipeline",
+    "Reply",
     "Result",
     "TooLargeError",
     "optimize",

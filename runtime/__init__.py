@@ -1,4 +1,4 @@
-"""Fusewright's runtime: `InferenceSession` runs a model and `Generator` makes tokens, on CUDA, WebGPU or the CPU."""
+"""Fusewright's runtime: `InferenceSession` runs a model, and `Generator` and `Engine` make tokens."""
 
 from __future__ import annotations
 
@@ -8,11 +8,34 @@ from typing import TYPE_CHECKING
 from runtime.errors import BackendError, FeedError, ModelError, TooLargeError
 
 if TYPE_CHECKING:
+    from runtime.generation.engine.engine import Engine
+    from runtime.generation.engine.reply import Completion, Piece, Reply
     from runtime.generation.generator import Generator
+    from runtime.generation.sampling import Logprobs
     from runtime.session.inference_session import InferenceSession
 
-__all__ = ["BackendError", "FeedError", "Generator", "InferenceSession", "ModelError", "TooLargeError"]
-_MODULES = {"Generator": "runtime.generation.generator", "InferenceSession": "runtime.session.inference_session"}
+__all__ = [
+    "BackendError",
+    "Completion",
+    "Engine",
+    "FeedError",
+    "Generator",
+    "InferenceSession",
+    "Logprobs",
+    "ModelError",
+    "Piece",
+    "Reply",
+    "TooLargeError",
+]
+_MODULES = {
+    "Completion": "runtime.generation.engine.reply",
+    "Engine": "runtime.generation.engine.engine",
+    "Generator": "runtime.generation.generator",
+    "InferenceSession": "runtime.session.inference_session",
+    "Logprobs": "runtime.generation.sampling",
+    "Piece": "runtime.generation.engine.reply",
+    "Reply": "runtime.generation.engine.reply",
+}
 
 
 def __dir__() -> list[str]:

@@ -67,6 +67,10 @@ def null_device(target):
     """Sessions and generators that are opened inside get this device, whatever backend they ask for."""
     device = NullDevice(target)
     with ExitStack() as patches:
-        for module in ("runtime.session.inference_session", "runtime.generation.generator"):
+        for module in (
+            "runtime.session.inference_session",
+            "runtime.generation.generator",
+            "runtime.generation.engine.engine",
+        ):
             patches.enter_context(mock.patch(f"{module}.open_device", lambda *_: device))
         yield device

@@ -55,6 +55,10 @@ class Device(ABC):
     def allocate(self, size: int) -> Span:
         """Zeroed memory."""
 
+    def free_bytes(self) -> int | None:
+        """The memory that can still be allocated, if the device tells."""
+        return None
+
     def allocate_arena(self, size: int) -> Span:
         """Memory whose first contents nothing may rely on."""
         return self.allocate(size)

@@ -74,6 +74,10 @@ class CudaDevice(Device):
         self.clear(span)
         return span
 
+    def free_bytes(self) -> int:
+        free, _total = self.card.mem_info
+        return int(free)
+
     def allocate_readback(self, size: int) -> Span:
         """Pinned host memory, which kernels write directly."""
         self.card.use()

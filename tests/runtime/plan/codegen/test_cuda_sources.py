@@ -67,3 +67,24 @@ def test_a_decode_step_is_five_launches_a_layer(name, described, exports):
     assert len(labels) <= 2 * 5 + 6, (
         labels
     )  # the embedding, the head, and two each for the rotary tables and for sampling
+
+
+@pytest.mark.parametrize(
+    ("name", "routes"),
+    [
+        ("cohere-dynamo-sdpa-op18-fp16", {"flash_prefill", "split_decode", "matvec", "tensor_matvec", "cublas"}),
+        ("gdn-qwen35-scan", {"split_decode", "recurrent"}),
+    ],
+)
+def test_an_engines_plans_compile(name, routes, described, nvrtc, exports):
+    card = described(90)
+    runtime.Engine(exports(name)[1], max_context=300, max_requests=32 if "cublas" in routes else 2).close()
+    assert routes <= {launch.label.partition("(")[2][:-1] for plan in card.plans for launch in plan}
+    assert card.compile()
+
+
+def test_an_engines_decode_pass_is_five_launches_a_layer(described, exports):
+    card = described(90)
+    runtime.Engine(exports(LLAMA)[1], max_requests=4).close()
+    for plan in card.plans[1:]:
+        assert len(plan) <= 2 * 5 + 8  # the embedding, the head, two for the rotary tables and four for sampling

@@ -1,0 +1,221 @@
+"""`Engine`: many requests at once, from any thread, on one copy of the weights."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from types import TracebackType
+from typing import Any
+
+from runtime.backends.base import Device
+from runtime.backends.devices import open_device
+from runtime.errors import FeedError
+from runtime.execution.interrupts import keeps_interrupts
+from runtime.generation import arguments, settings
+from runtime.generation.engine.blueprint import draw_up
+from runtime.generation.engine.device_model import DeviceModel
+from runtime.generation.engine.host_model import HostModel
+from runtime.generation.engine.limits import USUAL_REQUESTS, Limits, calls_of
+from runtime.generation.engine.model import Job, Model, TokenFilter
+from runtime.generation.engine.reply import Channel, Reply
+from runtime.generation.engine.scheduler import Scheduler
+from runtime.generation.engine.table import MAX_REQUESTS
+from runtime.generation.engine.worker import Worker
+from runtime.generation.plans import token_shape
+from runtime.generation.sampling import Sampling
+from runtime.graph.interface import Interface
+from runtime.graph.loading import load, model_path
+from runtime.ops.independence import with_independence
+from runtime.plan.integers import for_generation
+from runtime.plan.ir.graph import Graph
+from runtime.plan.ir.scalar import Unsupported
+from runtime.session.executor import open_executor
+from runtime.session.options import RunOptions, resolve_options
+
+
+class Engine:
+    """Generates for many requests at once from a model that `compiler.optimize` wrote. Any thread may call it.
+
+    It is ready, with its memory allocated and its kernels compiled, when the constructor returns. Close it, or use it
+    in a `with` statement.
+
+    Args:
+        model: The model's file or folder. The defaults of `submit` are read from the generation files beside it.
+        backend: `cuda`, `webgpu`, `webgpu:ADAPTER`, `cpu`, or `auto` for the best that is present.
+        max_context: The most tokens of one request, prompt included. The model's own limit also holds.
+        cache_tokens: The size of the KV cache that all requests share. By default it follows from the memory.
+        memory_budget: The most device memory to allocate, in bytes or like `"8GiB"`.
+        max_requests: The most that run at once, up to 256. Others wait.
+        strict: Raise where a GPU backend would compute a node on the host.
+        adapter_limits: Lowers a WebGPU adapter's `bindings`, `binding_bytes`, `float16`, `int64` or `subgroups`.
+        routes: Routes to pin, such as `{"gqa": "generic"}`. They override the model's own pins.
+    """
+
+    @keeps_interrupts
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        backend: str = "auto",
+        max_context: int = 4096,
+        cache_tokens: int | None = None,
+        memory_budget: int | str | None = None,
+        *,
+        max_requests: int | None = None,
+        strict: bool = False,
+        adapter_limits: Mapping[str, int] | None = None,
+        routes: Mapping[str, str] | None = None,
+    ) -> None:
+        self._asked_context = arguments.whole("max_context", max_context, 1)
+        if cache_tokens is not None:
+            cache_tokens = arguments.whole("cache_tokens", cache_tokens, 1)
+        if max_requests is not None and arguments.whole("max_requests", max_requests, 1) > MAX_REQUESTS:
+            raise FeedError(f"max_requests can be at most {MAX_REQUESTS}, not {max_requests}; further requests wait")
+        device = open_device(backend, adapter_limits)
+        graph = Graph(load(model))
+        self._interface = with_independence(graph.model, Interface.read(graph.model))
+        token_shape(self._interface)  # which raises for a model that cannot generate
+        options = resolve_options(graph, device, strict=strict, routes=routes, memory_budget=memory_budget)
+        path = model_path(model)
+        self._end_tokens = settings.end_tokens(path) if path else frozenset()
+        self._sampling = settings.sampling(path) if path else Sampling()
+        limits = Limits(
+            context=min(self._asked_context, self._interface.max_context or self._asked_context),
+            requests=int(max_requests or USUAL_REQUESTS[device.target.backend if device else "cpu"]),
+            cache_tokens=cache_tokens,
+            budget=options.budget,
+            free_bytes=device.free_bytes() if device else None,
+        )
+        self._fallback: str | None = None
+        opened = self._open_model(graph, device, options, limits)
+        self._capacity = opened.capacity
+        self._context = opened.context
+        self._vocabulary = opened.vocabulary
+        self._worker = Worker(opened, Scheduler(opened.capacity, calls_of(self._interface)))
+        self._finalizer = weakref.finalize(self, self._worker.stop)
+
+    def _open_model(self, graph: Graph, device: Device | None, options: RunOptions, limits: Limits) -> Model:
+        interface = self._interface
+        if device is not None and options.target is not None:
+            target = for_generation(graph, interface, options.target)
+            options = replace(options, target=target)
+            try:
+                return DeviceModel(device, draw_up(graph, interface, target, limits))
+            except Unsupported as reason:
+                self._fallback = str(reason)
+        executor = open_executor(graph, device, options)
+        return HostModel(graph, interface, executor, limits, backend=device.target.backend if device else "cpu")
+
+    def submit(
+        self,
+        prompt: Iterable[int],
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        *,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        seed: int | None = None,
+        end_tokens: Collection[int] | None = None,
+        logprobs: int | None = None,
+        allowed_tokens: TokenFilter | None = None,
+    ) -> Reply:
+        """Start a request, and return at once. A setting that is not given comes from the generation files.
+
+        A request that is not valid, or that could not fit even alone, is refused here with a `ValueError`.
+
+        Args:
+            prompt: Token ids.
+            max_new_tokens: By default 256, or what there is room for.
+            temperature: 0 is greedy.
+            top_k: Sample among this many of the likeliest tokens; 0 is no limit.
+            top_p: Sample among the fewest likeliest tokens that have this much probability.
+            min_p: Sample among the tokens that have at least this share of the likeliest one's probability.
+            repetition_penalty: Divides a positive logit, and multiplies a negative one, of each token so far.
+            presence_penalty: Comes off the logit of each token that has been generated.
+            frequency_penalty: Comes off it for each time that it has been.
+            logit_bias: Is added to the logits of these tokens. `-inf` bans one.
+            seed: Makes sampling repeatable, whatever other requests there are.
+            end_tokens: Replaces those of the generation files; `()` never stops early.
+            logprobs: Report each token's log-probability, and those of this many of the likeliest, up to 20.
+            allowed_tokens: Is given the new tokens so far, and returns a boolean for each token of the vocabulary.
+                It is called on the engine's thread, so it must be quick, and must not wait for a reply.
+        """
+        given = {
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "min_p": min_p,
+            "repetition_penalty": repetition_penalty,
+            "presence_penalty": presence_penalty,
+            "frequency_penalty": frequency_penalty,
+            "logit_bias": logit_bias,
+            "logprobs": logprobs,
+        }
+        changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+        sampling = replace(self._sampling, **changes)
+        if self._vocabulary is not None:
+            sampling.check_vocabulary(self._vocabulary)
+        if allowed_tokens is not None and not callable(allowed_tokens):
+            raise FeedError(f"allowed_tokens must be a function, not a {type(allowed_tokens).__name__}")
+        tokens = arguments.token_ids(prompt, self._interface.vocabulary).tolist()
+        job = Job(
+            tokens=tokens,
+            max_new_tokens=self._new_tokens(len(tokens), max_new_tokens),
+            runs_ahead=allowed_tokens is None,
+            sampling=sampling,
+            seed=arguments.seed(seed),
+            end_tokens=self._end_tokens if end_tokens is None else arguments.end_tokens(end_tokens),
+            channel=Channel(),
+            allowed_tokens=allowed_tokens,
+        )
+        reply = Reply(job.channel, partial(self._worker.cancel, job.channel), self)
+        self._worker.submit(job)
+        return reply
+
+    def _new_tokens(self, prompt_length: int, asked: int | None) -> int:
+        in_cache = [group.pages * self._capacity.page_tokens + 1 for group in self._capacity.groups if not group.window]
+        is_own_limit = self._context < self._asked_context or self._context == self._interface.max_context
+        if asked is None:
+            asked = arguments.usual_new_tokens(min([self._context, *in_cache]) - prompt_length)
+        count = arguments.new_tokens(prompt_length, asked, context=self._context, is_own_limit=is_own_limit)
+        self._worker.scheduler.check_room(prompt_length, count)
+        return count
+
+    def report(self) -> dict[str, Any]:
+        """As `Generator.report`, on the last pass through the model, and with these keys.
+
+        `steps` counts the passes, and `preemptions` the times that a request had to give up its pages.
+        `cache_tokens` is the size of the KV cache, and `cache_tokens_held` what unfinished requests hold of it.
+        `page_tokens` is the size of a page, and `max_requests` how many can run at once.
+        """
+        scheduler = self._worker.scheduler
+        return self._worker.model_report() | {
+            "fallback": self._fallback,
+            "not_chunked": self._interface.restrictions()["not_chunked"],
+            "not_padded": None,
+            "prefill_chunk": self._capacity.chunk,
+            "steps": self._worker.steps,
+            "preemptions": scheduler.preemptions,
+            "cache_tokens": self._capacity.cache_tokens,
+            "cache_tokens_held": scheduler.ledger.tokens_held,
+            "page_tokens": self._capacity.page_tokens,
+            "max_requests": self._capacity.slots,
+        }
+
+    def close(self) -> None:
+        """Cancel the requests that have not ended, and free the engine's memory."""
+        self._finalizer.detach()
+        self._worker.stop()
+
+    def __enter__(self) -> Engine:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self.close()

@@ -1,0 +1,55 @@
+"""What a user allows an engine, and what follows from that and the model on any backend."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from runtime.generation.engine.capacity import Capacity, PageGroup
+from runtime.generation.engine.layout import StateLayout
+from runtime.generation.plans import token_shape, usual_chunk
+from runtime.graph.interface import Independence, Interface, Verdict
+
+USUAL_REQUESTS = {"cuda": 256, "webgpu": 64, "cpu": 32}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    context: int
+    requests: int  # that run at once
+    cache_tokens: int | None = None
+    budget: int | None = None  # in bytes
+    free_bytes: int | None = None  # on the device, if it tells
+
+    def most_slots(self, page_tokens: int) -> int:
+        """Each running request needs a page."""
+        if self.cache_tokens is None:
+            return self.requests
+        return min(self.requests, -(-self.cache_tokens // page_tokens))
+
+
+def calls_of(interface: Interface) -> Independence:
+    """How a request may be cut into calls. For a model that takes one token at a time there is no choice."""
+    assert interface.independence is not None
+    if token_shape(interface)[1] == 1:
+        return replace(interface.independence, chunks=Verdict(True), switches=())
+    return interface.independence
+
+
+def usual_longest_call(interface: Interface, backend: str, context: int) -> int:
+    """The usual chunk, or more if the first call of a prompt may need more."""
+    longest_prompt = max(context - 1, 1)
+    return max(usual_chunk(interface, backend, 1, context), calls_of(interface).shortest_first_call(longest_prompt))
+
+
+def capacity_for(layout: StateLayout, interface: Interface, *, pages: int, chunk: int, slots: int) -> Capacity:
+    """Each group gets `pages`, but one with a window no more than two windows for each slot, and a chunk."""
+    has_snapshots = layout.slotted and calls_of(interface).chunks.holds
+    capacity = Capacity(
+        page_tokens=layout.page_tokens, groups=(), slots=slots, snapshots=2 * slots if has_snapshots else 0, chunk=chunk
+    )
+    groups = []
+    for window in layout.windows:
+        group = PageGroup(window, pages)
+        useful = 2 * slots * capacity.pages_needed(group, layout.context, 1) + capacity.pages_for(chunk)
+        groups.append(group if window is None else PageGroup(window, min(pages, useful)))
+    return replace(capacity, groups=tuple(groups))

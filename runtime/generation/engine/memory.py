@@ -1,0 +1,97 @@
+"""The bytes of the buffers that an engine keeps on a device from one pass to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property
+
+import onnx_ir as ir
+
+from runtime.generation.engine.capacity import Capacity
+from runtime.generation.engine.layout import StateLayout
+from runtime.generation.engine.pass_plan import LAST_TOKEN
+from runtime.generation.engine.table import Table
+from runtime.generation.lowering import StateKey
+from runtime.ops.routing import MAX_ELEMENTS, Target
+from runtime.plan.ir.stacking import aligned_count
+from runtime.plan.lower.sampler import RESULT_WORDS, request_buffers
+
+PASSES_IN_FLIGHT = 2  # the host reads the results of one while the next is queued
+_READBACK_COPIES = 4  # a backend may keep copies of the results, through which the host reads them
+_WORD = 4
+_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class StateMemory:
+    layout: StateLayout
+    target: Target
+    vocabulary: int
+
+    @cached_property
+    def page_bytes(self) -> dict[StateKey, int]:
+        return {state.key: state.count * self._bits(state.dtype) // 8 for state in self.layout.paged}
+
+    @cached_property
+    def snapshot_bytes(self) -> dict[StateKey, int]:
+        """Of each state in a slot."""
+        return {state.key: self._part_bytes(state.dtype, state.count) for state in self.layout.slotted}
+
+    @cached_property
+    def slot_bytes(self) -> dict[Hashable, int]:
+        """Of all that a slot has: that state, and what the sampler keeps."""
+        sampler = request_buffers(self.vocabulary) | {LAST_TOKEN: (ir.DataType.INT32, 1)}
+        sizes: dict[Hashable, int] = {name: self._part_bytes(*form) for name, form in sampler.items()}
+        sizes.update(self.snapshot_bytes.items())
+        return sizes
+
+    def group_bytes(self, group: int) -> int:
+        """Of one page, in all layers of a group."""
+        layout = self.layout
+        return sum(self.page_bytes[state.key] for state in layout.paged if layout.group_of(state) == group)
+
+    def most_pages(self, group: int) -> int:
+        """So many leave each layer's pool in one binding, and within what a kernel can index."""
+        states = [state for state in self.layout.paged if self.layout.group_of(state) == group]
+        by_binding = [self.target.binding_bytes // self.page_bytes[state.key] for state in states]
+        return min([MAX_ELEMENTS, *by_binding, *(MAX_ELEMENTS // state.count for state in states)])
+
+    def most_slots(self) -> int:
+        """Likewise."""
+        return max(min(self.target.binding_bytes, MAX_ELEMENTS) // max(self.slot_bytes.values()), 1)
+
+    def buffer_bytes(self, capacity: Capacity) -> dict[Hashable, int]:
+        """Of the pools and the slots, by the key under which plans know them."""
+        sizes = {key: size * capacity.slots for key, size in self.slot_bytes.items()}
+        for state in self.layout.paged:
+            sizes[state.key] = _aligned(self.page_bytes[state.key] * capacity.groups[self.layout.group_of(state)].pages)
+        return sizes
+
+    def table(self, capacity: Capacity) -> Table:
+        return Table(layout=self.layout, slots=capacity.slots, chunk=capacity.chunk)
+
+    def table_bytes(self, capacity: Capacity) -> int:
+        return _aligned(self.table(capacity).words * _WORD)
+
+    def result_bytes(self, capacity: Capacity) -> int:
+        return PASSES_IN_FLIGHT * capacity.slots * RESULT_WORDS * _WORD
+
+    def state_total(self, capacity: Capacity) -> int:
+        """The model's state, in pages, slots and snapshots."""
+        in_use = sum(size for key, size in self.buffer_bytes(capacity).items() if isinstance(key, StateKey))
+        return in_use + capacity.snapshots * sum(self.snapshot_bytes.values())
+
+    def other_total(self, capacity: Capacity) -> int:
+        sampler = sum(size for key, size in self.buffer_bytes(capacity).items() if not isinstance(key, StateKey))
+        return sampler + self.table_bytes(capacity) + _READBACK_COPIES * self.result_bytes(capacity)
+
+    def _bits(self, dtype: ir.DataType) -> int:
+        return self.target.storage(dtype).bitwidth
+
+    def _part_bytes(self, dtype: ir.DataType, count: int) -> int:
+        return aligned_count(count, self._bits(dtype)) * self._bits(dtype) // 8
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT

@@ -1,0 +1,63 @@
+"""What carries out the scheduler's steps, and what it is told of each request."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from runtime.generation.engine.capacity import Capacity
+from runtime.generation.engine.reply import Channel
+from runtime.generation.engine.request import Request, Step, Work
+from runtime.generation.sampling import Draw, Sampling
+
+TokenFilter = Callable[[list[int]], Any]  # from the tokens generated so far to a boolean for each token
+Draws = Callable[[], Sequence[Draw | None]]  # waits for a pass, and gives the draw of each work that samples
+
+
+@dataclass(eq=False, kw_only=True)
+class Job(Request):
+    """A request with its settings, and the way to its reply."""
+
+    sampling: Sampling
+    seed: int
+    end_tokens: frozenset[int]
+    channel: Channel
+    allowed_tokens: TokenFilter | None = None
+    allowed: np.ndarray | None = None  # what that has said of the next token
+
+
+def job_of(request: Request) -> Job:
+    assert isinstance(request, Job)
+    return request
+
+
+class Pass(NamedTuple):
+    """Work that goes through the model together. `launch` raises `FeedError` if the model cannot take it."""
+
+    work: Sequence[Work]
+    launch: Callable[[], Draws]
+
+
+class Model(ABC):
+    """The model with the state of all requests. Only the engine's own thread calls it, except for `report`."""
+
+    capacity: Capacity
+    context: int
+    vocabulary: int | None  # of the logits
+    passes_in_flight: int  # that may have been launched, and their draws not yet taken
+
+    @abstractmethod
+    def prepare(self, step: Step) -> None:
+        """Do all that comes before the step's work."""
+
+    @abstractmethod
+    def passes(self, work: Sequence[Work]) -> Iterator[Pass]:
+        """Each must be launched before the next is asked for."""
+
+    @abstractmethod
+    def report(self) -> dict[str, Any]:
+        """The keys of a session's report, with `replay` and `not_batched`."""

@@ -1,0 +1,97 @@
+"""The table through which the host tells a pass of the model about its requests. Kernels read all lengths from it.
+
+In words of 32 bits: the numbers of requests and of tokens; a column for each of `_COLUMNS`, with an entry for each
+request; each token's request; the tokens. The page tables of all slots come last, and stay from one pass to the next.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+import onnx_ir as ir
+
+from runtime.generation.engine.layout import StateLayout
+from runtime.generation.engine.request import Work
+from runtime.graph.interface import PAST, SEQUENCE
+from runtime.plan.ir.scalar import Buffer
+from runtime.plan.ir.stacking import FIRST_TOKEN, REQUESTS, TOKENS, Stacking
+from runtime.plan.plan import LENGTHS
+
+MAX_REQUESTS = 256  # of one pass
+# Symbols of one request.
+SLOT = "slot"
+SAMPLES = "samples"  # 1 if a token is drawn for it
+RESULT = "result"  # the number of the record to which that token goes
+TOKEN_IDS = "token_ids"  # where its new tokens are in the table
+PAGE_TABLES = "page_tables"  # where its page tables are, one group after another
+
+_TOTALS = {REQUESTS: 0, TOKENS: 1}
+_COLUMNS = (PAST, SEQUENCE, FIRST_TOKEN, SLOT, SAMPLES, RESULT, TOKEN_IDS, PAGE_TABLES)
+_STARTS = {name: len(_TOTALS) + index * MAX_REQUESTS for index, name in enumerate(_COLUMNS)}
+_OWNERS = len(_TOTALS) + len(_COLUMNS) * MAX_REQUESTS
+
+
+def stacking(*, requests: int, tokens: int, context: int) -> Stacking:
+    """For a plan that takes up to so many requests, with so many new tokens together."""
+    return Stacking(
+        table=Buffer(ir.DataType.INT32, _OWNERS, "external", LENGTHS),
+        totals=_TOTALS,
+        columns=_STARTS,
+        owners=_OWNERS,
+        limits={PAST: context - 1, SEQUENCE: tokens, SAMPLES: 1, REQUESTS: requests, TOKENS: tokens},
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table:
+    layout: StateLayout
+    slots: int
+    chunk: int
+
+    @property
+    def words(self) -> int:
+        return self.page_table(self.slots, 0)
+
+    def page_table(self, slot: int, group: int) -> int:
+        """Where one starts."""
+        first = _OWNERS + 2 * max(self.chunk, self.slots)
+        return first + slot * self._words_per_slot + group * self.layout.pages_per_request
+
+    @property
+    def _words_per_slot(self) -> int:
+        return len(self.layout.windows) * self.layout.pages_per_request
+
+    def encode(self, work: Sequence[Work], first_result: int) -> np.ndarray:
+        """The words before the page tables, as far as a pass reads them."""
+        columns: dict[str, Sequence[int]] = {
+            PAST: [each.past for each in work],
+            SEQUENCE: [len(each.tokens) for each in work],
+            SLOT: [each.tenancy.slot for each in work],
+            SAMPLES: [each.samples for each in work],
+            RESULT: range(first_result, first_result + len(work)),
+        }
+        return self._words(columns, list(chain.from_iterable(each.tokens for each in work)))
+
+    def rehearsal(self, past: int, sequence: int) -> np.ndarray:
+        """Those of a pass that only spoils the first slot, and the pages in its table."""
+        return self._words({PAST: [past], SEQUENCE: [sequence], SLOT: [0]}, [0] * sequence)
+
+    def _words(self, given: Mapping[str, Sequence[int]], tokens: list[int]) -> np.ndarray:
+        counts = np.array(given[SEQUENCE])
+        firsts = counts.cumsum() - counts
+        derived = {
+            FIRST_TOKEN: firsts,
+            TOKEN_IDS: _OWNERS + len(tokens) + firsts,
+            PAGE_TABLES: self.page_table(0, 0) + np.array(given[SLOT]) * self._words_per_slot,
+        }
+        words = np.zeros(_OWNERS + 2 * len(tokens), np.int32)
+        words[_TOTALS[REQUESTS]] = len(counts)
+        words[_TOTALS[TOKENS]] = len(tokens)
+        for name, column in (*given.items(), *derived.items()):
+            words[_STARTS[name] : _STARTS[name] + len(counts)] = column
+        words[_OWNERS : _OWNERS + len(tokens)] = np.arange(len(counts)).repeat(counts)
+        words[_OWNERS + len(tokens) :] = tokens
+        return words
