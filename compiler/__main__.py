@@ -51,6 +51,8 @@ def add_commands(commands: Any) -> str:
     estimate.add_argument("--device", metavar="NAME", help="such as a100 or webgpu-baseline (default: the one present)")
     estimate.add_argument("--batch", type=int, default=1, metavar="N", help="default: 1")
     estimate.add_argument("--context", type=int, default=4096, metavar="N", help="default: 4096")
+    estimate.add_argument("--cache-tokens", type=int, metavar="N", help="estimate an Engine with a cache of this size")
+    estimate.add_argument("--requests", type=int, metavar="N", help="that Engine's max_requests")
     estimate.add_argument("--budget", metavar="SIZE", help="such as 8GiB: exit with 1 if it does not fit")
     add_route_option(estimate)
     estimate.add_argument("--json", action="store_true")

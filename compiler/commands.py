@@ -88,6 +88,8 @@ def estimate(args: Namespace) -> int:
         context=args.context,
         budget=budget,
         routes=dict(args.route),
+        cache_tokens=args.cache_tokens,
+        requests=args.requests,
     )
     if args.json:
         print(json.dumps(found.as_json(), indent=2))

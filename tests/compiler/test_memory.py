@@ -133,3 +133,38 @@ def test_the_search_for_the_longest_context(budget):
 )
 def test_sizes(text, size):
     assert parse_size(text) == size
+
+
+def test_an_engine_fills_its_budget_with_pages_and_gives_up_speed_for_a_small_one(described, exports):
+    described(80)
+    path = exports(LLAMA)[1]
+    reports = []
+    for budget in (60 << 20, 50 << 20, 3 << 20):
+        with runtime.Engine(path, max_context=2048, memory_budget=budget, max_requests=64) as engine:
+            reports.append(engine.report())
+        assert budget - (128 << 10) < reports[-1]["memory"]["total"] <= budget
+    large, medium, small = reports
+    assert large["cache_tokens"] - medium["cache_tokens"] == (10 << 20) // (2 * 2 * 2 * 16 * 4)
+    assert small["prefill_chunk"] < medium["prefill_chunk"]
+    with pytest.raises(runtime.TooLargeError, match="the weights alone take"):
+        runtime.Engine(path, memory_budget=1000)
+    with pytest.raises(runtime.TooLargeError, match=r"a cache of 100096 tokens needs at least \d+ bytes"):
+        runtime.Engine(path, max_context=4, cache_tokens=100_000, memory_budget="1MiB")
+
+
+def test_an_engine_takes_its_pool_from_the_free_memory(described, exports):
+    described(80).free_bytes = lambda: 50 << 20
+    with runtime.Engine(exports(LLAMA)[1], max_context=2048, max_requests=64) as engine:
+        assert 44 << 20 < engine.report()["memory"]["total"] <= 45 << 20
+
+
+def test_an_engines_windowed_layers_hold_only_their_window(exports, capsys):
+    """One layer of two has a window of 8, which takes two pages: twice for each request, and 2048 tokens of a chunk."""
+    command = ["estimate", str(exports("gemma2-dynamo-eager-op18")[1]), "--backend", "cuda", "--device", "a100"]
+    assert main([*command, "--cache-tokens", "65536", "--requests", "4", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["state"] == 2 * 2 * 16 * 4 * (65536 + 4 * 2 * 256 + 2048)
+    assert main([*command, "--cache-tokens", "65536", "--requests", "1", "--budget", "1MiB"]) == 1
+    assert "a cache of 65536 tokens for 1 requests" in capsys.readouterr().out
+    for flags in ("--requests 4", "--cache-tokens 0", "--cache-tokens 9 --batch 2", "--cache-tokens 9 --requests 257"):
+        assert main([*command, *flags.split()]) == 2
