@@ -23,6 +23,12 @@ ROWS = {
     "cuda-decode-8b": ("cuda", "decode", "cuda decode llama-3.1-8b"),
     "cuda-prefill-1b": ("cuda", "decode", "cuda prefill llama-3.2-1b"),
     "cuda-decode-hybrid": ("cuda", "decode", "cuda decode qwen3.5-0.8b"),
+    "cuda-sampled-1b": ("cuda", "serving", "cuda sampled llama-3.2-1b"),
+    "cuda-batch-1b-32": ("cuda", "serving", "cuda batch llama-3.2-1b 32"),
+    "cuda-batch-1b-128": ("cuda", "serving", "cuda batch llama-3.2-1b 128"),
+    "cuda-mixed-1b": ("cuda", "serving", "cuda mixed llama-3.2-1b"),
+    "cuda-mixed-hybrid": ("cuda", "serving", "cuda mixed qwen3.5-0.8b"),
+    "cuda-turn-1b": ("cuda", "serving", "cuda turn llama-3.2-1b"),
     **{
         f"cuda-gqa-{work}": ("cuda", "attention", work)
         for kind, sizes in (("prefill", "2k 8k 2047 h64 h256 bf16 padded"), ("decode", "4k 32k b8 b32 h64 h256"))

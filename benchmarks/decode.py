@@ -59,7 +59,7 @@ def _peers(shape: DecoderShape, backend: str, quantized: bool, context: int) -> 
             yield import_module("benchmarks.torch_decoder").CompiledDecoder(shape, context, packs_mlp=packs_mlp)
 
 
-def _least_work(shape: DecoderShape, tokens: int, context: int, weight_bytes: float) -> tuple[int, int]:
+def least_work(shape: DecoderShape, tokens: int, context: int, weight_bytes: float) -> tuple[int, int]:
     """The bytes and the operations of a step that ends at `context`."""
     attention, width = shape.layers // (shape.recurrent_layers + 1), shape.heads * shape.head_size
     recurrent, channels = shape.layers - attention, 128 * shape.recurrent_heads
@@ -104,6 +104,6 @@ def measure(work: str, folder: Path) -> Measurement:
     runs = [timed(generator, peer, prompt) for peer in _peers(shape, backend, quantized, length + steps)]
     ours, theirs = min(runs, key=lambda times: times[1])
     if kind == "prefill":
-        return Measurement(ours, theirs, error, *_least_work(shape, length, length, 2))
+        return Measurement(ours, theirs, error, *least_work(shape, length, length, 2))
     weight_bytes = int4.BYTES_PER_WEIGHT if quantized else 2
-    return Measurement(ours, theirs, error, *_least_work(shape, 1, length + steps // 2, weight_bytes))
+    return Measurement(ours, theirs, error, *least_work(shape, 1, length + steps // 2, weight_bytes))

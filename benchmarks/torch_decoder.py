@@ -18,7 +18,7 @@ def _norm(x: Any, gain: Any) -> Any:
     return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + 1e-5)).half() * gain
 
 
-def _rotate(x: Any, cos: Any, sin: Any) -> Any:
+def rotate(x: Any, cos: Any, sin: Any) -> Any:
     first, second = x.chunk(2, -1)
     return x * cos + torch.cat([-second, first], -1) * sin
 
@@ -59,7 +59,7 @@ class CompiledDecoder(ReplayedDecoder):
         for layer in self._layers:
             heads = functional.linear(_norm(x, layer["attention_gain"]), layer["qkv"]).view(count, -1, shape.head_size)
             q, k, v = heads.transpose(0, 1).split([shape.heads, shape.kv_heads, shape.kv_heads])
-            q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
+            q, k = rotate(q, cos, sin), rotate(k, cos, sin)
             layer["keys"][:, positions], layer["values"][:, positions] = k, v
             x = x + functional.linear(attend(q, k, v, layer).reshape(count, -1), layer["out"])
             normed = _norm(x, layer["mlp_gain"])
