@@ -227,9 +227,17 @@ def _nonempty_dims(declared: Mapping[ir.Value, list[int | str]]) -> set[int | st
     """A cache starts empty. The batch, the first input, and tokens, masks and positions never are."""
     nonempty: set[int | str] = set()
     for index, (value, dims) in enumerate(declared.items()):
-        may_be_cache = index > 0 and _is_float(value)
+        may_be_cache = index > 0 and _may_be_cache(value)
         nonempty.update(dims[:1] if may_be_cache else dims)
     return nonempty
+
+
+def _may_be_cache(value: ir.Value) -> bool:
+    """Floats, quantized keys and values, and whatever an output extends."""
+    if _is_float(value) or value.dtype in (ir.DataType.INT8, ir.DataType.UINT8):
+        return True
+    joins = [node for node, slot in value.uses() if node.op_type == "Concat" and slot == 0]
+    return any(node.outputs[0].is_graph_output() for node in joins)
 
 
 def _is_float(value: ir.Value) -> bool:

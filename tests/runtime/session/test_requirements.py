@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 
 import compiler
@@ -183,3 +184,13 @@ def test_a_damaged_requirement_is_refused(damaged, exports):
     model.metadata_props[KEY] = json.dumps(json.loads(model.metadata_props[KEY]) | {"requires": [damaged]})
     with pytest.raises(ModelError, match=KEY):
         Interface.read(model)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int64, np.bool_])
+def test_a_cache_that_holds_no_floats_may_start_empty(dtype):
+    g = support.Graph()
+    new = g.Cast(g.input("ids", np.int64, ["b", "s"]), to=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+    present = g.Concat(g.input("past", dtype, ["b", "p"]), new, axis=1)
+    model = compiler.optimize(g.model(g.Shape(present), present)).model
+    feeds = {"ids": np.ones((1, 3), np.int64), "past": np.ones((1, 0), dtype)}
+    assert runtime.InferenceSession(model, "cpu").run(None, feeds)[0].tolist() == [1, 3]
