@@ -16,9 +16,10 @@ from passes.proof.premises import Premises
 from passes.proof.prover import RULES, Prover
 from passes.proof.reals import Real
 from runtime.graph import expr
+from runtime.graph.assumptions import Sizes
 from runtime.graph.expr import Atom, Dim
 from runtime.graph.facts import Index, op_name
-from runtime.graph.walk import operands
+from runtime.graph.walk import cone, operands
 from runtime.ops.independence.dependence import Tokens
 from runtime.ops.independence.flow import Reader
 
@@ -84,20 +85,25 @@ class Eraser:
         if self._is_proved(question, exact_length=False):
             return True
         columns = self._analysis.shape(self._padding.mask)[1]
-        can_require = columns != self._total and expr.symbols(self._total) <= self._input_sizes()
+        can_require = columns != self._total and expr.symbols(self._total) <= Sizes(self._analysis).holders.keys()
         if can_require and self._is_proved(question, exact_length=True):
             self.needs_exact_length = True
             return True
         return False
 
-    def _input_sizes(self) -> set[expr.Symbol]:
-        shapes = (self._analysis.facts[value].shape or () for value in self._analysis.model.graph.inputs)
-        return expr.symbols(*(dim for shape in shapes for dim in shape))
+    def _equal_lengths(self, control: ir.Value) -> list[tuple[Dim, Dim]]:
+        """Those that `control` is computed from. With one for each layer, a proof would grow with the model."""
+        nodes, sources = cone([control])
+        values = (*sources, *(node.outputs[0] for node in nodes))
+        used = expr.symbols(*(dim for value in values for dim in self._analysis.facts[value].shape or ()))
+        return [(expr.of_atom(length), self._same[length]) for length in sorted(used) if length in self._same]
 
     def _is_proved(self, question: _Question, *, exact_length: bool) -> bool:
+        equal_lengths = self._equal_lengths(question.control)
+
         def claim(elements: Elements) -> bool:
-            for length, other in self._same.items():
-                elements.case.assume_index(expr.of_atom(length) - other, 1)
+            for length, other in equal_lengths:
+                elements.case.assume_index(length - other, 1)
             if exact_length:
                 elements.case.assume_index(elements.shape(self._padding.mask)[1] - self._total, 1)
             if not self._is_padding(elements, question.token):

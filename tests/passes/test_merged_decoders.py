@@ -83,3 +83,14 @@ def test_it_generates_what_the_plain_decoder_does(paths, backend, exports):
 def test_optimizing_twice_changes_nothing(paths, tmp_path):
     compiler.optimize(paths[1]).save(tmp_path / "again.onnx")
     assert (tmp_path / "again.onnx").read_bytes() == paths[1].read_bytes()
+
+
+def test_a_node_that_mixes_tokens_after_the_branches_keeps_their_attention_unfused():
+    model = merged("gpt2-optimum-eager")
+    choice = model.graph.node[0]
+    logits = choice.output[0]
+    choice.output[0] = "unmixed"
+    model.graph.node.append(helper.make_node("Softmax", ["unmixed"], [logits], "mixer", axis=1))
+    entries = [entry for entry in compiler.optimize(model).log if entry["pass"] == "attention"]
+    assert [entry["status"] for entry in entries] == ["missed"] * 4
+    assert all("Softmax node 'mixer'" in entry["reason"] for entry in entries)
