@@ -38,8 +38,8 @@ def token_ids(prompt: Iterable[int], vocabulary: int | None) -> np.ndarray:
     return ids
 
 
-def usual_new_tokens(room: int) -> int:
-    return max(min(DEFAULT_NEW_TOKENS, room), 1)
+def usual_new_tokens(room: int, preferred: int | None = None) -> int:
+    return max(min(preferred or DEFAULT_NEW_TOKENS, room), 1)
 
 
 def new_tokens(prompt_length: int, asked: Any, *, context: int, is_own_limit: bool) -> int:

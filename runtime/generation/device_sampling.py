@@ -24,7 +24,8 @@ def initial_contents(
     contents = {"settings": _settings(sampling, seed=seed, vocabulary=vocabulary, masked=masked).words()}
     if sampling.penalises:
         counts = np.zeros(vocabulary, np.int32)
-        counts[np.asarray(prompt, np.int64)] = 1
+        seen = np.asarray(prompt, np.int64)
+        counts[seen[seen < vocabulary]] = 1  # a model may embed tokens that it has no logit for
         np.add.at(counts, np.asarray(generated, np.int64), 2)
         contents["counts"] = counts
     if sampling.logit_bias:
@@ -55,7 +56,9 @@ def _settings(sampling: Sampling, *, seed: int, vocabulary: int, masked: bool) -
 def mask_contents(allowed: np.ndarray) -> dict[str, np.ndarray]:
     """What to write before each step of a masked request. `allowed` has a boolean for each token."""
     packed = np.packbits(allowed, bitorder="little")
-    return {"allowed": np.pad(packed, (0, -packed.size % 4)).view(np.int32)}
+    words = np.zeros(-(-packed.size // 4), np.int32)
+    words.view(np.uint8)[: packed.size] = packed
+    return {"allowed": words}
 
 
 def read_draw(words: np.ndarray, sampling: Sampling) -> Draw:

@@ -232,6 +232,7 @@ def adjusted_scores(
     if sampling.penalises:
         repeated, counts = np.unique(np.asarray(generated, np.int64), return_counts=True)
         seen = np.concatenate([np.asarray(prompt, np.int64), repeated])
+        seen = seen[seen < len(scores)]  # a model may embed tokens that it has no logit for
         before = scores[seen]
         penalty = sampling.repetition_penalty
         scores[seen] = _saturated(np.where(before < 0, before * penalty, before / penalty))

@@ -12,6 +12,7 @@ from runtime.io.folders import companion
 from runtime.io.text_files import decoded
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_SWITCHED_OFF = (("top_k", -1), ("top_p", 0), ("repetition_penalty", 0))  # as other runtimes spell it
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -40,6 +41,14 @@ def end_tokens(model: Path) -> frozenset[int]:
     return frozenset()
 
 
+def max_new_tokens(model: Path) -> int | None:
+    path = companion(model, "generation_config.json")
+    count = _whole_if_possible(read_json(path).get("max_new_tokens"))
+    if count is not None and not isinstance(count, int):
+        raise ModelError(f"max_new_tokens in {path} must be a whole number, not {count!r}")
+    return count if count and count > 0 else None
+
+
 def sampling(model: Path) -> Sampling:
     """What the generation files ask for. It is greedy unless they set `do_sample`."""
     path = companion(model, "generation_config.json")
@@ -48,9 +57,19 @@ def sampling(model: Path) -> Sampling:
         path = companion(model, "genai_config.json")
         search = read_json(path).get("search")
         fields = search if isinstance(search, dict) else {}
-    given = {name: fields[name] for name in _SAMPLING if fields.get(name) is not None}
-    given["temperature"] = given.get("temperature", 1.0) if fields.get("do_sample") else 0.0
+    given = {name: _whole_if_possible(fields[name]) for name in _SAMPLING if fields.get(name) is not None}
+    given = {name: value for name, value in given.items() if (name, value) not in _SWITCHED_OFF}
+    if not fields.get("do_sample"):
+        given["temperature"] = 0.0
+        if given.get("top_k") == 1:  # which only repeats that, and would undo the temperature of a request
+            del given["top_k"]
+    given.setdefault("temperature", 1.0)
     try:
         return Sampling(**given)
     except FeedError as error:
         raise ModelError(f"in {path}, {error}") from None
+
+
+def _whole_if_possible(value: Any) -> Any:
+    """JSON does not tell 50.0 from 50."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
