@@ -27,6 +27,7 @@ _PREFILL_REQUESTS = {"cuda": 16, "webgpu": 8}
 _SLOW_CHUNK = 64  # below this, a leaner route costs less time than a smaller chunk
 _UNMEASURED_ROOM = 2 << 30  # bytes of state, on a device that does not say how much memory is free
 _SHARE_OF_FREE_MEMORY = 0.9
+_MAX_CONTEXT = 1 << 24  # the plans are checked at every length
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +66,8 @@ class _Sizer:
             raise Unsupported("the model has no cache")
         if vocabulary is None:
             raise Unsupported("the number of its logits is not a constant")
+        if limits.context > _MAX_CONTEXT:
+            raise TooLargeError(f"on a GPU, max_context can be at most {_MAX_CONTEXT}, not {limits.context}")
         self._interface = interface
         self._backend = target.backend
         self._limits = limits

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -17,17 +18,18 @@ from runtime.execution.run_stats import RunStats
 from runtime.generation.device_sampling import initial_contents, mask_contents, read_draw
 from runtime.generation.engine.blueprint import Blueprint
 from runtime.generation.engine.memory import PASSES_IN_FLIGHT
-from runtime.generation.engine.model import Draws, Model, Pass, job_of
+from runtime.generation.engine.model import Drawn, Draws, Model, Pass, job_of
 from runtime.generation.engine.pass_plan import RESULTS
 from runtime.generation.engine.request import Start, Step, Work
 from runtime.generation.engine.store import StateStore
 from runtime.generation.engine.table import SAMPLES
 from runtime.generation.engine.variants import Lengths, Variants, out_of_range
-from runtime.generation.sampling import Draw
+from runtime.generation.sampling import Sampling
 from runtime.graph.interface import PAST, SEQUENCE
 from runtime.plan.ir.scalar import Unsupported
 from runtime.plan.ir.stacking import REQUESTS, TOKENS
 from runtime.plan.lower.sampler import RESULT_WORDS
+from runtime.plan.lower.sampler.layout import Result
 from runtime.plan.plan import Plan
 
 # A replay launches workgroups for the next of these numbers of requests. Those of no request leave at once.
@@ -135,8 +137,8 @@ class DeviceModel(Model):
                 yield Pass(work[:1], partial(_fail, error))
                 work = work[1:]
                 continue
-            chosen = [each for each, is_served in zip(work, served, strict=True) if is_served]
-            work = [each for each, is_served in zip(work, served, strict=True) if not is_served]
+            chosen = list(compress(work, served.tolist()))
+            work = list(compress(work, (~served).tolist()))
             yield Pass(chosen, partial(self._launch, plan, chosen))
 
     def _launch(self, plan: Plan, work: list[Work]) -> Draws:
@@ -144,16 +146,17 @@ class DeviceModel(Model):
         first_result = self._launched % PASSES_IN_FLIGHT * self.capacity.slots
         self._launched += 1
         self._last_plan = plan
-        for each in work:
-            allowed = job_of(each.request).allowed
-            if allowed is not None and each.samples:
-                store.write_slot(each.tenancy.slot, mask_contents(allowed))
+        jobs = [job_of(each.request) for each in work]
+        for each, job in zip(work, jobs, strict=True):
+            if job.allowed is not None and each.samples:
+                store.write_slot(each.tenancy.slot, mask_contents(job.allowed))
         store.write_table(store.table.encode(work, first_result))
         fetch = self._run(plan, work)
         for each in work:
             if each.snapshot is not None:
                 store.save(each.tenancy.slot, each.snapshot)
-        return partial(_draws, fetch, work, first_result)
+        with_logprobs = {index: job.sampling for index, job in enumerate(jobs) if job.sampling.logprobs is not None}
+        return partial(_drawn, fetch, slice(first_result, first_result + len(work)), with_logprobs)
 
     def _run(self, plan: Plan, work: list[Work]) -> Fetch:
         results = self._store.spans[RESULTS]
@@ -196,7 +199,7 @@ def _fail(error: FeedError) -> Draws:
     raise error
 
 
-def _draws(fetch: Fetch, work: list[Work], first_result: int) -> list[Draw | None]:
-    records = fetch().view(np.int32).reshape(-1, RESULT_WORDS)[first_result:]
-    pairs = zip(work, records, strict=False)
-    return [read_draw(record, job_of(each.request).sampling) if each.samples else None for each, record in pairs]
+def _drawn(fetch: Fetch, results: slice, with_logprobs: dict[int, Sampling]) -> Drawn:
+    records = fetch().view(np.int32).reshape(-1, RESULT_WORDS)[results]
+    logprobs = {index: read_draw(records[index], sampling).logprobs for index, sampling in with_logprobs.items()}
+    return Drawn(records[:, Result.token].tolist(), logprobs)

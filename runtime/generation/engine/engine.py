@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Set
 from dataclasses import replace
-from functools import partial
 from types import TracebackType
 from typing import Any
 
@@ -81,6 +80,7 @@ class Engine:
         path = model_path(model)
         self._end_tokens = settings.end_tokens(path) if path else frozenset()
         self._sampling = settings.sampling(path) if path else Sampling()
+        self._usual_new_tokens = settings.max_new_tokens(path) if path else None
         limits = Limits(
             context=min(self._asked_context, self._interface.max_context or self._asked_context),
             requests=int(max_requests or USUAL_REQUESTS[device.target.backend if device else "cpu"]),
@@ -132,7 +132,7 @@ class Engine:
 
         Args:
             prompt: Token ids.
-            max_new_tokens: By default 256, or what there is room for.
+            max_new_tokens: By default that of the generation files, or else 256, as far as there is room.
             temperature: 0 is greedy.
             top_k: Sample among this many of the likeliest tokens; 0 is no limit.
             top_p: Sample among the fewest likeliest tokens that have this much probability.
@@ -164,6 +164,8 @@ class Engine:
             sampling.check_vocabulary(self._vocabulary)
         if allowed_tokens is not None and not callable(allowed_tokens):
             raise FeedError(f"allowed_tokens must be a function, not a {type(allowed_tokens).__name__}")
+        if isinstance(prompt, bytes | bytearray | Set):  # whose elements would pass for token ids
+            raise FeedError(arguments.NOT_TOKEN_IDS)
         tokens = arguments.token_ids(prompt, self._interface.vocabulary).tolist()
         job = Job(
             tokens=tokens,
@@ -175,7 +177,7 @@ class Engine:
             channel=Channel(),
             allowed_tokens=allowed_tokens,
         )
-        reply = Reply(job.channel, partial(self._worker.cancel, job.channel), self)
+        reply = Reply(job.channel, self._worker, self)
         self._worker.submit(job)
         return reply
 
@@ -183,7 +185,8 @@ class Engine:
         in_cache = [group.pages * self._capacity.page_tokens + 1 for group in self._capacity.groups if not group.window]
         is_own_limit = self._context < self._asked_context or self._context == self._interface.max_context
         if asked is None:
-            asked = arguments.usual_new_tokens(min([self._context, *in_cache]) - prompt_length)
+            room = min([self._context, *in_cache]) - prompt_length
+            asked = arguments.usual_new_tokens(room, self._usual_new_tokens)
         count = arguments.new_tokens(prompt_length, asked, context=self._context, is_own_limit=is_own_limit)
         self._worker.scheduler.check_room(prompt_length, count)
         return count
@@ -211,8 +214,8 @@ class Engine:
 
     def close(self) -> None:
         """Cancel the requests that have not ended, and free the engine's memory."""
-        self._finalizer.detach()
         self._worker.stop()
+        self._finalizer.detach()  # only now, so that the interpreter's exit still waits after Ctrl-C
 
     def __enter__(self) -> Engine:
         return self

@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from runtime.errors import FeedError
 from runtime.generation.engine.blueprint import logits_width
 from runtime.generation.engine.layout import PAGE_TOKENS, state_layout
 from runtime.generation.engine.limits import Limits, calls_of, capacity_for, usual_longest_call
-from runtime.generation.engine.model import Draws, Model, Pass, job_of
+from runtime.generation.engine.model import Drawn, Draws, Model, Pass, job_of
 from runtime.generation.engine.request import Start, Step, Work
 from runtime.generation.sampling import draw
 from runtime.graph.interface import Interface, step_feeds
@@ -81,6 +82,8 @@ class HostModel(Model):
 
     def _run(self, work: Work) -> Draws:
         interface = self._interface
+        if not interface.state and not work.samples:
+            return _nothing_drawn
         job = job_of(work.request)
         slot = self._slots[work.tenancy.slot]
         tokens = work.tokens if interface.state else job.tokens[: work.end]  # without state it sees all of them again
@@ -90,11 +93,13 @@ class HostModel(Model):
         if self._shares_prefixes:
             self._keep_for_others(work, slot)
         if not work.samples:
-            return lambda: [None]
+            return _nothing_drawn
         last = logits.reshape(-1, logits.shape[-1])[-1]
+        if job.allowed is not None and len(job.allowed) != len(last):
+            raise FeedError(f"allowed_tokens must give {len(last)} booleans, not {len(job.allowed)}")
         prompt = job.tokens[: job.prompt_length]
         drawn = draw(last, job.sampling, seed=job.seed, prompt=prompt, generated=job.generated, allowed=job.allowed)
-        return lambda: [drawn]
+        return partial(Drawn, [drawn.token], {0: drawn.logprobs})
 
     def _keep_for_others(self, work: Work, slot: _Slot) -> None:
         layout = self._layout
@@ -109,3 +114,7 @@ class HostModel(Model):
     def report(self) -> dict[str, Any]:
         not_batched = "state passes through the host, where each request has arrays of its own length"
         return self._executor.report() | {"replay": False, "not_batched": not_batched}
+
+
+def _nothing_drawn() -> Drawn:
+    return Drawn([-1], {})

@@ -99,6 +99,8 @@ class Ledger:
         last_missing = -1
         for end in range(1, most + 1):
             if pool.find(self._key(request, end)) is None:
+                if group.window is None:
+                    break
                 last_missing = end - 1
             if last_missing < self._capacity.first_visible_page(group, end * self._capacity.page_tokens):
                 ends.add(end)
@@ -138,9 +140,11 @@ class Ledger:
 
     def completed(self, work: Work) -> None:
         """Offer what the work has computed to the prefix cache, and give back the pages that have left the window."""
-        request = work.request
+        page_tokens = self._capacity.page_tokens
+        if work.past % page_tokens + len(work.tokens) < page_tokens:  # it has filled no page
+            return
         tenancy = work.tenancy
-        if request.tenancy is tenancy:
+        if work.request.tenancy is tenancy:
             self._publish(work)
             self._slide(tenancy, work.end)
         if work.snapshot is not None:
@@ -149,7 +153,7 @@ class Ledger:
     def _publish(self, work: Work) -> None:
         tenancy = work.tenancy
         full_pages = work.end // self._capacity.page_tokens
-        if not self._shares_prefixes or full_pages == tenancy.published:
+        if not self._shares_prefixes:
             return
         for own, pool in zip(tenancy.pages, self.pools, strict=True):
             for index in range(tenancy.published, full_pages):

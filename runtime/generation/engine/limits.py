@@ -28,8 +28,10 @@ class Limits:
 
 
 def calls_of(interface: Interface) -> Independence:
-    """How a request may be cut into calls. For a model that takes one token at a time there is no choice."""
+    """How a request may be cut into calls. There is no choice if the model has no state, or takes one token."""
     assert interface.independence is not None
+    if not interface.state:
+        return replace(interface.independence, chunks=Verdict(False, "the model has no cache"), switches=())
     if token_shape(interface)[1] == 1:
         return replace(interface.independence, chunks=Verdict(True), switches=())
     return interface.independence

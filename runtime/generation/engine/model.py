@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,13 +12,22 @@ import numpy as np
 from runtime.generation.engine.capacity import Capacity
 from runtime.generation.engine.reply import Channel
 from runtime.generation.engine.request import Request, Step, Work
-from runtime.generation.sampling import Draw, Sampling
+from runtime.generation.sampling import Logprobs, Sampling
 
 TokenFilter = Callable[[list[int]], Any]  # from the tokens generated so far to a boolean for each token
-Draws = Callable[[], Sequence[Draw | None]]  # waits for a pass, and gives the draw of each work that samples
 
 
-@dataclass(eq=False, kw_only=True)
+class Drawn(NamedTuple):
+    """What a pass has given. Only the entries of work that samples mean anything."""
+
+    tokens: Sequence[int]  # for each work; -1 if no token could be drawn
+    logprobs: Mapping[int, Logprobs | None]  # by the work's position, for the requests that asked
+
+
+Draws = Callable[[], Drawn]  # waits for a pass
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
 class Job(Request):
     """A request with its settings, and the way to its reply."""
 

@@ -8,23 +8,29 @@ from collections import OrderedDict
 class Pool:
     def __init__(self, size: int) -> None:
         self.size = size
-        self._holders = [0] * size
-        self._unheld = OrderedDict.fromkeys(range(size))  # those without a key, then the least recently used first
+        self._holders: list[int] = []  # of the blocks that have been used, so that a large pool costs nothing yet
+        self._blank: list[int] = []  # those of them that nobody holds, and that have no key
+        self._cached: OrderedDict[int, None] = OrderedDict()  # likewise with a key, the least recently used first
         self._blocks: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
-        return len(self._unheld)
+        return self.size - self.held
 
     @property
     def held(self) -> int:
-        return self.size - len(self._unheld)
+        return len(self._holders) - len(self._blank) - len(self._cached)
 
     def take(self) -> int:
         """A block to be overwritten. One must be available."""
-        block, _ = self._unheld.popitem(last=False)
-        if block in self._keys:
+        if self._blank:
+            block = self._blank.pop()
+        elif len(self._holders) < self.size:
+            block = len(self._holders)
+            self._holders.append(0)
+        else:
+            block, _ = self._cached.popitem(last=False)
             del self._blocks[self._keys.pop(block)]
         self._holders[block] = 1
         return block
@@ -33,15 +39,18 @@ class Pool:
         return self._blocks.get(key)
 
     def share(self, block: int) -> None:
-        self._unheld.pop(block, None)
+        self._cached.pop(block, None)
         self._holders[block] += 1
 
     def release(self, block: int) -> None:
         assert self._holders[block] > 0, "a block is released twice"
         self._holders[block] -= 1
-        if not self._holders[block]:
-            self._unheld[block] = None
-            self._unheld.move_to_end(block, last=block in self._keys)
+        if self._holders[block]:
+            return
+        if block in self._keys:
+            self._cached[block] = None
+        else:
+            self._blank.append(block)
 
     def publish(self, block: int, key: bytes) -> bool:
         """Make a block findable, unless another one has the same contents. It must never be written again."""
@@ -57,5 +66,6 @@ class Pool:
         if block is None:
             return
         del self._keys[block]
-        if block in self._unheld:
-            self._unheld.move_to_end(block, last=False)
+        if block in self._cached:
+            del self._cached[block]
+            self._blank.append(block)

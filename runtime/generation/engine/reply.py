@@ -6,10 +6,11 @@ import asyncio
 import copy
 import threading
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple, Protocol
 
 from runtime.generation.sampling import Logprobs
 
@@ -41,43 +42,76 @@ class Completion:
     logprobs: list[Logprobs] | None
 
 
+class _Waiter(NamedTuple):
+    loop: asyncio.AbstractEventLoop | None  # on which to call `wake`; None for any thread
+    wake: Callable[[], None]
+
+
 class Channel:
-    """The engine's end. It does not keep the `Reply` alive, so that a reply which is dropped can cancel its request."""
+    """The engine's end. It does not keep the `Reply` alive, so that a reply which is dropped can cancel its request.
+
+    It needs no lock: the engine adds news before it takes the waiters, and a reader enlists before it looks for news.
+    """
 
     def __init__(self) -> None:
-        self.pieces: list[Piece] = []
+        self.ticket = object()  # names the request, and keeps nothing of it alive
+        self.tokens: list[int] = []
+        self.logprobs: list[Logprobs] = []  # if they were asked for
         self.outcome: Completion | BaseException | None = None
         self.closed = threading.Event()
-        self._lock = threading.Lock()
-        self._wakers: list[Callable[[], None]] = []
+        self.waiters: deque[_Waiter] = deque()
 
-    def add(self, piece: Piece) -> None:
-        self.pieces.append(piece)
-        self._wake()
+    def add(self, token: int, logprobs: Logprobs | None) -> None:
+        """Those who wait hear of it at `announce`."""
+        if logprobs is not None:
+            self.logprobs.append(logprobs)
+        self.tokens.append(token)
 
     def close(self, outcome: Completion | BaseException) -> None:
         self.outcome = outcome
         self.closed.set()
-        self._wake()
+        announce([self])
+
+    def piece(self, index: int) -> Piece:
+        return Piece(self.tokens[index], self.logprobs[index] if self.logprobs else None)
 
     def has_news(self, seen: int) -> bool:
-        """For one who has seen so many pieces."""
-        return self.outcome is not None or len(self.pieces) > seen
+        """For one who has seen so many tokens."""
+        return self.outcome is not None or len(self.tokens) > seen
 
-    def wake_at_news(self, seen: int, waker: Callable[[], None]) -> None:
-        """Call `waker` once: now if there is news, and else at the next change."""
-        with self._lock:
-            if not self.has_news(seen):
-                self._wakers.append(waker)
-                return
-        waker()
+    def wake_at_news(self, seen: int, waiter: _Waiter) -> None:
+        """Wake it at the next change, and also now if there is news."""
+        self.waiters.append(waiter)
+        if self.has_news(seen):
+            waiter.wake()
 
-    def _wake(self) -> None:
-        with self._lock:
-            wakers = self._wakers
-            self._wakers = []
-        for waker in wakers:
-            waker()
+
+def announce(channels: Iterable[Channel]) -> None:
+    """Wake those who wait. An event loop is called once for all, since each call hands it the interpreter's lock."""
+    by_loop = defaultdict(list)
+    for channel in channels:
+        for _ in range(len(channel.waiters)):
+            loop, wake = channel.waiters.popleft()
+            by_loop[loop].append(wake)
+    for loop, wakes in by_loop.items():
+        if loop is None:
+            _call_all(wakes)
+            continue
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(_call_all, wakes)
+
+
+def _call_all(functions: list[Callable[[], None]]) -> None:
+    for function in functions:
+        function()
+
+
+class Source(Protocol):
+    """What a reply needs of the engine's worker."""
+
+    def cancel(self, ticket: object) -> None: ...
+
+    def check_can_wait(self) -> None: ...
 
 
 class Reply:
@@ -87,9 +121,10 @@ class Reply:
     A reply that nothing refers to any more is cancelled.
     """
 
-    def __init__(self, channel: Channel, cancel: Callable[[], None], engine: object) -> None:
+    def __init__(self, channel: Channel, source: Source, engine: object) -> None:
         self._channel = channel
-        self._cancel = weakref.finalize(self, cancel)
+        self._source = source
+        self._cancel = weakref.finalize(self, source.cancel, channel.ticket)
         self._engine = engine  # which would close if it were dropped
 
     def cancel(self) -> None:
@@ -98,6 +133,8 @@ class Reply:
 
     def result(self, timeout: float | None = None) -> Completion:
         """Wait for the end. After `timeout` seconds it raises `TimeoutError`, and the request goes on."""
+        if self._channel.outcome is None:
+            self._source.check_can_wait()
         if not self._channel.closed.wait(timeout):
             raise TimeoutError(f"the request has not ended after {timeout} seconds")
         outcome = self._channel.outcome
@@ -111,12 +148,13 @@ class Reply:
         seen = 0
         while True:
             if not channel.has_news(seen):
+                self._source.check_can_wait()
                 news = threading.Event()
-                channel.wake_at_news(seen, news.set)
+                channel.wake_at_news(seen, _Waiter(None, news.set))
                 news.wait()
-            elif seen < len(channel.pieces):
+            elif seen < len(channel.tokens):
                 seen += 1
-                yield channel.pieces[seen - 1]
+                yield channel.piece(seen - 1)
             else:
                 self.result()
                 return
@@ -126,22 +164,13 @@ class Reply:
         seen = 0
         while True:
             if not channel.has_news(seen):
-                await _news(channel, seen)
-            elif seen < len(channel.pieces):
+                self._source.check_can_wait()
+                news = asyncio.Event()
+                channel.wake_at_news(seen, _Waiter(asyncio.get_running_loop(), news.set))
+                await news.wait()
+            elif seen < len(channel.tokens):
                 seen += 1
-                yield channel.pieces[seen - 1]
+                yield channel.piece(seen - 1)
             else:
                 self.result()
                 return
-
-
-async def _news(channel: Channel, seen: int) -> None:
-    loop = asyncio.get_running_loop()
-    news = asyncio.Event()
-
-    def wake() -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(news.set)
-
-    channel.wake_at_news(seen, wake)
-    await news.wait()

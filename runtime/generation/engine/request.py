@@ -8,7 +8,7 @@ from typing import NamedTuple
 DRAWN = -1  # stands for a token that the device has drawn, and the host has not seen yet
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, slots=True)
 class Tenancy:
     """What a request holds from its admission until it ends or is preempted."""
 
@@ -21,7 +21,7 @@ class Tenancy:
     last_snapshot: bytes | None = None  # the key of the one from its reply, which the next one replaces
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, slots=True)
 class Request:
     tokens: list[int]  # the prompt, then those that the host has seen drawn
     max_new_tokens: int
@@ -46,7 +46,8 @@ class Request:
         return self.tokens[self.prompt_length :]
 
 
-class Work(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Work:
     """Some tokens of one request, to be put through the model."""
 
     request: Request

@@ -7,7 +7,7 @@ before it has completed.
 
 from __future__ import annotations
 
-from collections import deque
+from collections import OrderedDict
 
 from runtime.errors import TooLargeError
 from runtime.generation.engine.capacity import Capacity
@@ -20,7 +20,7 @@ class Scheduler:
     def __init__(self, capacity: Capacity, independence: Independence) -> None:
         self.ledger = Ledger(capacity, independence)
         self.running: list[Request] = []  # the oldest first
-        self.waiting: deque[Request] = deque()
+        self.waiting: OrderedDict[Request, None] = OrderedDict()  # a queue that any request can leave at once
         self.preemptions = 0
         self._capacity = capacity
         self._independence = independence
@@ -28,6 +28,8 @@ class Scheduler:
 
     def check_room(self, prompt_length: int, max_new_tokens: int) -> None:
         """Raises `TooLargeError` for a request that would not fit even alone. Any thread may call it."""
+        if not max_new_tokens:
+            return
         capacity = self._capacity
         computed = prompt_length + max_new_tokens - 1  # the last token is never fed
         first_call = self._first_call(prompt_length, computed)
@@ -46,13 +48,13 @@ class Scheduler:
                 )
 
     def add(self, request: Request) -> None:
-        self.waiting.append(request)
+        self.waiting[request] = None
 
     def end(self, request: Request) -> None:
         """It has finished, failed or been cancelled. Work that is queued for it must still be reported as completed."""
         request.ended = True
         if request.tenancy is None:
-            self.waiting.remove(request)
+            del self.waiting[request]
         else:
             self._evict(request)
 
@@ -74,6 +76,9 @@ class Scheduler:
         while position < len(self.running):
             request = self.running[position]
             position += 1
+            if self._decode_within_page(request, step):
+                budget -= 1
+                continue
             if not self._is_ready(request):
                 continue
             reserved = len(self.running) - position  # a token for each later request
@@ -81,12 +86,30 @@ class Scheduler:
                 has_room = False
             if request.tenancy is not None:
                 budget -= self._advance(request, max(budget - reserved, 1), step)
-        while has_room and self.waiting and self._admit(self.waiting[0], budget, step):
-            self.running.append(self.waiting.popleft())
-            budget -= self._advance(self.running[-1], budget, step)
+        while has_room and self.waiting and self._admit(next(iter(self.waiting)), budget, step):
+            request, _ = self.waiting.popitem(last=False)
+            self.running.append(request)
+            budget -= self._advance(request, budget, step)
         step.freed_slots = self._freed_slots
         self._freed_slots = []
         return step
+
+    def _decode_within_page(self, request: Request, step: Step) -> bool:
+        """The usual case, made quick: one token to compute, which neither starts nor fills a page. False if not so."""
+        tenancy = request.tenancy
+        assert tenancy is not None
+        past = tenancy.computed
+        unseen = request.unseen
+        length = len(request.tokens) + unseen
+        if length != past + 1 or length % self._capacity.page_tokens < 2 or past in self._independence.switches:
+            return False
+        if length - request.prompt_length == request.max_new_tokens or (unseen and not request.runs_ahead):
+            return False
+        step.work.append(Work(request, tenancy, past, [DRAWN if unseen else request.tokens[past]], True, None))
+        tenancy.computed = length
+        request.queued += 1
+        request.unseen += 1
+        return True
 
     def _is_ready(self, request: Request) -> bool:
         assert request.tenancy is not None
@@ -105,8 +128,7 @@ class Scheduler:
         if not self._independence.switches:
             return
         for request in reversed([each for each in self.running if self._is_at_switch(each) and not each.unseen]):
-            self._evict(request)
-            self.waiting.appendleft(request)
+            self._send_back(request)
 
     def _first_call(self, prompt_length: int, length: int) -> int:
         """The length that the first call of a request with `length` tokens must reach."""
@@ -128,9 +150,7 @@ class Scheduler:
         if request.queued:  # once that work has completed, it may have ended, or have pages to give back
             return False
         while request.tenancy is not None and self.ledger.reach(request.tenancy) < least_end:
-            newest = self.running[-1]
-            self._evict(newest)
-            self.waiting.appendleft(newest)
+            self._send_back(self.running[-1])
             self.preemptions += 1
         return False
 
@@ -164,6 +184,12 @@ class Scheduler:
         request.queued += 1
         request.unseen += samples
         return end - past
+
+    def _send_back(self, request: Request) -> None:
+        """To the front of the queue."""
+        self._evict(request)
+        self.waiting[request] = None
+        self.waiting.move_to_end(request, last=False)
 
     def _evict(self, request: Request) -> None:
         assert request.tenancy is not None

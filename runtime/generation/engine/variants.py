@@ -15,6 +15,7 @@ from runtime.plan.plan import Plan
 
 _MOST_VARIANTS = 24
 _DENSE_LENGTHS = 20  # up to which `prompt_lengths` has every pair
+_DENSE_PASTS = 4096  # from which it has only the shortest and the longest call
 
 
 class Lengths(NamedTuple):
@@ -87,7 +88,11 @@ def prompt_lengths(longest: int, chunk: int, *, after_past: bool) -> Lengths:
     """Calls of several tokens: every past with a few lengths, and every length with a few pasts."""
     few_lengths = np.union1d(np.arange(2, _DENSE_LENGTHS), [chunk // 2, chunk])
     few_pasts = np.union1d(np.arange(_DENSE_LENGTHS), np.geomspace(1, longest, _DENSE_LENGTHS).astype(np.int64))
-    grids = [np.meshgrid(few_pasts, np.arange(2, chunk + 1)), np.meshgrid(np.arange(longest), few_lengths)]
+    grids = [
+        np.meshgrid(few_pasts, np.arange(2, chunk + 1)),
+        np.meshgrid(np.arange(min(longest, _DENSE_PASTS)), few_lengths),
+        np.meshgrid(np.arange(_DENSE_PASTS, longest), [2, chunk]),
+    ]
     past, sequence = (np.concatenate([grid[axis].ravel() for grid in grids]) for axis in (0, 1))
     possible = (sequence > 1) & (sequence <= chunk) & (past + sequence <= longest) & (after_past | (past == 0))
     return Lengths(past, sequence).where(possible)

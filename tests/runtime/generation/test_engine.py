@@ -146,6 +146,12 @@ def test_a_model_with_no_cache_or_one_token_a_call_or_a_static_cache(name, expor
             assert_same_until_a_near_tie(completion, list(generator.generate(**request)))
 
 
+def test_a_model_with_no_cache_takes_a_prompt_in_one_call_and_reports_none_as_cached(exports):
+    with engine_for(exports("granite-dynamo-sdpa-op18-nocache")[1], "cpu") as engine:
+        assert [engine.submit(range(70), 1).result().cached_tokens for _ in range(2)] == [0, 0]
+        assert engine.report()["steps"] == 2
+
+
 @pytest.mark.sweep
 def test_a_model_that_cannot_stay_on_the_device_runs_apart_and_says_why(gpu, exports):
     path = exports("granite-dynamo-sdpa-op18-nocache")[1]

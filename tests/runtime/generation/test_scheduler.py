@@ -1,5 +1,7 @@
 """The scheduler and its pools alone, on seeded random histories. A model of the memory stands in for the device."""
 
+import cProfile
+import pstats
 import random
 from collections import Counter, deque
 
@@ -186,6 +188,23 @@ def test_a_long_prompt_is_cut_to_what_the_replies_leave_of_the_budget():
         [1, 1, 1, 4],
         [1, 1, 1, 1],
     ]
+
+
+def test_a_decode_step_costs_the_host_few_calls_for_each_request():
+    """A GPU would wait for the host if this took longer than a pass."""
+    scheduler = Scheduler(capacity(PageGroup(None, 256), slots=256), PROVED)
+    for _ in range(256):
+        scheduler.add(Request(tokens=[1], max_new_tokens=3))
+
+    def step():
+        for work in scheduler.schedule().work:
+            scheduler.completed(work, 0)
+
+    step()
+    profile = cProfile.Profile()
+    profile.runcall(step)
+    assert [len(request.tokens) for request in scheduler.running] == [3] * 256
+    assert pstats.Stats(profile).total_calls < 12 * 256
 
 
 def test_the_newest_request_is_the_one_that_is_preempted():
