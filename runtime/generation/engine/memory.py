@@ -19,6 +19,7 @@ from runtime.plan.lower.sampler import RESULT_WORDS, request_buffers
 
 PASSES_IN_FLIGHT = 2  # the host reads the results of one while the next is queued
 _READBACK_COPIES = 4  # a backend may keep copies of the results, through which the host reads them
+_MAX_POOL_ELEMENTS = MAX_ELEMENTS // 2  # the sum that gives an offset in a page passes the page's end on its way
 _WORD = 4
 _ALIGNMENT = 16
 
@@ -55,7 +56,7 @@ class StateMemory:
         """So many leave each layer's pool in one binding, and within what a kernel can index."""
         states = [state for state in self.layout.paged if self.layout.group_of(state) == group]
         by_binding = [self.target.binding_bytes // self.page_bytes[state.key] for state in states]
-        return min([MAX_ELEMENTS, *by_binding, *(MAX_ELEMENTS // state.count for state in states)])
+        return min([MAX_ELEMENTS, *by_binding, *(_MAX_POOL_ELEMENTS // state.count for state in states)])
 
     def most_slots(self) -> int:
         """Likewise."""
