@@ -248,9 +248,15 @@ def _convolution(read: Reader) -> list[Dependences]:
     weights = tuple(chain.from_iterable(map(read.whole, read.slots(1))))
     for state in read.step.successors:
         join = _latest_inputs(read, state) if len(at) == 3 and not read.flow.ragged else None
-        if join is not None and join.op.node.outputs[0] is read.value(0) and _is_plain(read, join):
+        if join is not None and join.op.node.outputs[0] is _before_cast(read.value(0)) and _is_plain(read, join):
             return [_over_latest_inputs(read, join, state) + weights]
     return [read.across(0, at, range(1, len(at))) + read.numbers(*at[2:]) + weights]
+
+
+def _before_cast(value: ir.Value) -> ir.Value | None:
+    """Conv has no bfloat16 before opset 22, so an export may convolve in float32."""
+    node = value.producer()
+    return node.inputs[0] if node is not None and op_name(node) == "Cast" else value
 
 
 def _is_plain(read: Reader, join: Reader) -> bool:

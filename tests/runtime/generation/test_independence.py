@@ -171,14 +171,16 @@ def test_each_request_gives_what_it_gives_alone_in_one_call(name):
     assert (report["not_chunked"] is None, report["not_batched"] is None) == ("c" in holding, "b" in holding)
 
 
-def convolution(pads, start):
+def convolution(pads, start, *, casts=False):
     """A model whose only state is the last two inputs of a Conv."""
     random = np.random.default_rng(0)
     g = support.Graph()
     table = random.standard_normal((VOCABULARY, WIDTH), np.float32)
-    x = g.Transpose(g.Gather(table, g.input("ids", np.int64, ["batch", "sequence"])), perm=[0, 2, 1])
-    window = g.Concat(g.input("past", np.float32, ["batch", WIDTH, 2]), x, axis=2)
-    mixed = g.Conv(window, random.standard_normal((WIDTH, WIDTH, 3), np.float32), pads=pads)
+    dtype = np.float16 if casts else np.float32
+    x = g.Transpose(g.Gather(table.astype(dtype), g.input("ids", np.int64, ["batch", "sequence"])), perm=[0, 2, 1])
+    window = g.Concat(g.input("past", dtype, ["batch", WIDTH, 2]), x, axis=2)
+    widened = g.Cast(window, to=1) if casts else window
+    mixed = g.Conv(widened, random.standard_normal((WIDTH, WIDTH, 3), np.float32), pads=pads)
     mixed = g.Slice(mixed, [start], g.Add(g.Shape("ids", start=1), start), [2])
     logits = g.MatMul(g.Transpose(mixed, perm=[0, 2, 1]), table.T)
     return compiler.optimize(g.model(logits, g.Slice(window, [-2], [2**62], [2]))).model
@@ -195,6 +197,10 @@ def test_only_a_causal_convolution_is_cut(pads, start, holding):
     tokens, logits = reference(model, prompt, 1)
     assert list(generator.generate(prompt, 1)) == tokens
     np.testing.assert_allclose(inspection.last_logits(generator)[0], logits, rtol=1e-4, atol=1e-4)
+
+
+def test_a_convolution_in_a_wider_type_than_its_state_is_cut():
+    assert claims(convolution([0, 0], 0, casts=True)).startswith("cb")
 
 
 def test_the_report_names_the_node():
