@@ -80,6 +80,8 @@ class Dims:
     def __init__(self) -> None:
         self.relations: dict[Atom, Dim] = {}  # what each eliminated atom equals
         self._declaration_order: dict[str, int] = {}  # of two equal symbols, the one declared first stays
+        self.token_lengths: set[Symbol] = set()  # those of the first input
+        self.cache_lengths: set[Symbol] = set()  # those that are 0 in a first call
 
     def fork(self) -> Dims:
         """A copy whose new relations do not reach this one."""
@@ -161,8 +163,18 @@ class Dims:
         if isinstance(a, int) or isinstance(b, int):  # the symbol may be 1 or that constant; the result is the same
             return a if isinstance(a, int) else b
         if isinstance(a - b, Expr) and is_resolved((a, b)):  # an unresolved dimension may well be 1
+            before = dict(self.relations)
+            tied = self._tied_caches()
             self._relate(a - b, may_fix=False)
+            if len(self.relations) > len(before) and self._tied_caches() > tied:  # a side is 1 in a first call
+                self.relations = before
         return expr.maximum(self.resolve(a), self.resolve(b))
+
+    def _tied_caches(self) -> set[Symbol]:
+        """The cache lengths that follow from the new tokens alone, other than by being their number."""
+        lengths = {symbol: self.resolve(expr.of_atom(symbol)) for symbol in self.cache_lengths}
+        derived = {symbol: expr.symbols(length) for symbol, length in lengths.items() if not expr.as_atom(length)}
+        return {symbol for symbol, sources in derived.items() if sources and sources <= self.token_lengths}
 
 
 class GuardedDims(Dims):

@@ -191,6 +191,9 @@ def infer_shapes(model: ir.Model, rules: Rules, fold: Folder | None = None) -> A
             return dim
         return dims.symbol(dim, low=1 if dim in nonempty else 0)
 
+    lengths = [expr.symbols(*map(to_dim, declared[value])) for value in inputs]
+    dims.token_lengths = lengths[0] if lengths else set()
+    dims.cache_lengths = {symbol for symbols in lengths for symbol in symbols if symbol.low == 0}
     for _ in range(_MAX_ROUNDS):
         relations_before = len(dims.relations)
         analysis = Analysis(model, dict(constants), dims, rules, fold)

@@ -194,3 +194,15 @@ def test_a_cache_that_holds_no_floats_may_start_empty(dtype):
     model = compiler.optimize(g.model(g.Shape(present), present)).model
     feeds = {"ids": np.ones((1, 3), np.int64), "past": np.ones((1, 0), dtype)}
     assert runtime.InferenceSession(model, "cpu").run(None, feeds)[0].tolist() == [1, 3]
+
+
+def test_a_broadcast_that_holds_only_in_a_first_call_ties_no_lengths():
+    """`past + 1` meets the new tokens, which it need not equal while the cache is empty."""
+    g = support.Graph()
+    tokens = g.Cast(g.input("ids", np.int64, ["b", "s"]), to=1)
+    past = g.input("past", np.float32, ["b", "p"])
+    summed = g.Add(tokens, g.Pad(past, [0, 0, 0, 1]))
+    model = compiler.optimize(g.model(summed, g.Expand(1.0, g.Shape(past)))).model
+    feeds = {"ids": np.array([[1, 2, 3]]), "past": np.ones((1, 0), np.float32)}
+    results = runtime.InferenceSession(model, "cpu").run(None, feeds)
+    assert [each.tolist() for each in results] == [[[1, 2, 3]], [[]]]
