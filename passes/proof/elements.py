@@ -16,7 +16,7 @@ import numpy as np
 import onnx_ir as ir
 
 from passes.proof import reals
-from passes.proof.cases import Case, Impossible, each_case
+from passes.proof.cases import Case, Impossible, TooManyCases, each_case
 from passes.proof.premises import Premises
 from passes.proof.reals import Real
 from passes.proof.tables import Table
@@ -32,6 +32,7 @@ Rule: TypeAlias = Callable[["Elements", ir.Value, Index], Element]  # raises `Un
 
 # What comes out of the network is taken to be finite, and small beside the number with which a mask hides a key.
 MAX_ACTIVATION = 2000.0
+_MAX_LEMMA_CASES = 200
 _MAX_TABLE = 1 << 25  # elements
 
 
@@ -50,7 +51,9 @@ class Subject:
     is_activation: Callable[[ir.Value], bool]
     tables: dict[ir.Value, Table] = field(default_factory=dict)
     views: dict[tuple[ir.Value, Index], Index] = field(default_factory=dict)
-    lemmas: dict[Hashable, list[Any]] = field(default_factory=dict)  # what rules have proved of whole tensors
+    lemmas: dict[Hashable, list[Any] | None] = field(
+        default_factory=dict
+    )  # what rules have proved of whole tensors  # None if there were too many cases
 
 
 class Elements:
@@ -144,8 +147,14 @@ class Elements:
             def afresh(case: Case) -> Any:
                 return run(Elements(self.subject, case, self.premises, self._overrides))
 
-            self.subject.lemmas[key] = list(each_case(afresh, self.premises.max_length))
-        return self.subject.lemmas[key]
+            try:
+                self.subject.lemmas[key] = list(each_case(afresh, self.premises.max_length, _MAX_LEMMA_CASES))
+            except TooManyCases:
+                self.subject.lemmas[key] = None
+        results = self.subject.lemmas[key]
+        if results is None:
+            raise TooManyCases
+        return results
 
     def _anything(self, value: ir.Value) -> Element:
         dtype = self.dtype(value)
