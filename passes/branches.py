@@ -15,6 +15,7 @@ from passes.builder import PREFIX, tidy
 from passes.context import Context
 from passes.fusions import Attention, Norms
 from passes.log import Record
+from passes.padding.rows import Demand, merged
 from passes.padding.stage import ContainPadding
 from passes.stage import Stage
 from runtime.graph.facts import op_name
@@ -27,17 +28,23 @@ class DecoderBranches(Stage):
     def run(self) -> Iterator[Record]:
         context = self.context
         branches = _decoder_branches(context.build.graph)
-        known = len(context.leaks)
+        known = dict(context.leaks)
         changing: list[str] = []
+        records: list[Record] = []
         for number, branch in enumerate(branches):
-            yield from self._fuse(branch, f"branch{number}", changing)
+            records += self._fuse(branch, f"branch{number}", changing)
             context.answered.update(branch.all_nodes())
         if branches:
             context.invalidate()
+        yield from records
         # The branches share their state, so a leak in one or after one counts for all.
-        leaks = [*list(context.leaks.values())[known:], *_later_readers(context.model.graph, branches)]
-        if leaks:
-            context.leaks |= dict.fromkeys(changing, leaks[0])
+        demands = [demand for anchor, demand in context.leaks.items() if demand != known.get(anchor)]
+        demands += [Demand(reason, is_firm=True) for reason in _later_readers(context.model.graph, branches)]
+        if not any(each["kind"] == "unpadded" for entry in records for each in entry.get("requires", ())):
+            demands += [known[anchor]._replace(is_firm=True) for anchor in changing if anchor in known]
+        if demands:
+            strongest = max(demands, key=lambda demand: demand.is_firm)
+            context.leaks = merged(context.leaks, dict.fromkeys(changing, strongest))
 
     def _fuse(self, branch: ir.Graph, label: str, changing: list[str]) -> Iterator[Record]:
         """`label` sets the names of the branch's new nodes apart from all others.

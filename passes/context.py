@@ -15,7 +15,7 @@ from passes.check import Checker
 from passes.interface import describe
 from passes.log import Record
 from passes.normalise import normalise
-from passes.padding.rows import FusedRows
+from passes.padding.rows import Demand, FusedRows
 from passes.probing import Prober
 from runtime.errors import ModelError
 from runtime.graph.assumptions import Assumptions, assumptions_of
@@ -48,13 +48,13 @@ class Context:
     normalises and analyses the graph again.
     """
 
-    def __init__(self, model: ir.Model, options: Options, leaks: Mapping[str, str] | None = None) -> None:
+    def __init__(self, model: ir.Model, options: Options, leaks: Mapping[str, Demand] | None = None) -> None:
         self.model = model
         self.options = options
         self.log: list[Record] = []
         self.answered: set[ir.Node] = set()  # the attentions that already have a record
         self.fused_rows: list[FusedRows] = []
-        self.leaks = dict(leaks or {})  # the anchors that must keep the rows of padding tokens, each with the reason
+        self.leaks = dict(leaks or {})  # the anchors that must keep the rows of padding tokens
         self.assumptions: list[Assumptions] = []  # of each analysis on which a rewrite may rest
         self.stored_interface: Interface | None = None  # from an earlier run on this model
         with suppress(ModelError):

@@ -15,6 +15,7 @@ from passes.finish import CleanUp, DeclareShapes, StandardNorms, Summarise
 from passes.fusions import Attention, Norms, Recurrence, SparseAttention
 from passes.log import Record
 from passes.metadata import Annotate
+from passes.padding.rows import Demand
 from passes.padding.stage import ContainPadding
 from passes.stage import Stage
 from passes.store_interface import StoreInterface
@@ -84,12 +85,12 @@ class FusionPass(ir.passes.InPlacePass):
 
     def _run_stages(self, model: ir.Model, reload: Callable[[], ir.Model]) -> tuple[ir.Model, list[Record]]:
         """Start again on a fresh model for as long as further attentions are found to leak padding."""
-        leaks: dict[str, str] = {}
+        leaks: dict[str, Demand] = {}
         while True:
             with for_any_feed(model):
                 context = Context(model, self.options, leaks)
                 _run(context, (*self.stages, ContainPadding))
-                if context.leaks.keys() == leaks.keys():
+                if context.leaks == leaks:
                     _run(context, _FINISHING_STAGES)
                     return model, context.log
             leaks = context.leaks

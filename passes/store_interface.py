@@ -45,7 +45,7 @@ class StoreInterface(Stage):
     def _honours_padding(self, independence: Independence, requires: tuple[Requirement, ...]) -> bool:
         if not independence.row_lengths.holds:
             return False
-        if any(each.kind == "consecutive" for each in requires):  # which the positions of a padded row are not
+        if any(each.kind in ("consecutive", "unpadded") for each in requires):  # a padded row breaks either
             return False
         return hides_padding(self.context.build, self.context.prober)
 

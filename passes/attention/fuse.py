@@ -25,7 +25,7 @@ from passes.builder import Builder
 from passes.check import Checker, Verdict
 from passes.log import Miss, Record
 from passes.outcomes import Outcomes, Rewrite
-from passes.padding.rows import FusedRows, not_exact
+from passes.padding.rows import Demand, FusedRows, fuse_as_demanded
 from passes.probing import SCENARIOS, Probe, Prober, Scenario
 from runtime.graph.expr import Dim
 from runtime.graph.facts import Unknown, op_name
@@ -47,7 +47,7 @@ class AttentionFusion:
     """`leaks` names the anchors that must keep the rows of padding tokens, and says why."""
 
     def __init__(
-        self, build: Builder, prober: Prober, checker: Checker, leaks: Mapping[str, str], *, assume_unpadded: bool
+        self, build: Builder, prober: Prober, checker: Checker, leaks: Mapping[str, Demand], *, assume_unpadded: bool
     ) -> None:
         self.fused_rows: list[FusedRows] = []
         self._leaks = leaks
@@ -73,12 +73,14 @@ class AttentionFusion:
                 yield self._outcomes.missed(node, miss)
 
     def _fuse(self, anchor: ir.Node) -> Record:
-        leak = self._leaks.get(anchor.name or "")
-        complete = partial(self._complete, exact=leak is not None)
-        try:
+        def fuse(exact: bool) -> Record:
+            complete = partial(self._complete, exact=exact)
             return first_fit(cores(self._build, anchor), lambda core: self._replace(anchor, complete(core)))
+
+        try:
+            return fuse_as_demanded(self._leaks.get(anchor.name or ""), fuse)
         except Miss as miss:
-            return self._outcomes.missed(anchor, not_exact(leak, miss) if leak else miss)
+            return self._outcomes.missed(anchor, miss)
 
     def _complete(self, core: Core, *, exact: bool) -> Attention:
         build = self._build

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from passes.attention.mask_claims import Padding, is_marked_real
-from passes.padding.rules import slot_of
+from passes.padding.marks import slot_of
 from passes.probing import Prober
 from passes.proof import count_rules
 from passes.proof.elements import Elements

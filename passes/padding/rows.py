@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from passes.attention.mask_claims import Padding
-from passes.log import Miss
+from passes.log import Miss, Record
 from passes.probing import Lengths
 from runtime.graph import expr
 from runtime.graph.expr import Dim
@@ -42,8 +43,31 @@ class Leak:
 
     node: ir.Node
     reason: str
+    is_unread: bool = False  # the proof has no rule for the node, and so neither shows the leak nor excludes it
 
 
-def not_exact(leak: str, miss: Miss) -> Miss:
-    """The miss of an attention that had to keep the rows of padding tokens, because of `leak`."""
-    return Miss(f"{leak}, and the op would change those rows: {miss.reason}", _UNPADDED)
+class Demand(NamedTuple):
+    """An attention is to keep the rows of padding tokens."""
+
+    reason: str
+    is_firm: bool  # if not, one that has no exact form is fused anyway, and the model refuses padding
+
+
+def merged(demands: dict[str, Demand], more: dict[str, Demand]) -> dict[str, Demand]:
+    """By anchor. An earlier demand stands, unless a firm one takes the place of one that is not."""
+    stronger = {
+        anchor: new for anchor, new in more.items() if anchor not in demands or new.is_firm > demands[anchor].is_firm
+    }
+    return demands | stronger
+
+
+def fuse_as_demanded(demand: Demand | None, fuse: Callable[[bool], Record]) -> Record:
+    """`fuse` is told whether the rows of padding must stay exact, and raises `Miss` if it cannot do it."""
+    if demand is None:
+        return fuse(False)
+    try:
+        return fuse(True)
+    except Miss as miss:
+        if demand.is_firm:
+            raise Miss(f"{demand.reason}, and the op would change those rows: {miss.reason}", _UNPADDED) from None
+    return fuse(False)

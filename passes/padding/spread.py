@@ -14,9 +14,13 @@ import onnx_ir as ir
 from passes.attention.mask_claims import Padding
 from passes.axes import Place, extent
 from passes.builder import Builder
+from passes.padding.bodies import BODY_OPS, Bodies
 from passes.padding.erasure import ERASING_OPS, Eraser
+from passes.padding.marks import Marks, Mixes, are_named_by, slot_of
+from passes.padding.routing.router import Router
 from passes.padding.rows import FusedRows, Leak
-from passes.padding.rules import RULES, slot_of
+from passes.padding.rules import reads_of
+from passes.padding.shapes import Shapes
 from passes.padding.unfused import Hiding, UnfusedAttentions
 from passes.probing import Prober
 from passes.proof.premises import Premises
@@ -32,15 +36,15 @@ from runtime.ops.independence.formulas import formula_of
 from runtime.ops.independence.step import Step
 
 # They read other tokens by definition, and hide no padding.
-MIXING_OPS = ("CausalConvWithState", "DynamicQuantizeLinear", "GatedDeltaNet", "LinearAttention")
+MIXING_OPS = (
+    "CausalConvWithState",
+    "DynamicQuantizeLinear",
+    "DynamicQuantizeMatMul",
+    "GatedDeltaNet",
+    "LinearAttention",
+)
 _UNREADABLE = (Unknown, Mismatch, IndexError, ValueError)
 _KEY_AXIS = 2  # of a KV cache
-
-Marks = tuple[Tokens, ...]
-
-
-class _Mixes(Exception):
-    """A real token's element reads that of a padding token."""
 
 
 class Spread:
@@ -49,7 +53,9 @@ class Spread:
     def __init__(
         self, build: Builder, prober: Prober, fused: Sequence[FusedRows], padding: Padding, premises: Premises
     ) -> None:
-        self._analysis = build.analysis
+        self._shapes = Shapes(build.analysis)
+        self._analysis = self._shapes.analysis
+        self._dims = build.analysis.dims
         self._padding = padding
         self._fused = {rows.node: rows for rows in fused}
         self._same = _representatives(fused, build.analysis.dims)
@@ -57,7 +63,7 @@ class Spread:
         self.sources = [rows for rows in fused if padding in rows.changes]
         lengths = self.sources[0].lengths
         self.step = Step(
-            analysis=build.analysis,
+            analysis=self._analysis,
             nodes=cone(build.graph.outputs).nodes,
             aliases={},
             ports={},
@@ -70,6 +76,9 @@ class Spread:
         self.eraser = Eraser(prober, padding, premises, self.step.total, self._same)
         self._unfused = UnfusedAttentions(build, prober, padding, premises)
         self._flow = Flow(self.step, ragged=True)
+        self._router = Router(self._flow, self._shapes)
+        self._bodies = Bodies(self._flow, self._shapes, self._through_inner)
+        self._unread: set[ir.Value] = set()  # without marks only because a node could not be read
         self._seen: set[ir.Value] = set()
         self._leaks: dict[ir.Node, Leak] = {}
         self._pending: dict[ir.Value, Hiding] = {}  # the results of unfused attentions
@@ -81,7 +90,7 @@ class Spread:
     def canonical(self, dim: Dim) -> Dim:
         """With one symbol for the lengths that a premise or a fused node makes the same."""
         if dim not in self._canonical:
-            self._canonical[dim] = expr.substitute(self._analysis.dims.resolve(dim), self._same)
+            self._canonical[dim] = expr.substitute(self._dims.resolve(dim), self._same)
         return self._canonical[dim]
 
     def run(self, state: Mapping[ir.Value, Tokens]) -> list[Leak]:
@@ -122,66 +131,93 @@ class Spread:
             self._flow.dependences[value] = marks
 
     def _advance(self, node: ir.Node) -> None:
-        facts = self._analysis.facts
         self._seen.update(node.outputs)
-        if all(value not in facts or facts[value].contents is not None for value in node.outputs):
-            return
-        read = Reader(self._flow, self._analysis.op(node))
-        if node not in self._fused and self._flow.dependences.keys().isdisjoint(operands(node)):
-            self._note_unchanged(read)
-            return
-        if hiding := self._unfused.hiding(node):
-            self._pending[hiding.output] = hiding
         try:
-            if node in self._fused:
-                self._through_fused(read, self._fused[node])
-            else:
-                self._through_op(read)
-        except _Mixes:
+            if read := self._reader(node):
+                if node not in self._fused and (hiding := self._unfused.hiding(read)):
+                    self._pending[hiding.output] = hiding
+                self._through(read)
+        except Mixes:
             self._leaks[node] = Leak(node, f"{self._name(node)} may pass the rows of padding tokens to real tokens")
         except _UNREADABLE:
-            self._leaks[node] = Leak(
-                node, f"the proof cannot follow the rows of padding tokens into {self._name(node)}"
-            )
+            reason = f"the proof cannot follow the rows of padding tokens into {self._name(node)}"
+            self._leaks[node] = Leak(node, reason, is_unread=True)
+            self._unread.update(node.outputs)
         self._finish_unfused(node)
+
+    def _through_inner(self, node: ir.Node) -> None:
+        """A leak in a body counts as one of the node that has the body."""
+        if read := self._reader(node):
+            self._through(read)
 
     def _name(self, node: ir.Node) -> str:
         return f"the attention at {self._fused[node].anchor!r}" if node in self._fused else describe(node)
+
+    def _reader(self, node: ir.Node) -> Reader | None:
+        """None for a node that neither reads nor makes changed rows."""
+        facts = self._analysis.facts
+        self._shapes.update(node)
+        if all(value not in facts or facts[value].contents is not None for value in node.outputs):
+            self._router.note_sizes(node)
+            return None
+        read = Reader(self._flow, self._analysis.op(node))
+        if node in self._fused or not self._flow.dependences.keys().isdisjoint(operands(node)):
+            return read
+        self._note_unchanged(read)
+        return None
 
     def _note_unchanged(self, read: Reader) -> None:
         """Known integers tell which row a gather or a scatter moves."""
         node = read.op.node
         self.eraser.note(node)
+        if not self._unread.isdisjoint(operands(node)):
+            self._unread.update(node.outputs)
         with suppress(*_UNREADABLE):
             if node.outputs[0] in self._analysis.facts and (formula := formula_of(read, 0)) is not None:
                 self._flow.formulas[node.outputs[0]] = formula
-        self._finish_unfused(node)
 
-    def _through_op(self, read: Reader) -> None:
+    def _through(self, read: Reader) -> None:
         node = read.op.node
-        if node.op_type in MIXING_OPS:
-            raise _Mixes
-        found = {}
-        for slot, value in enumerate(node.outputs):
-            if value in self._analysis.facts and value.name:
-                found[value] = self._tidy(self._read_by(read, slot))
-                if not _are_named_by(read.output_index(slot), found[value]):
-                    raise _Mixes
-        for value, marks in found.items():
-            self._enter(value, marks)
+        if node in self._fused:
+            self._through_fused(read, self._fused[node])
+        elif node.op_type in MIXING_OPS or self._unfused.is_known_operator(read):
+            raise Mixes
+        elif self._router.takes(read):
+            self._through_routing(read)
+        elif op_name(node) in BODY_OPS:
+            self._enter_outputs(read, dict(enumerate(self._bodies.marks(read))))
+        else:
+            slots = [slot for slot, value in enumerate(node.outputs) if value in self._analysis.facts and value.name]
+            self._enter_outputs(read, {slot: self._read_by(read, slot) for slot in slots})
+
+    def _through_routing(self, read: Reader) -> None:
+        """An operand that could not be read may well have been one of the list."""
+        try:
+            marks = self._router.follow(read)
+        except Mixes:
+            if self._unread.isdisjoint(operands(read.op.node)):
+                raise
+            raise Unknown from None
+        if marks is not None:
+            if not is_resolved(read.output_shape()):
+                raise Unknown
+            self._enter_outputs(read, {0: marks})
+
+    def _enter_outputs(self, read: Reader, by_slot: Mapping[int, Dependences]) -> None:
+        found = {slot: self._tidy(dependences) for slot, dependences in by_slot.items()}
+        if not all(are_named_by(read.output_index(slot), marks) for slot, marks in found.items()):
+            raise Mixes
+        for slot, marks in found.items():
+            self._enter(read.op.node.outputs[slot], marks)
 
     def _read_by(self, read: Reader, slot: int) -> Dependences:
-        """What an element of the output in `slot` reads."""
-        name = op_name(read.op.node)
-        view = self._analysis.facts[read.op.node.outputs[slot]].view
-        if view is not None:
-            return read.element(0, view(read.output_index(slot)))
-        if name not in RULES or not is_resolved(read.output_shape(slot)):
+        """What an element of the output in `slot` reads, and the op does not erase."""
+        is_view = self._analysis.facts[read.op.node.outputs[slot]].view is not None
+        if not is_view and not is_resolved(read.output_shape(slot)):
             raise Unknown
-        if name in ERASING_OPS:
+        if op_name(read.op.node) in ERASING_OPS:
             return tuple(token for operand in read.slots() for token in self._not_erased(read, operand))
-        by_output = RULES[name](read)
-        return by_output[min(slot, len(by_output) - 1)]
+        return reads_of(read, slot)
 
     def _not_erased(self, read: Reader, slot: int) -> Marks:
         if read.value(slot) not in self._flow.dependences:
@@ -206,12 +242,12 @@ class Spread:
                 wanted = own
                 at = _at_token(read, slot, row, token)
             else:
-                raise _Mixes
+                raise Mixes
             if self._tidy(read.element(slot, at)) != (wanted,):
-                raise _Mixes
+                raise Mixes
         if any(slot not in of_query for slot in changed):
             if not rows.hides(self._padding) or own.slot != self.canonical(rows.past) + token:
-                raise _Mixes
+                raise Mixes
             for present in node.outputs[1:]:
                 at = own_index(self._analysis.shape(present))
                 self._enter(present, (Tokens(at[0], at[_KEY_AXIS]),))
@@ -244,12 +280,6 @@ def _representatives(fused: Iterable[FusedRows], dims: Dims) -> dict[Atom, Dim]:
                 same = {length: expr.substitute(other, {atom: pasts[-1]}) for length, other in same.items()}
                 same[atom] = pasts[-1]
     return same
-
-
-def _are_named_by(at: Index, marks: Marks) -> bool:
-    """Whether the index of an element says which tokens these are."""
-    used = expr.symbols(*(each.row for each in marks), *map(slot_of, marks))
-    return {symbol for symbol in used if symbol.end is not None} <= expr.symbols(*at)
 
 
 def _slots_of(node: ir.Node) -> tuple[tuple[int, ...], ...]:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from passes.attention.mask_claims import Padding
 from passes.log import Record, record
 from passes.padding.ports import find_leaks
-from passes.padding.rows import FusedRows, Leak
+from passes.padding.rows import Demand, FusedRows, Leak, merged
 from passes.padding.spread import MIXING_OPS, Spread
 from passes.proof.premises import Premises
 from passes.provenance import store_proof
@@ -26,6 +26,7 @@ class ContainPadding(Stage):
     """Proves that no real token reads a changed row. Where one may, the stages must run again with `context.leaks`.
 
     If the op that reads them ignores padding by design, as a recurrence does, padded inputs are refused instead.
+    So they are if the proof cannot read that op, and the attentions before it have turned out to have no exact form.
     """
 
     def run(self) -> Iterator[Record]:
@@ -38,16 +39,30 @@ class ContainPadding(Stage):
         for padding in dict.fromkeys(padding for rows in context.fused_rows for padding in rows.changes):
             spread = Spread(context.build, context.prober, context.fused_rows, padding, premises)
             leaks = find_leaks(spread, context.interface)
-            mixer = next((leak for leak in leaks if leak.node.op_type in MIXING_OPS), None)
-            if not leaks:
-                _add(entries, spread.sources, [_CONTAINED], self._length_premises(spread, padding))
-            elif mixer and padding.beyond is not False and all(rows.slots is None for rows in spread.sources):
-                name = padding.mask.name
-                _add(entries, spread.sources, [], [Requirement("unpadded", input=name).to_json()])
-                reason = f"{mixer.reason}, so input {name!r} must hold only 1; to pad it, pass --skip gqa,dsa"
-                yield record("padding", "note", reason, anchor=mixer.node.name)
+            if leaks:
+                yield from self._answer(leaks, spread.sources, padding, entries)
             else:
-                context.leaks |= _culprits(leaks, context.fused_rows)
+                _add(entries, spread.sources, [_CONTAINED], self._length_premises(spread, padding))
+
+    def _answer(
+        self, leaks: Sequence[Leak], sources: Sequence[FusedRows], padding: Padding, entries: dict[str, Record]
+    ) -> Iterator[Record]:
+        """Demand that the attentions keep the rows, or else refuse padding."""
+        context = self.context
+        can_refuse = padding.beyond is not False and all(rows.slots is None for rows in sources)
+        cause = next((leak for leak in leaks if leak.node.op_type in MIXING_OPS and can_refuse), None)
+        if cause is None:
+            firm = [leak for leak in leaks if not (leak.is_unread and can_refuse)]
+            before = context.leaks
+            context.leaks = merged(before, _demands(firm, context.fused_rows, is_firm=True))
+            context.leaks = merged(context.leaks, _demands(leaks, context.fused_rows, is_firm=False))
+            if firm or context.leaks != before:
+                return
+            cause = leaks[0]
+        name = padding.mask.name
+        _add(entries, sources, [], [Requirement("unpadded", input=name).to_json()])
+        reason = f"{cause.reason}, so input {name!r} must hold only 1; to pad it, pass --skip gqa,dsa"
+        yield record("padding", "note", f"{reason}. Stock onnxruntime does not check this", anchor=cause.node.name)
 
     def _length_premises(self, spread: Spread, padding: Padding) -> list[Record]:
         if not spread.eraser.needs_exact_length:
@@ -65,17 +80,19 @@ def _add(entries: dict[str, Record], fused: Sequence[FusedRows], proved: list[st
         store_proof(rows.node, entry["proved"], entry["requires"])
 
 
-def _culprits(leaks: Sequence[Leak], fused: Sequence[FusedRows]) -> dict[str, str]:
+def _demands(leaks: Sequence[Leak], fused: Sequence[FusedRows], *, is_firm: bool) -> dict[str, Demand]:
     """The anchor of each attention whose changed rows come before a leak, with the first such leak.
 
     Where a leak is fed through the state alone, any attention may be the cause.
     """
+    if not leaks:
+        return {}
     anchors = {rows.node: rows.anchor for rows in fused if rows.changes}
     seen: set[ir.Value] = set()
-    found: dict[str, str] = {}
+    found: dict[str, Demand] = {}
     for leak in leaks:
         for node in cone(operands(leak.node), seen).nodes:
             seen.update(node.outputs)
             if node in anchors:
-                found[anchors[node]] = leak.reason
-    return found or dict.fromkeys(anchors.values(), leaks[0].reason)
+                found[anchors[node]] = Demand(leak.reason, is_firm)
+    return found or dict.fromkeys(anchors.values(), Demand(leaks[0].reason, is_firm))

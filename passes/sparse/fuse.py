@@ -18,7 +18,7 @@ from passes.builder import Builder, by_slot
 from passes.check import Checker
 from passes.log import Miss, Record
 from passes.outcomes import Outcomes, Rewrite
-from passes.padding.rows import FusedRows, not_exact
+from passes.padding.rows import Demand, FusedRows, fuse_as_demanded
 from passes.probing import SCENARIOS, Lengths, Probe, Prober, Scenario
 from passes.sparse.keys import KeyChooser, Listing
 from passes.sparse.operands import Operands, Span, find_operands, segments, with_plain_cache
@@ -37,7 +37,7 @@ class SparseFusion:
     """`leaks` names the anchors that must keep the rows of padding tokens, and says why."""
 
     def __init__(
-        self, build: Builder, prober: Prober, checker: Checker, leaks: Mapping[str, str], *, assume_unpadded: bool
+        self, build: Builder, prober: Prober, checker: Checker, leaks: Mapping[str, Demand], *, assume_unpadded: bool
     ) -> None:
         self.fused_rows: list[FusedRows] = []
         self._leaks = leaks
@@ -74,20 +74,22 @@ class SparseFusion:
         return found
 
     def _fuse(self, anchor: ir.Node, readings: list[Core]) -> Record:
-        try:
-            return first_fit(readings, lambda core: self._replace(anchor, core))
-        except Miss as miss:
-            leak = self._leaks.get(anchor.name or "")
-            return self._outcomes.missed(anchor, not_exact(leak, miss) if leak else miss)
+        def fuse(exact: bool) -> Record:
+            return first_fit(readings, lambda core: self._replace(anchor, core, exact=exact))
 
-    def _replace(self, anchor: ir.Node, core: Core) -> Record:
+        try:
+            return fuse_as_demanded(self._leaks.get(anchor.name or ""), fuse)
+        except Miss as miss:
+            return self._outcomes.missed(anchor, miss)
+
+    def _replace(self, anchor: ir.Node, core: Core, *, exact: bool) -> Record:
         build = self._build
         axes = core.axes
         core, swaps = with_plain_cache(build, core)
         ungathered = self._finder.ungathered(core)
         spans = segments(self._analysis, ungathered.core)
         self._refuse_inexpressible(core, ungathered, spans)
-        listing = self._chooser.choose(anchor, core, ungathered, spans, exact=anchor.name in self._leaks)
+        listing = self._chooser.choose(anchor, core, ungathered, spans, exact=exact)
         operands = find_operands(build, ungathered.core, spans, ungathered.value_row)
         if not 0 <= operands.scale < math.inf:
             raise Miss("the scale is negative, which the op refuses", STAYS)

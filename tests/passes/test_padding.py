@@ -216,11 +216,6 @@ def test_a_leak_does_not_matter_to_inputs_that_are_never_padded():
     net.assert_same(np.ones_like(MARKS))
 
 
-def test_a_node_that_cannot_be_read_is_named():
-    net = after_attention(lambda net, g, x: g.ReverseSequence(x, g.ReduceSum("attention_mask", [1], keepdims=0)))
-    assert "cannot follow the rows of padding tokens into ReverseSequence node" in net.optimize()[0]["reason"]
-
-
 def test_a_single_pass_finds_a_leak_too():
     net = after_attention(convolved)
     fuse = passes.FuseAttention()
