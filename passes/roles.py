@@ -32,7 +32,8 @@ def table_rows(analysis: Analysis, value: ir.Value) -> int | None:
         for node, slot in indices.uses():
             table = node.inputs[0]
             if slot == 1 and node.op_type in _LOOKUPS and table is not None and table.is_initializer():
-                shape = analysis.shape(table)
+                assert table.const_value is not None
+                shape = table.const_value.shape  # the table may belong to a branch, of which there are no facts
                 if len(shape) > 1 and isinstance(shape[0], int):
                     return shape[0]
     return None

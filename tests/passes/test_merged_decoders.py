@@ -7,6 +7,7 @@ from onnx import helper
 
 import compiler
 import runtime
+from runtime.graph.interface import Interface
 from runtime.ops.accuracy import relative_error
 from tests import support
 from tests.support import on_onnxruntime
@@ -94,3 +95,15 @@ def test_a_node_that_mixes_tokens_after_the_branches_keeps_their_attention_unfus
     entries = [entry for entry in compiler.optimize(model).log if entry["pass"] == "attention"]
     assert [entry["status"] for entry in entries] == ["missed"] * 4
     assert all("Softmax node 'mixer'" in entry["reason"] for entry in entries)
+
+
+def test_each_branch_may_hold_its_own_embedding():
+    model = merged("llama-optimum-sdpa")
+    for attribute in model.graph.node[0].attribute:
+        lookup = next(node for node in attribute.g.node if node.op_type == "Gather" and node.input[1] == "input_ids")
+        own = attribute.g.initializer.add()
+        own.CopyFrom(next(tensor for tensor in model.graph.initializer if tensor.name == lookup.input[0]))
+        own.name = lookup.input[0] = f"{own.name} of {attribute.name}"
+    result = compiler.optimize(model)
+    assert result.log[-1]["after"]["GroupQueryAttention"] == 4
+    assert Interface.read(result.model).vocabulary == 128
