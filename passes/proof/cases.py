@@ -29,10 +29,10 @@ class TooManyCases(Exception):
     pass
 
 
-def each_case(run: Callable[[Case], Result], max_length: int, max_cases: int = _MAX_CASES) -> Iterator[Result]:
+def each_case(run: Callable[[Case], Result], max_length: int) -> Iterator[Result]:
     """What `run` gives in every case. Together the cases cover all lengths up to `max_length`, and all data."""
     pending: list[list[bool]] = [[]]
-    for _ in range(max_cases):
+    for _ in range(_MAX_CASES):
         if not pending:
             return
         prefix = pending.pop()

@@ -32,7 +32,6 @@ Rule: TypeAlias = Callable[["Elements", ir.Value, Index], Element]  # raises `Un
 
 # What comes out of the network is taken to be finite, and small beside the number with which a mask hides a key.
 MAX_ACTIVATION = 2000.0
-_MAX_LEMMA_CASES = 200
 _MAX_TABLE = 1 << 25  # elements
 
 
@@ -148,7 +147,7 @@ class Elements:
                 return run(Elements(self.subject, case, self.premises, self._overrides))
 
             try:
-                self.subject.lemmas[key] = list(each_case(afresh, self.premises.max_length, _MAX_LEMMA_CASES))
+                self.subject.lemmas[key] = list(each_case(afresh, self.premises.max_length))
             except TooManyCases:
                 self.subject.lemmas[key] = None
         results = self.subject.lemmas[key]

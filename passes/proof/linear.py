@@ -16,7 +16,7 @@ from runtime.graph.expr import Monomial
 
 Variable = Monomial  # a product of symbols counts as one unknown
 _OBJECTIVE: Variable = ()
-_MAX_INEQUALITIES = 1500  # past this, some are dropped, which only weakens the system
+_MAX_INEQUALITIES = 250  # past this, some are dropped, which only weakens the system
 _MAX_GUESSES = 2000
 _GUESSES_EACH = 130
 
