@@ -17,7 +17,7 @@ from runtime.io.files import refuse_overwrite, replacing
 _EMBEDDED_BYTES = 256 << 20  # of weights in all; more go to a file of their own
 _SMALL_BYTES = 1024  # a tensor that always stays in the model
 _ALIGNMENT = 4096
-_COPY_BYTES = 4 << 20  # at a time, from one file to the other
+_COPY_BYTES = 1 << 20  # at a time, from one file to the other
 
 
 def log_path(model: Path) -> Path:
@@ -77,8 +77,10 @@ def _append(tensor: ir.TensorProtocol, file: BinaryIO) -> int:
     if isinstance(tensor, ir.ExternalTensor):
         with open(tensor.path, "rb") as source:
             source.seek(tensor.offset or 0)
+            buffer = memoryview(bytearray(min(tensor.nbytes, _COPY_BYTES)))
             for start in range(0, tensor.nbytes, _COPY_BYTES):
-                file.write(source.read(min(_COPY_BYTES, tensor.nbytes - start)))
+                count = source.readinto(buffer[: tensor.nbytes - start])
+                file.write(buffer[:count])
     else:
         file.write(tensor.tobytes())
     return offset

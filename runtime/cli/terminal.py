@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -13,6 +15,7 @@ from typing import Any, TextIO
 
 from runtime.backends.names import BACKENDS
 
+_OBJECTS_PER_COLLECTION = 100_000  # imports and graphs make many that last, which Python would search again and again
 FEEDS = "an .npz, .npy or JSON file"
 
 
@@ -102,4 +105,10 @@ def run_command_line(name: str, about: str, argv: list[str] | None, *sources: Ca
         function = getattr(import_module(modules[args.command]), args.command)
         return function(args)
 
-    return guarded(import_and_run)
+    atexit.register(gc.freeze)  # so that the process does not take its graphs apart before it ends
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    try:
+        return guarded(import_and_run)
+    finally:
+        gc.set_threshold(*thresholds)
