@@ -95,9 +95,16 @@ class _Lowering:
             tensor.cache = StateBuffer(buffer, capacity, self._outputs[port.output])
             return tensor
         if port.role == "tokens":
-            return call.tokens(shape, dtype)
+            return self._tokens(shape, dtype)
         kind = scalar.kind_of(dtype)
         return Tensor(shape, dtype, lambda at: scalar.convert(self._element(port, at), kind))
+
+    def _tokens(self, shape: Shape, dtype: ir.DataType) -> Tensor:
+        """A model whose batch is fixed gets the one request in each of its rows."""
+        if len(shape) != 2 or shape[0] == self._call.sizes[BATCH]:
+            return self._call.tokens(shape, dtype)
+        row = self._call.tokens((1, shape[1]), dtype)
+        return Tensor(shape, dtype, lambda at: row.broadcast(at, shape), (row,))
 
     def _element(self, port: Port, at: Index) -> Scalar:
         """Of an input that follows from the lengths."""

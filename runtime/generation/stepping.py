@@ -38,7 +38,8 @@ class SteppingEngine:
                 )
                 state = dict(zip(self._interface.state, presents, strict=True))
             done = tokens.shape[1] if state else 0
-            self._logits = logits[:, -1] if logits.ndim == 3 else logits
+            last = logits[:, -1] if logits.ndim == 3 else logits
+            self._logits = last[-len(tokens) :]  # a model whose batch is fixed has the one request in each row
             rows = zip(self._logits, request.seeds, tokens.shape[1] - request.pads, strict=True)
             chosen = [choose(row, request.sampling, int(seed), int(length)) for row, seed, length in rows]
             yield chosen
