@@ -63,6 +63,8 @@ class Expr:
         return _from_terms(total)
 
     def __mul__(self, other: Dim) -> Dim:
+        if isinstance(other, int) and other == 1:
+            return self
         total: dict[Monomial, int] = {}
         for right, right_coefficient in terms(other).items():
             for left, left_coefficient in self.terms.items():

@@ -112,6 +112,7 @@ def _converted_parameter(parameter: Any, allowed: Mapping[str, list[str]]) -> _P
     return _Parameter(parameter.name, parameter.option.name == "Optional", variable if is_bound else None, dtypes)
 
 
+@cache
 def _kind(dtype: ir.DataType) -> str:
     if dtype.is_floating_point():
         return "float"
