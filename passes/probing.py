@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from runtime.graph import expr
 from runtime.graph.expr import Dim, Symbol
 from runtime.graph.facts import Unknown
 from runtime.graph.inference import Analysis
-from runtime.graph.interface import Interface
+from runtime.graph.interface import PAST, Interface
 from runtime.graph.walk import cone, operands
 from runtime.ops.host import HostError, HostRegion
 
@@ -85,6 +85,34 @@ class Prober:
 
     def role(self, value: ir.Value) -> str:
         return self.interface.inputs[value.name or ""].role if value.is_graph_input() else "activation"
+
+    def all_pasts(self, sequence: Dim) -> tuple[Dim, ...]:
+        """The lengths of the caches that keep every token. They are equal in a run that starts with none."""
+        facts = self.analysis.facts
+        graph = self.analysis.model.graph
+        outputs = {value.name: value for value in graph.outputs}
+        found = []
+        for value in graph.inputs:
+            port = self.interface.inputs[value.name or ""]
+            if port.output is not None:
+                shapes = (facts[value].shape or (), facts[outputs[port.output]].shape or ())
+                axes = zip(port.shape, *shapes, strict=False)
+                found += [size for name, size, grown in axes if name == PAST and grown == size + sequence]
+        return tuple(size for size in dict.fromkeys(found) if expr.as_atom(size) is not None)
+
+    def pasts(self, lengths: Lengths, nodes: Iterable[ir.Node]) -> tuple[Dim, ...]:
+        """The length of the keys' past, then those of the other caches that the `nodes` of a mask use.
+
+        Exporters give each cache a length of its own, and compute one mask for all layers from the first.
+        """
+        facts = self.analysis.facts
+        pasts = self.all_pasts(lengths.sequence)
+        own = lengths.keys - lengths.sequence
+        if own not in pasts:
+            return ()
+        sizes = [size for node in nodes for size in facts[node.outputs[0]].shape or ()]
+        used = [expr.of_atom(symbol) for symbol in sorted(expr.symbols(*sizes))]
+        return tuple(past for past in dict.fromkeys([own, *used]) if past in pasts)
 
     def is_activation(self, value: ir.Value) -> bool:
         """Whether a value comes out of the network, unlike masks and rotary tables, which are cheap to evaluate."""

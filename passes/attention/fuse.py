@@ -244,6 +244,7 @@ def _rows(node: ir.Node, anchor: ir.Node, attention: Attention) -> FusedRows:
         slots=attention.cache.key.slots,
         changes=attention.mask.left_out,
         hides=lambda padding: padding in attention.mask.hides,
+        equal_pasts=attention.mask.equal_pasts,
     )
 
 

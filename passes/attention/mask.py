@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import product
+from itertools import permutations, product
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,9 @@ from passes.probing import Prober
 from passes.proof.elements import Element, Elements
 from passes.proof.premises import FLOAT32_LENGTH, Premises
 from passes.proof.prover import Failure, Prover
+from runtime.graph import expr
+from runtime.graph.assumptions import Sizes
+from runtime.graph.expr import Dim
 from runtime.graph.facts import Index
 from runtime.graph.views import VIEWS
 from runtime.graph.walk import cone, operands
@@ -31,6 +34,7 @@ from runtime.graph.walk import cone, operands
 _FLOAT = ir.DataType.FLOAT
 _DEPTHS = (HIDDEN, -6e4, -0.99e9)  # a bias that falls far, as ALiBi does, needs a lower number to hide a key
 _KEEPS_PADDING = Failure(note="real tokens may read the rows of padding tokens, so those must not change")
+_NAME_THE_BATCH = "if the mask has a row for each request, export with one name for the batch axis of all inputs"
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class Mask:
     padding: Padding | None = None
     bias: ir.Value | None = None
     premises: Premises = field(default_factory=Premises)
+    equal_pasts: tuple[Dim, ...] = ()  # the lengths that the premises make the same
     left_out: tuple[Padding, ...] = ()  # the queries of which nothing is proved
     hides: tuple[Padding, ...] = ()  # the keys that no real query sees
     hidden: float = HIDDEN  # the bias at which the proofs count a key as hidden
@@ -140,16 +145,41 @@ class MaskReader:
         for form in _forms(strongest, paddings):
             if strongest.is_plain(form) is None:
                 return _plain(ladder, form)
+        for mask in masks:
+            if plain := self._plain_if_usual(ladder, mask):
+                return plain
         fed_whole = [value for value in inputs if self._rank(value) > 2]
-        mask = _whole(ladder, paddings, fed_whole)
-        is_rounded = self._is_wider(claims.terms, dtype) and _as_proved(claims, mask).survives_cast(dtype) is not None
-        not_plain = replace(strongest, explain=True).is_plain(Form(mask.causal, None, next(iter(paddings), None)))
+        is_any_untied = {*masks} != {padding.mask for padding in paddings}
+        whole = _whole(ladder, paddings, fed_whole, _NAME_THE_BATCH if is_any_untied else STAYS)
+        is_rounded = self._is_wider(claims.terms, dtype) and _as_proved(claims, whole).survives_cast(dtype) is not None
+        not_plain = replace(strongest, explain=True).is_plain(Form(whole.causal, None, next(iter(paddings), None)))
         return replace(
-            mask,
+            whole,
             bias=total_bias(self._build, claims.terms, claims.axes),
             not_plain=not_plain or (_KEEPS_PADDING if claims.exact else None),
-            needs_float32=is_rounded or mask.hidden < float(dtype.min),
+            needs_float32=is_rounded or whole.hidden < float(dtype.min),
         )
+
+    def _plain_if_usual(self, ladder: Sequence[MaskClaims], mask: ir.Value) -> Mask | None:
+        """The plain form, on the premise that `mask` covers all requests and keys, and the caches are equally long.
+
+        An export that looks its mask up by a flat index runs with other shapes too, and then reads across the rows.
+        """
+        lengths = ladder[0].axes.lengths
+        rows, columns = self._build.analysis.shape(mask)
+        nodes, _ = cone([term.place.value for term in ladder[0].terms])
+        is_flattened = any(rows * columns in (self._build.facts[node.outputs[0]].shape or ()) for node in nodes)
+        if not is_flattened or not _may_be(rows, lengths.batch) or not _may_be(columns, lengths.keys):
+            return None
+        pasts = self._prober.pasts(lengths, nodes)
+        pairs = [(rows, lengths.batch), (columns, lengths.keys), *permutations(pasts, 2)]
+        sizes = Sizes(self._build.analysis)
+        bounds = frozenset(bound for larger, smaller in pairs for bound in sizes.at_least(larger, smaller))
+        usual = [replace(claims, premises=replace(claims.premises, bounds=bounds)) for claims in ladder]
+        for form in _forms(usual[-1], _paddings(usual[-1], mask)):
+            if form.padding and usual[-1].is_plain(form) is None:
+                return replace(_plain(usual, form), equal_pasts=pasts)
+        return None
 
     def _premises(self, claims: MaskClaims, masks: list[ir.Value]) -> Iterator[Premises]:
         """From the weakest to the strongest."""
@@ -212,6 +242,11 @@ class MaskReader:
         return [value for value in self._build.graph.inputs if value in read]
 
 
+def _may_be(dim: Dim, length: Dim) -> bool:
+    """Whether the caller can make `dim` equal to `length`, however long that is."""
+    return dim == length or (expr.as_atom(dim) is not None and not expr.mentions([dim], length))
+
+
 def _as_proved(claims: MaskClaims, mask: Mask) -> MaskClaims:
     return replace(claims, premises=mask.premises, hidden=mask.hidden, left_out=mask.left_out)
 
@@ -254,7 +289,7 @@ def _with_marks(form: Form, premises: Premises) -> list[Form]:
     return [form, form._replace(padding=padding._replace(marks="one"))]
 
 
-def _whole(ladder: Sequence[MaskClaims], paddings: Sequence[Padding], fed_whole: Sequence[ir.Value]) -> Mask:
+def _whole(ladder: Sequence[MaskClaims], paddings: Sequence[Padding], fed_whole: Sequence[ir.Value], hint: str) -> Mask:
     """What holds of a mask that becomes a whole bias. It is causal if the op's own causal mask changes nothing."""
     strongest = ladder[-1]
     for causal, hidden in product((True,) if strongest.forced_causal else (True, False), _DEPTHS):
@@ -268,7 +303,7 @@ def _whole(ladder: Sequence[MaskClaims], paddings: Sequence[Padding], fed_whole:
         return replace(mask, not_causal=obstacle.failure if isinstance(obstacle, _Obstacle) else None)
     obstacle = _try_whole(replace(strongest, explain=True), paddings, fed_whole, causal)
     assert isinstance(obstacle, _Obstacle)
-    raise Miss(f"{obstacle.reason}: {obstacle.failure}", STAYS)
+    raise Miss(f"{obstacle.reason}: {obstacle.failure}", hint)
 
 
 def _try_whole(

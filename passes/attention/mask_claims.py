@@ -19,6 +19,7 @@ from passes.proof.premises import Premises
 from passes.proof.prover import Claim, Failure, Prover
 from passes.proof.reals import Real
 from runtime.graph import expr
+from runtime.graph.assumptions import Sizes
 from runtime.graph.expr import Call, Dim
 from runtime.graph.facts import Index, Unknown
 from runtime.graph.inference import Analysis
@@ -222,8 +223,11 @@ class MaskClaims:
         return self.prover.refute(claim, self.premises, shown=shown, overrides=self.overrides, explain=self.explain)
 
     def _assume_relations(self, elements: Elements) -> None:
-        """Where shape inference found that a slice is not cut short, its tensor is at least that long."""
+        """The premises' bounds. And where inference found that a slice is not cut short, its tensor is that long."""
         dims = self.analysis.dims
+        for bound in self.premises.bounds:
+            sizes = Sizes(self.analysis)
+            elements.case.assume(sizes.dim(bound.size) - sizes.dim(bound.other))
         for atom, side in dims.relations.items():
             if isinstance(atom, Call) and atom.function != "floordiv":
                 for other in (each for each in atom.args if each != side):

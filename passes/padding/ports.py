@@ -81,7 +81,7 @@ def _cache_places(spread: Spread, shape: Shape, axes: tuple[int, int] | None) ->
 
 
 def _result_places(spread: Spread, shape: Shape) -> Iterator[Tokens]:
-    """The tokens that an element of an output may stand for: by an axis of the latest tokens, or else the last."""
+    """The tokens that an element of an output may stand for: by an axis of all or the latest tokens, or the last."""
     step = spread.step
     axes = list(zip(own_index(shape), map(spread.canonical, shape), strict=True))
     rows = [0] if step.batch == 1 else [position for position, size in axes if size == step.batch]
@@ -90,6 +90,7 @@ def _result_places(spread: Spread, shape: Shape) -> Iterator[Tokens]:
     else:
         slots = [step.total - size + position for position, size in axes if expr.mentions([size], step.total)]
         slots = slots or [step.total - 1, *(step.total - size + position for position, size in axes[1:2])]
+    slots += [position for position, size in axes if size == step.total]
     yield from (Tokens(row, slot) for row in rows for slot in slots)
     for position, size in axes:
         if size == step.batch * step.sequence:

@@ -48,17 +48,26 @@ _KEY_AXIS = 2  # of a KV cache
 
 
 class Spread:
-    """For the rows that one `padding` marks. At least one of the `fused` nodes changes them."""
+    """For the rows that one `padding` marks. At least one of the `fused` nodes changes them.
+
+    `equal_pasts` is a further premise: these lengths are all the same.
+    """
 
     def __init__(
-        self, build: Builder, prober: Prober, fused: Sequence[FusedRows], padding: Padding, premises: Premises
+        self,
+        build: Builder,
+        prober: Prober,
+        fused: Sequence[FusedRows],
+        padding: Padding,
+        premises: Premises,
+        equal_pasts: tuple[Dim, ...],
     ) -> None:
         self._shapes = Shapes(build.analysis)
         self._analysis = self._shapes.analysis
         self._dims = build.analysis.dims
         self._padding = padding
         self._fused = {rows.node: rows for rows in fused}
-        self._same = _representatives(fused, build.analysis.dims)
+        self._same = _representatives([*(rows.equal_pasts for rows in fused), equal_pasts], build.analysis.dims)
         self._canonical: dict[Dim, Dim] = {}
         self.sources = [rows for rows in fused if padding in rows.changes]
         lengths = self.sources[0].lengths
@@ -269,11 +278,11 @@ class Spread:
         return set(self._tidy(tuple(moved(each, shape, place.at) for each in self.marks(place.value))))
 
 
-def _representatives(fused: Iterable[FusedRows], dims: Dims) -> dict[Atom, Dim]:
+def _representatives(groups: Iterable[tuple[Dim, ...]], dims: Dims) -> dict[Atom, Dim]:
     """For each length of a past that a premise ties to others, one of them."""
     same: dict[Atom, Dim] = {}
-    for rows in fused:
-        pasts = [expr.substitute(dims.resolve(past), same) for past in rows.equal_pasts]
+    for group in groups:
+        pasts = [expr.substitute(dims.resolve(past), same) for past in group]
         for past in pasts:
             atom = expr.as_atom(past)
             if atom is not None and past != pasts[-1]:

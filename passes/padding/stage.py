@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -12,14 +12,21 @@ from passes.log import Record, record
 from passes.padding.ports import find_leaks
 from passes.padding.rows import Demand, FusedRows, Leak, merged
 from passes.padding.spread import MIXING_OPS, Spread
-from passes.proof.premises import Premises
+from passes.proof.premises import Premises, as_logged
 from passes.provenance import store_proof
 from passes.stage import Stage
 from runtime.graph.assumptions import Sizes
-from runtime.graph.requirements import Requirement
+from runtime.graph.expr import Dim
+from runtime.graph.requirements import Requirement, Size
 from runtime.graph.walk import cone, operands
 
 _CONTAINED = "the rows of padding tokens, which the op may change, reach no real token"
+
+
+class _Attempt(NamedTuple):
+    spread: Spread
+    equal_pasts: tuple[Dim, ...]
+    leaks: list[Leak]
 
 
 class ContainPadding(Stage):
@@ -37,12 +44,37 @@ class ContainPadding(Stage):
         required = [each for entry in entries.values() for each in entry.get("requires", ())]
         premises = Premises.from_requirements(required, context.model.graph)
         for padding in dict.fromkeys(padding for rows in context.fused_rows for padding in rows.changes):
-            spread = Spread(context.build, context.prober, context.fused_rows, padding, premises)
-            leaks = find_leaks(spread, context.interface)
-            if leaks:
-                yield from self._answer(leaks, spread.sources, padding, entries)
+            attempts = (self._follow(padding, premises, pasts) for pasts in self._pasts_to_equate())
+            attempt = next(attempts)
+            if attempt.leaks:
+                attempt = next((each for each in attempts if not each.leaks), attempt)
+            if attempt.leaks:
+                yield from self._answer(attempt.leaks, attempt.spread.sources, padding, entries)
             else:
-                _add(entries, spread.sources, [_CONTAINED], self._length_premises(spread, padding))
+                self._accept(attempt, padding, entries)
+
+    def _pasts_to_equate(self) -> Iterator[tuple[Dim, ...]]:
+        """None at first. But a token has the same column of the mask in two layers only if their caches are as long."""
+        yield ()
+        pasts = self.context.prober.all_pasts(self.context.fused_rows[0].lengths.sequence)
+        if len(pasts) > 1:
+            yield pasts
+
+    def _follow(self, padding: Padding, premises: Premises, equal_pasts: tuple[Dim, ...]) -> _Attempt:
+        context = self.context
+        spread = Spread(context.build, context.prober, context.fused_rows, padding, premises, equal_pasts)
+        return _Attempt(spread, equal_pasts, find_leaks(spread, context.interface))
+
+    def _accept(self, attempt: _Attempt, padding: Padding, entries: dict[str, Record]) -> None:
+        """Record the proof and its premises. The one on the caches grows with the layers, so only the first has it."""
+        spread = attempt.spread
+        sizes = Sizes(self.context.analysis)
+        exact_length = []
+        if spread.eraser.needs_exact_length:
+            exact_length.append(_equal((padding.mask.name, 1), sizes.of(spread.step.total)))
+        _add(entries, spread.sources, [_CONTAINED], exact_length)
+        pasts = [sizes.of(past) for past in attempt.equal_pasts]
+        _add(entries, spread.sources[:1], [], [_equal(past, pasts[0]) for past in pasts[1:]])
 
     def _answer(
         self, leaks: Sequence[Leak], sources: Sequence[FusedRows], padding: Padding, entries: dict[str, Record]
@@ -64,12 +96,9 @@ class ContainPadding(Stage):
         reason = f"{cause.reason}, so input {name!r} must hold only 1; to pad it, pass --skip gqa,dsa"
         yield record("padding", "note", f"{reason}. Stock onnxruntime does not check this", anchor=cause.node.name)
 
-    def _length_premises(self, spread: Spread, padding: Padding) -> list[Record]:
-        if not spread.eraser.needs_exact_length:
-            return []
-        sizes = Sizes(self.context.analysis)
-        requirement = Requirement("equal", size=(padding.mask.name, 1), other=sizes.of(spread.step.total))
-        return [json.loads(json.dumps(requirement.to_json()))]
+
+def _equal(size: Size, other: Size) -> Record:
+    return as_logged(Requirement("equal", size=size, other=other))
 
 
 def _add(entries: dict[str, Record], fused: Sequence[FusedRows], proved: list[str], requires: list[Record]) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 
-from runtime.graph.requirements import MAX_LENGTH
+from runtime.graph.requirements import MAX_LENGTH, Requirement
 
 FLOAT32_LENGTH = 1 << 23  # two such lengths still add up exactly in float32
 
@@ -19,6 +20,7 @@ class Premises:
     counts: frozenset[ir.Value] = frozenset()  # integer inputs that lie between 0 and `max_length`
     consecutive: frozenset[ir.Value] = frozenset()  # those that also rise by 1 along their last axis
     max_length: int = MAX_LENGTH  # of any dimension of an input
+    bounds: frozenset[Requirement] = frozenset()  # each says that a dimension is `at_least` some size
 
     @classmethod
     def from_requirements(cls, requirements: Sequence[dict[str, Any]], graph: ir.Graph) -> Premises:
@@ -27,11 +29,13 @@ class Premises:
             return frozenset(value for value in graph.inputs if value.name in names)
 
         length = min((each["length"] for each in requirements if "length" in each), default=MAX_LENGTH)
-        return cls(inputs("binary"), inputs("count"), inputs("consecutive"), length)
+        bounds = frozenset(Requirement.from_json(each) for each in requirements if each["kind"] == "at_least")
+        return cls(inputs("binary"), inputs("count"), inputs("consecutive"), length, bounds)
 
     def include(self, other: Premises) -> bool:
         has_values = other.binary <= self.binary and other.counts <= self.counts
-        return has_values and other.consecutive <= self.consecutive and self.max_length <= other.max_length
+        has_sizes = other.bounds <= self.bounds and self.max_length <= other.max_length
+        return has_values and other.consecutive <= self.consecutive and has_sizes
 
     def requirements(self) -> list[dict[str, Any]]:
         """As the log and `fusewright.io` hold them."""
@@ -43,4 +47,10 @@ class Premises:
         ]
         if self.max_length < MAX_LENGTH:
             found.append({"kind": "max_length", "length": self.max_length})
-        return found
+        return [*found, *(as_logged(bound) for bound in sorted(self.bounds, key=repr))]
+
+
+def as_logged(requirement: Requirement) -> dict[str, Any]:
+    """With lists for tuples, as when it is read back from a log."""
+    record: dict[str, Any] = json.loads(json.dumps(requirement.to_json()))
+    return record

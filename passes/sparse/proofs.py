@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -20,7 +19,7 @@ from passes.probing import Prober
 from passes.proof import count_rules
 from passes.proof.cases import TooManyCases
 from passes.proof.elements import Element, Elements
-from passes.proof.premises import FLOAT32_LENGTH, Premises
+from passes.proof.premises import FLOAT32_LENGTH, Premises, as_logged
 from passes.proof.prover import RULES, Failure, Prover
 from passes.sparse.claims import Selection, SelectionClaims
 from passes.sparse.operands import Span
@@ -31,7 +30,6 @@ from runtime.graph import expr
 from runtime.graph.assumptions import Sizes
 from runtime.graph.expr import Atom, Dim, Expr, Symbol
 from runtime.graph.facts import Index, Unknown, op_name
-from runtime.graph.interface import PAST
 from runtime.graph.requirements import Requirement
 from runtime.graph.views import RESHAPES
 from runtime.graph.walk import operands
@@ -86,7 +84,7 @@ class SelectionProver:
         nan_guards = tuple(_zeroes_nan(guard, anchor) for guard in core.guards)
         masks = [value for value in region.inputs if self._prober.role(value) == "mask"]
         masks = [value for value in masks if len(self._analysis.facts[value].shape or ()) == 2]
-        pasts = self._pasts(selection, region)
+        pasts = self._prober.pasts(selection.lengths, region.nodes)
         layout = (core.axes.scores, [tuple(vars(each).values()) for each in (selection.lengths, *selection.spans)])
         parts = (
             region.structure,
@@ -135,24 +133,7 @@ class SelectionProver:
             found += [] if tokens == lengths.sequence else sizes.at_least(tokens, lengths.keys)
         if proof.needs_equal_pasts:
             found += [Requirement("equal", size=sizes.of(pasts[0]), other=sizes.of(other)) for other in pasts[1:]]
-        return [*proof.premises.requirements(), *(json.loads(json.dumps(each.to_json())) for each in found)]
-
-    def _pasts(self, selection: Selection, region: Region) -> tuple[Dim, ...]:
-        """The length of the keys' past, then those of the other caches that the mask uses.
-
-        Exporters give each cache a length of its own, and compute one selection for all layers from the first.
-        """
-        facts = self._analysis.facts
-        pasts = set()
-        for value in self._analysis.model.graph.inputs:
-            dims = zip(self._prober.interface.inputs[value.name or ""].shape, facts[value].shape or (), strict=False)
-            pasts |= {size for name, size in dims if name == PAST and expr.as_atom(size) is not None}
-        own = selection.lengths.keys - selection.lengths.sequence
-        if own not in pasts:
-            return ()
-        sizes = [size for node in region.nodes for size in facts[node.outputs[0]].shape or ()]
-        used = [expr.of_atom(symbol) for symbol in sorted(expr.symbols(*sizes))]
-        return tuple(past for past in dict.fromkeys([own, *used]) if past in pasts)
+        return [*proof.premises.requirements(), *map(as_logged, found)]
 
     def _prove(self, ladder: _Ladder, region: Region, zeroes_nan: bool) -> Proof:
         selection = ladder.claims.selection

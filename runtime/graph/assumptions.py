@@ -6,8 +6,9 @@ batch and the tokens not to be empty. Only what a rewrite can have relied on is 
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import TypeAlias
@@ -28,6 +29,13 @@ Dimension: TypeAlias = tuple[str, int]  # an input's name, and an axis
 _PER_TOKEN_ROLES = ("positions", "segments", "mask")
 _ALONG_AN_AXIS = ("CumSum", "Trilu")  # which keep a shape, but do not treat repeated rows alike
 _SIZE_OPS = ("Shape", "Size")
+_FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
+    "+": operator.add,
+    "*": operator.mul,
+    "floordiv": operator.floordiv,
+    "min": expr.minimum,
+    "max": expr.maximum,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +81,15 @@ class Sizes:
         if atom not in self.holders:
             raise Unknown
         return self.holders[atom][0]
+
+    def dim(self, size: Size | None) -> Dim:
+        """The inverse of `of`."""
+        assert size is not None
+        if isinstance(size, int):
+            return size
+        if len(size) == 2:
+            return self.dims[size[0], size[1]]
+        return _FUNCTIONS[size[0]](self.dim(size[1]), self.dim(size[2]))
 
     def at_least(self, larger: Dim, smaller: Dim) -> list[Requirement]:
         """The bound, unless it always holds or cannot be written."""
