@@ -217,15 +217,20 @@ def _passed_slot(build: Builder, op: Op, value: ir.Value) -> int | None:
         axis = op.axis(op.attr("axis", 0))
         return 2 if op.shape()[axis] == 1 and scalar_of(build.analysis, picks) == 0 else None
     if node.op_type in _NEUTRAL:
-        neutral, slots = _NEUTRAL[node.op_type]
-        for slot in slots:
-            array = op.fact(slot).constant
-            if array is not None and (array == neutral).all():
-                return 1 - slot
-        return None
+        return slot_beside_neutral(op)
     if fact.view is not None and fact.shape is not None and op.fact(0).shape == fact.shape:
         at = variables(fact.shape)
         return 0 if fact.view(at) == at else None
+    return None
+
+
+def slot_beside_neutral(op: Op) -> int | None:
+    """The slot of `x` in `x + 0`, `1 * x` and the like. The op may still broadcast it."""
+    neutral, slots = _NEUTRAL.get(op.node.op_type, (None, ()))
+    for slot in slots:
+        array = op.fact(slot).constant
+        if array is not None and (array == neutral).all():
+            return 1 - slot
     return None
 
 

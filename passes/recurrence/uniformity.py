@@ -18,6 +18,7 @@ import onnx_ir as ir
 
 from passes.axes import Place, extent, follow, input_of, variables
 from passes.log import Miss
+from passes.normalise import slot_beside_neutral
 from passes.proof.cases import TooManyCases
 from passes.proof.prover import Prover
 from passes.recurrence.algebra import einsum_labels
@@ -384,10 +385,13 @@ class Uniformity:
         writers = []
         while result is not carried:
             node = result.producer()
-            if node is None or op_name(node) not in _WRITERS:
+            if node is None:
+                return False
+            slot = 0 if op_name(node) in _WRITERS else slot_beside_neutral(self._excerpt.op(node))
+            if slot is None:
                 return False
             writers.append(node)
-            result = input_of(node, 0)
+            result = input_of(node, slot)
         if all(node.op_type == "Identity" for node in writers):
             return True
         versions = [carried, *(node.outputs[0] for node in writers)]

@@ -34,6 +34,11 @@ def test_a_layer_that_shows_padding_gets_the_rows_of_the_original(mutant_id):
     assert "rows of padding tokens" in outcome.detail
 
 
+def test_a_loop_that_subtracts_zero_from_its_collected_results_stays_fused():
+    outcome = judge("gdn-olmo-loop/recurrence/keep/2001443")
+    assert outcome.verdict == "plain", str(outcome)
+
+
 def test_a_compiler_that_lets_padding_through_is_wrong(monkeypatch):
     monkeypatch.setattr(ContainPadding, "run", lambda self: ())
     assert judge(_SHOWING_PADDING[1]).verdict == "wrong"
