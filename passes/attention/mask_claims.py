@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import onnx_ir as ir
@@ -222,12 +223,15 @@ class MaskClaims:
             shown["key"] = self.axes.t
         return self.prover.refute(claim, self.premises, shown=shown, overrides=self.overrides, explain=self.explain)
 
+    @cached_property
+    def _sizes(self) -> Sizes:
+        return Sizes(self.analysis)
+
     def _assume_relations(self, elements: Elements) -> None:
         """The premises' bounds. And where inference found that a slice is not cut short, its tensor is that long."""
         dims = self.analysis.dims
         for bound in self.premises.bounds:
-            sizes = Sizes(self.analysis)
-            elements.case.assume(sizes.dim(bound.size) - sizes.dim(bound.other))
+            elements.case.assume(self._sizes.dim(bound.size) - self._sizes.dim(bound.other))
         for atom, side in dims.relations.items():
             if isinstance(atom, Call) and atom.function != "floordiv":
                 for other in (each for each in atom.args if each != side):

@@ -44,21 +44,21 @@ class ContainPadding(Stage):
         required = [each for entry in entries.values() for each in entry.get("requires", ())]
         premises = Premises.from_requirements(required, context.model.graph)
         for padding in dict.fromkeys(padding for rows in context.fused_rows for padding in rows.changes):
-            attempts = (self._follow(padding, premises, pasts) for pasts in self._pasts_to_equate())
-            attempt = next(attempts)
+            attempt = self._follow(padding, premises, ())
             if attempt.leaks:
-                attempt = next((each for each in attempts if not each.leaks), attempt)
+                attempt = self._follow_with_equal_pasts(padding, premises) or attempt
             if attempt.leaks:
                 yield from self._answer(attempt.leaks, attempt.spread.sources, padding, entries)
             else:
                 self._accept(attempt, padding, entries)
 
-    def _pasts_to_equate(self) -> Iterator[tuple[Dim, ...]]:
-        """None at first. But a token has the same column of the mask in two layers only if their caches are as long."""
-        yield ()
+    def _follow_with_equal_pasts(self, padding: Padding, premises: Premises) -> _Attempt | None:
+        """None unless that ends all leaks. Two layers give a token one column of the mask only with equal pasts."""
         pasts = self.context.prober.all_pasts(self.context.fused_rows[0].lengths.sequence)
-        if len(pasts) > 1:
-            yield pasts
+        if len(pasts) < 2:
+            return None
+        attempt = self._follow(padding, premises, pasts)
+        return None if attempt.leaks else attempt
 
     def _follow(self, padding: Padding, premises: Premises, equal_pasts: tuple[Dim, ...]) -> _Attempt:
         context = self.context

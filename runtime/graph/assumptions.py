@@ -6,9 +6,8 @@ batch and the tokens not to be empty. Only what a rewrite can have relied on is 
 
 from __future__ import annotations
 
-import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import TypeAlias
@@ -21,7 +20,7 @@ from runtime.graph.expr import Atom, Call, Dim, Symbol
 from runtime.graph.facts import FUSED_OP_TYPES, Unknown
 from runtime.graph.inference import Analysis
 from runtime.graph.interface import SEQUENCE, Interface
-from runtime.graph.requirements import Requirement, Size
+from runtime.graph.requirements import Requirement, Size, evaluate
 from runtime.graph.walk import cone, operands, subgraphs
 
 Dimension: TypeAlias = tuple[str, int]  # an input's name, and an axis
@@ -29,13 +28,6 @@ Dimension: TypeAlias = tuple[str, int]  # an input's name, and an axis
 _PER_TOKEN_ROLES = ("positions", "segments", "mask")
 _ALONG_AN_AXIS = ("CumSum", "Trilu")  # which keep a shape, but do not treat repeated rows alike
 _SIZE_OPS = ("Shape", "Size")
-_FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
-    "+": operator.add,
-    "*": operator.mul,
-    "floordiv": operator.floordiv,
-    "min": expr.minimum,
-    "max": expr.maximum,
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,12 +76,7 @@ class Sizes:
 
     def dim(self, size: Size | None) -> Dim:
         """The inverse of `of`."""
-        assert size is not None
-        if isinstance(size, int):
-            return size
-        if len(size) == 2:
-            return self.dims[size[0], size[1]]
-        return _FUNCTIONS[size[0]](self.dim(size[1]), self.dim(size[2]))
+        return evaluate(size, lambda name, axis: self.dims[name, axis])
 
     def at_least(self, larger: Dim, smaller: Dim) -> list[Requirement]:
         """The bound, unless it always holds or cannot be written."""

@@ -5,24 +5,26 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from runtime.errors import FeedError
+from runtime.graph import expr
 
 MAX_LENGTH = 1 << 30  # the fused ops count tokens in 32 bits, so no call is longer
 
 # A number, a dimension as `(input, axis)`, or `(function, size, size)`.
 Size: TypeAlias = int | tuple[Any, ...]
 Feeds: TypeAlias = Mapping[str, Any]
+Length = TypeVar("Length", bound=expr.Dim)
 
-_FUNCTIONS: dict[str, Callable[[int, int], int]] = {
+_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
     "*": operator.mul,
     "floordiv": lambda a, b: a // b if b else 0,
-    "min": min,
-    "max": max,
+    "min": expr.minimum,
+    "max": expr.maximum,
 }
 _FIELDS = {
     "binary": {"input"},  # it holds only 0 and 1
@@ -111,13 +113,19 @@ def conform(requirements: tuple[Requirement, ...], feeds: Feeds) -> dict[str, An
     return conformed
 
 
-def _evaluate(size: Size | None, feeds: Feeds) -> int:
+def evaluate(size: Size | None, length_of: Callable[[str, int], Length]) -> Length | int:
+    """`length_of` gives an axis of an input, as a number or in symbols."""
     assert size is not None
     if isinstance(size, int):
         return size
     if len(size) == 2:
-        return int(feeds[size[0]].shape[size[1]])
-    return _FUNCTIONS[size[0]](_evaluate(size[1], feeds), _evaluate(size[2], feeds))
+        return length_of(*size)
+    result: Length = _FUNCTIONS[size[0]](evaluate(size[1], length_of), evaluate(size[2], length_of))
+    return result
+
+
+def _evaluate(size: Size | None, feeds: Feeds) -> int:
+    return evaluate(size, lambda name, axis: int(feeds[name].shape[axis]))
 
 
 def spelled(size: Size | None) -> str:
