@@ -188,7 +188,7 @@ class Engine:
             room = min([self._context, *in_cache]) - prompt_length
             asked = arguments.usual_new_tokens(room, self._usual_new_tokens)
         count = arguments.new_tokens(prompt_length, asked, context=self._context, is_own_limit=is_own_limit)
-        self._worker.scheduler.check_room(prompt_length, count)
+        self._worker.stepper.scheduler.check_room(prompt_length, count)
         return count
 
     def report(self) -> dict[str, Any]:
@@ -198,13 +198,13 @@ class Engine:
         `cache_tokens` is the size of the KV cache, and `cache_tokens_held` what unfinished requests hold of it.
         `page_tokens` is the size of a page, and `max_requests` how many can run at once.
         """
-        scheduler = self._worker.scheduler
+        scheduler = self._worker.stepper.scheduler
         return self._worker.model_report() | {
             "fallback": self._fallback,
             "not_chunked": self._interface.restrictions()["not_chunked"],
             "not_padded": None,
             "prefill_chunk": self._capacity.chunk,
-            "steps": self._worker.steps,
+            "steps": self._worker.stepper.steps,
             "preemptions": scheduler.preemptions,
             "cache_tokens": self._capacity.cache_tokens,
             "cache_tokens_held": scheduler.ledger.tokens_held,

@@ -1,0 +1,166 @@
+"""Takes requests through the model: it plans a step while the device runs the last one, and hands out the tokens."""
+
+from __future__ import annotations
+
+import traceback
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from runtime.errors import FeedError, ModelError, TooLargeError
+from runtime.generation.engine.model import Drawn, Draws, Job, Model, Pass, job_of
+from runtime.generation.engine.reply import Completion, FinishReason, announce
+from runtime.generation.engine.request import Work
+from runtime.generation.engine.scheduler import Scheduler
+
+_NOT_FINITE = "the model's logits are not finite; if it is in float16, export it in bfloat16 or float32"
+
+
+class Stepper:
+    """It has no thread and no lock: one thread at a time may call it."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self.steps = 0
+        self._open: dict[object, Job] = {}  # by their tickets
+        self._in_flight: deque[tuple[Sequence[Work], Draws]] = deque()
+
+    def accept(self, job: Job) -> None:
+        self._open[job.channel.ticket] = job
+        self.scheduler.add(job)
+        if not job.max_new_tokens:
+            self._end(job, "length")
+
+    def cancel(self, ticket: object) -> None:
+        if ticket in self._open:
+            self._end(self._open[ticket], "cancelled")
+
+    def drain(self) -> None:
+        """Wait for all passes."""
+        while self._in_flight:
+            self._collect()
+
+    def end_all(self, outcome: FinishReason | Exception) -> None:
+        """For good. A failure may have left the scheduler half way through a change, so that it raises."""
+        self._in_flight.clear()
+        for job in list(self._open.values()):
+            with suppress(Exception):
+                self._end(job, outcome)
+
+    def step(self, model: Model) -> bool:
+        """False if there was nothing to do."""
+        step = self.scheduler.schedule()
+        model.prepare(step)
+        if not step.work:
+            if not self._in_flight:
+                return bool(self._open)
+            self._collect()
+        for work in step.work:
+            if work.samples and not work.request.runs_ahead:
+                self._ask_for_mask(job_of(work.request), model.vocabulary)
+        for each in model.passes(step.work):
+            self._launch(each)
+            while len(self._in_flight) >= model.passes_in_flight:
+                self._collect()
+        return True
+
+    def _ask_for_mask(self, job: Job, vocabulary: int | None) -> None:
+        assert job.allowed_tokens is not None
+        try:
+            job.allowed = _checked_mask(job.allowed_tokens(job.generated), vocabulary)
+        except BaseException as error:  # of the user's own function. No signal arrives on this thread
+            failure = FeedError(f"allowed_tokens has failed: {described(error)}")
+            failure.__cause__ = without_frames(error)
+            self._end(job, failure)
+
+    def _launch(self, each: Pass) -> None:
+        try:
+            draws = each.launch()
+            self.steps += 1
+        except (FeedError, ModelError, TooLargeError) as error:
+            without_frames(error)
+            for work in each.work:
+                self._end(job_of(work.request), error)
+            draws = partial(Drawn, [-1] * len(each.work), {})
+        self._in_flight.append((each.work, draws))
+
+    def _collect(self) -> None:
+        """Wait for the oldest pass."""
+        all_work, draws = self._in_flight.popleft()
+        tokens, logprobs = draws()
+        with_news = []
+        for index, work in enumerate(all_work):
+            job = job_of(work.request)
+            token = tokens[index]
+            if token < 0 and work.samples:
+                self._end(job, _why_no_token(job))
+            if job.ended or not work.samples:
+                self.scheduler.completed(work, None)
+                continue
+            self.scheduler.completed(work, token)
+            channel = job.channel
+            channel.add(token, logprobs.get(index))
+            if token in job.end_tokens:
+                self._end(job, "stop")
+            elif len(channel.tokens) == job.max_new_tokens:
+                self._end(job, "length")
+            elif channel.waiters:
+                with_news.append(channel)
+        announce(with_news)
+
+    def _end(self, job: Job, outcome: FinishReason | Exception) -> None:
+        """Its memory is free before its reply hears of the end."""
+        if job.ended:
+            return
+        del self._open[job.channel.ticket]
+        try:
+            self.scheduler.end(job)
+        finally:
+            job.channel.close(outcome if isinstance(outcome, Exception) else _completion(job, outcome))
+
+
+def described(error: BaseException) -> str:
+    return str(error) or type(error).__name__
+
+
+def without_frames(error: BaseException) -> BaseException:
+    """Turn the tracebacks of an error and its causes into notes. Their frames would keep the model's memory alive."""
+    pending: list[BaseException | None] = [error]
+    while pending:
+        each = pending.pop()
+        if each is None or each.__traceback__ is None:
+            continue
+        frames = "".join(traceback.format_tb(each.__traceback__)).rstrip()
+        each.add_note(f"On the engine's thread:\n{frames}")
+        each.__traceback__ = None
+        pending += [each.__cause__, each.__context__]
+    return error
+
+
+def _checked_mask(answer: Any, vocabulary: int | None) -> np.ndarray:
+    allowed = np.array(answer)  # a copy, since the user may fill the same array for the next request
+    if allowed.dtype != bool or allowed.shape != (vocabulary or allowed.size,):
+        wanted = f"{vocabulary} booleans" if vocabulary else "a boolean for each token"
+        raise FeedError(f"it must give {wanted}, not {allowed.dtype} of shape {list(allowed.shape)}")
+    if not allowed.any():
+        raise FeedError("it allows no token")
+    return allowed
+
+
+def _why_no_token(job: Job) -> Exception:
+    if job.allowed_tokens is None and -np.inf not in job.sampling.logit_bias.values():
+        return ModelError(_NOT_FINITE)
+    return ModelError(f"no token is both allowed and possible, or {_NOT_FINITE}")
+
+
+def _completion(job: Job, reason: FinishReason) -> Completion:
+    return Completion(
+        tokens=list(job.channel.tokens),
+        finish_reason=reason,
+        cached_tokens=job.cached_tokens or 0,
+        logprobs=None if job.sampling.logprobs is None else list(job.channel.logprobs),
+    )
