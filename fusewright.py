@@ -34,6 +34,7 @@ if TYPE_CHECKING:
         Piece,
         Reply,
         TooLargeError,
+        ToolCall,
     )
 
 __all__ = [
@@ -54,6 +55,7 @@ __all__ = [
     "Reply",
     "Result",
     "TooLargeError",
+    "ToolCall",
     "optimize",
 ]
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from runtime.generation.engine.reply import Completion, Piece, Reply
     from runtime.generation.generator import Generator
     from runtime.generation.sampling import Logprobs
+    from runtime.generation.text.tool_calls import ToolCall
     from runtime.session.inference_session import InferenceSession
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "Piece",
     "Reply",
     "TooLargeError",
+    "ToolCall",
 ]
 _MODULES = {
     "Completion": "runtime.generation.engine.reply",
@@ -35,6 +37,7 @@ _MODULES = {
     "Logprobs": "runtime.generation.sampling",
     "Piece": "runtime.generation.engine.reply",
     "Reply": "runtime.generation.engine.reply",
+    "ToolCall": "runtime.generation.text.tool_calls",
 }
 
 

@@ -53,12 +53,18 @@ def _settings(sampling: Sampling, *, seed: int, vocabulary: int, masked: bool) -
     )
 
 
-def mask_contents(allowed: np.ndarray) -> dict[str, np.ndarray]:
-    """What to write before each step of a masked request. `allowed` has a boolean for each token."""
+def mask_contents(allowed: np.ndarray | None, bits: np.ndarray | None = None) -> dict[str, np.ndarray]:
+    """What to write before each step of a masked request: the tokens that both masks allow.
+
+    `allowed` has a boolean for each token, and `bits` is already packed. One of them may be None.
+    """
+    if allowed is None:
+        assert bits is not None
+        return {"allowed": bits}
     packed = np.packbits(allowed, bitorder="little")
     words = np.zeros(-(-packed.size // 4), np.int32)
     words.view(np.uint8)[: packed.size] = packed
-    return {"allowed": words}
+    return {"allowed": words if bits is None else words & bits}
 
 
 def read_draw(words: np.ndarray, sampling: Sampling) -> Draw:

@@ -100,7 +100,7 @@ class DeviceModel(Model):
             prompt=job.tokens[: job.prompt_length],
             generated=job.generated,
             vocabulary=self.vocabulary,
-            masked=job.allowed_tokens is not None,
+            masked=job.allowed_tokens is not None or job.grammar is not None,
         )
         self._store.write_slot(start.slot, contents)
 
@@ -148,8 +148,8 @@ class DeviceModel(Model):
         self._last_plan = plan
         jobs = [job_of(each.request) for each in work]
         for each, job in zip(work, jobs, strict=True):
-            if job.allowed is not None and each.samples:
-                store.write_slot(each.tenancy.slot, mask_contents(job.allowed))
+            if each.samples and (job.allowed is not None or job.allowed_bits is not None):
+                store.write_slot(each.tenancy.slot, mask_contents(job.allowed, job.allowed_bits))
         store.write_table(store.table.encode(work, first_result))
         fetch = self._run(plan, work)
         for each in work:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Collection, Iterable, Mapping, Set
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from types import TracebackType
 from typing import Any
@@ -19,12 +19,14 @@ from runtime.generation.engine.device_model import DeviceModel
 from runtime.generation.engine.host_model import HostModel
 from runtime.generation.engine.limits import USUAL_REQUESTS, Limits, calls_of
 from runtime.generation.engine.model import Job, Model, TokenFilter
+from runtime.generation.engine.prompts import Prompts, PromptSource
 from runtime.generation.engine.reply import Channel, Reply
 from runtime.generation.engine.scheduler import Scheduler
 from runtime.generation.engine.table import MAX_REQUESTS
 from runtime.generation.engine.worker import Worker
 from runtime.generation.plans import token_shape
 from runtime.generation.sampling import Sampling
+from runtime.generation.text.tools import checked_tools
 from runtime.graph.interface import Interface
 from runtime.graph.loading import load, model_path
 from runtime.ops.independence import with_independence
@@ -93,6 +95,9 @@ class Engine:
         self._capacity = opened.capacity
         self._context = opened.context
         self._vocabulary = opened.vocabulary
+        self._prompts = Prompts(path, vocabulary=self._interface.vocabulary, logits=opened.vocabulary)
+        if self._prompts.text is not None:
+            self._end_tokens |= self._prompts.text.end_tokens
         self._worker = Worker(opened, Scheduler(opened.capacity, calls_of(self._interface)))
         self._finalizer = weakref.finalize(self, self._worker.stop)
 
@@ -110,7 +115,7 @@ class Engine:
 
     def submit(
         self,
-        prompt: Iterable[int],
+        prompt: PromptSource,
         max_new_tokens: int | None = None,
         temperature: float | None = None,
         *,
@@ -125,13 +130,17 @@ class Engine:
         end_tokens: Collection[int] | None = None,
         logprobs: int | None = None,
         allowed_tokens: TokenFilter | None = None,
+        stop: str | Sequence[str] | None = None,
+        json_schema: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = "auto",
     ) -> Reply:
         """Start a request, and return at once. A setting that is not given comes from the generation files.
 
         A request that is not valid, or that could not fit even alone, is refused here with a `ValueError`.
 
         Args:
-            prompt: Token ids.
+            prompt: Token ids, text to go on with, or chat messages in OpenAI's shape.
             max_new_tokens: By default that of the generation files, or else 256, as far as there is room.
             temperature: 0 is greedy.
             top_k: Sample among this many of the likeliest tokens; 0 is no limit.
@@ -146,6 +155,10 @@ class Engine:
             logprobs: Report each token's log-probability, and those of this many of the likeliest, up to 20.
             allowed_tokens: Is given the new tokens so far, and returns a boolean for each token of the vocabulary.
                 It is called on the engine's thread, so it must be quick, and must not wait for a reply.
+            stop: The answer ends before the first of these strings.
+            json_schema: The answer is JSON that meets this schema. Reasoning before it is free.
+            tools: The functions that the model may call, in OpenAI's shape.
+            tool_choice: `auto`, `none`, `required`, or `{"type": "function", "function": {"name": ...}}`.
         """
         given = {
             "temperature": temperature,
@@ -164,29 +177,52 @@ class Engine:
             sampling.check_vocabulary(self._vocabulary)
         if allowed_tokens is not None and not callable(allowed_tokens):
             raise FeedError(f"allowed_tokens must be a function, not a {type(allowed_tokens).__name__}")
-        if isinstance(prompt, bytes | bytearray | Set):  # whose elements would pass for token ids
-            raise FeedError(arguments.NOT_TOKEN_IDS)
-        tokens = arguments.token_ids(prompt, self._interface.vocabulary).tolist()
+        callable_tools = checked_tools(tools, tool_choice)
+        encoded = self._prompts.encode(prompt, callable_tools)
+        count = self._new_tokens(len(encoded.tokens), max_new_tokens)
+        ends = self._end_tokens if end_tokens is None else arguments.end_tokens(end_tokens)
+        reader, grammar = self._prompts.reader_and_grammar(
+            encoded, stop=stop, json_schema=json_schema, tools=callable_tools, end_tokens=ends
+        )
         job = Job(
-            tokens=tokens,
-            max_new_tokens=self._new_tokens(len(tokens), max_new_tokens),
-            runs_ahead=allowed_tokens is None,
+            tokens=encoded.tokens,
+            max_new_tokens=count,
+            runs_ahead=allowed_tokens is None and grammar is None,
             sampling=sampling,
             seed=arguments.seed(seed),
-            end_tokens=self._end_tokens if end_tokens is None else arguments.end_tokens(end_tokens),
-            channel=Channel(),
+            end_tokens=ends,
+            channel=Channel(reader),
             allowed_tokens=allowed_tokens,
+            grammar=grammar,
         )
         reply = Reply(job.channel, self._worker, self)
         self._worker.submit(job)
         return reply
 
-    def _new_tokens(self, prompt_length: int, asked: int | None) -> int:
+    @property
+    def has_tokenizer(self) -> bool:
+        """Without one, prompts must be token ids, and replies have no text."""
+        return self._prompts.text is not None
+
+    @property
+    def max_context(self) -> int:
+        """The most tokens of one request, prompt included, that the model and the cache have room for."""
         in_cache = [group.pages * self._capacity.page_tokens + 1 for group in self._capacity.groups if not group.window]
+        return min([self._context, *in_cache])
+
+    def tokenize(self, prompt: PromptSource, *, tools: Sequence[Mapping[str, Any]] | None = None) -> list[int]:
+        """The token ids that `submit` makes of a prompt."""
+        return self._prompts.encode(prompt, checked_tools(tools, "auto")).tokens
+
+    def token_bytes(self, token: int) -> bytes:
+        """A token's share of a text in UTF-8, which may be part of a character. A special token gives its name."""
+        [checked] = arguments.token_ids([token], self._vocabulary).tolist()
+        return self._prompts.text_for("token_bytes").tokenizer.token_bytes(checked)
+
+    def _new_tokens(self, prompt_length: int, asked: int | None) -> int:
         is_own_limit = self._context < self._asked_context or self._context == self._interface.max_context
         if asked is None:
-            room = min([self._context, *in_cache]) - prompt_length
-            asked = arguments.usual_new_tokens(room, self._usual_new_tokens)
+            asked = arguments.usual_new_tokens(self.max_context - prompt_length, self._usual_new_tokens)
         count = arguments.new_tokens(prompt_length, asked, context=self._context, is_own_limit=is_own_limit)
         self._worker.stepper.scheduler.check_room(prompt_length, count)
         return count

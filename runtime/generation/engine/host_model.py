@@ -97,8 +97,12 @@ class HostModel(Model):
         last = logits.reshape(-1, logits.shape[-1])[-1]
         if job.allowed is not None and len(job.allowed) != len(last):
             raise FeedError(f"allowed_tokens must give {len(last)} booleans, not {len(job.allowed)}")
+        allowed = job.allowed
+        if job.allowed_bits is not None:
+            unpacked = np.unpackbits(job.allowed_bits.view(np.uint8), count=len(last), bitorder="little").view(bool)
+            allowed = unpacked if allowed is None else allowed & unpacked
         prompt = job.tokens[: job.prompt_length]
-        drawn = draw(last, job.sampling, seed=job.seed, prompt=prompt, generated=job.generated, allowed=job.allowed)
+        drawn = draw(last, job.sampling, seed=job.seed, prompt=prompt, generated=job.generated, allowed=allowed)
         return partial(Drawn, [drawn.token], {0: drawn.logprobs})
 
     def _keep_for_others(self, work: Work, slot: _Slot) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from runtime.generation.engine.capacity import Capacity
 from runtime.generation.engine.reply import Channel
 from runtime.generation.engine.request import Request, Step, Work
 from runtime.generation.sampling import Logprobs, Sampling
+
+if TYPE_CHECKING:
+    from runtime.generation.text.grammar import Grammar
 
 TokenFilter = Callable[[list[int]], Any]  # from the tokens generated so far to a boolean for each token
 
@@ -36,7 +39,9 @@ class Job(Request):
     end_tokens: frozenset[int]
     channel: Channel
     allowed_tokens: TokenFilter | None = None
-    allowed: np.ndarray | None = None  # what that has said of the next token
+    grammar: Grammar | None = None
+    allowed: np.ndarray | None = None  # what `allowed_tokens` has said of the next token
+    allowed_bits: np.ndarray | None = None  # and what the grammar has, as `Grammar.mask` gives it
 
 
 def job_of(request: Request) -> Job:

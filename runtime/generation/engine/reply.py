@@ -9,20 +9,32 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from runtime.generation.sampling import Logprobs
 
-FinishReason = Literal["stop", "length", "cancelled"]
+if TYPE_CHECKING:
+    from runtime.generation.text.reader import Reader
+    from runtime.generation.text.tool_calls import ToolCall
+
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """One new token. It has `logprobs` if they were asked for."""
+    """One new token.
+
+    Attributes:
+        logprobs: If they were asked for.
+        text: What the token adds to the answer. Text that is not yet certain comes with a later piece.
+        reasoning: Likewise, what it adds to the reasoning.
+    """
 
     token: int
     logprobs: Logprobs | None = None
+    text: str = ""
+    reasoning: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,15 +43,24 @@ class Completion:
 
     Attributes:
         tokens: The new ones, with the end token if one came.
-        finish_reason: `stop` after an end token, `length` after `max_new_tokens`, or `cancelled`.
+        finish_reason: `stop` after an end token or a stop string, or `tool_calls` if there are any; `length` after
+            `max_new_tokens`; or `cancelled`.
         cached_tokens: The tokens of the prompt whose state came from the prefix cache.
         logprobs: One for each token, if they were asked for.
+        text: The answer, which the pieces join to. It is empty if the model has no tokenizer.
+        reasoning: What the model has marked as such.
+        tool_calls: The functions that it asks to have called.
+        prompt_tokens: The length of the prompt.
     """
 
     tokens: list[int]
     finish_reason: FinishReason
     cached_tokens: int
     logprobs: list[Logprobs] | None
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    prompt_tokens: int = field(default=0, compare=False)
 
 
 class _Waiter(NamedTuple):
@@ -53,19 +74,29 @@ class Channel:
     It needs no lock: the engine adds news before it takes the waiters, and a reader enlists before it looks for news.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, reader: Reader | None = None) -> None:
+        self.reader = reader
         self.ticket = object()  # names the request, and keeps nothing of it alive
         self.tokens: list[int] = []
         self.logprobs: list[Logprobs] = []  # if they were asked for
+        self.texts: list[str] = []  # if there is a reader
+        self.reasonings: list[str] = []
         self.outcome: Completion | BaseException | None = None
         self.closed = threading.Event()
         self.waiters: deque[_Waiter] = deque()
 
-    def add(self, token: int, logprobs: Logprobs | None) -> None:
-        """Those who wait hear of it at `announce`."""
+    def add(self, token: int, logprobs: Logprobs | None, reason: FinishReason | None) -> FinishReason | None:
+        """Takes and returns the reason why this token is the last, if it is. Those who wait hear at `announce`."""
+        if (reader := self.reader) is not None:
+            text, reasoning = reader.read(token, is_last=reason is not None)
+            self.texts.append(text)
+            self.reasonings.append(reasoning)
+            if reader.has_stopped or reason == "stop":
+                reason = "tool_calls" if reader.tool_calls else "stop"
         if logprobs is not None:
             self.logprobs.append(logprobs)
         self.tokens.append(token)
+        return reason
 
     def close(self, outcome: Completion | BaseException) -> None:
         self.outcome = outcome
@@ -73,7 +104,10 @@ class Channel:
         announce([self])
 
     def piece(self, index: int) -> Piece:
-        return Piece(self.tokens[index], self.logprobs[index] if self.logprobs else None)
+        logprobs = self.logprobs[index] if self.logprobs else None
+        if self.reader is None:
+            return Piece(self.tokens[index], logprobs)
+        return Piece(self.tokens[index], logprobs, self.texts[index], self.reasonings[index])
 
     def has_news(self, seen: int) -> bool:
         """For one who has seen so many tokens."""

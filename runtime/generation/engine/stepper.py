@@ -16,6 +16,7 @@ from runtime.generation.engine.model import Drawn, Draws, Job, Model, Pass, job_
 from runtime.generation.engine.reply import Completion, FinishReason, announce
 from runtime.generation.engine.request import Work
 from runtime.generation.engine.scheduler import Scheduler
+from runtime.generation.sampling import Logprobs
 
 _NOT_FINITE = "the model's logits are not finite; if it is in float16, export it in bfloat16 or float32"
 
@@ -69,7 +70,13 @@ class Stepper:
         return True
 
     def _ask_for_mask(self, job: Job, vocabulary: int | None) -> None:
-        assert job.allowed_tokens is not None
+        try:
+            job.allowed_bits = job.grammar.mask() if job.grammar else None
+        except FeedError as error:
+            without_frames(error)
+            self._end(job, error)
+        if job.allowed_tokens is None:
+            return
         try:
             job.allowed = _checked_mask(job.allowed_tokens(job.generated), vocabulary)
         except BaseException as error:  # of the user's own function. No signal arrives on this thread
@@ -102,14 +109,10 @@ class Stepper:
                 self.scheduler.completed(work, None)
                 continue
             self.scheduler.completed(work, token)
-            channel = job.channel
-            channel.add(token, logprobs.get(index))
-            if token in job.end_tokens:
-                self._end(job, "stop")
-            elif len(channel.tokens) == job.max_new_tokens:
-                self._end(job, "length")
-            elif channel.waiters:
-                with_news.append(channel)
+            if outcome := _hand_out(job, token, logprobs.get(index)):
+                self._end(job, outcome)
+            elif job.channel.waiters:
+                with_news.append(job.channel)
         announce(with_news)
 
     def _end(self, job: Job, outcome: FinishReason | Exception) -> None:
@@ -121,6 +124,20 @@ class Stepper:
             self.scheduler.end(job)
         finally:
             job.channel.close(outcome if isinstance(outcome, Exception) else _completion(job, outcome))
+
+
+def _hand_out(job: Job, token: int, logprobs: Logprobs | None) -> FinishReason | Exception | None:
+    """Give a token to its reply. Returns how the request ends, if it does."""
+    reason: FinishReason | None = None
+    try:
+        if token in job.end_tokens or (job.grammar is not None and job.grammar.advance(token)):
+            reason = "stop"
+        elif len(job.channel.tokens) + 1 == job.max_new_tokens:
+            reason = "length"
+        return job.channel.add(token, logprobs, reason)
+    except Exception as error:  # tokenizers raises nothing narrower, and other requests must go on
+        without_frames(error)
+        return error if isinstance(error, FeedError) else ModelError(f"the reply cannot be decoded: {error}")
 
 
 def described(error: BaseException) -> str:
@@ -152,7 +169,7 @@ def _checked_mask(answer: Any, vocabulary: int | None) -> np.ndarray:
 
 
 def _why_no_token(job: Job) -> Exception:
-    if job.allowed_tokens is None and -np.inf not in job.sampling.logit_bias.values():
+    if job.allowed_tokens is None and job.grammar is None and -np.inf not in job.sampling.logit_bias.values():
         return ModelError(_NOT_FINITE)
     return ModelError(f"no token is both allowed and possible, or {_NOT_FINITE}")
 
@@ -163,4 +180,8 @@ def _completion(job: Job, reason: FinishReason) -> Completion:
         finish_reason=reason,
         cached_tokens=job.cached_tokens or 0,
         logprobs=None if job.sampling.logprobs is None else list(job.channel.logprobs),
+        text="".join(job.channel.texts),
+        reasoning="".join(job.channel.reasonings),
+        tool_calls=job.channel.reader.tool_calls if job.channel.reader else [],
+        prompt_tokens=job.prompt_length,
     )
