@@ -22,6 +22,7 @@ ORDER = {
     ],
     "runtime.plan": ["planner footprint", "plan arena body integers", "codegen fuse lower", "ir"],
 }
+OPTIMIZING_ON_FIRST_USE = ("runtime.cli.optimizing", "compiler.pipeline")  # the one import that runs upward
 USABLE_BY_PASSES = ("passes", "runtime.graph", "runtime.ops", "runtime.io", "runtime.errors")
 HOMES = {"cupy": "runtime.backends", "cuda": "runtime.backends", "wgpu": "runtime.backends", "torch": "models"}
 STYLED = [ROOT / "compiler", ROOT / "passes", ROOT / "runtime"]
@@ -69,7 +70,7 @@ def imports_between_parts(folder):
 def test_imports_run_down_the_order(folder):
     rows = {part: number for number, row in enumerate(ORDER[folder]) for part in row.split()}
     upward = [pair for importer, imported, pair in imports_between_parts(folder) if rows[importer] >= rows[imported]]
-    assert not upward
+    assert set(upward) <= {OPTIMIZING_ON_FIRST_USE}
 
 
 def test_no_modules_import_each_other_in_a_circle():

@@ -10,14 +10,17 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from runtime.backends.devices import open_device
-from runtime.cli.prompt import read_prompt
-from runtime.cli.terminal import host_lines, printable
-from runtime.errors import BackendError
+from runtime.cli.prompt import from_argument, read_prompt
+from runtime.cli.reply_output import ReplyOutput
+from runtime.cli.sampling_flags import NEUTRAL, sampling_arguments, spelled
+from runtime.cli.terminal import host_lines, printable, say
+from runtime.errors import BackendError, FeedError, ModelError
 from runtime.execution.profiling import Profile
-from runtime.generation import inspection
-from runtime.generation.arguments import DEFAULT_NEW_TOKENS
+from runtime.generation import arguments, inspection, settings
 from runtime.generation.generator import Generator
+from runtime.generation.sampling import Sampling
 from runtime.generation.text import Text
+from runtime.generation.text.reader import checked_stops
 from runtime.graph.loading import load
 from runtime.graph.weight_data import weight_files
 from runtime.io.array_files import write_npz
@@ -30,7 +33,6 @@ from runtime.tuning import matmul_routes
 
 _MAX_SHOWN_OUTPUTS = 6
 _COMPANION_SUFFIXES = ("config.json", "tokenizer.json", "map.json", "template.json", ".jinja")  # that `generate` reads
-_KEPT_CONTROL_CHARACTERS = "\n\t\u00a0\u200d"  # generated text needs these, though Python calls them unprintable
 
 
 def run(args: Namespace) -> int:
@@ -63,17 +65,16 @@ def run(args: Namespace) -> int:
 
 
 def generate(args: Namespace) -> int:
-    path = model_file(args.model)
-    if not path.is_file():
-        load(path)  # which says what is wrong with the path
+    path = _existing_model(args.model)
     if args.trace:
         read_files = [path, *weight_files(load(path)), *_given(args.prompt_file)]
         if args.trace.name.endswith(_COMPANION_SUFFIXES):
             read_files.append(companion(path, args.trace.name))
         refuse_overwrite([args.trace], read_files)
     text = Text(path)
-    prompt = text.encode(read_prompt(args.prompt, args.prompt_file), chat=not args.raw)
-    max_new_tokens = DEFAULT_NEW_TOKENS if args.max_new_tokens is None else max(args.max_new_tokens, 1)
+    stops = checked_stops(args.stop)
+    prompt = _encode_prompt(text, args)
+    max_new_tokens = arguments.DEFAULT_NEW_TOKENS if args.max_new_tokens is None else max(args.max_new_tokens, 1)
     generator = Generator(
         path,
         args.backend,
@@ -82,19 +83,48 @@ def generate(args: Namespace) -> int:
         routes=dict(args.route),
         memory_budget=args.budget,
     )
+    end_tokens = settings.end_tokens(path) | text.end_tokens
     tokens = generator.generate(
-        prompt, args.max_new_tokens, args.temperature, top_k=args.top_k, top_p=args.top_p, seed=args.seed
+        prompt,
+        args.max_new_tokens,
+        args.temperature,
+        top_k=args.top_k,
+        top_p=args.top_p,
+        seed=args.seed,
+        end_tokens=end_tokens,
     )
+    _mention_unused_settings(path, args)
     clock = _TokenClock()
-    for piece in text.stream(prompt, clock.watch(tokens)):
-        print(printable(piece, keep=_KEPT_CONTROL_CHARACTERS), end="", flush=True)
-    print()
+    output = ReplyOutput()
+    for piece in text.stream(prompt, clock.watch(tokens), stops=stops, on_reasoning=output.reasoning):
+        output.answer(piece)
+    output.close()
     _print_placement(generator.report(), sys.stderr)
     print(f"{len(prompt)} prompt tokens, {clock.summary()}", file=sys.stderr)
     if (args.profile or args.trace) and clock.num_tokens:
         total_length = len(prompt) + clock.num_tokens - 1  # the last token is never fed
         profile = inspection.profile(generator, prompt_length=len(prompt), total_length=total_length)
         _print_profile(profile, args.trace, sys.stderr)
+    return 0
+
+
+def chat(args: Namespace) -> int:
+    from runtime.cli.conversation import Conversation
+    from runtime.cli.optimizing import optimized_path
+    from runtime.generation.engine.engine import Engine
+
+    _check_chat(args)
+    with Engine(
+        optimized_path(args.model),
+        args.backend,
+        args.max_context,
+        memory_budget=args.budget,
+        max_requests=1,
+        strict=args.strict,
+        routes=dict(args.route),
+    ) as engine:
+        _print_placement(engine.report(), sys.stderr)
+        Conversation(engine, args).hold()
     return 0
 
 
@@ -145,6 +175,50 @@ class _TokenClock:
             decode_seconds = self._arrivals[-1] - self._arrivals[0]
             summary += f", then {(self.num_tokens - 1) / decode_seconds:.1f} tokens per second"
         return summary
+
+
+def _existing_model(model: Path) -> Path:
+    path = model_file(model)
+    if not path.is_file():
+        load(path)  # which says what is wrong with the path
+    return path
+
+
+def _encode_prompt(text: Text, args: Namespace) -> list[int]:
+    if args.system is not None and (args.raw or not text.has_template):
+        reason = "--raw leaves that out" if args.raw else "the model has none"
+        raise FeedError(f"--system needs the chat template, and {reason}")
+    prompt = read_prompt(args.prompt, args.prompt_file)
+    if args.system is None:
+        return text.encode(prompt, chat=not args.raw)
+    system = from_argument(args.system)
+    return text.encode_messages([{"role": "system", "content": system}, {"role": "user", "content": prompt}])
+
+
+def _mention_unused_settings(model: Path, args: Namespace) -> None:
+    """Name the flags that would make `generate` sample as the model's files ask."""
+    try:
+        asked = settings.sampling(model)
+    except ModelError as error:
+        say(f"generate does not use the model's sampling settings; {error}")
+        return
+    names = [name for name in NEUTRAL if asked.temperature or name.endswith("_penalty")]
+    unused = [name for name in names if getattr(args, name) == NEUTRAL[name] != getattr(asked, name)]
+    if unused:
+        flags = " ".join(f"{spelled(name)} {getattr(asked, name):g}" for name in unused)
+        say(f"generate does not use the sampling settings of {settings.sampling_file(model).name}; they are {flags}")
+
+
+def _check_chat(args: Namespace) -> None:
+    """Refuse what is wrong before the model is optimized and loaded, which may take minutes."""
+    Sampling(**sampling_arguments(args))
+    checked_stops(args.stop)
+    arguments.seed(args.seed)
+    arguments.whole("--max-context", args.max_context, 1)
+    if args.max_new_tokens is not None:
+        arguments.whole("--max-new-tokens", args.max_new_tokens, 1)
+    if not Text(_existing_model(args.model)).has_template:
+        raise ModelError(f"{args.model} has no chat template, so it cannot chat; use `generate`")
 
 
 def _given(path: Path | None) -> list[Path]:

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import os
 import shutil
-import sys
-from importlib import import_module
 from pathlib import Path
 
-from runtime.cli.terminal import printable
+from runtime.cli.terminal import say
 from runtime.errors import ModelError
 from runtime.graph.interface import Interface
 from runtime.graph.loading import load
@@ -24,30 +22,26 @@ def optimized_path(model: Path) -> Path:
 
     The copy lies beside the model or, if that folder cannot be written, in the cache folder.
     """
-    named = model_file(model)
-    source = model_file(model, optimized=False)
-    if named not in (source, _beside(source)):
-        return named
-    if named != source and _is_newer(named, [source]):
-        return named
+    source = model_file(model)
     loaded = load(source)
     if Interface.read_if_stored(loaded) is not None:
+        original = source.with_name(source.name.removesuffix(OPTIMIZED) + ".onnx")
+        if model.is_dir() and original.is_file() and not _is_newer(source, [original]):
+            say(f"{source} is older than {original}; if that has changed, optimize it again")
         return source
-    output = _beside(source)
+    output = source.with_name(source.name.removesuffix(".onnx") + OPTIMIZED)
     inputs = [source, *weight_files(loaded)]
     if not _is_newer(output, inputs) and not os.access(source.parent, os.W_OK):
         output = cache_folder.path_of("models", str(source.absolute())) / output.name
         _copy_companions(source.absolute().parent, output.parent)
     if _is_newer(output, inputs) and _opens(output):
-        _say(f"{source} is not optimized; using {output}, which was made from it earlier")
+        say(f"{source} is not optimized; using {output}, which was made from it earlier")
     else:
-        _say(f"{source} is not optimized; optimizing it into {output}, which is done once")
-        import_module("compiler").optimize(source, progress=True).save(output)
+        from compiler.pipeline import optimize
+
+        say(f"{source} is not optimized; optimizing it into {output}, which is done once")
+        optimize(source, progress=True).save(output)
     return output
-
-
-def _beside(source: Path) -> Path:
-    return source.with_name(source.name.removesuffix(".onnx") + OPTIMIZED)
 
 
 def _is_newer(output: Path, inputs: list[Path]) -> bool:
@@ -70,7 +64,3 @@ def _copy_companions(folder: Path, copy: Path) -> None:
             target = copy / file.relative_to(origin)
             target.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, target)
-
-
-def _say(line: str) -> None:
-    print(printable(line), file=sys.stderr, flush=True)

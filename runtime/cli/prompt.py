@@ -1,4 +1,4 @@
-"""Reading the prompt of `generate` from its argument, a file or standard input."""
+"""Reading what a user says to `generate` and `chat`, from an argument, a file or standard input."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _STRAY_BYTE = re.compile("[\udc80-\udcff]")  # how Python holds a byte of an arg
 def read_prompt(argument: str | None, file: Path | None) -> str:
     """From `--prompt` or `--prompt-file`. `-`, or neither flag, means standard input."""
     if argument is not None and argument != "-":
-        text = _from_argument(argument)
+        text = from_argument(argument)
     elif file is not None and file != Path("-"):
         text = _from_bytes(file.read_bytes(), file)
     elif sys.stdin is None or (sys.stdin.isatty() and argument is None and file is None):
@@ -28,7 +28,22 @@ def read_prompt(argument: str | None, file: Path | None) -> str:
     return text
 
 
-def _from_argument(argument: str) -> str:
+def read_turn(invitation: str) -> str | None:
+    """The next line of standard input that is not blank, or None at its end."""
+    while sys.stdin is not None:
+        try:
+            line = input(invitation)
+        except EOFError:
+            break
+        if "\0" in line:
+            raise FeedError("standard input is not UTF-8 text; if it is UTF-16, save it as UTF-8")
+        line = from_argument(line).removeprefix("\ufeff").removesuffix("\r")
+        if line.strip():
+            return line
+    return None
+
+
+def from_argument(argument: str) -> str:
     if _STRAY_BYTE.search(argument):
         return decoded(os.fsencode(argument), "the prompt")
     return argument

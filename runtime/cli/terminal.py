@@ -19,9 +19,14 @@ _OBJECTS_PER_COLLECTION = 100_000  # imports and graphs make many that last, whi
 FEEDS = "an .npz, .npy or JSON file"
 
 
-def printable(text: object, keep: str = "") -> str:
+def printable(text: object) -> str:
     """Escape control characters, so that a name from a model cannot steer the terminal."""
-    return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in str(text))
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+def say(line: str) -> None:
+    """Tell the user something that is no part of the command's output."""
+    print(printable(line), file=sys.stderr, flush=True)
 
 
 def host_lines(report: dict[str, Any]) -> list[str]:

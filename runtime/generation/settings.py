@@ -49,13 +49,17 @@ def max_new_tokens(model: Path) -> int | None:
     return count if count and count > 0 else None
 
 
+def sampling_file(model: Path) -> Path:
+    path = companion(model, "generation_config.json")
+    return path if read_json(path) else companion(model, "genai_config.json")
+
+
 def sampling(model: Path) -> Sampling:
     """What the generation files ask for. It is greedy unless they set `do_sample`."""
-    path = companion(model, "generation_config.json")
+    path = sampling_file(model)
     fields = read_json(path)
-    if not fields:
-        path = companion(model, "genai_config.json")
-        search = read_json(path).get("search")
+    if path.name == "genai_config.json":
+        search = fields.get("search")
         fields = search if isinstance(search, dict) else {}
     given = {name: _whole_if_possible(fields[name]) for name in _SAMPLING if fields.get(name) is not None}
     given = {name: value for name, value in given.items() if (name, value) not in _SWITCHED_OFF}

@@ -9,7 +9,7 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runtime.errors import FeedError
+from runtime.errors import FeedError, ModelError
 from runtime.generation.text.decoder import Decoder
 from runtime.generation.text.lark import GrammarWriter
 from runtime.generation.text.markers import Markers
@@ -63,7 +63,10 @@ class Text:
     def encode(self, prompt: str, *, chat: bool) -> list[int]:
         """With `chat`, the prompt is a user's turn in the chat template, if there is one."""
         if chat and self.has_template:
-            return self.encode_messages([{"role": "user", "content": prompt}])
+            try:
+                return self.encode_messages([{"role": "user", "content": prompt}])
+            except (FeedError, ModelError) as error:
+                raise ModelError(f"{error}; pass --raw to do without the template") from error
         return self.tokenizer.encode(prompt, add_special_tokens=True)
 
     def encode_messages(self, messages: Sequence[Any], tools: Tools | None = None) -> list[int]:
@@ -112,11 +115,11 @@ class Text:
         tokens: Iterable[int],
         *,
         stops: Markers | None = None,
-        on_reasoning: Callable[[str], object] = len,
+        on_reasoning: Callable[[str], None] | None = None,
     ) -> Iterator[str]:
         """The answer in `tokens`, as it becomes final. The reasoning goes to `on_reasoning`."""
         for answer, reasoning in self.reader(prompt, stops=stops).read_all(tokens):
-            if reasoning:
+            if reasoning and on_reasoning:
                 on_reasoning(reasoning)
             if answer:
                 yield answer

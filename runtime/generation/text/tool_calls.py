@@ -110,7 +110,7 @@ def _call(name: str, arguments: Any) -> _Call:
 
 
 def _xml_arguments(markup: str, position: int, schema: Schema) -> tuple[Any, int]:
-    arguments = {}
+    arguments: Any = {}
     if markup.startswith("{", position):  # as Llama 3.1 may write
         arguments, position = _JSON.raw_decode(markup, position)
     while parameter := _PARAMETER.match(markup, position):
