@@ -21,7 +21,7 @@ import runtime
 from benchmarks.decode import microseconds_per_token
 from benchmarks.row import Measurement
 from benchmarks.timing import Arrays, chained, model_of, on_card, on_webgpu, peer_replayed, peer_session, replayed
-from runtime.generation import inspection
+from runtime.generation.engine.driver import Batch
 from runtime.graph.facts import MICROSOFT
 from runtime.ops.accuracy import relative_error
 from runtime.ops.gqa import OP_TYPE, Geometry
@@ -165,12 +165,10 @@ def _decode(work: Work, folder: Path) -> Measurement:
         generator = _stack(work, tables, layers, folder / f"{layers}.onnx")
         tokens = prompts[0] + generator.generate_batch(prompts, NEW_TOKENS)[0][:-1]
         times.append(
-            np.median(
-                [microseconds_per_token(inspection.greedy_steps(generator, prompts, NEW_TOKENS)) for _ in range(5)]
-            )
+            np.median([microseconds_per_token(generator.driver.stream(Batch(prompts, NEW_TOKENS))) for _ in range(5)])
         )
     exact = _exact(work, tables["query"][tokens[-1:]], tables["key"][tokens], tables["value"][tokens])
-    error = relative_error(inspection.last_logits(generator)[0], exact[0, :VOCABULARY])
+    error = relative_error(generator.driver.last_logits()[0], exact[0, :VOCABULARY])
     return Measurement(float(times[1] - times[0]) / work.calls, _cudnn(work, 1), error, *work.least)
 
 

@@ -16,7 +16,6 @@ from benchmarks import int4
 from benchmarks.row import Measurement
 from benchmarks.timing import in_turns
 from models.shapes import SHAPES, DecoderShape, build
-from runtime.generation import inspection
 from runtime.graph.interface import Interface, step_feeds
 from runtime.graph.loading import load
 from runtime.graph.walk import cone, operands
@@ -98,7 +97,7 @@ def measure(work: str, folder: Path) -> Measurement:
     prompt = np.random.default_rng(0).integers(0, shape.vocabulary, length).tolist()
     tokens = list(generator.generate(prompt, steps))
     error = relative_error(
-        inspection.last_logits(generator)[0], unfused_logits(original, optimized, prompt + tokens[:-1])[-1]
+        generator.driver.last_logits()[0], unfused_logits(original, optimized, prompt + tokens[:-1])[-1]
     )
     timed = _first_token_times if kind == "prefill" else _decode_times
     runs = [timed(generator, peer, prompt) for peer in _peers(shape, backend, quantized, length + steps)]

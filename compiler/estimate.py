@@ -12,11 +12,10 @@ from runtime.backends.described import described
 from runtime.backends.devices import open_device
 from runtime.backends.names import backend_named
 from runtime.errors import BackendError, FeedError
-from runtime.generation.budget import BudgetPlanner, longest_context
 from runtime.generation.engine.blueprint import draw_up
-from runtime.generation.engine.limits import USUAL_REQUESTS, Limits
+from runtime.generation.engine.limits import USUAL_REQUESTS, Limits, token_shape
 from runtime.generation.engine.table import MAX_REQUESTS
-from runtime.generation.plans import token_shape
+from runtime.generation.engine.whole_contexts import ContextSizer, longest_context
 from runtime.graph.interface import BATCH, Interface, lengths, port_shape
 from runtime.graph.loading import load
 from runtime.graph.weight_data import weights
@@ -106,19 +105,21 @@ def estimate(
         return _unplanned(request, graph, interface, "onnxruntime allocates as it goes")
     try:
         target = for_generation(graph, interface, pinned(graph, target, routes))
+        interface = with_independence(graph.model, interface)
         if cache_tokens:
             return _of_engine(request, graph, interface, target)
-        planner = BudgetPlanner(graph, interface, target, batch)
-        plans = planner.usual(context)
+        sizer = ContextSizer(graph, interface, target, batch)
+        blueprint = sizer.usual(context)
     except Unsupported as reason:
         return _unplanned(request, graph, interface, f"state passes through the host, because {reason}")
-    footprint = plans.footprint()
-    found = replace(request, counts=footprint.as_dict(), prefill_chunk=plans.chunk, routes=_routes(graph, plans.plans))
+    footprint = blueprint.footprint()
+    chunk = blueprint.capacity.chunk
+    found = replace(request, counts=footprint.as_dict(), prefill_chunk=chunk, routes=_routes(graph, blueprint.plans))
     if not budget:
         return found
 
     def total_bytes(length: int) -> int:
-        return planner.usual(length).footprint().total
+        return sizer.usual(length).footprint().total
 
     longest = longest_context(total_bytes, budget, _context_limit(interface), {context: footprint.total})
     return replace(found, fits=footprint.total <= budget, longest_context=longest)
@@ -139,7 +140,7 @@ def _of_engine(request: Estimate, graph: Graph, interface: Interface, target: Ta
     limits = Limits(
         context=request.context, requests=request.batch, cache_tokens=request.cache_tokens, free_bytes=free_bytes
     )
-    blueprint = draw_up(graph, with_independence(graph.model, interface), target, limits)
+    blueprint = draw_up(graph, interface, target, limits)
     footprint = blueprint.footprint()
     return replace(
         request,

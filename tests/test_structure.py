@@ -25,7 +25,7 @@ ORDER = {
 USABLE_BY_PASSES = ("passes", "runtime.graph", "runtime.ops", "runtime.io", "runtime.errors")
 HOMES = {"cupy": "runtime.backends", "cuda": "runtime.backends", "wgpu": "runtime.backends", "torch": "models"}
 STYLED = [ROOT / "compiler", ROOT / "passes", ROOT / "runtime"]
-USE_PRIVATE_NAMES = (ROOT / "runtime/backends/wgpu_native.py", ROOT / "runtime/generation/inspection.py")
+USE_PRIVATE_NAMES = (ROOT / "runtime/backends/wgpu_native.py",)
 
 
 @cache

@@ -14,7 +14,6 @@ from runtime.cli.prompt import read_prompt
 from runtime.cli.terminal import host_lines, printable
 from runtime.errors import BackendError
 from runtime.execution.profiling import Profile
-from runtime.generation import inspection
 from runtime.generation.arguments import DEFAULT_NEW_TOKENS
 from runtime.generation.generator import Generator
 from runtime.generation.text import Text
@@ -93,7 +92,7 @@ def generate(args: Namespace) -> int:
     print(f"{len(prompt)} prompt tokens, {clock.summary()}", file=sys.stderr)
     if (args.profile or args.trace) and clock.num_tokens:
         total_length = len(prompt) + clock.num_tokens - 1  # the last token is never fed
-        profile = inspection.profile(generator, prompt_length=len(prompt), total_length=total_length)
+        profile = generator.driver.profile(prompt_length=len(prompt), total_length=total_length)
         _print_profile(profile, args.trace, sys.stderr)
     return 0
 

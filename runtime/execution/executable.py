@@ -7,9 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 
 from runtime.backends.base import Device, Span
-from runtime.errors import FeedError
 from runtime.execution.constants import Constants
-from runtime.graph import expr
 from runtime.plan.ir.scalar import Buffer
 from runtime.plan.plan import LENGTHS, Plan
 
@@ -63,20 +61,9 @@ class Executable:
             else:
                 self.spans[buffer] = externals[buffer.key]
         self.runner = self.device.load(plan.launches, self.spans, plan.limits)
-        self._symbolic_checks = [
-            (check.indices, check.extent, check.node) for check in plan.checks if not isinstance(check.indices, Buffer)
-        ]
 
     def set_lengths(self, sizes: Mapping[str, int]) -> None:
         """Write the symbols' values to where kernels read them."""
         lengths = [sizes[name] for name in self.plan.limits]
         padded = np.array([*lengths, 0], np.int32)  # so that a plan without symbols still writes a word
         self.device.write(self._lengths, padded[: max(len(sizes), 1)])
-
-    def check_lengths(self, sizes: Mapping[str, int]) -> None:
-        """Raises `FeedError` if an index that follows from these sizes alone is out of range."""
-        for max_index, extent, node in self._symbolic_checks:
-            index = expr.evaluate(max_index, sizes)
-            count = expr.evaluate(extent, sizes)
-            if index >= count:
-                raise FeedError(f"node {node!r} would read index {index} of {count}; an input is too short or too long")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,11 +31,11 @@ class Timing:
     operations: int  # those of its matmuls
 
 
-def timed(executable: Executable, sizes: Mapping[str, int]) -> list[Timing]:
+def timed(executable: Executable, sizes: Mapping[str, int], write_lengths: Callable[[], None]) -> list[Timing]:
     """Each launch's median over several runs, in which no launches overlap. State on the device advances with each."""
     runs = []
     for _ in range(_NUM_RUNS):
-        executable.set_lengths(sizes)
+        write_lengths()
         runs.append(executable.runner.time_launches(sizes))
     timings = []
     for launch, microseconds in zip(executable.plan.launches, np.median(runs, axis=0), strict=True):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -35,16 +34,10 @@ class Call:
     context: int  # the tokens for which state has room
     tokens: Callable[[Shape, ir.DataType], Tensor]
     state: Callable[[StateKey, ir.DataType, Shape], Buffer]  # is given the state's greatest shape
-    padding: Callable[[Dim], Scalar] = lambda _row: scalar.dim(0)  # the slots before a row's first token
 
 
-class Logits(NamedTuple):
-    buffer: Buffer  # starts with `[batch, vocabulary]`
-    vocabulary: Dim
-
-
-def lower_call(planner: Planner, interface: Interface, call: Call) -> Logits:
-    """Raises `Unsupported` if the call cannot stay on the device."""
+def lower_call(planner: Planner, interface: Interface, call: Call) -> Buffer:
+    """Returns the buffer that starts with the logits. Raises `Unsupported` if the call cannot stay on the device."""
     return _Lowering(planner, interface, call).lower()
 
 
@@ -61,7 +54,7 @@ class _Lowering:
         self._call = call
         self._outputs = {value.name: value for value in planner.graph.model.graph.outputs}
 
-    def lower(self) -> Logits:
+    def lower(self) -> Buffer:
         planner = self._planner
         states = []
         for value in planner.graph.model.graph.inputs:
@@ -80,7 +73,7 @@ class _Lowering:
         last = _last_position(every) if len(every.shape) == 3 and every.shape[1] != 1 else every
         buffer = self._program.materialize(last)
         self._carry(states)
-        return Logits(buffer, last.shape[-1])
+        return buffer
 
     def _input(self, value: ir.Value, port: Port) -> Tensor:
         call = self._call
@@ -109,13 +102,10 @@ class _Lowering:
     def _element(self, port: Port, at: Index) -> Scalar:
         """Of an input that follows from the lengths."""
         sizes = self._call.sizes
-        padding = self._call.padding
         if port.role == "mask":
-            is_real = scalar.apply("LessOrEqual", padding(at[0]), scalar.dim(at[1]))
-            return scalar.apply("And", is_real, scalar.less(at[1], sizes[TOTAL]))
+            return scalar.less(at[1], sizes[TOTAL])
         if port.role == "positions":
-            position = scalar.dim(sizes[PAST] + at[-1]) - padding(at[-2] if len(at) > 1 else 0)
-            return scalar.apply("Max", position, scalar.dim(0))
+            return scalar.dim(sizes[PAST] + at[-1])
         return scalar.dim(sizes[PAST] if port.role == "past_length" else 0)
 
     def _lower_nodes(self, nodes: list[ir.Node]) -> None:

@@ -1,4 +1,4 @@
-"""How a token is chosen. The kernels in `runtime/kernels/portable/sample*.wgsl` do the same on a device."""
+"""How a token is chosen. The kernels in `runtime/kernels/portable/sampler_*.wgsl` do the same on a device."""
 
 from __future__ import annotations
 
@@ -125,10 +125,6 @@ class Sampling:
             raise FeedError(f"logit_bias names token {token}, but the model's tokens are 0 to {vocabulary - 1}")
 
     @property
-    def filters(self) -> bool:
-        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1)
-
-    @property
     def penalises(self) -> bool:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
@@ -173,22 +169,6 @@ def _noise_of(tokens: np.ndarray, seed: int, position: int) -> np.ndarray:
     stream = _mix(np.array([(seed + position * 0x9E3779B9) % 2**32], np.uint32))
     uniform = ((_mix(_mix(tokens.astype(np.uint32)) ^ stream) >> 9) + 0.5) / 2**23
     return -np.log(-np.log(uniform))
-
-
-def choose(logits: np.ndarray, sampling: Sampling, seed: int, position: int) -> int:
-    """The next token, or -1 if no logit is finite."""
-    scores = np.nan_to_num(logits.astype(np.float64), nan=-np.inf, neginf=-np.inf, posinf=np.inf)
-    if scores.max() == -np.inf:
-        return -1
-    if sampling.filters:
-        ranked = np.sort(scores)[::-1]
-        ranked = ranked[ranked >= ranked[min(sampling.top_k or len(ranked), len(ranked)) - 1]]
-        mass = np.exp((ranked - ranked[0]) / sampling.temperature).cumsum()
-        cut = ranked[np.searchsorted(mass, sampling.top_p * mass[-1])] if sampling.top_p < 1 else ranked[-1]
-        scores = np.where(scores >= cut, scores, -np.inf)
-    if sampling.temperature > 0:
-        scores = scores + sampling.temperature * gumbel_noise(seed, position, len(scores))
-    return int(scores.argmax())
 
 
 def draw(

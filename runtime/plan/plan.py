@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from runtime.errors import FeedError
+from runtime.graph import expr
 from runtime.graph.dims import GuardedDims
 from runtime.plan.codegen.launch import Launch
 from runtime.plan.ir.kernel import Gemm
@@ -27,6 +29,7 @@ class Plan:
     arena_bytes: int
     checks: list[RangeCheck]
     choices: dict[str, RouteChoice]
+    outputs: tuple[Buffer, ...]  # which may be read after a run
 
     @cached_property
     def zeroed_bytes(self) -> int:
@@ -35,3 +38,16 @@ class Plan:
     @cached_property
     def uses_library(self) -> bool:
         return any(isinstance(launch, Gemm) for launch in self.launches)
+
+    @cached_property
+    def length_checks(self) -> list[tuple[expr.Dim, expr.Dim, str]]:
+        """For each index that follows from the lengths alone: its greatest value, its axis's extent, and its node."""
+        return [(each.indices, each.extent, each.node) for each in self.checks if not isinstance(each.indices, Buffer)]
+
+    def check_lengths(self, sizes: Mapping[str, int]) -> None:
+        """Raises `FeedError` if such an index is out of range."""
+        for max_index, extent, node in self.length_checks:
+            index = expr.evaluate(max_index, sizes)
+            count = expr.evaluate(extent, sizes)
+            if index >= count:
+                raise FeedError(f"node {node!r} would read index {index} of {count}; an input is too short or too long")

@@ -126,6 +126,7 @@ class Planner(ValueTable):
             arena_bytes=arena_bytes,
             checks=list(dict.fromkeys(program.checks)),
             choices=program.choices,
+            outputs=tuple(outputs),
         )
 
     def _fused_kernels(self, outputs: Collection[Buffer]) -> list[Kernel | Gemm]:

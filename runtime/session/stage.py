@@ -42,7 +42,7 @@ class Stage:
 
     def write_inputs(self, workspace: Workspace, sizes: Mapping[str, int], values: Values, *, remember: bool) -> None:
         """Check the inputs and copy them to the device. `remember` is that of `Workspace.write_input`."""
-        self.executable.check_lengths(sizes)
+        self.executable.plan.check_lengths(sizes)
         used_inputs = {buffer: value for value, buffer in self.inputs.items() if buffer in self.executable.spans}
         self._check_indices(used_inputs, sizes, values)
         for buffer, value in used_inputs.items():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -120,7 +121,7 @@ class Workspace:
             if self._stats.timings is None:
                 executable.runner.run(sizes)
             else:
-                self._stats.add_timings(timed(executable, sizes))
+                self._stats.add_timings(timed(executable, sizes, partial(executable.set_lengths, sizes)))
         self._stats.add_plan(executable.plan)
 
     def leave_to_host(self, node: ir.Node, reason: str) -> None:

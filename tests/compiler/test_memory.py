@@ -11,7 +11,7 @@ import compiler
 import runtime
 from compiler.__main__ import main
 from compiler.estimate import PARTS, estimate
-from runtime.generation.budget import longest_context
+from runtime.generation.engine.whole_contexts import longest_context
 from runtime.graph.loading import load
 from runtime.io.sizes import parse_size
 from runtime.session.sample_feeds import sample_feeds

@@ -12,7 +12,7 @@ import runtime
 from compiler.verify import compare
 from models.errors import ExportError
 from models.shapes import SHAPES, build
-from runtime.generation.plans import CHUNKS
+from runtime.generation.engine.limits import CHUNKS
 
 torch = pytest.importorskip("torch", reason="the export extra is not installed")
 transformers = pytest.importorskip("transformers", reason="the export extra is not installed")

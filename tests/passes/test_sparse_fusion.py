@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import compiler
@@ -9,7 +10,9 @@ import runtime
 from compiler.log_file import read_log
 from compiler.result import log_path
 from compiler.verify import compare
-from runtime.generation.step_plan import StateKey, StepKind, plan_step
+from runtime.generation.engine.variants import Lengths
+from runtime.generation.engine.whole_contexts import ContextSizer
+from runtime.generation.lowering import StateKey
 from runtime.graph import expr
 from runtime.graph.interface import Interface
 from runtime.graph.loading import load
@@ -198,12 +201,12 @@ def test_generation_from_below_the_top_k_to_past_it(name, backend, exports):
 def test_a_step_neither_rewrites_nor_copies_its_caches(name, exports):
     """Only the indexer's scores read more as the context grows."""
     model = load(exports(name)[1])
-    kind = StepKind(1, decode=True, padded=False, filtered=False)
     short, long = ({"past": past, "sequence": 1} for past in (100, 100_000))
-    step = plan_step(Graph(model), Interface.read(model), Target("cuda"), kind, context=2**17, chunk=1, example=long)
-    assert step.plan.dims.allows(short)
+    sizer = ContextSizer(Graph(model), Interface.read(model), Target("cuda"), batch=1)
+    (decode,) = sizer.usual(2**17, lambda _: None).decode
+    (plan,) = decode.foresee(Lengths(np.array([100_000, 100]), np.array([1, 1])))
     touched = set()
-    for launch in (launch for launch in step.plan.launches if isinstance(launch, Launch)):
+    for launch in (launch for launch in plan.launches if isinstance(launch, Launch)):
         state = {
             b.key.name: w
             for b, w in zip(launch.buffers, launch.writable, strict=True)

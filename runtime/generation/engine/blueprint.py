@@ -24,7 +24,7 @@ from runtime.plan.plan import Plan
 # A decode plan is made for each of these numbers of requests, since routes and splits depend on them.
 _DECODE_REQUESTS = {"cuda": (1, 4, 16, 64, 256), "webgpu": (1, 8, 64, 256)}
 _PREFILL_REQUESTS = {"cuda": 16, "webgpu": 8}
-_SLOW_CHUNK = 64  # below this, a leaner route costs less time than a smaller chunk
+SLOW_CHUNK = 64  # below this, a leaner route costs less time than a smaller chunk
 _UNMEASURED_ROOM = 2 << 30  # bytes of state, on a device that does not say how much memory is free
 _SHARE_OF_FREE_MEMORY = 0.9
 _MAX_CONTEXT = 1 << 24  # the plans are checked at every length
@@ -38,6 +38,7 @@ class Blueprint:
     decode: tuple[Variants, ...]  # by their number of requests
     prefill: Variants | None  # None if the model takes one token at a time
     not_batched: str | None  # why each pass has only one request
+    narrows_replays: bool = True  # whether a decode plan is also captured for fewer requests than it can take
 
     @property
     def plans(self) -> list[Plan]:
@@ -54,6 +55,16 @@ def logits_width(graph: Graph, interface: Interface) -> int | None:
     return width if isinstance(width, int) else None
 
 
+def device_vocabulary(graph: Graph, interface: Interface) -> int:
+    """Raises `Unsupported` for a model that no plan can keep on the device."""
+    vocabulary = logits_width(graph, interface)
+    if not interface.state:
+        raise Unsupported("the model has no cache")
+    if vocabulary is None:
+        raise Unsupported("the number of its logits is not a constant")
+    return vocabulary
+
+
 def draw_up(graph: Graph, interface: Interface, target: Target, limits: Limits) -> Blueprint:
     """Raises `Unsupported` if the model cannot stay on the device, and `TooLargeError` if it does not fit."""
     return _Sizer(graph, interface, target, limits).blueprint()
@@ -61,11 +72,7 @@ def draw_up(graph: Graph, interface: Interface, target: Target, limits: Limits) 
 
 class _Sizer:
     def __init__(self, graph: Graph, interface: Interface, target: Target, limits: Limits) -> None:
-        vocabulary = logits_width(graph, interface)
-        if not interface.state:
-            raise Unsupported("the model has no cache")
-        if vocabulary is None:
-            raise Unsupported("the number of its logits is not a constant")
+        vocabulary = device_vocabulary(graph, interface)
         if limits.context > _MAX_CONTEXT:
             raise TooLargeError(f"on a GPU, max_context can be at most {_MAX_CONTEXT}, not {limits.context}")
         self._interface = interface
@@ -126,10 +133,10 @@ class _Sizer:
         """A chunk, a number of slots, and whether to take lean routes: from the fastest to the smallest."""
         chunk = self._usual_chunk
         while True:
-            yield chunk, slots, chunk < min(_SLOW_CHUNK, self._usual_chunk)
+            yield chunk, slots, chunk < min(SLOW_CHUNK, self._usual_chunk)
             if chunk == 1 and slots == 1:
                 return
-            chunk = max(chunk // 4, 1) if chunk <= _SLOW_CHUNK else chunk // 2
+            chunk = max(chunk // 4, 1) if chunk <= SLOW_CHUNK else chunk // 2
             slots = min(slots, max(chunk // 4, slots // 4, 1))
 
     def _with_least_pages(self, chunk: int, slots: int, *, low_memory: bool) -> Blueprint:

@@ -20,6 +20,13 @@ class Capacity:
     slots: int  # the requests that can run at once. Each has a slot for the state that is not in pages
     snapshots: int  # copies of such state for the prefix cache; 0 if the model has none
     chunk: int  # the most tokens of one request in one step
+    has_prefix_cache: bool = True
+
+    @classmethod
+    def of_whole_contexts(cls, *, context: int, slots: int, chunk: int) -> Capacity:
+        """To the scheduler, a request's context is one page."""
+        groups = (PageGroup(None, slots),)
+        return cls(page_tokens=context, groups=groups, slots=slots, snapshots=0, chunk=chunk, has_prefix_cache=False)
 
     @property
     def cache_tokens(self) -> int:

@@ -4,30 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import compress
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from runtime.backends.base import Device, Fetch
+from runtime.backends.base import Fetch
 from runtime.errors import FeedError
 from runtime.execution.constants import Constants
 from runtime.execution.executable import Executable, Scratch
+from runtime.execution.profiling import Profile, timed
 from runtime.execution.run_stats import RunStats
 from runtime.generation.device_sampling import initial_contents, mask_contents, read_draw
 from runtime.generation.engine.blueprint import Blueprint
-from runtime.generation.engine.memory import PASSES_IN_FLIGHT
 from runtime.generation.engine.model import Drawn, Draws, Model, Pass, job_of
 from runtime.generation.engine.pass_plan import RESULTS
 from runtime.generation.engine.request import Start, Step, Work
 from runtime.generation.engine.store import StateStore
-from runtime.generation.engine.table import SAMPLES
-from runtime.generation.engine.variants import Lengths, Variants, out_of_range
+from runtime.generation.engine.table import PASSES_IN_FLIGHT, SAMPLES
+from runtime.generation.engine.variants import Variants
 from runtime.generation.sampling import Sampling
+from runtime.graph import expr
 from runtime.graph.interface import PAST, SEQUENCE
 from runtime.plan.ir.scalar import Unsupported
-from runtime.plan.ir.stacking import REQUESTS, TOKENS
+from runtime.plan.ir.stacking import REQUEST, REQUESTS, TOKENS
 from runtime.plan.lower.sampler import RESULT_WORDS
 from runtime.plan.lower.sampler.layout import Result
 from runtime.plan.plan import Plan
@@ -40,59 +40,79 @@ class DeviceModel(Model):
     vocabulary: int
     passes_in_flight = PASSES_IN_FLIGHT
 
-    def __init__(self, device: Device, blueprint: Blueprint) -> None:
-        """Allocates and compiles all that the blueprint has."""
+    def __init__(self, constants: Constants, blueprint: Blueprint) -> None:
+        """Nothing is allocated or compiled before `warm_up`, `load` or the first pass."""
         self.capacity = blueprint.capacity
         self.context = blueprint.context
         self.vocabulary = blueprint.memory.vocabulary
-        self._device = device
-        self._blueprint = blueprint
-        self._constants = Constants(device)
-        self._constants.load(blueprint.plans)
-        self._store = StateStore(device, blueprint.memory, blueprint.capacity)
-        self._scratch = Scratch(device, blueprint.plans)
+        self.blueprint = blueprint
+        self.last_plan: Plan | None = None
+        self._device = constants.device
+        self._constants = constants
+        self._scratch: Scratch | None = None
         self._executables: dict[tuple[int, int], Executable] = {}  # by the plan's id, and the number of requests
         self._launched = 0
-        self._last_plan = blueprint.decode[0].plans[-1]
-        self._warm_up()
+        self._last_requests = 0
 
-    def _warm_up(self) -> None:
+    @cached_property
+    def _store(self) -> StateStore:
+        self._constants.load(self.blueprint.plans)  # first, as the footprint assumes
+        return StateStore(self._device, self.blueprint.memory, self.capacity)
+
+    def load(self, plans: Sequence[Plan]) -> None:
+        """Compile these plans of the blueprint, each for its most requests."""
+        for plan in plans:
+            self._executable(plan, plan.limits[REQUESTS])
+
+    def warm_up(self) -> None:
         """Run each plan once, on a slot that nobody holds yet. Drivers finish compiling only then."""
-        blueprint = self._blueprint
+        blueprint = self.blueprint
         results = self._store.spans[RESULTS]
         for plan in blueprint.prefill.plans if blueprint.prefill else ():
             example = plan.dims.example
-            self._store.write_table(self._store.table.rehearsal(example[PAST], example[SEQUENCE]))
+            self._store.write_rehearsal(example[PAST], example[SEQUENCE])
             sizes = {**example, SAMPLES: 0, REQUESTS: 1, TOKENS: example[SEQUENCE]}
             self._executable(plan, plan.limits[REQUESTS]).runner.run(sizes, results)()
         most = blueprint.decode[-1].kind.requests
         for requests in sorted({min(size, most) for size in _REPLAYED_REQUESTS}):
             for plan in self._decode_variants(requests).plans:
-                self._store.write_table(self._store.table.rehearsal(plan.dims.example[PAST], 1))
-                self._executable(plan, _replayed(plan, requests)).runner.replay(results)()
+                self._store.write_rehearsal(plan.dims.example[PAST], 1)
+                self._executable(plan, self._replayed(plan, requests)).runner.replay(results)()
 
     def _decode_variants(self, requests: int) -> Variants:
-        return next(variants for variants in self._blueprint.decode if variants.kind.requests >= requests)
+        return next(variants for variants in self.blueprint.decode if variants.kind.requests >= requests)
+
+    def _replayed(self, plan: Plan, requests: int) -> int:
+        """The requests for which a decode pass launches workgroups."""
+        most = plan.limits[REQUESTS]
+        if not self.blueprint.narrows_replays:
+            return most
+        return min(next(size for size in _REPLAYED_REQUESTS if size >= requests), most)
 
     def _executable(self, plan: Plan, requests: int) -> Executable:
         key = (id(plan), requests)
         if key not in self._executables:
+            spans = self._store.spans
+            plans = self.blueprint.plans
+            if self._scratch is None or not all(map(self._scratch.holds, plans)):  # a new plan may need more
+                self._executables = {}  # these are freed before the larger arena is made
+                self._scratch = None
+                self._scratch = Scratch(self._device, plans)
             narrowed = replace(plan, limits={**plan.limits, REQUESTS: requests})
-            scratch = self._scratch if self._scratch.holds(plan) else None  # one that was not foreseen may need more
-            self._executables[key] = Executable(narrowed, self._constants, self._store.spans, scratch)
+            self._executables[key] = Executable(narrowed, self._constants, spans, self._scratch)
         return self._executables[key]
 
     def prepare(self, step: Step) -> None:
         for run in step.page_runs:
             self._store.write_pages(run)
+        if step.starts:
+            self._store.clear([start.slot for start in step.starts if start.snapshot is None])
         for start in step.starts:
             self._start(start)
 
     def _start(self, start: Start) -> None:
         job = job_of(start.request)
-        if start.snapshot is None:
-            self._store.clear(start.slot)
-        else:
+        if start.snapshot is not None:
             self._store.restore(start.slot, start.snapshot)
         contents = initial_contents(
             job.sampling,
@@ -107,17 +127,18 @@ class DeviceModel(Model):
     def passes(self, work: Sequence[Work]) -> Iterator[Pass]:
         """Those with one token come first, so that a prompt does not hold up the replies."""
         single = [each for each in work if len(each.tokens) == 1]
-        most = self._blueprint.decode[-1].kind.requests
+        most = self.blueprint.decode[-1].kind.requests
         for first in range(0, len(single), most):
             yield from self._by_plan(single[first : first + most])
-        for batch in self._prefill_batches([each for each in work if len(each.tokens) > 1]):
-            yield from self._by_plan(batch)
+        if len(single) < len(work):
+            for batch in self._prefill_batches([each for each in work if len(each.tokens) > 1]):
+                yield from self._by_plan(batch)
 
     def _prefill_batches(self, work: list[Work]) -> Iterator[list[Work]]:
         batch: list[Work] = []
         for each in work:
-            assert self._blueprint.prefill is not None
-            kind = self._blueprint.prefill.kind
+            assert self.blueprint.prefill is not None
+            kind = self.blueprint.prefill.kind
             if len(batch) == kind.requests or sum(len(other.tokens) for other in (*batch, each)) > kind.tokens:
                 yield batch
                 batch = []
@@ -127,72 +148,101 @@ class DeviceModel(Model):
 
     def _by_plan(self, work: list[Work]) -> Iterator[Pass]:
         """Work of one kind shares a pass, unless the graph's shape arithmetic goes different ways for it."""
-        while work:
-            calls = Lengths(np.array([each.past for each in work]), np.array([len(each.tokens) for each in work]))
-            variants = self._decode_variants(len(work)) if calls.sequence[0] == 1 else self._blueprint.prefill
-            assert variants is not None
+        variants = self._variants(len(work[0].tokens), len(work))
+        passes: dict[int, tuple[Plan, list[Work]]] = {}
+        for each in work:
             try:
-                plan, served = _checked_plan(variants, calls)
+                plan = _checked_plan(variants, each)
             except FeedError as error:
-                yield Pass(work[:1], partial(_fail, error))
-                work = work[1:]
-                continue
-            chosen = list(compress(work, served.tolist()))
-            work = list(compress(work, (~served).tolist()))
+                yield Pass([each], partial(_fail, error))
+            else:
+                passes.setdefault(id(plan), (plan, []))[1].append(each)
+        for plan, chosen in passes.values():
             yield Pass(chosen, partial(self._launch, plan, chosen))
+
+    def _variants(self, sequence: int, requests: int) -> Variants:
+        variants = self._decode_variants(requests) if sequence == 1 else self.blueprint.prefill
+        assert variants is not None
+        return variants
 
     def _launch(self, plan: Plan, work: list[Work]) -> Draws:
         store = self._store
-        first_result = self._launched % PASSES_IN_FLIGHT * self.capacity.slots
+        turn = self._launched % PASSES_IN_FLIGHT
         self._launched += 1
-        self._last_plan = plan
-        jobs = [job_of(each.request) for each in work]
-        for each, job in zip(work, jobs, strict=True):
+        self.last_plan = plan
+        self._last_requests = len(work)
+        with_logprobs = {}
+        for index, each in enumerate(work):
+            job = job_of(each.request)
             if job.allowed is not None and each.samples:
                 store.write_slot(each.tenancy.slot, mask_contents(job.allowed))
-        store.write_table(store.table.encode(work, first_result))
+            if job.sampling.logprobs is not None:
+                with_logprobs[index] = job.sampling
+        store.write_pass(work, turn)
         fetch = self._run(plan, work)
         for each in work:
             if each.snapshot is not None:
                 store.save(each.tenancy.slot, each.snapshot)
-        with_logprobs = {index: job.sampling for index, job in enumerate(jobs) if job.sampling.logprobs is not None}
-        return partial(_drawn, fetch, slice(first_result, first_result + len(work)), with_logprobs)
+        return partial(_drawn, fetch, slice(turn, len(work) * PASSES_IN_FLIGHT, PASSES_IN_FLIGHT), with_logprobs)
 
     def _run(self, plan: Plan, work: list[Work]) -> Fetch:
         results = self._store.spans[RESULTS]
         if len(work[0].tokens) == 1:
-            return self._executable(plan, _replayed(plan, len(work))).runner.replay(results)
+            return self._executable(plan, self._replayed(plan, len(work))).runner.replay(results)
         counts = [len(each.tokens) for each in work]
         greatest = {PAST: max(each.past for each in work), SEQUENCE: max(counts), SAMPLES: 1}
         totals = {REQUESTS: len(work), TOKENS: sum(counts)}
         return self._executable(plan, plan.limits[REQUESTS]).runner.run(greatest | totals, results)
 
+    def last_logits(self) -> np.ndarray:
+        plan = self.last_plan
+        assert plan is not None
+        (logits,) = plan.outputs
+        executable = next(each for (key, _), each in self._executables.items() if key == id(plan))
+        span = executable.spans[logits]
+        dtype = logits.dtype.numpy()
+        stored = self._device.read(span, dtype, (span.size // dtype.itemsize,))
+        variants = self._variants(plan.limits[SEQUENCE], plan.limits[REQUESTS])
+        first = variants.stacking.start(logits)
+        starts = [expr.evaluate(first, {REQUEST: index}) for index in range(self._last_requests)]
+        return np.stack([stored[start : start + self.vocabulary] for start in starts])
+
+    def profile(self, prompt_length: int, total_length: int) -> Profile:
+        """Time a prompt's first chunk, and the decode pass that ends at `total_length`. It spoils the first slot."""
+        calls = {"prefill": (0, min(prompt_length, self.capacity.chunk)), "decode": (total_length - 1, 1)}
+        timings = {}
+        for title, (past, sequence) in calls.items():
+            plan = self._variants(sequence, 1).checked_plan(past, sequence)
+            sizes = {PAST: past, SEQUENCE: sequence, SAMPLES: 1, REQUESTS: 1, TOKENS: sequence}
+            write_table = partial(self._store.write_rehearsal, past, sequence, samples=True)
+            executable = self._executable(plan, plan.limits[REQUESTS])
+            timings[f"{title} of {sequence} after {past}"] = timed(executable, sizes, write_table)
+        return Profile(self._device, timings)
+
+    @property
+    def size(self) -> int:
+        """The bytes that it has allocated, without the weights."""
+        scratch = self._scratch
+        return self._store.size + scratch.size if scratch else 0
+
     def report(self) -> dict[str, Any]:
-        plan = self._last_plan
-        scratches = {each.scratch for each in list(self._executables.values())}
+        """Before any pass, it tells of a decode pass."""
+        plan = self.last_plan or self.blueprint.decode[0].plans[-1]
         return RunStats(len(plan.launches), [], plan.choices).report(self._device) | {
-            "device_bytes": self._constants.size + self._store.size + sum(each.size for each in scratches),
-            "memory": self._blueprint.footprint().as_dict(),
+            "device_bytes": self._constants.size + self.size,
+            "memory": self.blueprint.footprint().as_dict(),
+            "prefill_chunk": self.capacity.chunk,
             "replay": True,
-            "not_batched": self._blueprint.not_batched,
+            "not_batched": self.blueprint.not_batched,
         }
 
 
-def _replayed(plan: Plan, requests: int) -> int:
-    return min(next(size for size in _REPLAYED_REQUESTS if size >= requests), plan.limits[REQUESTS])
-
-
-def _checked_plan(variants: Variants, calls: Lengths) -> tuple[Plan, np.ndarray]:
-    """Raises `FeedError` if the first call cannot run."""
-    call = f"{calls.sequence[0]} tokens after {calls.past[0]}"
+def _checked_plan(variants: Variants, work: Work) -> Plan:
     try:
-        plan, served = variants.plan_for(calls)
+        return variants.checked_plan(work.past, len(work.tokens))
     except Unsupported as reason:
+        call = f"{len(work.tokens)} tokens after {work.past}"
         raise FeedError(f"{call} cannot run on the device: {reason}; use the cpu backend") from None
-    served &= ~out_of_range(plan, calls)
-    if not served[0]:
-        raise FeedError(f"the model would read past the end of a table for {call}")
-    return plan, served
 
 
 def _fail(error: FeedError) -> Draws:

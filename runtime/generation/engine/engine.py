@@ -12,18 +12,18 @@ from typing import Any
 from runtime.backends.base import Device
 from runtime.backends.devices import open_device
 from runtime.errors import FeedError
+from runtime.execution.constants import Constants
 from runtime.execution.interrupts import keeps_interrupts
 from runtime.generation import arguments, settings
 from runtime.generation.engine.blueprint import draw_up
 from runtime.generation.engine.device_model import DeviceModel
 from runtime.generation.engine.host_model import HostModel
-from runtime.generation.engine.limits import USUAL_REQUESTS, Limits, calls_of
+from runtime.generation.engine.limits import USUAL_REQUESTS, Limits, calls_of, token_shape
 from runtime.generation.engine.model import Job, Model, TokenFilter
 from runtime.generation.engine.reply import Channel, Reply
 from runtime.generation.engine.scheduler import Scheduler
 from runtime.generation.engine.table import MAX_REQUESTS
 from runtime.generation.engine.worker import Worker
-from runtime.generation.plans import token_shape
 from runtime.generation.sampling import Sampling
 from runtime.graph.interface import Interface
 from runtime.graph.loading import load, model_path
@@ -102,7 +102,9 @@ class Engine:
             target = for_generation(graph, interface, options.target)
             options = replace(options, target=target)
             try:
-                return DeviceModel(device, draw_up(graph, interface, target, limits))
+                model = DeviceModel(Constants(device), draw_up(graph, interface, target, limits))
+                model.warm_up()
+                return model
             except Unsupported as reason:
                 self._fallback = str(reason)
         executor = open_executor(graph, device, options)

@@ -1,26 +1,28 @@
-"""Steps through an executor, one request at a time, with the state on the host. It serves `cpu`, and any model at all.
+"""Steps through an executor, with the state on the host. It serves `cpu`, and any model at all.
 
 onnxruntime wants each KV cache in one piece, so a running request keeps its own. Full pages are copied out of it, for
-the prefix cache.
+the prefix cache. Requests with whole contexts share a call where their lengths are equal; all others take turns.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from runtime.errors import FeedError
 from runtime.generation.engine.blueprint import logits_width
-from runtime.generation.engine.layout import PAGE_TOKENS, state_layout
-from runtime.generation.engine.limits import Limits, calls_of, capacity_for, usual_longest_call
-from runtime.generation.engine.model import Drawn, Draws, Model, Pass, job_of
+from runtime.generation.engine.capacity import Capacity
+from runtime.generation.engine.layout import PAGE_TOKENS, state_layout, whole_context_layout
+from runtime.generation.engine.limits import Limits, calls_of, capacity_for, usual_chunk, usual_longest_call
+from runtime.generation.engine.model import Drawn, Draws, Job, Model, Pass, job_of
 from runtime.generation.engine.request import Start, Step, Work
-from runtime.generation.sampling import draw
-from runtime.graph.interface import Interface, step_feeds
+from runtime.generation.sampling import Draw, draw
+from runtime.graph.interface import BATCH, Interface, step_feeds
 from runtime.plan.ir.graph import Graph
 from runtime.session.executor import Executor
 
@@ -34,6 +36,13 @@ class _Slot:
     pages: list[int] = field(default_factory=list)
 
 
+class _Call(NamedTuple):
+    """The state that a call has left: that of each request, and the arrays of which those are rows."""
+
+    rows: list[_State]
+    state: _State
+
+
 class HostModel(Model):
     passes_in_flight = 1
 
@@ -43,22 +52,33 @@ class HostModel(Model):
         self._model = graph.model
         self._interface = interface
         self._executor = executor
-        self._shares_prefixes = calls_of(interface).chunks.holds
-        page_tokens = PAGE_TOKENS["cpu"]
-        layout = state_layout(graph, interface, context=limits.context, page_tokens=page_tokens, slides=False)
-        self._layout = layout
-        slots = limits.most_slots(page_tokens)
+        self._shares_calls = limits.whole_contexts and calls_of(interface).batch.holds
+        self._shares_prefixes = not limits.whole_contexts and calls_of(interface).chunks.holds
+        context = limits.context
+        if limits.whole_contexts:
+            self._layout = whole_context_layout(graph, interface, context)
+            chunk = usual_chunk(interface, backend, context * limits.requests)
+            self.capacity = Capacity.of_whole_contexts(context=context, slots=limits.requests, chunk=chunk)
+        else:
+            self._layout = state_layout(graph, interface, context=context, page_tokens=PAGE_TOKENS["cpu"], slides=False)
+            self.capacity = self._paged_capacity(limits, backend)
+        self._slots = [_Slot() for _ in range(self.capacity.slots)]
+        self._pages: dict[int, _State] = {}
+        self._snapshots: dict[int, _State] = {}
+        self._last_call = _Call([], {})
+        self._last_logits = np.zeros(0)
+
+    def _paged_capacity(self, limits: Limits, backend: str) -> Capacity:
+        layout = self._layout
+        slots = limits.most_slots(layout.page_tokens)
         if limits.cache_tokens is None:
             page_bytes = sum(state.count * state.dtype.bitwidth // 8 for state in layout.paged)
             pages = min(_USUAL_POOL_BYTES // max(page_bytes, 1), max(slots, 2) * layout.pages_per_request)
             pages = max(pages, layout.pages_per_request)
         else:
-            pages = -(-limits.cache_tokens // page_tokens)
-        chunk = usual_longest_call(interface, backend, limits.context)
-        self.capacity = capacity_for(layout, interface, pages=pages, chunk=chunk, slots=slots)
-        self._slots = [_Slot() for _ in range(slots)]
-        self._pages: dict[int, _State] = {}
-        self._snapshots: dict[int, _State] = {}
+            pages = -(-limits.cache_tokens // layout.page_tokens)
+        chunk = usual_longest_call(self._interface, backend, limits.context)
+        return capacity_for(layout, self._interface, pages=pages, chunk=chunk, slots=slots)
 
     def prepare(self, step: Step) -> None:
         for slot in step.freed_slots:
@@ -78,28 +98,54 @@ class HostModel(Model):
         return state
 
     def passes(self, work: Sequence[Work]) -> Iterator[Pass]:
-        return (Pass([each], partial(self._run, each)) for each in work)
+        calls = defaultdict(list)
+        for each in work:
+            calls[(each.past, each.end, each.samples) if self._shares_calls else each].append(each)
+        return (Pass(together, partial(self._run, together)) for together in calls.values())
 
-    def _run(self, work: Work) -> Draws:
+    def _run(self, work: list[Work]) -> Draws:
         interface = self._interface
-        if not interface.state and not work.samples:
-            return _nothing_drawn
-        job = job_of(work.request)
-        slot = self._slots[work.tenancy.slot]
-        tokens = work.tokens if interface.state else job.tokens[: work.end]  # without state it sees all of them again
-        feeds = step_feeds(self._model, interface, np.array([tokens]), np.ones((1, work.end), bool), slot.state)
+        end = work[0].end
+        nothing_drawn = partial(Drawn, [-1] * len(work), {})
+        if not interface.state and not work[0].samples:
+            return nothing_drawn
+        jobs = [job_of(each.request) for each in work]
+        slots = [self._slots[each.tenancy.slot] for each in work]
+        past = work[0].past if interface.state else 0  # without state it sees all tokens again
+        tokens = np.array([job.tokens[past:end] for job in jobs])
+        mask = np.arange(end) >= np.array([[job.padding] for job in jobs])
+        feeds = step_feeds(self._model, interface, tokens, mask, self._joined([slot.state for slot in slots]))
         logits, *presents = self._executor.run([interface.logits or "", *interface.state.values()], feeds)
-        slot.state = dict(zip(interface.state, presents, strict=True))
-        if self._shares_prefixes:
-            self._keep_for_others(work, slot)
-        if not work.samples:
-            return _nothing_drawn
-        last = logits.reshape(-1, logits.shape[-1])[-1]
-        if job.allowed is not None and len(job.allowed) != len(last):
-            raise FeedError(f"allowed_tokens must give {len(last)} booleans, not {len(job.allowed)}")
-        prompt = job.tokens[: job.prompt_length]
-        drawn = draw(last, job.sampling, seed=job.seed, prompt=prompt, generated=job.generated, allowed=job.allowed)
-        return partial(Drawn, [drawn.token], {0: drawn.logprobs})
+        self._last_call = self._split(dict(zip(interface.state, presents, strict=True)), len(work))
+        for each, slot, state in zip(work, slots, self._last_call.rows, strict=True):
+            slot.state = state
+            if self._shares_prefixes:
+                self._keep_for_others(each, slot)
+        if not work[0].samples:
+            return nothing_drawn
+        last = logits[:, -1] if logits.ndim == 3 else logits.reshape(-1, logits.shape[-1])
+        self._last_logits = last[-len(work) :]  # a model whose batch is fixed has the one request in each row
+        draws = list(map(_draw, self._last_logits, jobs))
+        return partial(Drawn, [each.token for each in draws], dict(enumerate(each.logprobs for each in draws)))
+
+    def _batch_axes(self) -> dict[str, int]:
+        """Of each state that has one. Any other is the same for requests of equal length."""
+        shapes = {name: self._interface.inputs[name].shape for name in self._interface.state}
+        return {name: shape.index(BATCH) for name, shape in shapes.items() if BATCH in shape}
+
+    def _joined(self, rows: list[_State]) -> _State:
+        if len(rows) == 1 or not rows[0]:
+            return rows[0]
+        if list(map(id, rows)) == list(map(id, self._last_call.rows)):
+            return self._last_call.state
+        axes = self._batch_axes()
+        return rows[0] | {name: np.concatenate([row[name] for row in rows], axis) for name, axis in axes.items()}
+
+    def _split(self, state: _State, count: int) -> _Call:
+        if count == 1:
+            return _Call([state], state)
+        parts = {name: np.split(state[name], count, axis) for name, axis in self._batch_axes().items()}
+        return _Call([state | {name: each[row] for name, each in parts.items()} for row in range(count)], state)
 
     def _keep_for_others(self, work: Work, slot: _Slot) -> None:
         layout = self._layout
@@ -111,10 +157,16 @@ class HostModel(Model):
         if work.snapshot is not None:
             self._snapshots[work.snapshot] = {each.key.name: slot.state[each.key.name] for each in layout.slotted}
 
+    def last_logits(self) -> np.ndarray:
+        return self._last_logits
+
     def report(self) -> dict[str, Any]:
         not_batched = "state passes through the host, where each request has arrays of its own length"
-        return self._executor.report() | {"replay": False, "not_batched": not_batched}
+        return self._executor.report() | {"replay": False, "not_batched": None if self._shares_calls else not_batched}
 
 
-def _nothing_drawn() -> Drawn:
-    return Drawn([-1], {})
+def _draw(logits: np.ndarray, job: Job) -> Draw:
+    if job.allowed is not None and len(job.allowed) != len(logits):
+        raise FeedError(f"allowed_tokens must give {len(logits)} booleans, not {len(job.allowed)}")
+    prompt = job.tokens[job.padding : job.prompt_length]
+    return draw(logits, job.sampling, seed=job.seed, prompt=prompt, generated=job.generated, allowed=job.allowed)

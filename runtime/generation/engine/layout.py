@@ -71,19 +71,29 @@ def state_layout(graph: Graph, interface: Interface, *, context: int, page_token
     paged = []
     slotted = []
     for state, successor, port in _states(graph, interface):
-        assert state.dtype is not None
-        key = StateKey(state.name or "", port.grows)
-        capacity = port_shape(port, lengths(1, 0, context))
+        whole = _in_slot(state, port, context)
         axis = _appended_axis(graph, state, successor, port)
         if axis is None:
-            slotted.append(SlotState(key=key, dtype=state.dtype, count=math.prod(capacity)))
+            slotted.append(whole)
             continue
         window = _window(graph, state, successor) if slides else None
         if window is not None and window >= context:
             window = None
-        page_shape = expr.fixed(with_axis(capacity, axis, page_tokens))
-        paged.append(PagedState(key=key, dtype=state.dtype, page_shape=page_shape, axis=axis, window=window))
+        page_shape = expr.fixed(with_axis(port_shape(port, lengths(1, 0, context)), axis, page_tokens))
+        paged.append(PagedState(key=whole.key, dtype=whole.dtype, page_shape=page_shape, axis=axis, window=window))
     return StateLayout(page_tokens=page_tokens, context=context, paged=tuple(paged), slotted=tuple(slotted))
+
+
+def whole_context_layout(graph: Graph, interface: Interface, context: int) -> StateLayout:
+    """All state is in slots, where a kernel finds it without a page table."""
+    slotted = tuple(_in_slot(state, port, context) for state, _, port in _states(graph, interface))
+    return StateLayout(page_tokens=context, context=context, paged=(), slotted=slotted)
+
+
+def _in_slot(state: ir.Value, port: Port, context: int) -> SlotState:
+    assert state.dtype is not None
+    count = math.prod(port_shape(port, lengths(1, 0, context)))
+    return SlotState(key=StateKey(state.name or "", port.grows), dtype=state.dtype, count=count)
 
 
 def _states(graph: Graph, interface: Interface) -> Iterator[tuple[ir.Value, ir.Value, Port]]:

@@ -23,7 +23,8 @@ class Ledger:
     def __init__(self, capacity: Capacity, independence: Independence) -> None:
         self._capacity = capacity
         self._independence = independence
-        self._shares_prefixes = independence.chunks.holds  # otherwise a token's state depends on its whole call
+        # If a prompt may not be cut, a token's state depends on its whole call.
+        self._shares_prefixes = capacity.has_prefix_cache and independence.chunks.holds
         self.pools = [Pool(group.pages) for group in capacity.groups]
         self.snapshots = Pool(capacity.snapshots)
         self.free_slots = list(reversed(range(capacity.slots)))

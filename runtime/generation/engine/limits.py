@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from runtime.errors import ModelError
 from runtime.generation.engine.capacity import Capacity, PageGroup
 from runtime.generation.engine.layout import StateLayout
-from runtime.generation.plans import token_shape, usual_chunk
-from runtime.graph.interface import Independence, Interface, Verdict
+from runtime.graph.interface import SEQUENCE, Independence, Interface, Verdict
 
 USUAL_REQUESTS = {"cuda": 256, "webgpu": 64, "cpu": 32}
+CHUNKS = {"cuda": 2048, "webgpu": 512, "cpu": 256}  # prompt tokens that go through the model at once, of all requests
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,12 +20,29 @@ class Limits:
     cache_tokens: int | None = None
     budget: int | None = None  # in bytes
     free_bytes: int | None = None  # on the device, if it tells
+    whole_contexts: bool = False  # each running request owns room for a whole context, and shares none of it
 
     def most_slots(self, page_tokens: int) -> int:
         """Each running request needs a page."""
         if self.cache_tokens is None:
             return self.requests
         return min(self.requests, -(-self.cache_tokens // page_tokens))
+
+
+def token_shape(interface: Interface) -> tuple[int | str | None, ...]:
+    """The batch and the length of a model's token ids. Raises `ModelError` if the model cannot generate."""
+    if obstacle := interface.obstacle() or (None if interface.logits else "no output holds logits"):
+        raise ModelError(f"cannot generate from this model: {obstacle}")
+    batch, length = (1, *interface.inputs[interface.named("tokens")[0]].shape)[-2:]
+    if length not in (SEQUENCE, 1) or (length == 1 and not interface.state):
+        raise ModelError(
+            f"cannot generate from this model: it takes exactly {length} tokens; export it with a dynamic length"
+        )
+    return batch, length
+
+
+def usual_chunk(interface: Interface, backend: str, most: int) -> int:
+    return 1 if token_shape(interface)[1] == 1 else min(CHUNKS[backend], most)
 
 
 def calls_of(interface: Interface) -> Independence:
@@ -40,7 +58,7 @@ def calls_of(interface: Interface) -> Independence:
 def usual_longest_call(interface: Interface, backend: str, context: int) -> int:
     """The usual chunk, or more if the first call of a prompt may need more."""
     longest_prompt = max(context - 1, 1)
-    return max(usual_chunk(interface, backend, 1, context), calls_of(interface).shortest_first_call(longest_prompt))
+    return max(usual_chunk(interface, backend, context), calls_of(interface).shortest_first_call(longest_prompt))
 
 
 def capacity_for(layout: StateLayout, interface: Interface, *, pages: int, chunk: int, slots: int) -> Capacity:

@@ -11,13 +11,12 @@ import onnx_ir as ir
 from runtime.generation.engine.capacity import Capacity
 from runtime.generation.engine.layout import StateLayout
 from runtime.generation.engine.pass_plan import LAST_TOKEN
-from runtime.generation.engine.table import Table
+from runtime.generation.engine.table import PASSES_IN_FLIGHT, Table
 from runtime.generation.lowering import StateKey
 from runtime.ops.routing import MAX_ELEMENTS, Target
 from runtime.plan.ir.stacking import aligned_count
 from runtime.plan.lower.sampler import RESULT_WORDS, request_buffers
 
-PASSES_IN_FLIGHT = 2  # the host reads the results of one while the next is queued
 _READBACK_COPIES = 4  # a backend may keep copies of the results, through which the host reads them
 _MAX_POOL_ELEMENTS = MAX_ELEMENTS // 2  # the sum that gives an offset in a page passes the page's end on its way
 _WORD = 4

@@ -35,6 +35,7 @@ class Job(Request):
     seed: int
     end_tokens: frozenset[int]
     channel: Channel
+    padding: int = 0  # of its leading tokens, which the mask hides. Only a `HostModel` takes any
     allowed_tokens: TokenFilter | None = None
     allowed: np.ndarray | None = None  # what that has said of the next token
 
@@ -52,7 +53,7 @@ class Pass(NamedTuple):
 
 
 class Model(ABC):
-    """The model with the state of all requests. Only the engine's own thread calls it, except for `report`."""
+    """The model with the state of all requests. One thread at a time calls it, except for `report`."""
 
     capacity: Capacity
     context: int
@@ -66,6 +67,10 @@ class Model(ABC):
     @abstractmethod
     def passes(self, work: Sequence[Work]) -> Iterator[Pass]:
         """Each must be launched before the next is asked for."""
+
+    @abstractmethod
+    def last_logits(self) -> np.ndarray:
+        """Those of the pass that was launched last, as `[requests, vocabulary]`."""
 
     @abstractmethod
     def report(self) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from runtime.ops.routing import Target
 from runtime.plan.ir import scalar
 from runtime.plan.ir.graph import Graph
 from runtime.plan.ir.scalar import Buffer, Scalar
+from runtime.plan.ir.stacking import Stacking
 from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower.sampler import RESULT_WORDS, SamplerCall, add_sampler, request_buffers
 from runtime.plan.plan import Plan
@@ -40,7 +41,7 @@ class PassKind:
 
 @dataclass(frozen=True, kw_only=True)
 class PassPlanner:
-    """What all plans of an engine have in common. None depends on the number of slots or of pages."""
+    """What all plans of an engine have in common. None depends on the number of pages, or on that of several slots."""
 
     graph: Graph
     interface: Interface
@@ -48,13 +49,17 @@ class PassPlanner:
     layout: StateLayout
     vocabulary: int
     request_pages: tuple[int, ...]  # for each group, the most that one request can have
+    has_one_slot: bool = False  # and no pages, so that every buffer starts with the request's own part
+
+    def stacking(self, kind: PassKind) -> Stacking:
+        return table.stacking(requests=kind.requests, tokens=kind.tokens, context=self.layout.context)
 
     def plan(self, kind: PassKind, example: Mapping[str, int]) -> Plan:
         """It serves the lengths that are like `example`. Raises `Unsupported` if they cannot stay on the device."""
-        stacking = table.stacking(requests=kind.requests, tokens=kind.tokens, context=self.layout.context)
-        target = replace(self.target, stacked=True, low_memory=kind.low_memory)
+        stacking = self.stacking(kind)
+        target = replace(self.target, stacked=not self.has_one_slot, low_memory=kind.low_memory)
         planner = Planner(self.graph, target, stacking.limits, example, stacking)
-        last_token = _of_slot(LAST_TOKEN, ir.DataType.INT32, 1)
+        last_token = self._of_slot(LAST_TOKEN, ir.DataType.INT32, 1)
         call = Call(
             sizes=lengths(1, 1 if kind.decode else expr.symbol(SEQUENCE, 1), expr.symbol(PAST)),
             context=self.layout.context,
@@ -63,22 +68,23 @@ class PassPlanner:
         )
         logits = lower_call(planner, self.interface, call)
         sampler = SamplerCall(
-            logits=logits.buffer,
+            logits=logits,
             vocabulary=self.vocabulary,
             position=call.sizes[TOTAL],
             active=expr.symbol(table.SAMPLES),
-            buffers={name: _of_slot(name, *form) for name, form in request_buffers(self.vocabulary).items()},
+            buffers={name: self._of_slot(name, *form) for name, form in request_buffers(self.vocabulary).items()},
             next_token=last_token,
             result=Buffer(ir.DataType.INT32, RESULT_WORDS, "external", RESULTS, part=expr.symbol(table.RESULT)),
+            afterwards=table.next_decode(stacking) if kind.decode else (),
         )
         add_sampler(planner.program, sampler)
-        return planner.finish([], [])
+        return planner.finish([], [logits])
 
     def _state(self, planner: Planner, key: StateKey, dtype: ir.DataType, capacity: Shape) -> Buffer:
         stored = self.target.storage(dtype)
         state = next((each for each in self.layout.paged if each.key == key), None)
         if state is None:
-            return _of_slot(key, stored, expr.product(capacity))
+            return self._of_slot(key, stored, expr.product(capacity))
         count = self.request_pages[self.layout.group_of(state)] * state.count
         return Buffer(stored, count, "external", key, paged_offset=partial(self._paged_offset, planner, state))
 
@@ -91,9 +97,8 @@ class PassPlanner:
         page = stacking.entry(page_table + token // layout.page_tokens)
         return page * state.count + expr.ravel(with_axis(at, state.axis, token % layout.page_tokens), state.page_shape)
 
-
-def _of_slot(key: StateKey | str, dtype: ir.DataType, count: Dim) -> Buffer:
-    return Buffer(dtype, count, "external", key, part=expr.symbol(table.SLOT))
+    def _of_slot(self, key: StateKey | str, dtype: ir.DataType, count: Dim) -> Buffer:
+        return Buffer(dtype, count, "external", key, part=None if self.has_one_slot else expr.symbol(table.SLOT))
 
 
 def _tokens(planner: Planner, last_token: Buffer | None, shape: Shape, dtype: ir.DataType) -> Tensor:

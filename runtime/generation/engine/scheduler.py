@@ -17,13 +17,15 @@ from runtime.graph.interface import Independence
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, independence: Independence) -> None:
+    def __init__(self, capacity: Capacity, independence: Independence, *, prompts_first: bool = False) -> None:
+        """With `prompts_first`, replies wait while a prompt can be computed. Then they share the fewest steps."""
         self.ledger = Ledger(capacity, independence)
         self.running: list[Request] = []  # the oldest first
         self.waiting: OrderedDict[Request, None] = OrderedDict()  # a queue that any request can leave at once
         self.preemptions = 0
         self._capacity = capacity
         self._independence = independence
+        self._prompts_first = prompts_first
         self._freed_slots: list[int] = []
 
     def check_room(self, prompt_length: int, max_new_tokens: int) -> None:
@@ -72,10 +74,13 @@ class Scheduler:
         self._restart_past_switches()
         budget = self._capacity.token_budget
         has_room = True
+        holds_replies = self._prompts_first and self._has_prompts()
         position = 0
         while position < len(self.running):
             request = self.running[position]
             position += 1
+            if holds_replies and not _is_in_prompt(request):
+                continue
             if self._decode_within_page(request, step):
                 budget -= 1
                 continue
@@ -93,6 +98,9 @@ class Scheduler:
         step.freed_slots = self._freed_slots
         self._freed_slots = []
         return step
+
+    def _has_prompts(self) -> bool:
+        return bool(self.waiting and self.ledger.free_slots) or any(map(_is_in_prompt, self.running))
 
     def _decode_within_page(self, request: Request, step: Step) -> bool:
         """The usual case, made quick: one token to compute, which neither starts nor fills a page. False if not so."""
@@ -196,3 +204,9 @@ class Scheduler:
         self._freed_slots.append(request.tenancy.slot)
         self.ledger.release(request)
         self.running.remove(request)
+
+
+def _is_in_prompt(request: Request) -> bool:
+    """Or in tokens that it has to compute again."""
+    assert request.tenancy is not None
+    return request.tenancy.computed < max(request.prompt_length, len(request.tokens) - 1)

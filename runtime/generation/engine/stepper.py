@@ -135,7 +135,7 @@ def without_frames(error: BaseException) -> BaseException:
         if each is None or each.__traceback__ is None:
             continue
         frames = "".join(traceback.format_tb(each.__traceback__)).rstrip()
-        each.add_note(f"On the engine's thread:\n{frames}")
+        each.add_note(f"In the step:\n{frames}")
         each.__traceback__ = None
         pending += [each.__cause__, each.__context__]
     return error

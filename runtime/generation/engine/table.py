@@ -2,6 +2,7 @@
 
 In words of 32 bits: the numbers of requests and of tokens; a column for each of `_COLUMNS`, with an entry for each
 request; each token's request; the tokens. The page tables of all slots come last, and stay from one pass to the next.
+A decode pass moves its requests on by a token, so the host writes nothing while the same ones go on together.
 """
 
 from __future__ import annotations
@@ -15,16 +16,20 @@ import onnx_ir as ir
 
 from runtime.generation.engine.layout import StateLayout
 from runtime.generation.engine.request import Work
+from runtime.graph import expr
 from runtime.graph.interface import PAST, SEQUENCE
+from runtime.plan.ir import scalar
+from runtime.plan.ir.kernel import Store
 from runtime.plan.ir.scalar import Buffer
-from runtime.plan.ir.stacking import FIRST_TOKEN, REQUESTS, TOKENS, Stacking
+from runtime.plan.ir.stacking import FIRST_TOKEN, REQUEST, REQUESTS, TOKENS, Stacking
 from runtime.plan.plan import LENGTHS
 
 MAX_REQUESTS = 256  # of one pass
+PASSES_IN_FLIGHT = 2  # the host reads the results of one while the next is queued
 # Symbols of one request.
 SLOT = "slot"
 SAMPLES = "samples"  # 1 if a token is drawn for it
-RESULT = "result"  # the number of the record to which that token goes
+RESULT = "result"  # the number of the record to which that token goes. Passes take turns at a request's records
 TOKEN_IDS = "token_ids"  # where its new tokens are in the table
 PAGE_TABLES = "page_tables"  # where its page tables are, one group after another
 
@@ -41,8 +46,19 @@ def stacking(*, requests: int, tokens: int, context: int) -> Stacking:
         totals=_TOTALS,
         columns=_STARTS,
         owners=_OWNERS,
-        limits={PAST: context - 1, SEQUENCE: tokens, SAMPLES: 1, REQUESTS: requests, TOKENS: tokens},
+        limits={PAST: context - 1, SEQUENCE: min(tokens, context), SAMPLES: 1, REQUESTS: requests, TOKENS: tokens},
     )
+
+
+def next_decode(stacking: Stacking) -> tuple[Store, ...]:
+    """What turns a request's entries for a decode pass into those for the next."""
+    request = 0 if stacking.is_single else expr.symbol(REQUEST)
+    result = expr.symbol(RESULT)
+    entries = {
+        PAST: expr.symbol(PAST) + 1,
+        RESULT: result - result % PASSES_IN_FLIGHT + (result + 1) % PASSES_IN_FLIGHT,
+    }
+    return tuple(Store(stacking.table, _STARTS[name] + request, scalar.dim(value)) for name, value in entries.items())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,20 +80,20 @@ class Table:
     def _words_per_slot(self) -> int:
         return len(self.layout.windows) * self.layout.pages_per_request
 
-    def encode(self, work: Sequence[Work], first_result: int) -> np.ndarray:
+    def encode(self, work: Sequence[Work], turn: int) -> np.ndarray:
         """The words before the page tables, as far as a pass reads them."""
         columns: dict[str, Sequence[int]] = {
             PAST: [each.past for each in work],
             SEQUENCE: [len(each.tokens) for each in work],
             SLOT: [each.tenancy.slot for each in work],
             SAMPLES: [each.samples for each in work],
-            RESULT: range(first_result, first_result + len(work)),
+            RESULT: range(turn, len(work) * PASSES_IN_FLIGHT, PASSES_IN_FLIGHT),
         }
         return self._words(columns, list(chain.from_iterable(each.tokens for each in work)))
 
-    def rehearsal(self, past: int, sequence: int) -> np.ndarray:
+    def rehearsal(self, past: int, sequence: int, *, samples: bool = False) -> np.ndarray:
         """Those of a pass that only spoils the first slot, and the pages in its table."""
-        return self._words({PAST: [past], SEQUENCE: [sequence], SLOT: [0]}, [0] * sequence)
+        return self._words({PAST: [past], SEQUENCE: [sequence], SLOT: [0], SAMPLES: [samples]}, [0] * sequence)
 
     def _words(self, given: Mapping[str, Sequence[int]], tokens: list[int]) -> np.ndarray:
         counts = np.array(given[SEQUENCE])

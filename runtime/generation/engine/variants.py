@@ -10,10 +10,11 @@ from runtime.errors import FeedError
 from runtime.generation.engine.pass_plan import PassKind, PassPlanner
 from runtime.graph import expr
 from runtime.graph.interface import PAST, SEQUENCE
-from runtime.plan.ir.scalar import Buffer, Unsupported
+from runtime.plan.ir.scalar import Unsupported
 from runtime.plan.plan import Plan
 
 _MOST_VARIANTS = 24
+_PASTS_AT_ONCE = 256  # for which a decode plan is checked
 _DENSE_LENGTHS = 20  # up to which `prompt_lengths` has every pair
 _DENSE_PASTS = 4096  # from which it has only the shortest and the longest call
 
@@ -35,9 +36,32 @@ class Variants:
     def __init__(self, planner: PassPlanner, kind: PassKind) -> None:
         self.kind = kind
         self.plans: list[Plan] = []
+        self.stacking = planner.stacking(kind)
         self._planner = planner
+        self._by_past: dict[int, Plan] = {}  # the decode plans that are checked so far
 
-    def plan_for(self, calls: Lengths) -> tuple[Plan, np.ndarray]:
+    def checked_plan(self, past: int, sequence: int) -> Plan:
+        """The plan for a call. Raises `FeedError` if the model cannot take it."""
+        if past in self._by_past:
+            return self._by_past[past]
+        count = _PASTS_AT_ONCE if self.kind.decode else 1
+        calls = Lengths(past + np.arange(count), np.full(count, sequence))
+        plan, served = self._plan_for(calls)
+        plan.check_lengths({PAST: past, SEQUENCE: sequence})
+        if self.kind.decode:
+            self._by_past |= dict.fromkeys(calls.past[served & ~_out_of_range(plan, calls)].tolist(), plan)
+        return plan
+
+    def foresee(self, calls: Lengths) -> list[Plan]:
+        """The plans for these calls, in their order. If nearly each call needs its own, only the first are made."""
+        needed: list[Plan] = []
+        while len(calls.past) and len(needed) < _MOST_VARIANTS:
+            plan, served = self._plan_for(calls)
+            needed.append(plan)
+            calls = calls.where(~served)
+        return needed
+
+    def _plan_for(self, calls: Lengths) -> tuple[Plan, np.ndarray]:
         """The plan for the first call, which is made now if there is none, and which calls it serves."""
         example = {PAST: int(calls.past[0]), SEQUENCE: int(calls.sequence[0])}
         plan = next((plan for plan in self.plans if plan.dims.allows(example)), None)
@@ -58,12 +82,12 @@ class Variants:
                 raise Unsupported("its shape arithmetic differs from one length to the next")
             totals = calls.past + calls.sequence
             try:
-                plan, served = self.plan_for(calls)
+                plan, served = self._plan_for(calls)
             except FeedError:
                 if not self.plans:
                     raise
                 return int(totals[0])
-            too_long = totals[served & out_of_range(plan, calls)]
+            too_long = totals[served & _out_of_range(plan, calls)]
             if too_long.size:
                 limit = int(too_long[0])
                 served |= totals >= limit
@@ -71,17 +95,22 @@ class Variants:
         return limit
 
 
-def out_of_range(plan: Plan, calls: Lengths) -> np.ndarray:
+def _out_of_range(plan: Plan, calls: Lengths) -> np.ndarray:
     """The calls in which an index that follows from the lengths alone lies outside its tensor."""
     found = np.zeros(len(calls.past), bool)
-    for check in plan.checks:
-        if not isinstance(check.indices, Buffer):
-            found |= calls.evaluate(check.indices - check.extent) >= 0
+    for max_index, extent, _ in plan.length_checks:
+        found |= calls.evaluate(max_index - extent) >= 0
     return found
 
 
 def decode_lengths(longest: int) -> Lengths:
     return Lengths(np.arange(longest), np.ones(longest, np.int64))
+
+
+def whole_chunk_lengths(ends: np.ndarray, chunk: int) -> Lengths:
+    """The calls of several tokens that end at these lengths, if a prompt is cut only after whole chunks."""
+    past = (ends - 1) // chunk * chunk
+    return Lengths(past, ends - past).where(ends - past > 1)
 
 
 def prompt_lengths(longest: int, chunk: int, *, after_past: bool) -> Lengths:

@@ -126,6 +126,7 @@
     next_token[0] = max(chosen, 0);
     result[{{ reported.token }}] = chosen;
     if (penalised != 0 && chosen >= 0) { counts[chosen] += 2; }
+    afterwards();
   }
   if (logprobs < 0) { return; }
 

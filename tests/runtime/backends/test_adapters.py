@@ -20,12 +20,11 @@ from tests.support import LLAMA, TOLERANCES
 
 LOSING = """
 import sys, runtime
-from runtime.generation import inspection
 from wgpu.backends.wgpu_native._ffi import lib
 generator = runtime.Generator(sys.argv[1], "webgpu", 64)
 tokens = generator.generate([1, 2], 9)
 first = [next(tokens) for _ in range(3)]
-lib.wgpuDeviceDestroy(inspection.device(generator).gpu._internal)
+lib.wgpuDeviceDestroy(generator.driver.device.gpu._internal)
 try:
     list(tokens)
 except ValueError as error:

@@ -10,7 +10,7 @@ import pytest
 import runtime
 from compiler.estimate import estimate
 from runtime.generation.engine.layout import PAGE_TOKENS
-from runtime.generation.plans import CHUNKS
+from runtime.generation.engine.limits import CHUNKS
 from tests.allocator import Allocator
 from tests.runtime.generation import test_independence as small
 from tests.support import LLAMA

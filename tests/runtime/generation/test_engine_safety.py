@@ -349,7 +349,7 @@ def test_input_that_the_model_refuses_fails_alone(engine, monkeypatch):
     run = HostModel._run
 
     def picky(self, work):
-        if 30 in work.tokens:
+        if 30 in work[0].tokens:
             raise runtime.FeedError("the model cannot take these inputs")
         return run(self, work)
 

@@ -4,7 +4,7 @@ import pytest
 
 import compiler
 import runtime
-from runtime.generation.plans import CHUNKS
+from runtime.generation.engine.limits import CHUNKS
 from tests import support
 from tests.support import LLAMA
 

@@ -9,9 +9,8 @@ import pytest
 import compiler
 import runtime
 from benchmarks.decode import unfused_logits
-from runtime.generation import inspection
-from runtime.generation.plans import CHUNKS
-from runtime.generation.sampling import Sampling, choose
+from runtime.generation.engine.limits import CHUNKS
+from runtime.generation.sampling import Sampling, draw
 from runtime.ops.accuracy import relative_error
 from tests import support
 from tests.support import LLAMA
@@ -47,8 +46,7 @@ def test_a_long_decode_then_a_shorter_prompt(backend, exports, monkeypatch):
         assert len(tokens) == count
         assert is_greedy(paths, prompt, tokens)
         assert (
-            relative_error(inspection.last_logits(generator)[0], unfused_logits(*paths, prompt + tokens[:-1])[-1])
-            < 2e-5
+            relative_error(generator.driver.last_logits()[0], unfused_logits(*paths, prompt + tokens[:-1])[-1]) < 2e-5
         )
 
 
@@ -66,7 +64,7 @@ def test_a_long_decode_then_a_shorter_prompt(backend, exports, monkeypatch):
 def test_what_follows_the_last_attention_runs_on_one_position(name, products, tolerance, gpu, exports):
     generator, prompt = runtime.Generator(exports(name)[1], gpu, max_context=40), list(range(3, 36))
     list(generator.generate(prompt, 1))
-    assert relative_error(inspection.last_logits(generator)[0], unfused_logits(*exports(name), prompt)[-1]) < tolerance
+    assert relative_error(generator.driver.last_logits()[0], unfused_logits(*exports(name), prompt)[-1]) < tolerance
     assert list(generator.report()["routes"].values()).count("matvec") == products
 
 
@@ -139,7 +137,11 @@ def test_sampling_on_a_device_draws_what_the_cpu_draws(options, gpu, exports):
 )
 def test_draws_follow_the_distribution(sampling, wanted):
     logits = np.log([0.5, 0.25, 0.15, 0.1])
-    draws = [choose(logits, sampling, seed, position) for seed in range(100) for position in range(50)]
+    draws = [
+        draw(logits, sampling, seed=seed, prompt=[0] * length, generated=[]).token
+        for seed in range(100)
+        for length in range(50)
+    ]
     assert np.abs(np.bincount(draws, minlength=4) / len(draws) - wanted).max() < 0.02
 
 

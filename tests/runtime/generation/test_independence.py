@@ -7,8 +7,7 @@ import pytest
 
 import compiler
 import runtime
-from runtime.generation import inspection
-from runtime.generation.plans import CHUNKS
+from runtime.generation.engine.limits import CHUNKS
 from runtime.graph.interface import KEY, Interface, step_feeds
 from runtime.graph.loading import load
 from runtime.ops.independence import with_independence
@@ -166,7 +165,7 @@ def test_each_request_gives_what_it_gives_alone_in_one_call(name):
     wanted = [reference(model, prompt, 4) for prompt in prompts]
     generator = runtime.Generator(model, "cpu", 64)
     assert generator.generate_batch(prompts, 4) == [tokens for tokens, _ in wanted]
-    np.testing.assert_allclose(inspection.last_logits(generator)[-1], wanted[-1][1], rtol=1e-4, atol=1e-4)
+    np.testing.assert_allclose(generator.driver.last_logits()[-1], wanted[-1][1], rtol=1e-4, atol=1e-4)
     report = generator.report()
     assert (report["not_chunked"] is None, report["not_batched"] is None) == ("c" in holding, "b" in holding)
 
@@ -196,7 +195,7 @@ def test_only_a_causal_convolution_is_cut(pads, start, holding):
     generator = runtime.Generator(model, "cpu", 64)
     tokens, logits = reference(model, prompt, 1)
     assert list(generator.generate(prompt, 1)) == tokens
-    np.testing.assert_allclose(inspection.last_logits(generator)[0], logits, rtol=1e-4, atol=1e-4)
+    np.testing.assert_allclose(generator.driver.last_logits()[0], logits, rtol=1e-4, atol=1e-4)
 
 
 def test_a_convolution_in_a_wider_type_than_its_state_is_cut():
@@ -222,7 +221,7 @@ def test_a_rotary_table_that_changes_with_the_length(stretch, refill_beyond, bac
     for prompts in (prompts_of(17, 17), prompts_of(SWITCH), prompts_of(SWITCH + 1), prompts_of(3, 50)):
         wanted = [reference(model, prompt, 7, refill_beyond) for prompt in prompts]
         assert generator.generate_batch(prompts, 7) == [tokens for tokens, _ in wanted]
-        np.testing.assert_allclose(inspection.last_logits(generator)[-1], wanted[-1][1], rtol=1e-4, atol=1e-4)
+        np.testing.assert_allclose(generator.driver.last_logits()[-1], wanted[-1][1], rtol=1e-4, atol=1e-4)
     assert generator.report()["replay"] == (backend != "cpu")
     assert generator.report()["not_chunked"]
 

@@ -11,9 +11,10 @@ import pytest
 from runtime.backends.devices import open_device
 from runtime.errors import FeedError
 from runtime.generation.device_sampling import initial_contents, mask_contents
-from runtime.generation.sampling import Draw, Sampling, choose, draw, gumbel_noise
+from runtime.generation.sampling import Draw, Sampling, draw, gumbel_noise
 from runtime.ops.routing import Target
 from runtime.plan.lower.sampler import RESULT_WORDS, request_buffers
+from tests.released_sampler import choose
 from tests.sampler_rig import SamplerRig, plan_sampler
 
 F32, F16, BF16 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16

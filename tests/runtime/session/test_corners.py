@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import runtime
-from runtime.generation import inspection
 from runtime.graph.loading import load
 from runtime.ops.accuracy import relative_error
 from runtime.session.sample_feeds import sample_feeds
@@ -65,7 +64,7 @@ def test_generation_in_64_bits(webgpu, exports, monkeypatch):
     narrow = runtime.Generator(path, webgpu, 64)
     monkeypatch.setattr("runtime.plan.integers.may_be_wide", lambda *_: True)
     wide = runtime.Generator(path, webgpu, 64)
-    assert (inspection.target(narrow).int64, inspection.target(wide).int64) == (False, True)
+    assert (narrow.driver.options.target.int64, wide.driver.options.target.int64) == (False, True)
     assert wide.generate_batch(prompts, 9) == narrow.generate_batch(prompts, 9)
 
 

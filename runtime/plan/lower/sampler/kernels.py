@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from runtime.graph.expr import Dim
 from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import Array, Kernel, reader
+from runtime.plan.ir.kernel import Array, Function, Kernel, Store, reader
 from runtime.plan.ir.options import Options
 from runtime.plan.ir.program import Program
 from runtime.plan.ir.scalar import Buffer
@@ -34,6 +34,7 @@ class SamplerCall:
     buffers: Mapping[str, Buffer]  # the request's own, by the names of `request_buffers`
     next_token: Buffer  # int32[1], which receives max(token, 0)
     result: Buffer  # int32[RESULT_WORDS], which is never read
+    afterwards: tuple[Store, ...] = ()  # made with the token, when no kernel of the run reads its lengths any more
 
 
 def add_sampler(program: Program, call: SamplerCall) -> None:
@@ -78,12 +79,15 @@ def _kernel(
     call: SamplerCall, name: str, options: Options, arrays: Mapping[str, Array], *, groups: int, iterations: int
 ) -> Kernel:
     reads_every_logit = not isinstance(options, FinishOptions)
+    functions = {"logit": reader({"token": call.vocabulary}, lambda token: scalar.load(call.logits, token))}
+    if isinstance(options, FinishOptions):
+        functions["afterwards"] = Function((), stores=call.afterwards)
     return Kernel(
         label=f"sample ({name})",
         options=options,
         groups=groups,
         threads=THREADS,
-        functions={"logit": reader({"token": call.vocabulary}, lambda token: scalar.load(call.logits, token))},
+        functions=functions,
         arrays=arrays,
         sizes={"VOCABULARY": call.vocabulary, "POSITION": call.position, "ACTIVE": call.active},
         loop_iterations=iterations + _FIXED_LOOP_ITERATIONS,

@@ -6,7 +6,6 @@ import pytest
 
 import compiler
 import runtime
-from runtime.generation import inspection
 from runtime.ops.accuracy import relative_error
 from runtime.ops.gqa import Geometry
 from runtime.ops.gqa.reference import attend
@@ -118,9 +117,9 @@ def test_state_on_the_device(model, copies, gpu, tmp_path):
     ours, cpu = (runtime.Generator(tmp_path / "model.onnx", backend, 32) for backend in (gpu, "cpu"))
     for prompt in ([3, 9, 27, 31, 4, 4, 8], [7]):
         assert list(ours.generate(prompt, 12)) == list(cpu.generate(prompt, 12))
-        assert relative_error(inspection.last_logits(ours), inspection.last_logits(cpu)) < 1e-5
+        assert relative_error(ours.driver.last_logits(), cpu.driver.last_logits()) < 1e-5
     assert ours.report()["replay"]
-    assert sum(launch.label.count("copy of the cache") for launch in inspection.last_plan(ours).launches) == copies
+    assert sum(launch.label.count("copy of the cache") for launch in ours.driver.model.last_plan.launches) == copies
 
 
 @pytest.mark.parametrize("case", [WITH_ONNXRUNTIME[index] for index in (1, 7, 12, 16)], ids=str)
