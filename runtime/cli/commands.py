@@ -16,7 +16,7 @@ from runtime.cli.sampling_flags import NEUTRAL, sampling_arguments, spelled
 from runtime.cli.terminal import host_lines, printable, say
 from runtime.errors import BackendError, FeedError, ModelError
 from runtime.execution.profiling import Profile
-from runtime.generation import arguments, inspection, settings
+from runtime.generation import arguments, settings
 from runtime.generation.generator import Generator
 from runtime.generation.sampling import Sampling
 from runtime.generation.text import Text
@@ -103,7 +103,7 @@ def generate(args: Namespace) -> int:
     print(f"{len(prompt)} prompt tokens, {clock.summary()}", file=sys.stderr)
     if (args.profile or args.trace) and clock.num_tokens:
         total_length = len(prompt) + clock.num_tokens - 1  # the last token is never fed
-        profile = inspection.profile(generator, prompt_length=len(prompt), total_length=total_length)
+        profile = generator.driver.profile(prompt_length=len(prompt), total_length=total_length)
         _print_profile(profile, args.trace, sys.stderr)
     return 0
 
