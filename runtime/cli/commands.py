@@ -85,13 +85,7 @@ def generate(args: Namespace) -> int:
     )
     end_tokens = settings.end_tokens(path) | text.end_tokens
     tokens = generator.generate(
-        prompt,
-        args.max_new_tokens,
-        args.temperature,
-        top_k=args.top_k,
-        top_p=args.top_p,
-        seed=args.seed,
-        end_tokens=end_tokens,
+        prompt, args.max_new_tokens, seed=args.seed, end_tokens=end_tokens, **sampling_arguments(args)
     )
     _mention_unused_settings(path, args)
     clock = _TokenClock()

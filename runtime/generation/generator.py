@@ -71,6 +71,11 @@ class Generator:
         *,
         top_k: int = 0,
         top_p: float = 1.0,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        logit_bias: Mapping[int, float] | None = None,
         seed: int | None = None,
         end_tokens: Collection[int] | None = None,
     ) -> Iterator[int]:
@@ -82,11 +87,23 @@ class Generator:
             temperature: 0 is greedy.
             top_k: Sample among this many of the likeliest tokens; 0 is no limit.
             top_p: Sample among the fewest likeliest tokens that have this much probability.
+            min_p, repetition_penalty, presence_penalty, frequency_penalty, logit_bias: As for `Engine.submit`.
             seed: Makes sampling repeatable.
             end_tokens: Replaces those of the generation files; `()` never stops early.
         """
         prompts, steps = self._checked([prompt], max_new_tokens)
-        sampling = Sampling(temperature, top_k, top_p)
+        sampling = Sampling(
+            temperature,
+            top_k,
+            top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            logit_bias={} if logit_bias is None else logit_bias,
+        )
+        if self._interface.vocabulary is not None:
+            sampling.check_vocabulary(self._interface.vocabulary)
         return self.driver.stream(Batch(prompts, steps, sampling, seed, self._ends(end_tokens)))
 
     @keeps_interrupts
