@@ -68,7 +68,8 @@ class Conversation:
                 reply.cancel()
                 done = reply.result()
         if done is not None:
-            self._turns += [question, _as_message(done)]
+            if done.text:  # some templates refuse an empty turn
+                self._turns += [question, _as_message(done)]
             say(_summary(done, time.perf_counter() - started))
 
     def _make_room(self, question: _Message) -> int:

@@ -60,9 +60,11 @@ class Stepper:
             if not self._in_flight:
                 return bool(self._open)
             self._collect()
-        for work in step.work:
-            if work.samples and not work.request.runs_ahead:
-                self._ask_for_mask(job_of(work.request), model.vocabulary)
+        masked = [job_of(work.request) for work in step.work if work.samples and not work.request.runs_ahead]
+        if grammars := [job.grammar for job in masked if job.grammar]:
+            grammars[0].compute_masks(grammars)
+        for job in masked:
+            self._ask_for_mask(job, model.vocabulary)
         for each in model.passes(step.work):
             self._launch(each)
             while len(self._in_flight) >= model.passes_in_flight:

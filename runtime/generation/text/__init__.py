@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runtime.errors import FeedError, ModelError
-from runtime.generation.text.decoder import Decoder
+from runtime.generation.text.decoder import Decoder, Runs
 from runtime.generation.text.lark import GrammarWriter
 from runtime.generation.text.markers import Markers
 from runtime.generation.text.messages import for_template
@@ -37,6 +37,7 @@ class Text:
 
     def __init__(self, model: Path, logits: int | None = None) -> None:
         self.tokenizer = Tokenizer(companion(model, "tokenizer.json"))
+        self._runs = Runs(self.tokenizer)
         self._template = ChatTemplate(model)
         self._syntax = find_syntax(self._template.source(with_tools=True), self.tokenizer.added)
         ends = [self._template.special_tokens.get("eos_token")]
@@ -75,14 +76,17 @@ class Text:
     def render(self, messages: Sequence[Any], tools: Tools | None = None) -> str:
         source = self._template.source(with_tools=tools is not None)
         adapted = for_template(messages, source, self._syntax.family)
-        if tools is None:
-            return self._template.render(adapted, None)
-        if source and "tools" not in source:
+        definitions = tools.definitions if tools else None
+        if definitions and source and "tools" not in source:
             warnings.warn("the chat template has no place for tools, so the model is not told of them", stacklevel=1)
-        definitions = tools.definitions
-        if self._syntax.family is Family.HARMONY:  # whose template fails without a description
+        if definitions and self._syntax.family is Family.HARMONY:  # whose template fails without a description
             definitions = [each | {"function": {"description": ""} | each["function"]} for each in definitions]
-        return self._template.render(adapted, definitions)
+        try:
+            return self._template.render(adapted, definitions)
+        except FeedError:
+            if all("content" in message for message in adapted):
+                raise
+        return self._template.render([{"content": ""} | each for each in adapted], definitions)  # as older ones need
 
     def reader(
         self,
@@ -98,7 +102,7 @@ class Text:
         outline, usual = self._outlines[tools is not None, has_schema]
         opener = (self._syntax.reasoning or THINK).opener
         return Reader(
-            Decoder(self.tokenizer, prompt if continues else ()),
+            Decoder(self._runs, prompt if continues else ()),
             Splitter(outline, is_reasoning=self._ends_with(prompt, opener)),
             unspoken=dict.fromkeys(unspoken, "") | usual if unspoken else usual,
             stops=stops,

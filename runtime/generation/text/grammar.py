@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Set
+import os
+from collections.abc import Sequence, Set
 
 import llguidance
+import llguidance.numpy
 import numpy as np
 
 from runtime.errors import FeedError
@@ -13,6 +15,7 @@ from runtime.generation.text.tokenizer import Tokenizer
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _LONGEST_ERROR = 300
+_MOST_THREADS = 8
 _OWN_END = {
     "content": "<|end of the grammar|>",
     "special": True,
@@ -40,45 +43,60 @@ class Vocabulary:
         size = max(self.logits, self.own_end + 1)
         self.library = llguidance.LLTokenizer(json.dumps(fields), n_vocab=size, eos_token=self.own_end)
         self.special = {text: token for text, token in tokenizer.added.items() if self.library.is_special_token(token)}
+        self._threads = llguidance.LLExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+
+    def masks(self, matchers: Sequence[llguidance.LLMatcher]) -> np.ndarray:
+        """A row for each. It is one call, since each call lets another thread take the interpreter."""
+        rows = llguidance.numpy.allocate_token_bitmask(len(matchers), self.library.vocab_size)
+        placed = [(matcher, row) for row, matcher in enumerate(matchers)]
+        llguidance.numpy.fill_next_token_bitmask_par(self._threads, placed, rows)
+        return rows
 
 
 class Grammar:
     """Where one reply stands in its grammar. `argument` is what an error blames."""
 
     def __init__(self, vocabulary: Vocabulary, lark: str, *, end_tokens: Set[int], argument: str) -> None:
+        self.vocabulary = vocabulary
+        self.matcher = llguidance.LLMatcher(vocabulary.library, lark, log_level=0, limits=_LIMITS)
+        self.computed: np.ndarray | None = None  # llguidance's mask for the next token
         self._argument = argument
-        self._logits = vocabulary.logits
-        self._own_end = vocabulary.own_end
-        self._end_tokens = frozenset(token for token in end_tokens if token < self._logits)
-        self._matcher = llguidance.LLMatcher(vocabulary.library, lark, log_level=0, limits=_LIMITS)
-        self._mask: np.ndarray | None = None
+        self._end_tokens = frozenset(token for token in end_tokens if token < vocabulary.logits)
         self.mask()  # the first is the dearest, and shows a schema that nothing meets
+
+    @staticmethod
+    def compute_masks(grammars: Sequence[Grammar]) -> None:
+        """Do for all of a step's grammars at once what `mask` would do for each."""
+        if due := [grammar for grammar in grammars if grammar.computed is None]:
+            rows = due[0].vocabulary.masks([grammar.matcher for grammar in due])
+            for grammar, row in zip(due, rows, strict=True):
+                grammar.computed = row
 
     def advance(self, token: int) -> bool:
         """Take a token that is no end token. True if the reply is then whole, and has no end token to say so."""
-        self._mask = None
-        self._matcher.consume_token(token)
+        self.computed = None
+        self.matcher.consume_token(token)
         self._check()
-        return not self._end_tokens and self._matcher.is_stopped()
+        return not self._end_tokens and self.matcher.is_stopped()
 
     def mask(self) -> np.ndarray:
         """A bit for each token that may come next, in 32-bit words, as the sampler takes it."""
-        if self._mask is None:
-            bits = bytearray(self._matcher.compute_bitmask())
-            self._check()
-            may_end = self._matcher.is_accepting()
-            _set_bit(bits, self._own_end, False)
-            for token in self._end_tokens:
-                _set_bit(bits, token, may_end)
-            self._mask = np.frombuffer(bits, np.int32, count=-(-self._logits // 32))
-        return self._mask
+        if self.computed is None:
+            self.computed = np.frombuffer(bytearray(self.matcher.compute_bitmask()), np.int32)
+        self._check()
+        bits = self.computed.data.cast("B")
+        may_end = self.matcher.is_accepting()
+        _set_bit(bits, self.vocabulary.own_end, False)
+        for token in self._end_tokens:
+            _set_bit(bits, token, may_end)
+        return self.computed[: -(-self.vocabulary.logits // 32)]
 
     def _check(self) -> None:
-        if self._matcher.is_error():
-            reason = self._matcher.get_error().partition("\n")[0][:_LONGEST_ERROR]
+        if self.matcher.is_error():
+            reason = self.matcher.get_error().partition("\n")[0][:_LONGEST_ERROR]
             raise FeedError(f"{self._argument} cannot be enforced: {reason}")
 
 
-def _set_bit(bits: bytearray, index: int, value: bool) -> None:
+def _set_bit(bits: memoryview, index: int, value: bool) -> None:
     byte, bit = divmod(index, 8)
     bits[byte] = bits[byte] & ~(1 << bit) | value << bit

@@ -22,7 +22,7 @@ def for_template(messages: Sequence[Any], template: str, family: Family) -> list
     for message in adapted:
         if family in (Family.MISTRAL, Family.MISTRAL_LIST):
             _shorten_ids(message)
-        if family is Family.HARMONY and message["content"] and "tool_calls" in message:
+        if family is Family.HARMONY and message.get("content") and "tool_calls" in message:
             message.pop("thinking", None)  # its template has one place for either
     return adapted
 
@@ -36,9 +36,10 @@ def _message(place: str, given: Any, template: str) -> dict[str, Any]:
         raise FeedError(f"{place}.role must be one of {', '.join(_ROLES)}, not {role!r}")
     if role == "developer" and not _names_role(template, role):
         message["role"] = "system"
-    if "content" not in message and role != "assistant":
+    if "content" in message:
+        message["content"] = _content(f"{place}.content", message["content"])
+    elif role != "assistant":
         raise FeedError(f"{place}.content is missing")
-    message["content"] = _content(f"{place}.content", message.get("content", ""))
     if key := next((key for key in _REASONING_KEYS if key in message), None):
         message |= dict.fromkeys(_REASONING_KEYS, _string(f"{place}.{key}", message[key]))
     if "tool_call_id" in message:

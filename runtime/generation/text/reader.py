@@ -92,8 +92,7 @@ class Reader:
 
     def _ends_in_stop(self, stops: Markers, answer: str) -> bool:
         """Whether the answer would have a stop string if it ended here."""
-        if self._splitter.part in ("opening", "answer"):
-            answer += self._splitter.held + self._decoder.pending().rstrip(INCOMPLETE)
+        answer += self._splitter.possible_answer(self._decoder.pending().rstrip(INCOMPLETE))
         self.has_stopped = stops.find(self._held + answer) is not None
         return self.has_stopped
 

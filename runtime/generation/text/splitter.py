@@ -63,16 +63,15 @@ class Splitter:
     """White space next to a marker belongs to the marker.
 
     Attributes:
-        held: The text that cannot be sorted yet.
         markup: All that belongs to tool calls.
     """
 
     def __init__(self, outline: Outline, *, is_reasoning: bool) -> None:
         self._outline = outline
-        self.part: Part = "reasoning" if is_reasoning else "opening"
-        self.held = ""
+        self._part: Part = "reasoning" if is_reasoning else "opening"
+        self._held = ""  # the text that cannot be sorted yet
         self.markup: list[str] = []
-        self._markers = outline.markers[self.part]
+        self._markers = outline.markers[self._part]
         self._follows_marker = is_reasoning
         self._header = ""
         self._answer = ""
@@ -80,15 +79,21 @@ class Splitter:
 
     def heeds(self, special: str) -> bool:
         """Whether a special token means anything here. If so, it is to be fed as text."""
-        if self.part in ("header", "calls"):
+        if self._part in ("header", "calls"):
             return True
         return any(marker.startswith(special) for marker in self._markers.strings)
 
+    def possible_answer(self, text: str) -> str:
+        """What would be added to the answer if the reply ended with this text, and no marker came."""
+        if self._part not in ("opening", "answer"):
+            return ""
+        return (self._held + text).lstrip() if self._follows_marker else self._held + text
+
     def feed(self, text: str, *, is_last: bool = False) -> tuple[str, str]:
         """What this adds to the answer and to the reasoning."""
-        if self.part == "answer" and not self._markers.strings and not self._follows_marker:
+        if self._part == "answer" and not self._markers.strings and not self._follows_marker:
             return text, ""
-        self.held += text
+        self._held += text
         while self._advance(is_last):
             pass
         added = (self._answer, self._reasoning)
@@ -98,31 +103,31 @@ class Splitter:
     def _advance(self, is_last: bool) -> bool:
         """True if another part has begun."""
         if self._follows_marker:
-            self.held = self.held.lstrip()
-        if self.part == "opening":
+            self._held = self._held.lstrip()
+        if self._part == "opening":
             return self._open(is_last)
-        held = self.held
+        held = self._held
         if found := self._markers.find(held):
             self._put(held[: found.start()].rstrip())
-            self.held = held[found.end() :]
+            self._held = held[found.end() :]
             self._pass(found[0])
             return True
         ready = held
         if not is_last:
             ready = held[: self._markers.undecided_from(held)]
-            if self.part == "reasoning" or (self.part == "answer" and self._outline.has_tools):
+            if self._part == "reasoning" or (self._part == "answer" and self._outline.has_tools):
                 ready = ready.rstrip()
         if ready:
             self._put(ready)
-            self.held = held[len(ready) :]
+            self._held = held[len(ready) :]
             self._follows_marker = False
         return False
 
     def _open(self, is_last: bool) -> bool:
-        start = self.held.lstrip()
+        start = self._held.lstrip()
         found = self._markers.find(start)
         if found and found.start() == 0:
-            self.held = start[found.end() :]
+            self._held = start[found.end() :]
             self._pass(found[0])
         elif is_last or self._markers.undecided_from(start) > 0:
             self._enter("answer")
@@ -131,32 +136,32 @@ class Splitter:
         return True
 
     def _pass(self, marker: str) -> None:
-        if self.part == "header":
+        if self._part == "header":
             self._enter(self._addressed_part())
         else:
-            self._enter(self._outline.exits[self.part][marker])
+            self._enter(self._outline.exits[self._part][marker])
             self._header = ""
-            if self.part in ("header", "calls"):
+            if self._part in ("header", "calls"):
                 self._put(marker)
-        self._follows_marker = self.part in ("opening", "reasoning")
+        self._follows_marker = self._part in ("opening", "reasoning")
 
     def _addressed_part(self) -> Part:
         recipient = _RECIPIENT.search(self._header)
         if recipient and self._outline.has_tools:
-            self.markup.append(f"[TOOL_CALLS]{recipient[1]}[ARGS]")  # which says the same in one line
+            self.markup.append(f"to=functions.{recipient[1]}{syntax.HEADER_CLOSER}")
             return "calls"
         return "reasoning" if recipient or _ANALYSIS.search(self._header) else "answer"
 
     def _enter(self, part: Part) -> None:
-        self.part = part
+        self._part = part
         self._markers = self._outline.markers[part]
 
     def _put(self, text: str) -> None:
-        if self.part == "answer":
+        if self._part == "answer":
             self._answer += text
-        elif self.part == "reasoning":
+        elif self._part == "reasoning":
             self._reasoning += text
-        elif self.part == "calls":
+        elif self._part == "calls":
             self.markup.append(text)
         else:
             self._header += text

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +47,7 @@ class Tokenizer:
         except Exception as error:  # the library raises nothing narrower
             raise ModelError(f"{path} is not a tokenizer: {error}") from error
         self._library = loaded
-        added = loaded.get_added_tokens_decoder()
+        added = loaded.added_tokens if self._is_compiled else loaded.get_added_tokens_decoder()
         self.added: dict[str, int] = {each.content: token for token, each in added.items()}
         self.special: dict[int, str] = {token: each.content for token, each in added.items() if each.special}
         self.fallback_bytes = self._find_fallback_bytes()
@@ -86,12 +85,15 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int], *, keep_special: bool = False) -> str:
         return str(self._library.decode(tokens, skip_special_tokens=not keep_special))
 
-    def open_stream(self, context: list[int]) -> Callable[[list[int]], str | None]:
-        """A function from the next tokens to their text, or to None while that ends in part of a character."""
+    def decode_after(self, context: Sequence[int], tokens: Sequence[int]) -> str:
+        return self.decode([*context, *tokens])[len(self.decode(context)) :]
+
+    def stream_step(self, context: Sequence[int], tokens: Sequence[int]) -> str | None:
+        """As `decode_after`, but None if that is empty or ends in part of a character."""
         if self._is_compiled:
-            return self._library.decode_stream(context, skip_special_tokens=True).step
-        stream: Any = tokenizers.decoders.DecodeStream(context, skip_special_tokens=True)
-        return partial(stream.step, self._library)
+            return self._library.decode_stream(list(context), skip_special_tokens=True).step(list(tokens))
+        stream: Any = tokenizers.decoders.DecodeStream(list(context), skip_special_tokens=True)
+        return stream.step(self._library, list(tokens))
 
     def token_bytes(self, token: int) -> bytes:
         """What it adds in the middle of a text, which may be part of a character."""
@@ -102,8 +104,7 @@ class Tokenizer:
     def _spelled_bytes(self, token: int) -> bytes:
         if token in self.special:
             return self.special[token].encode()
-        alone = self.decode([token])
         spelling = self._library.id_to_token(token)
-        if INCOMPLETE in alone and INCOMPLETE not in spelling:
+        if INCOMPLETE in self.decode([token]) and INCOMPLETE not in spelling:
             return spelling.translate(_TO_LATIN_1).encode("latin-1")
-        return self.decode([token, token])[len(alone) :].encode()  # the first loses its leading space
+        return self.decode_after([token], [token]).encode()  # the first loses its leading space

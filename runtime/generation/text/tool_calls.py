@@ -13,13 +13,13 @@ from runtime.generation.text.tools import Schema, Tools, alternatives, declared_
 
 MISTRAL_ID_LENGTH = 9
 
-_OPENER = re.compile(r"<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|(?=<function=)")
+_OPENER = re.compile(r"<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|to=functions\.|(?=<function=)")
 _SPACE = re.compile(r"\s*")
 _CLOSER = re.compile(r"\s*(?:</tool_call>|;)?\s*")
 _FUNCTION = re.compile(r"<function=([^>\s]+)>\s*")
 _PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*", re.DOTALL)
 _FUNCTION_END = re.compile(r"\s*</function>")
-_MISTRAL_NAME = re.compile(r"([\w.:/-]+)\s*(?:\[CALL_ID\]\s*\w*)?(?:\[ARGS\]\s*|(?={))")
+_BARE_NAME = re.compile(r"([\w.:/-]+)\s*(?:\[CALL_ID\]\s*\w*)?(?:\[ARGS\]|<\|message\|>|(?={))\s*")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as some templates show them
 
 
@@ -80,7 +80,7 @@ def _calls_at(markup: str, position: int, tools: Tools) -> tuple[list[_Call], in
     if function := _FUNCTION.match(markup, position):
         arguments, position = _xml_arguments(markup, function.end(), tools.parameters.get(function[1], {}))
         calls = [_call(function[1], arguments)]
-    elif opener and (named := _MISTRAL_NAME.match(markup, position)):
+    elif opener and (named := _BARE_NAME.match(markup, position)):
         arguments, position = _JSON.raw_decode(markup, named.end())
         calls = [_call(named[1], arguments)]
     else:

@@ -14,6 +14,7 @@ import compiler
 import runtime
 from runtime.cli.optimizing import optimized_path
 from runtime.cli.reply_output import ReplyOutput
+from runtime.generation.text.grammar import Grammar
 from tests import support
 from tests.runtime.generation.text_support import CLOCK, END, PLAIN_TEMPLATE, WEATHER, byte_level
 
@@ -101,7 +102,6 @@ def test_how_a_reply_ends(said, options, wanted, engine):
     assert (done.text, done.reasoning, done.finish_reason, len(done.tool_calls)) == wanted
 
 
-@pytest.mark.parametrize("backend", ["cpu", "webgpu"])
 def test_replies_keep_to_their_grammars_beside_others(backend, folder):
     with runtime.Engine(folder, backend, 96, cache_tokens=160, max_requests=4) as engine:
         no_reasoning = {engine.tokenize("<think>")[0]: -np.inf}
@@ -120,6 +120,22 @@ def test_replies_keep_to_their_grammars_beside_others(backend, folder):
         assert made == runtime.ToolCall(made.id, "clock", "{}")
         assert (finished(endless).text, endless.result().finish_reason, finished(both).text) == ("[1]", "stop", "5")
         assert free.result().tokens == engine.submit(QUESTION, 24).result().tokens
+
+
+def test_a_grammar_that_fails_ends_only_its_own_reply(engine, monkeypatch):
+    advance = Grammar.advance
+    [wrong] = engine.tokenize("x")
+
+    def leave_it_in_error(grammar, token):
+        advance(grammar, token)
+        if engine.token_bytes(token) == b"[":
+            grammar.matcher.consume_token(wrong)
+
+    monkeypatch.setattr(Grammar, "advance", leave_it_in_error)
+    broken, sound = (engine.submit("</think>", json_schema={"const": value}) for value in ([1], "yes"))
+    with pytest.raises(runtime.FeedError, match="json_schema cannot be enforced"):
+        broken.result()
+    assert sound.result().text == '"yes"'
 
 
 @pytest.mark.parametrize(
@@ -153,7 +169,6 @@ def test_token_ids_need_no_tokenizer(here, engine):
                 bare.submit(**{"prompt": [1]} | options)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "webgpu"])
 def test_generate_samples_as_the_engine_does(backend, cli, here, engine):
     settings = {"temperature": 0.9, "min_p": 0.2, "repetition_penalty": 1.5, "presence_penalty": 0.5}
     settings |= {"frequency_penalty": 0.5, "seed": 3}

@@ -9,7 +9,16 @@ from runtime.errors import FeedError
 from runtime.generation.text import Text
 from runtime.generation.text.reader import checked_stops
 from runtime.generation.text.tools import checked_tools
-from tests.runtime.generation.text_support import END, WEATHER, byte_fallback, byte_level, metaspace, read, tokens_of
+from tests.runtime.generation.text_support import (
+    END,
+    WEATHER,
+    byte_fallback,
+    byte_level,
+    metaspace,
+    read,
+    tokens_of,
+    word_suffix,
+)
 from tests.support import save_tokenizer
 
 
@@ -33,7 +42,7 @@ def test_characters_of_several_tokens_stay_whole(kind, tmp_path):
     assert b"".join(map(text.tokenizer.token_bytes, tokens_of(text, said))).lstrip() == said.encode()
 
 
-@pytest.mark.parametrize("kind", [byte_level, byte_fallback, metaspace])
+@pytest.mark.parametrize("kind", [byte_level, byte_fallback, metaspace, word_suffix])
 def test_the_pieces_of_any_tokens_join_to_their_decoding(kind, tmp_path):
     text = kind(tmp_path)
     draws = random.Random(0)
@@ -64,6 +73,7 @@ def test_a_space_survives_special_tokens(kind, tmp_path):
         ("\n", "\none", "", "one"),
         ("文", "中文字", "中", "字"),
         ("END", "one EN", "one EN", ""),
+        ("\n", "<think>\nso\n</think>\n\none\ntwo", "one", "two"),
         ("so", "<think>so</think>it is so!", "it is ", "!"),
     ],
 )
@@ -122,8 +132,10 @@ def test_messages_are_adapted_for_the_template(tmp_path):
     before = json.dumps(messages)
     system, assistant, _ = json.loads(byte_level(tmp_path, template="{{ messages | tojson }}").render(messages))
     assert system == {"role": "system", "content": "Be brief."}
-    assert (assistant["content"], assistant["reasoning_content"], assistant["thinking"]) == ("", "Hm.", "Hm.")
+    assert "content" not in assistant and assistant["reasoning_content"] == assistant["thinking"] == "Hm."
     assert assistant["tool_calls"] == [call | {"function": {"name": "weather", "arguments": {"city": "Oslo"}}}]
+    older = byte_level(tmp_path, template="{% for m in messages %}{{ m.content + '|' }}{% endfor %}")
+    assert older.render(messages) == "Be brief.||Rain|"
 
     mistral = "{# [TOOL_CALLS] role == 'developer' #}{{ messages | tojson }}"
     developer, assistant, result = json.loads(byte_level(tmp_path, template=mistral).render(messages))

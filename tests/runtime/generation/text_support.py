@@ -71,6 +71,11 @@ def metaspace(folder, **options):
     return save(folder, ["▁", "a", "b", "▁a"], merges=["▁ a"], pre_tokenizer=METASPACE, decoder=METASPACE, **options)
 
 
+def word_suffix(folder, **options):
+    """A token marks the end of a word, as in CLIP. Here that is ` `, and the space shows only before another token."""
+    return save(folder, ["a", " "], decoder={"type": "BPEDecoder", "suffix": " "}, **options)
+
+
 def tokens_of(text, string):
     return text.tokenizer.encode(string, add_special_tokens=False)
 
