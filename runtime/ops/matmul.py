@@ -165,6 +165,7 @@ def _split_k(backend: str) -> MatmulRoute:
 ROUTES: tuple[MatmulRoute, ...] = (
     MatmulRoute("tensor_matvec", "cuda", obstacle=_tensor_core_obstacle, max_rows=16, drawback=_too_few_rows),
     MatmulRoute("matvec", "cuda", max_rows=8),
+    MatmulRoute("hopper_matvec", "cuda", obstacle=_hopper_obstacle, max_rows=256, needs_all_rows=True),
     MatmulRoute("hopper_tiled", "cuda", obstacle=_hopper_obstacle, drawback=_not_an_up_projection, needs_all_rows=True),
     MatmulRoute("cublas", "cuda", needs_much_memory=True, regions=_cublas_regions, needs_all_rows=True),
     _split_k("cuda"),

@@ -38,7 +38,7 @@ class Target:
     pins: Mapping[str, str] = field(default_factory=dict)  # routes by op type, which override those of the model
     tuned_routes: Mapping[str, str] = field(default_factory=dict)  # measured routes, by a geometry's `key`
     low_memory: bool = False  # whether to skip the routes that trade memory for speed
-    stacked: bool = False  # whether a launch serves many requests, each with its own part of the buffers
+    page_tokens: int | None = None  # given if KV caches are kept in pages
 
     def pieces(self, size: int) -> int:
         """How many bindings a buffer of `size` bytes takes."""

@@ -52,7 +52,8 @@ class PassPlanner:
     def plan(self, kind: PassKind, example: Mapping[str, int]) -> Plan:
         """It serves the lengths that are like `example`. Raises `Unsupported` if they cannot stay on the device."""
         stacking = table.stacking(requests=kind.requests, tokens=kind.tokens, context=self.layout.context)
-        target = replace(self.target, stacked=True, low_memory=kind.low_memory)
+        page_tokens = self.layout.page_tokens if self.layout.paged else None
+        target = replace(self.target, page_tokens=page_tokens, low_memory=kind.low_memory)
         planner = Planner(self.graph, target, stacking.limits, example, stacking)
         last_token = _of_slot(LAST_TOKEN, ir.DataType.INT32, 1)
         call = Call(

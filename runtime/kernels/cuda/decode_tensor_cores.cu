@@ -53,6 +53,7 @@
       max_score = {{ FLOOR }},
       weight_sum = 0.0f;
   for (int start = low + split * TILE; start < length; start += SPLITS * TILE) {
+    if (LOOKAHEAD) prefetch_tile(start + (LOOKAHEAD + 1) * SPLITS * TILE);
     // The new token comes from shared memory, not from the cache.
     if (num_cached < length && start + TILE > num_cached) {
 #pragma unroll

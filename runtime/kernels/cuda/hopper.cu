@@ -36,6 +36,9 @@
     asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
                  :: "r"(barrier), "r"(phase & 1) : "memory");
   };
+  auto signal = [](u32 barrier) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory");
+  };
   auto expect_bytes = [](u32 barrier, int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
   };
@@ -44,6 +47,17 @@
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, { %3, %4 }], [%2];"
         :: "r"(to), "l"(map), "r"(barrier), "r"(column), "r"(row) : "memory");
   };
+  // The same for weights that a step reads once. They are the first to leave the L2 cache.
+  auto stream_panel = [](u32 to, const TensorMap* map, u32 barrier, int column, int row) {
+    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+                 "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, { %3, %4 }], [%2], policy; }"
+                 :: "r"(to), "l"(map), "r"(barrier), "r"(column), "r"(row) : "memory");
+  };
+  auto prefetch_panel = [](const TensorMap* map, int column, int row) {
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, { %1, %2 }];" :: "l"(map), "r"(column), "r"(row));
+  };
+  auto sync_cluster = [] { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); };
 {% endmacro %}
 
 {# `count` operands of an asm statement, from number `first` on. #}

@@ -23,7 +23,6 @@
   const u32 ring = (__cvta_generic_to_shared(tiles) + 1023) & ~1023u,
             full = ring + STAGES * 3 * PANEL,
             empty = full + 8 * STAGES;
-  auto sync_cluster = [] { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); };
   if (thread < STAGES)
     start_barrier(full + 8 * thread, 1),
     start_barrier(empty + 8 * thread, 16),

@@ -4,6 +4,7 @@
 // the copy engine fill a ring buffer of tiles. Two consumer warpgroups own 64 queries each and take turns on the tensor
 // cores, and each computes a tile's softmax while the previous tile's values are summed. Tiles go from the last key to
 // the first. Scores stay unscaled until the exponent.
+// The copy engine counts rows from the start of a buffer, so it is told at which FIRST_..._ROW the request's part starts.
 {% from "portable/macros.wgsl" import first_key %}
 {% from "cuda/tensor_cores.cu" import tensor_cores %}
 {% from "cuda/hopper.cu" import hopper, wgmma, wait_for_wgmma %}
@@ -36,9 +37,10 @@
     publish_tiles();
   __syncthreads();
   wait_for_inputs();
-  auto signal = [](u32 barrier) {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(barrier) : "memory");
-  };
+{% if not paged %}
+  auto key_row = [&](int b, int kv, int t) { return (b * {{ geometry.kv_heads }} + kv) * KEY_CAPACITY + t; };
+  auto value_row = [&](int b, int kv, int t) { return (b * {{ geometry.kv_heads }} + kv) * VALUE_CAPACITY + t; };
+{% endif %}
 
   // take_work describes the block's next work item in these variables. It sees `count` tiles, from key `begin` on.
   const int pieces = (SEQUENCE + 127) / 128 * BATCH * HEADS;  // the work items
@@ -53,6 +55,9 @@
     length = total(b),
     past = length - num_new_tokens(b),
     begin = {{ first_key(geometry, "min(past + first_query, length - 1)") }};
+{% if paged %}
+    begin -= begin % KEYS;  // so that no tile lies in two pages
+{% endif %}
 {% if geometry.causal %}
     count = max((min(past + first_query + 128, length) - begin + KEYS - 1) / KEYS, 1);
 {% else %}
@@ -73,31 +78,31 @@
     };
     if (warp == 0) {
       for (int round = 0; lane == 0 && take_work(round); round++) {
-        const int first = (b * {{ geometry.kv_heads }} + h / {{ geometry.group }}) * KEY_CAPACITY + begin;
         for (int n = count - 1; n >= 0; n--, tiles_done++) {
-          const int slot = tiles_done % STAGES * 2;
+          const int slot = tiles_done % STAGES * 2,
+                    first = key_row(b, h / {{ geometry.group }}, begin + n * KEYS);
           await(empty + 8 * slot, tiles_done / STAGES + 1);
-          load_tile(slot, ring + slot * TILE_BYTES, &keys_map, KEYS, 0, first + n * KEYS);
+          load_tile(slot, ring + slot * TILE_BYTES, &keys_map, KEYS, 0, FIRST_KEY_ROW + first);
           if (n < count - 1) continue;
           await(empty + 8 * QUERY_SLOT, round + 1);
-          load_tile(QUERY_SLOT, query_tile, &queries_map, 128, h * D, b * SEQUENCE + first_query);
+          load_tile(QUERY_SLOT, query_tile, &queries_map, 128, h * D, FIRST_QUERY_ROW + b * SEQUENCE + first_query);
         }
       }
     } else if (warp == 1) {
       for (int round = 0; take_work(round); round++) {
-        const int first = (b * {{ geometry.kv_heads }} + h / {{ geometry.group }}) * VALUE_CAPACITY;
         for (int start = begin + (count - 1) * KEYS; start >= begin; start -= KEYS, tiles_done++) {
-          const int slot = tiles_done % STAGES * 2 + 1;
+          const int slot = tiles_done % STAGES * 2 + 1,
+                    first = value_row(b, h / {{ geometry.group }}, start);
           await(empty + 8 * slot, tiles_done / STAGES + 1);
           if (start + KEYS <= length) {
-            if (lane == 0) load_tile(slot, ring + slot * TILE_BYTES, &values_map, KEYS, 0, first + start);
+            if (lane == 0) load_tile(slot, ring + slot * TILE_BYTES, &values_map, KEYS, 0, FIRST_VALUE_ROW + first);
           } else {  // rows past the end may hold NaN, which a weight of zero would not hide
 #pragma unroll 4
             for (int i = lane; i < KEYS * D / 8; i += 32) {
               const int row = i / (D / 8),
                         piece = i % (D / 8);
               copy_piece(swizzled(ring + slot * TILE_BYTES, KEYS, row, piece),
-                         values + size_t(first + min(start + row, length - 1)) * D + 8 * piece,
+                         values + size_t(first + min(row, length - 1 - start)) * D + 8 * piece,
                          start + row < length);
             }
             asm volatile("cp.async.wait_all;" ::: "memory");

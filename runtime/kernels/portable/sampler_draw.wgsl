@@ -83,7 +83,7 @@
   var best = 0u;
   var token = -1;
   var own_best_listed = 0u;
-  {{ sampler.each_token(threads, num_splits) }} {
+  {% call sampler.each_token(threads, num_splits, cuda) %}
 {{ sampler.load_score("id") }}
     let gap = {{ sampler.gap_below_top("score") }};
     let bin = {{ sampler.bin_of("gap") }};
@@ -103,7 +103,7 @@
       best = noisy_key;
       token = id;
     }
-  }
+  {% endcall %}
   if (own_best_listed != 0u) { atomicMax(&best_listed[0], own_best_listed); }
 {{ arg_max(threads) }}
   if (thread == 0) {
@@ -122,6 +122,7 @@
   for (var entry = thread; entry < {{ tokens_per_split }}; entry += {{ threads }}) {
     let place = {{ sampler.token_at("group", "entry", threads, num_splits) }};
     let id = min(place, VOCABULARY - 1);
+    let raw = logit(id);
 {{ sampler.load_score("id") }}
     let bin = {{ sampler.bin_of(sampler.gap_below_top("score")) }};
     undecided[own_list + entry] = i32(select(0u, key, place < VOCABULARY && bin >= first_bin && bin <= last_bin));

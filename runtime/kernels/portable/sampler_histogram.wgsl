@@ -14,7 +14,7 @@
   atomicStore(&high_words[thread], 0u);
   atomicStore(&low_words[thread], 0u);
 {{ sampler.load_top_score(shared, summary, num_splits) }}
-  {{ sampler.each_token(threads, num_splits) }} {
+  {% call sampler.each_token(threads, num_splits, cuda) %}
 {{ sampler.load_score("id") }}
     if (key == 0u) { continue; }
     let gap = {{ sampler.gap_below_top("score") }};
@@ -24,7 +24,7 @@
 {{ sampler.to_fixed_point(sampler.mass_of("gap")) }}
 {{ sampler.add_fixed_point("bin", "high", "low") }}
     }
-  }
+  {% endcall %}
   workgroupBarrier();
 
   let own = group * {{ summary.words }};

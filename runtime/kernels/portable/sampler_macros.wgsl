@@ -31,19 +31,38 @@
 {# It also keeps a compiler from merging two steps, so that every kernel rounds a score alike. #}
 {% macro saturated(x) %}min(max({{ x }}, -{{ LARGEST }}), {{ LARGEST }}){% endmacro %}
 
-{# Loops `id` over this invocation's tokens. Splits take turns, so that each has some of the likely ones. #}
-{% macro each_token(threads, num_splits) -%}
-  for (var id = group * {{ threads }} + thread; id < VOCABULARY; id += {{ threads * num_splits }})
-{%- endmacro %}
+{# Runs its body for each of this invocation's tokens, with the token's `id` and its `raw` logit. Splits take turns, so
+   that each has some of the likely ones. On CUDA eight loads are in flight at once. #}
+{% macro each_token(threads, num_splits, cuda) %}
+{% set stride = threads * num_splits %}
+{% if cuda %}
+  for (var first_id = group * {{ threads }} + thread; first_id < VOCABULARY; first_id += {{ 8 * stride }}) {
+    f32 loaded[8];
+#pragma unroll
+    for (var load = 0; load < 8; load++) { loaded[load] = logit(min(first_id + load * {{ stride }}, VOCABULARY - 1)); }
+#pragma unroll
+    for (var load = 0; load < 8; load++) {
+      let id = first_id + load * {{ stride }};
+      let raw = loaded[load];
+      if (id >= VOCABULARY) { break; }
+{{ caller() }}
+    }
+  }
+{% else %}
+  for (var id = group * {{ threads }} + thread; id < VOCABULARY; id += {{ stride }}) {
+    let raw = logit(id);
+{{ caller() }}
+  }
+{% endif %}
+{% endmacro %}
 
 {# A split's token number `entry`. The last ones may lie past the vocabulary. #}
 {% macro token_at(split, entry, threads, num_splits) -%}
   ({{ entry }} / {{ threads }} * {{ num_splits }} + {{ split }}) * {{ threads }} + {{ entry }} % {{ threads }}
 {%- endmacro %}
 
-{# Declares the `score` and the `key` of a token. #}
+{# Declares the `score` and the `key` of a token, from its `raw` logit. #}
 {% macro load_score(token) %}
-    let raw = logit({{ token }});
     var score = raw;
     var dropped = {{ is_minus_infinity("raw") }};
     if (biased != 0) {

@@ -11,13 +11,13 @@
   let own = group * {{ summary.words }};
   var best = 0u;
   var token = -1;
-  {{ sampler.each_token(threads, num_splits) }} {
+  {% call sampler.each_token(threads, num_splits, cuda) %}
 {{ sampler.load_score("id") }}
     if (key > best) {
       best = key;
       token = id;
     }
-  }
+  {% endcall %}
 {{ arg_max(threads) }}
   if (thread == 0) {
     summaries[own + {{ summary.top_key }}] = i32(scores[0]);
@@ -33,14 +33,13 @@
     if (rank == 0 || token == taken_token) {
       best = 0u;
       token = -1;
-      {{ sampler.each_token(threads, num_splits) }} {
-        let raw = logit(id);
+      {% call sampler.each_token(threads, num_splits, cuda) %}
         let key = select({{ sampler.key_of("raw") }}, 0u, {{ sampler.is_minus_infinity("raw") }});
         if (key > best && (key < taken_key || (key == taken_key && id > taken_token))) {
           best = key;
           token = id;
         }
-      }
+      {% endcall %}
     }
     workgroupBarrier();
 {{ arg_max(threads) }}
@@ -55,9 +54,8 @@
 
   let raw_top = {{ sampler.value_of("raw_top_key") }};
   var total = 0.0f;
-  {{ sampler.each_token(threads, num_splits) }} {
-    let raw = logit(id);
+  {% call sampler.each_token(threads, num_splits, cuda) %}
     if (!{{ sampler.is_minus_infinity("raw") }}) { total += exp(max(raw - raw_top, -80.0f)); }
-  }
+  {% endcall %}
 {{ all_reduce("total", add, threads) }}
   if (thread == 0) { summaries[own + {{ summary.raw_mass }}] = i32(to_bits(total)); }

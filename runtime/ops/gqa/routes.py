@@ -81,8 +81,8 @@ def _hopper_obstacle(geometry: Geometry, target: Target) -> str | None:
         return reason
     if target.architecture != 90:
         return "needs compute capability 9.0"
-    if target.stacked:
-        return "its copies cannot follow each request's pages"
+    if target.page_tokens and target.page_tokens % tiling.hopper_tiling(geometry).tile_keys:
+        return "a page does not hold whole tiles of keys"
     if geometry.head_size % 64 == 0 and geometry.scale > 0:
         return None
     return "needs a head size that is a multiple of 64, and a positive scale"

@@ -14,9 +14,13 @@ class Options:
     """A template sees each public field and property of its record under that name."""
 
     template: ClassVar[str]  # its path under `runtime/kernels`
-    cluster_size: ClassVar[int] = 1  # the CUDA blocks that run together
     # CUDA functions that start their loads when given their indices, and take their arguments in a second call.
     prefetching_functions: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def cluster_size(self) -> int:
+        """The CUDA blocks that run together."""
+        return 1
 
     def template_variables(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in dir(self) if not name.startswith("_")}

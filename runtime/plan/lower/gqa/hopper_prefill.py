@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from runtime.graph import expr
+from runtime.graph.expr import Dim
 from runtime.ops.gqa import tiling
 from runtime.plan.ir.kernel import Array
+from runtime.plan.ir.scalar import Buffer, Unsupported
 from runtime.plan.lower.gqa.call import AttentionCall
 from runtime.plan.lower.gqa.options import AttentionOptions
 
@@ -61,6 +63,15 @@ def _bias_is_per_key(call: AttentionCall) -> bool:
     return call.bias(b, h, s, t) is call.bias(b, h, 0, t)
 
 
+def _first_row(call: AttentionCall, buffer: Buffer, row_length: int) -> Dim:
+    """That of the request's own part of a buffer."""
+    stacking = call.program.stacking
+    row, remainder = expr.divide(stacking.start(buffer) if stacking else 0, row_length)
+    if remainder != 0:
+        raise Unsupported("the copy engine needs each request's part of a buffer to start with a whole row")
+    return row
+
+
 def lower(call: AttentionCall) -> None:
     geometry = call.geometry
     call.add_rotate_and_append()
@@ -89,4 +100,9 @@ def lower(call: AttentionCall) -> None:
         },
         shared_bytes=tiling.hopper_shared_bytes(geometry),
     )
-    call.program.steps.append(kernel)
+    first_rows = {
+        "FIRST_KEY_ROW": _first_row(call, call.cache.keys.buffer, geometry.head_size),
+        "FIRST_VALUE_ROW": _first_row(call, call.cache.values.buffer, geometry.head_size),
+        "FIRST_QUERY_ROW": _first_row(call, call.queries, geometry.heads * geometry.head_size),
+    }
+    call.program.steps.append(replace(kernel, sizes={**kernel.sizes, **first_rows}))

@@ -13,6 +13,8 @@ from runtime.plan.ir.options import HeadOptions
 from runtime.plan.lower.gqa.call import AttentionCall
 from runtime.plan.lower.gqa.options import AttentionOptions
 
+LOOKAHEAD = 0
+
 
 @dataclass(frozen=True, kw_only=True)
 class CudaDecodeOptions(AttentionOptions, HeadOptions):
@@ -24,6 +26,10 @@ class CudaDecodeOptions(AttentionOptions, HeadOptions):
     tile_keys: int
     uses_tensor_cores: bool
     loads_cache_early: bool  # before the previous kernel has ended
+
+    @property
+    def lookahead(self) -> int:
+        return LOOKAHEAD
 
     @property
     def main_loop(self) -> str:

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from runtime.graph import expr
-from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import Array, Function, Kernel, call_substitution
-from runtime.plan.ir.matmul import DenseWeight, Epilogue, Fusible, MatmulStep
+from runtime.plan.ir.kernel import Array, Kernel
+from runtime.plan.ir.matmul import DenseWeight, Fusible, MatmulStep
 from runtime.plan.ir.program import Program
 from runtime.plan.ir.vectors import LANES
-from runtime.plan.lower.matmul.route import EpilogueOptions, RouteLowering
+from runtime.plan.lower.matmul.route import EpilogueOptions, RouteLowering, epilogue_in_runs
 
 _THREADS = 3 * 128  # one warpgroup fetches, and two multiply
 _STAGES = 4  # of the ring in shared memory
@@ -22,10 +20,13 @@ _SPARE_BYTES = 1280  # to align the ring, and for its barriers
 @dataclass(frozen=True, kw_only=True)
 class HopperMatmulOptions(EpilogueOptions):
     template = "cuda/hopper_matmul.cu"
-    cluster_size = 2
 
     k: int
     stages: int
+
+    @property
+    def cluster_size(self) -> int:
+        return 2
 
     @property
     def first_panel_offset(self) -> int:
@@ -44,16 +45,6 @@ class HopperMatmulOptions(EpilogueOptions):
         return LANES * self.num_parts
 
 
-def _in_runs(epilogue: Epilogue) -> Function:
-    """The epilogue for a run of neighboring columns at once. It takes the run's sums of one part, then of the next."""
-    run = expr.index("run", epilogue.columns // LANES)
-    sums = tuple(scalar.argument(f"a{slot}") for slot in range(LANES * epilogue.num_parts))
-    scalars = epilogue.function.scalars()
-    calls = [call_substitution(scalars, {"column": run * LANES + lane}, *sums[lane::LANES]) for lane in range(LANES)]
-    stores = tuple(store.rebuilt(call) for store in epilogue.function.stores for call in calls)
-    return Function(("row", "run"), sums, stores=stores, vectors=True)
-
-
 def _kernels(step: MatmulStep, program: Program) -> list[Kernel]:
     assert isinstance(step.weight, DenseWeight)
     epilogue = step.epilogue
@@ -66,7 +57,7 @@ def _kernels(step: MatmulStep, program: Program) -> list[Kernel]:
         options=options,
         groups=program.target.multiprocessors // 2 * 2,
         threads=_THREADS,
-        functions={"epilogue": _in_runs(epilogue)},
+        functions={"epilogue": epilogue_in_runs(epilogue)},
         arrays={"x": Array(step.x, tile=tile), "weight": Array(step.weight.buffer, tile=tile)},
         sizes={"M": step.m},
         shared_bytes=_STAGES * _STAGE_BYTES + _SPARE_BYTES,

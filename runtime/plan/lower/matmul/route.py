@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from runtime.plan.ir.kernel import Array, Function, Gemm, Kernel, reader
-from runtime.plan.ir.matmul import Fusible, MatmulStep, QuantizedWeight
+from runtime.graph import expr
+from runtime.plan.ir import scalar
+from runtime.plan.ir.kernel import Array, Function, Gemm, Kernel, call_substitution, reader
+from runtime.plan.ir.matmul import Epilogue, Fusible, MatmulStep, QuantizedWeight
 from runtime.plan.ir.options import Options
 from runtime.plan.ir.program import Program
+from runtime.plan.ir.vectors import LANES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +30,16 @@ class EpilogueOptions(Options):
     @property
     def num_parts(self) -> int:
         return len(self.part_offsets)
+
+
+def epilogue_in_runs(epilogue: Epilogue) -> Function:
+    """The epilogue for a run of neighboring columns at once. It takes the run's sums of one part, then of the next."""
+    run = expr.index("run", epilogue.columns // LANES)
+    sums = tuple(scalar.argument(f"a{slot}") for slot in range(LANES * epilogue.num_parts))
+    scalars = epilogue.function.scalars()
+    calls = [call_substitution(scalars, {"column": run * LANES + lane}, *sums[lane::LANES]) for lane in range(LANES)]
+    stores = tuple(store.rebuilt(call) for store in epilogue.function.stores for call in calls)
+    return Function(("row", "run"), sums, stores=stores, vectors=True)
 
 
 def matvec_arrays(step: MatmulStep) -> dict[str, Array]:

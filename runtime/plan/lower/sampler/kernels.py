@@ -18,6 +18,7 @@ from runtime.plan.lower.sampler.options import THREADS, DrawOptions, FinishOptio
 
 _TOKENS_PER_THREAD = 8  # unless that would take too many splits
 _MAX_SPLITS = 128
+_GROUPS_PER_MULTIPROCESSOR = 16  # of all requests. More would only repeat the reductions that end each
 _LAST_RAW_SHIFTS = {ir.DataType.BFLOAT16: 16, ir.DataType.FLOAT16: 8}
 _LIST_PASSES = 9  # one for each byte of a key and each filter, and one that draws
 _FIXED_LOOP_ITERATIONS = 1024  # a bound on a kernel's reductions and searches
@@ -38,7 +39,8 @@ class SamplerCall:
 
 def add_sampler(program: Program, call: SamplerCall) -> None:
     """Add kernels that serve any settings. Those that a request does not need leave at once."""
-    num_splits = min(-(-call.vocabulary // (THREADS * _TOKENS_PER_THREAD)), _MAX_SPLITS)
+    to_fill_device = -(-_GROUPS_PER_MULTIPROCESSOR * program.target.multiprocessors // program.total_bound(1))
+    num_splits = min(-(-call.vocabulary // (THREADS * _TOKENS_PER_THREAD)), to_fill_device, _MAX_SPLITS)
     tokens_per_thread = -(-call.vocabulary // (THREADS * num_splits))
     tokens_per_split = tokens_per_thread * THREADS
     summaries = program.scratch(ir.DataType.INT32, num_splits * Summary.words)

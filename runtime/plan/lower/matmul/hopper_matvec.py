@@ -1,0 +1,89 @@
+"""Route `hopper_matvec`: a batch of up to 256 rows on compute capability 9.0, at the speed of reading the weight."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from runtime.ops.routing import Target
+from runtime.plan.ir.kernel import Array, Kernel
+from runtime.plan.ir.matmul import DenseWeight, Fusible, MatmulStep
+from runtime.plan.ir.program import Program
+from runtime.plan.ir.vectors import LANES
+from runtime.plan.lower.matmul.route import EpilogueOptions, RouteLowering, epilogue_in_runs
+
+_PANEL = 64  # the columns of a warpgroup, and the elements of `k` in a step
+_PANEL_ROW_BYTES = 128
+_MAX_SPLITS = 8  # the blocks of a cluster
+_SPARE_BYTES = 1280  # for the barriers, and to align the ring
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiling:
+    rows: int  # that are multiplied, whatever their number in a call
+    warpgroups: int
+    splits: int
+    stages: int  # of the ring in shared memory
+    lookahead: int
+    rolling: bool = True
+
+    @property
+    def shared_bytes(self) -> int:
+        """The sums take the ring's place at the end."""
+        sums = 4 * self.rows * (self.warpgroups * _PANEL + 4)
+        return max(self.stages * _stage_bytes(self.rows, self.warpgroups), sums) + _SPARE_BYTES
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopperMatvecOptions(EpilogueOptions):
+    template = "cuda/hopper_matvec.cu"
+    prefetching_functions = ("epilogue",)
+
+    k: int
+    tiling: Tiling
+
+    @property
+    def cluster_size(self) -> int:
+        return self.tiling.splits
+
+
+def _stage_bytes(rows: int, warpgroups: int) -> int:
+    return (warpgroups * _PANEL + rows) * _PANEL_ROW_BYTES
+
+
+def _tiles(step: MatmulStep, warpgroups: int) -> int:
+    return -(-step.epilogue.columns * step.epilogue.num_parts // (warpgroups * _PANEL))
+
+
+def _tiling(step: MatmulStep, rows: int, target: Target) -> Tiling:
+    steps = -(-step.k // _PANEL)
+    warpgroups = 2
+    splits = max(min(target.multiprocessors // _tiles(step, warpgroups), steps // 2, _MAX_SPLITS), 1)
+    room = (100 << 10) if rows <= 128 else (200 << 10)
+    stages = min(room // _stage_bytes(rows, warpgroups), -(-steps // splits))
+    return Tiling(rows=rows, warpgroups=warpgroups, splits=splits, stages=stages, lookahead=0)
+
+
+def _kernels(step: MatmulStep, program: Program) -> list[Kernel]:
+    assert isinstance(step.weight, DenseWeight)
+    epilogue = step.epilogue
+    tiling = _tiling(step, -(-max(program.bound(step.m), 1) // 8) * 8, program.target)
+    kernel = Kernel(
+        label=step.label,
+        options=HopperMatvecOptions(
+            columns=epilogue.columns, part_offsets=epilogue.part_offsets, k=step.k, tiling=tiling
+        ),
+        groups=_tiles(step, tiling.warpgroups) * tiling.splits,
+        threads=128 * tiling.warpgroups + 32,
+        functions={"epilogue": epilogue_in_runs(epilogue)},
+        arrays={
+            "x": Array(step.x, tile=(step.k, tiling.rows)),
+            "weight": Array(step.weight.buffer, tile=(step.k, _PANEL)),
+        },
+        sizes={"M": step.m},
+        shared_bytes=tiling.shared_bytes,
+        operations=2 * step.m * epilogue.columns * epilogue.num_parts * step.k,
+    )
+    return [kernel]
+
+
+LOWERING = RouteLowering(kernels=_kernels, fusible=Fusible(max_epilogue_parts=2, epilogue_run=LANES))
