@@ -16,6 +16,7 @@ LIBRARY_BYTES = 32 << 20  # cuBLAS's workspace, which all matmuls share
 STAGING_BYTES = 16 << 20  # through which weights pass to be transposed on a CUDA device
 _MIN_SLICE = 128  # of `k`, in one split
 _MAX_SPLITS = 16
+_LARGE_WEIGHT = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,12 @@ def _too_few_rows(geometry: Geometry, _target: Target) -> str | None:
     return None
 
 
+def _too_small(geometry: Geometry, target: Target) -> str | None:
+    if geometry.rows <= 16 and geometry.n * geometry.k < _LARGE_WEIGHT:
+        return f"pays only for more than 16 rows, or a weight of {_LARGE_WEIGHT} elements"
+    return _too_few_rows(geometry, target)
+
+
 def _no_use_splitting(geometry: Geometry, target: Target) -> str | None:
     if _useful_splits(geometry, target) == 1:
         return "the tiles occupy the device, or k is too short to split"
@@ -163,9 +170,11 @@ def _split_k(backend: str) -> MatmulRoute:
 
 
 ROUTES: tuple[MatmulRoute, ...] = (
+    MatmulRoute(
+        "hopper_matvec", "cuda", obstacle=_hopper_obstacle, max_rows=128, drawback=_too_small, needs_all_rows=True
+    ),
     MatmulRoute("tensor_matvec", "cuda", obstacle=_tensor_core_obstacle, max_rows=16, drawback=_too_few_rows),
     MatmulRoute("matvec", "cuda", max_rows=8),
-    MatmulRoute("hopper_matvec", "cuda", obstacle=_hopper_obstacle, max_rows=256, needs_all_rows=True),
     MatmulRoute("hopper_tiled", "cuda", obstacle=_hopper_obstacle, drawback=_not_an_up_projection, needs_all_rows=True),
     MatmulRoute("cublas", "cuda", needs_much_memory=True, regions=_cublas_regions, needs_all_rows=True),
     _split_k("cuda"),

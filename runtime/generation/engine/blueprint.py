@@ -22,7 +22,7 @@ from runtime.plan.ir.scalar import Unsupported
 from runtime.plan.plan import Plan
 
 # A decode plan is made for each of these numbers of requests, since routes and splits depend on them.
-_DECODE_REQUESTS = {"cuda": (1, 4, 16, 32, 64, 128, 192, 256), "webgpu": (1, 8, 64, 256)}
+_DECODE_REQUESTS = {"cuda": (1, 4, 16, 32, 64, 128, 256), "webgpu": (1, 8, 64, 256)}
 _PREFILL_REQUESTS = {"cuda": 16, "webgpu": 8}
 _SLOW_CHUNK = 64  # below this, a leaner route costs less time than a smaller chunk
 _UNMEASURED_ROOM = 2 << 30  # bytes of state, on a device that does not say how much memory is free

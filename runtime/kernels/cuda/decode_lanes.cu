@@ -1,10 +1,9 @@
 {# The main loop of split_decode.cu without tensor cores, in float32. LANES threads own a key, eight channels each, so
    a block takes PASS keys at a time and DEPTH such passes make a tile. #}
 {% from "portable/macros.wgsl" import score, HIDDEN, FLOOR %}
-{% from "cuda/cache_rows.cu" import cache_row %}
 
 {# Defines load_tile(start), which starts loading the cached keys and values of a tile into registers. #}
-{% macro define_load_tile(type, paged) %}
+{% macro define_load_tile(type, paged, lookahead) %}
   constexpr int LANES = D > 128 ? 32 : D > 64 ? 16 : D > 32 ? 8 : D > 16 ? 4 : D / 8,
                 PASS = THREADS / LANES,
                 DEPTH = TILE / PASS,
@@ -14,6 +13,20 @@
   uint4 k[DEPTH][WORDS],
         v[DEPTH][WORDS];
   auto load_tile = [&](int start) {
+    // Loads return in order, so all pages are looked up before the first row is asked for.
+    const T *pass_keys[DEPTH], *pass_values[DEPTH];
+#pragma unroll
+    for (int pass = 0; pass < DEPTH; pass++) {
+{% if paged %}
+      const int t = max(min(start + pass * PASS + slot, length - 1), 0);
+      pass_keys[pass] = keys + size_t(key_row(b, kv, t)) * D,
+      pass_values[pass] = values + size_t(value_row(b, kv, t)) * D;
+{% else %}
+      const int t = start + pass * PASS + slot;
+      pass_keys[pass] = key_rows + t * D,
+      pass_values[pass] = value_rows + t * D;
+{% endif %}
+    }
 #pragma unroll
     for (int pass = 0; pass < DEPTH; pass++)
 #pragma unroll
@@ -21,8 +34,8 @@
         const int t = start + pass * PASS + slot;
         k[pass][word] = v[pass][word] = make_uint4(0, 0, 0, 0);
         if (t < num_cached && channel < D) {
-          k[pass][word] = __ldcg((const uint4*)({{ cache_row("key", "t", paged) }} + channel) + word);
-          v[pass][word] = __ldcg((const uint4*)({{ cache_row("value", "t", paged) }} + channel) + word);
+          k[pass][word] = __ldcg((const uint4*)(pass_keys[pass] + channel) + word);
+          v[pass][word] = __ldcg((const uint4*)(pass_values[pass] + channel) + word);
         }
       }
   };

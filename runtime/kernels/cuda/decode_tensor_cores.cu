@@ -2,36 +2,76 @@
    A warp owns 16 keys of a tile, which go straight to registers: the order of channels is free, so a thread takes 16
    contiguous bytes. Head lane / 4 is a row of each matmul. #}
 {% from "portable/macros.wgsl" import score, HIDDEN, FLOOR %}
-{% from "cuda/cache_rows.cu" import cache_row %}
 {% from "cuda/tensor_cores.cu" import tensor_cores %}
 
-{% macro define_load_tile(type, paged) %}
+{% macro define_load_tile(type, paged, lookahead) %}
 {{ tensor_cores(type) }}
   uint4 k[2][D / 32],
         v[4][D / 64];
   auto key_at = [&](int start, int i) { return start + warp * 16 + i * 8 + lane / 4; };
   auto value_at = [&](int start, int i) { return start + warp * 16 + i / 2 * 8 + lane % 4 * 2 + i % 2; };
+{% if paged %}
+  // Loads return in order, so a look at the page table would wait for the rows before it. Instead a warp looks up many
+  // tiles at once: lane n has the rows of the warp's first key and value in the nth tile from `looked_up` on.
+  constexpr int STRIDE = SPLITS * TILE,
+                LOOKAHEAD = {{ lookahead }};
+  int looked_up, first_key_rows, first_value_rows;
+  auto look_up = [&](int start) {
+    const int t = max(min(start + lane * STRIDE + warp * 16, length - 1), 0);
+    looked_up = start,
+    first_key_rows = key_row(b, kv, t),
+    first_value_rows = value_row(b, kv, t);
+  };
+  // Where row 0 would be, if all rows lay as this warp's of the tile do.
+  auto origin = [&](const T* cache, int first_rows, int start) {
+    return cache + (integer(__shfl_sync(~0u, first_rows, (start - looked_up) / STRIDE)) - start - warp * 16) * D;
+  };
+  // Calls a later tile into the L2 cache, so that more is on its way than the registers hold.
+  auto prefetch_tile = [&](int start) {
+#if __CUDA_ARCH__ >= 900
+    const T *const key_rows = origin(keys, first_key_rows, start),
+            *const value_rows = origin(values, first_value_rows, start);
+    const int t = start + warp * 16;
+    if (lane < 2 && t < num_cached)
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
+                   :: "l"((lane ? value_rows : key_rows) + t * D), "r"(min(num_cached - t, 16) * D * 2));
+#endif
+  };
+  look_up(low + split * TILE);
+{% endif %}
   auto load_keys = [&](int start) {
+{% if paged %}
+    if (start + LOOKAHEAD * STRIDE == looked_up + 32 * STRIDE) look_up(start);
+    const T* const key_rows = origin(keys, first_key_rows, start);
+{% endif %}
 #pragma unroll
     for (int i = 0; i < D / 16; i++) {
       const int t = key_at(start, i / (D / 32));
       k[i / (D / 32)][i % (D / 32)] = t < num_cached
-          ? __ldcg((const uint4*)({{ cache_row("key", "t", paged) }}) + i % (D / 32) * 4 + lane % 4)
+          ? __ldcg((const uint4*)(key_rows + t * D) + i % (D / 32) * 4 + lane % 4)
           : make_uint4(0, 0, 0, 0);
     }
   };
   auto load_values = [&](int start) {
+{% if paged %}
+    const T* const value_rows = origin(values, first_value_rows, start);
+    if (LOOKAHEAD) prefetch_tile(start + LOOKAHEAD * STRIDE);
+{% endif %}
 #pragma unroll
     for (int i = 0; i < D / 16; i++) {
       const int t = value_at(start, i / (D / 64));
       v[i / (D / 64)][i % (D / 64)] = t < num_cached
-          ? __ldcg((const uint4*)({{ cache_row("value", "t", paged) }}) + i % (D / 64) * 8 + lane / 4)
+          ? __ldcg((const uint4*)(value_rows + t * D) + i % (D / 64) * 8 + lane / 4)
           : make_uint4(0, 0, 0, 0);
     }
   };
   auto load_tile = [&](int start) {
     load_keys(start),
     load_values(start);
+{% if paged %}
+#pragma unroll
+    for (int ahead = 1; ahead < LOOKAHEAD; ahead++) prefetch_tile(start + ahead * STRIDE);
+{% endif %}
   };
 {% endmacro %}
 
@@ -53,7 +93,6 @@
       max_score = {{ FLOOR }},
       weight_sum = 0.0f;
   for (int start = low + split * TILE; start < length; start += SPLITS * TILE) {
-    if (LOOKAHEAD) prefetch_tile(start + (LOOKAHEAD + 1) * SPLITS * TILE);
     // The new token comes from shared memory, not from the cache.
     if (num_cached < length && start + TILE > num_cached) {
 #pragma unroll
@@ -84,7 +123,7 @@
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const int t = value_at(start, i);
-      scores[i] = t < length
+      scores[i] = t < length && (low == first_visible || t >= first_visible)
           ? {{ score("dots[i / 2][i % 2]", geometry, has_bias, "b, first_head + head, 0, t") }}
           : {{ HIDDEN }};
       new_max = max(new_max, scores[i]);

@@ -54,9 +54,6 @@
                  " [%0], [%1, { %3, %4 }], [%2], policy; }"
                  :: "r"(to), "l"(map), "r"(barrier), "r"(column), "r"(row) : "memory");
   };
-  auto prefetch_panel = [](const TensorMap* map, int column, int row) {
-    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, { %1, %2 }];" :: "l"(map), "r"(column), "r"(row));
-  };
   auto sync_cluster = [] { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); };
 {% endmacro %}
 

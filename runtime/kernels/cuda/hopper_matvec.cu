@@ -1,4 +1,4 @@
-// A batch of up to ROWS rows x[M, K] times weight[n, K] on compute capability 9.0, with 16-bit operands and float32 sums.
+// Up to ROWS rows x[M, K] times weight[n, K] on compute capability 9.0, with 16-bit operands and float32 sums.
 // The weight's way from memory takes the time, so it starts before the previous kernel has ended. A cluster owns a tile
 // of columns, and each of its blocks a slice of K. In a block, one thread has the copy engine fill a ring buffer, and
 // each warpgroup multiplies 64 columns. The blocks then add their sums in a fixed order, through shared memory.
@@ -12,8 +12,7 @@
                 TILE_COLUMNS = 64 * WARPGROUPS / PARTS;  // of each part
   constexpr int STEPS = ({{ k }} + 63) / 64,
                 SPLITS = {{ tiling.splits }},
-                STAGES = {{ tiling.stages }},
-                LOOKAHEAD = {{ tiling.lookahead }};  // the steps beyond the ring whose weights are called into the L2 cache
+                STAGES = {{ tiling.stages }};
   constexpr int PANEL = 64 * 128,  // of the weight, in bytes
                 STAGE = WARPGROUPS * PANEL + ROWS * 128,
                 PITCH = 64 * WARPGROUPS + 4;  // of the sums, padded against bank conflicts
@@ -23,11 +22,15 @@
   extern __shared__ __align__(16) unsigned char tiles[];
   const u32 full = __cvta_generic_to_shared(tiles),
             empty = full + 8 * STAGES,
-            ring = (empty + 8 * STAGES + 1023) & ~1023u;
+            gathered = empty + 8 * STAGES,
+            ring = (gathered + 8 + 1023) & ~1023u;
+  // At the end the ring holds this block's sums, as [ROWS, PITCH], and then those that the other blocks send.
+  f32* const own_sums = (f32*)(tiles + (ring - full));
   const int rank = group % SPLITS,
             left = group / SPLITS * TILE_COLUMNS,
             first_step = rank * STEPS / SPLITS,
             steps = (rank + 1) * STEPS / SPLITS - first_step;
+  if (thread == 0) start_barrier(gathered, 1);
   if (thread < STAGES)
     start_barrier(full + 8 * thread, 1),
     start_barrier(empty + 8 * thread, 4 * WARPGROUPS),
@@ -51,21 +54,12 @@
       const int slot = step % STAGES;
       fetch_panel(ring + slot * STAGE + WARPGROUPS * PANEL, &x_map, full + 8 * slot, 64 * (first_step + step), 0);
     };
-    auto prefetch_weights = [&](int step) {
-#pragma unroll
-      for (int panel = 0; panel < WARPGROUPS; panel++)
-        if (step < steps) prefetch_panel(&weight_map, 64 * (first_step + step), first_column(panel));
-    };
     if (lane == 0) {
       asm volatile("prefetch.tensormap [%0];" :: "l"(&x_map));
       for (int step = 0; step < min(steps, STAGES); step++) fetch_weights(step);
-      for (int step = STAGES; step < STAGES + LOOKAHEAD; step++) prefetch_weights(step);
       wait_for_inputs();
       for (int step = 0; step < min(steps, STAGES); step++) fetch_x(step);
       for (int step = STAGES; step < steps; step++) {
-{% if tiling.rolling %}
-        if (LOOKAHEAD) prefetch_weights(step + LOOKAHEAD);
-{% endif %}
         await(empty + 8 * (step % STAGES), step / STAGES + 1);
         fetch_weights(step);
         fetch_x(step);
@@ -91,40 +85,53 @@
       if (lane == 0) signal(empty + 8 * (step % STAGES));
     }
     hold(sums, ROWS / 8);
-    // Once no warp reads the ring any more, it takes the sums, as [ROWS, PITCH].
-    asm volatile("bar.sync 1, %0;" :: "n"(128 * WARPGROUPS) : "memory");
-    f32* const own = (f32*)(tiles + (ring - full)) + lane % 4 * 2 * PITCH + warp * 16 + lane / 4;
+    asm volatile("bar.sync 1, %0;" :: "n"(128 * WARPGROUPS) : "memory");  // no warp reads the ring any more
+    f32* const corner = own_sums + lane % 4 * 2 * PITCH + warp * 16 + lane / 4;
 #pragma unroll
-    for (int i = 0; i < ROWS / 2; i++) own[(i / 4 * 8 + i % 2) * PITCH + i % 4 / 2 * 8] = sums[i / 4][i % 4];
+    for (int i = 0; i < ROWS / 2; i++) corner[(i / 4 * 8 + i % 2) * PITCH + i % 4 / 2 * 8] = sums[i / 4][i % 4];
   }
   wait_for_inputs();
-  auto sync_splits = [&] {
-    if (SPLITS > 1) sync_cluster(); else __syncthreads();
-  };
-  sync_splits();
 
-  // A block finishes every SPLITS-th row, and a thread a run of 8 columns.
-  auto sums_of = [&](int split, int index) {
-    u32 at = ring + 4 * index;
-    vec4f four;
-    if (SPLITS > 1) asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(at) : "r"(split));
-    asm volatile("ld.shared::cluster.v4.f32 { %0, %1, %2, %3 }, [%4];"
-                 : "=f"(four.x), "=f"(four.y), "=f"(four.z), "=f"(four.w) : "r"(at) : "memory");
-    return four;
-  };
+  // Each block finishes a share of the rows. The copy engine brings it the other blocks' sums for those.
+  const int share = (M + SPLITS - 1) / SPLITS;
+  auto rows_of = [&](int split) { return max(min(M - split * share, share), 0); };
+  auto first_row_from = [&](int split) { return ROWS + split * share; };
+{% if tiling.splits > 1 %}
+  publish_tiles();
+  sync_cluster();
+  if (thread == rank)
+    expect_bytes(gathered, (SPLITS - 1) * rows_of(rank) * PITCH * 4);
+  else if (thread < SPLITS && rows_of(thread))
+    asm volatile("{ .reg .b32 to, barrier;"
+                 "mapa.shared::cluster.u32 to, %0, %4; mapa.shared::cluster.u32 barrier, %3, %4;"
+                 "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [to], [%1], %2, [barrier]; }"
+                 :: "r"(ring + first_row_from(rank) * PITCH * 4), "r"(ring + thread * share * PITCH * 4),
+                    "r"(rows_of(thread) * PITCH * 4), "r"(gathered), "r"(thread)
+                 : "memory");
+  __syncwarp();
+{% else %}
+  __syncthreads();
+{% endif %}
+
+  // A thread finishes a run of 8 columns.
   constexpr int RUNS = TILE_COLUMNS / 8;
-  for (int item = thread; item / RUNS * SPLITS + rank < M; item += {{ threads }}) {
-    const int row = item / RUNS * SPLITS + rank,
-              run = left / 8 + item % RUNS;
+  for (int item = thread; item < rows_of(rank) * RUNS; item += {{ threads }}) {
+    const int run = left / 8 + item % RUNS;
     if (run >= COLUMNS / 8) continue;
-    const auto finish = epilogue(row, run);  // starts its loads
+    const auto finish = epilogue(rank * share + item / RUNS, run);  // starts its loads
+    if (SPLITS > 1) await(gathered, 0);
     vec4f totals[2 * PARTS] = {};
 #pragma unroll
-    for (int split = 0; split < SPLITS; split++)
+    for (int split = 0; split < SPLITS; split++) {
+      const f32* const row = own_sums + ((split == rank ? rank * share : first_row_from(split)) + item / RUNS) * PITCH;
 #pragma unroll
-      for (int i = 0; i < 2 * PARTS; i++)
-        totals[i] += sums_of(split, row * PITCH + i / 2 * TILE_COLUMNS + item % RUNS * 8 + i % 2 * 4);
-    finish({% for i in range(2 * num_parts) %}{% for each in "xyzw" %}totals[{{ i }}].{{ each }}{{ ", " if not loop.last }}{% endfor %}{{ ", " if not loop.last }}{% endfor %});
+      for (int i = 0; i < 2 * PARTS; i++) totals[i] += quad(row + i / 2 * TILE_COLUMNS, item % RUNS * 2 + i % 2);
+    }
+    const f32* const results = (const f32*)totals;
+    finish(results[0]{% for i in range(1, 8 * num_parts) %}, results[{{ i }}]{% endfor %});
   }
-  // No block may leave while another reads its sums.
-  if (SPLITS > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+{% if tiling.splits > 1 %}
+  // No block may leave while its sums are on their way.
+  await(gathered, 0);
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+{% endif %}

@@ -3,7 +3,6 @@
 // once for HEADS query heads. partials is [batch, heads, SPLITS, D + 2]: the weighted sum of values, the maximum score
 // and the softmax denominator. The block that finishes last merges them, always in the same order.
 {% from "portable/macros.wgsl" import first_key, FLOOR %}
-{% from "cuda/cache_rows.cu" import cache_row %}
 {% from main_loop import define_load_tile, attend %}
 {# The indices of the query channel that a thread loads in pass `i`. #}
 {% macro query_indices(i) -%}
@@ -62,26 +61,17 @@
 {% endif %}
   const int length = total(b),
             num_cached = length - num_new_tokens(b),
-            low = {{ first_key(geometry, "length - 1") }};  // the first key in the window
+            first_visible = {{ first_key(geometry, "length - 1") }};
+{% if paged and uses_tensor_cores %}
+  const int low = first_visible - first_visible % 16;  // so that the keys of a warp lie in one page
+{% else %}
+  const int low = first_visible;
+{% endif %}
   const int active_splits = max(min((length - low + TILE - 1) / TILE, SPLITS), 1);
   if (split >= active_splits) return;
 
-{{ define_load_tile(keys_type, paged) }}
+{{ define_load_tile(keys_type, paged, lookahead) }}
   load_tile(low + split * TILE);
-  // Calls a later tile into the L2 cache, so that more is on its way than the registers hold.
-  constexpr int LOOKAHEAD = {{ lookahead }};
-  auto prefetch_tile = [&](int start) {
-    constexpr int LINES = (D * sizeof(T) + 127) / 128;  // of a row
-#pragma unroll
-    for (int i = thread; i < 2 * TILE * LINES; i += THREADS) {
-      const int t = start + i / LINES % TILE;
-      if (t >= num_cached) continue;
-      const T* const row = i < TILE * LINES ? {{ cache_row("key", "t", paged) }} : {{ cache_row("value", "t", paged) }};
-      asm volatile("prefetch.global.L2 [%0];" :: "l"((const char*)row + i % LINES * 128));
-    }
-  };
-#pragma unroll
-  for (int ahead = 1; ahead <= LOOKAHEAD; ahead++) prefetch_tile(low + (split + ahead * SPLITS) * TILE);
 {% if loads_cache_early %}
   wait_for_inputs();
 {% endif %}

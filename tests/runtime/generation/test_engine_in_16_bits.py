@@ -15,7 +15,7 @@ HEADS = 4
 KV_HEADS = 2
 WIDTH = 264
 VOCABULARY = 136
-CONTEXT = 420
+CONTEXT = 4500
 
 
 class Decoder:
@@ -56,12 +56,15 @@ class Decoder:
         gated = g.Mul(g.Sigmoid(g.MatMul(x, w["gate"])), g.MatMul(x, w["up"]))
         return compiler.optimize(g.model(g.MatMul(gated, w["head"]), *presents)).model
 
-    def logprobs(self, tokens):
+    def logprobs(self, past_tokens, tokens):
         w = {name: weight.astype(np.float64) for name, weight in self.weights.items()}
         x = w["embedding"][tokens]
-        empty = np.zeros((KV_HEADS, 0, self.geometry.head_size))
+        past = {}
+        for name in ("key", "value"):
+            rows = w["embedding"][past_tokens] @ w[name]
+            past[f"past_{name}"] = rows.reshape(len(rows), KV_HEADS, -1).swapaxes(0, 1)
         new = {name: x @ w[name] for name in ("query", "key", "value")}
-        x = x + attend(self.geometry, **new, past_key=empty, past_value=empty)[0] @ w["out"]
+        x = x + attend(self.geometry, **new, **past)[0] @ w["out"]
         logits = (x @ w["up"]) / (1 + np.exp(-x @ w["gate"])) @ w["head"]
         return logits - np.logaddexp.reduce(logits, -1, keepdims=True)
 
@@ -71,17 +74,19 @@ class Decoder:
 def test_requests_of_awkward_lengths_that_share_a_prefix(head_size, window, gpu):
     decoder = Decoder(head_size, window)
     random = np.random.default_rng(0)
-    count = 70 if gpu == "cuda" else 4
+    count = 140 if gpu == "cuda" else 4
     shared = random.integers(0, VOCABULARY, 260).tolist()
     prompts = [
         shared[: random.integers(0, 261)] + random.integers(0, VOCABULARY, random.integers(2, 130)).tolist()
         for _ in range(count)
     ]
+    if gpu == "cuda":  # more tiles than a warp looks up at once
+        prompts[0] = random.integers(0, VOCABULARY, CONTEXT - 100).tolist()
     with runtime.Engine(decoder.model(), gpu, CONTEXT, max_requests=count, strict=True) as engine:
-        replies = [engine.submit(prompt, 3 + index % 25, logprobs=20) for index, prompt in enumerate(prompts)]
+        replies = [engine.submit(prompt, 60 - index % 40, logprobs=20) for index, prompt in enumerate(prompts)]
         completions = [reply.result(timeout=300) for reply in replies]
     for prompt, completion in zip(prompts, completions, strict=True):
-        wanted = decoder.logprobs(prompt + completion.tokens[:-1])[len(prompt) - 1 :]
+        wanted = decoder.logprobs(prompt[:-1], prompt[-1:] + completion.tokens[:-1])
         for found, row in zip(completion.logprobs, wanted, strict=True):
             assert relative_error(np.array([*found.top.values()]), row[[*found.top]]) < support.TOLERANCES[np.float16]
 

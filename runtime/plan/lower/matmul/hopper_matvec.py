@@ -1,4 +1,4 @@
-"""Route `hopper_matvec`: a batch of up to 256 rows on compute capability 9.0, at the speed of reading the weight."""
+"""Route `hopper_matvec`: a batch of up to 128 rows on compute capability 9.0, at the speed of reading the weight."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from runtime.plan.lower.matmul.route import EpilogueOptions, RouteLowering, epil
 _PANEL = 64  # the columns of a warpgroup, and the elements of `k` in a step
 _PANEL_ROW_BYTES = 128
 _MAX_SPLITS = 8  # the blocks of a cluster
+_RING_BYTES = 100 << 10  # so that a multiprocessor also holds a block of the next kernel
 _SPARE_BYTES = 1280  # for the barriers, and to align the ring
 
 
@@ -23,13 +24,12 @@ class Tiling:
     warpgroups: int
     splits: int
     stages: int  # of the ring in shared memory
-    lookahead: int
-    rolling: bool = True
 
     @property
     def shared_bytes(self) -> int:
-        """The sums take the ring's place at the end."""
-        sums = 4 * self.rows * (self.warpgroups * _PANEL + 4)
+        """At the end the block's sums take the ring's place, with a share of the rows from each split."""
+        received = self.splits * -(-self.rows // self.splits) if self.splits > 1 else 0
+        sums = 4 * (self.rows + received) * (self.warpgroups * _PANEL + 4)
         return max(self.stages * _stage_bytes(self.rows, self.warpgroups), sums) + _SPARE_BYTES
 
 
@@ -56,11 +56,11 @@ def _tiles(step: MatmulStep, warpgroups: int) -> int:
 
 def _tiling(step: MatmulStep, rows: int, target: Target) -> Tiling:
     steps = -(-step.k // _PANEL)
-    warpgroups = 2
+    is_wide = _tiles(step, 1) > target.multiprocessors
+    warpgroups = 2 if is_wide else step.epilogue.num_parts
     splits = max(min(target.multiprocessors // _tiles(step, warpgroups), steps // 2, _MAX_SPLITS), 1)
-    room = (100 << 10) if rows <= 128 else (200 << 10)
-    stages = min(room // _stage_bytes(rows, warpgroups), -(-steps // splits))
-    return Tiling(rows=rows, warpgroups=warpgroups, splits=splits, stages=stages, lookahead=0)
+    stages = min(_RING_BYTES // _stage_bytes(rows, warpgroups), -(-steps // splits))
+    return Tiling(rows=rows, warpgroups=warpgroups, splits=splits, stages=stages)
 
 
 def _kernels(step: MatmulStep, program: Program) -> list[Kernel]:
