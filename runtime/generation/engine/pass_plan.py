@@ -14,7 +14,7 @@ from runtime.generation.lowering import Call, StateKey, lower_call
 from runtime.graph import expr
 from runtime.graph.expr import Dim, Shape
 from runtime.graph.facts import Index
-from runtime.graph.interface import PAST, SEQUENCE, TOTAL, Interface, lengths
+from runtime.graph.interface import PAST, SEQUENCE, Interface, lengths
 from runtime.graph.views import with_axis
 from runtime.ops.routing import Target
 from runtime.plan.ir import scalar
@@ -67,15 +67,16 @@ class PassPlanner:
             state=partial(self._state, planner),
         )
         logits = lower_call(planner, self.interface, call)
+        # It is the same for both kinds of pass, so that its kernels are compiled once.
         sampler = SamplerCall(
             logits=logits,
             vocabulary=self.vocabulary,
-            position=call.sizes[TOTAL],
+            position=expr.symbol(PAST) + expr.symbol(SEQUENCE, 1),
             active=expr.symbol(table.SAMPLES),
             buffers={name: self._of_slot(name, *form) for name, form in request_buffers(self.vocabulary).items()},
             next_token=last_token,
             result=Buffer(ir.DataType.INT32, RESULT_WORDS, "external", RESULTS, part=expr.symbol(table.RESULT)),
-            afterwards=table.next_decode(stacking) if kind.decode else (),
+            afterwards=table.next_decode(stacking),
         )
         add_sampler(planner.program, sampler)
         return planner.finish([], [logits])
