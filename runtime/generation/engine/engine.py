@@ -12,18 +12,18 @@ from typing import Any
 from runtime.backends.base import Device
 from runtime.backends.devices import open_device
 from runtime.errors import FeedError
+from runtime.execution.constants import Constants
 from runtime.execution.interrupts import keeps_interrupts
 from runtime.generation import arguments, settings
 from runtime.generation.engine.blueprint import draw_up
 from runtime.generation.engine.device_model import DeviceModel
 from runtime.generation.engine.host_model import HostModel
-from runtime.generation.engine.limits import USUAL_REQUESTS, Limits, calls_of
+from runtime.generation.engine.limits import USUAL_REQUESTS, Limits, calls_of, token_shape
 from runtime.generation.engine.model import Job, Model, TokenFilter
 from runtime.generation.engine.reply import Channel, Reply
 from runtime.generation.engine.scheduler import Scheduler
 from runtime.generation.engine.table import MAX_REQUESTS
 from runtime.generation.engine.worker import Worker
-from runtime.generation.plans import token_shape
 from runtime.generation.sampling import Sampling
 from runtime.graph.interface import Interface
 from runtime.graph.loading import load, model_path
@@ -102,7 +102,9 @@ class Engine:
             target = for_generation(graph, interface, options.target)
             options = replace(options, target=target)
             try:
-                return DeviceModel(device, draw_up(graph, interface, target, limits))
+                model = DeviceModel(Constants(device), draw_up(graph, interface, target, limits))
+                model.warm_up()
+                return model
             except Unsupported as reason:
                 self._fallback = str(reason)
         executor = open_executor(graph, device, options)
@@ -188,7 +190,7 @@ class Engine:
             room = min([self._context, *in_cache]) - prompt_length
             asked = arguments.usual_new_tokens(room, self._usual_new_tokens)
         count = arguments.new_tokens(prompt_length, asked, context=self._context, is_own_limit=is_own_limit)
-        self._worker.scheduler.check_room(prompt_length, count)
+        self._worker.stepper.scheduler.check_room(prompt_length, count)
         return count
 
     def report(self) -> dict[str, Any]:
@@ -198,13 +200,13 @@ class Engine:
         `cache_tokens` is the size of the KV cache, and `cache_tokens_held` what unfinished requests hold of it.
         `page_tokens` is the size of a page, and `max_requests` how many can run at once.
         """
-        scheduler = self._worker.scheduler
+        scheduler = self._worker.stepper.scheduler
         return self._worker.model_report() | {
             "fallback": self._fallback,
             "not_chunked": self._interface.restrictions()["not_chunked"],
             "not_padded": None,
             "prefill_chunk": self._capacity.chunk,
-            "steps": self._worker.steps,
+            "steps": self._worker.stepper.steps,
             "preemptions": scheduler.preemptions,
             "cache_tokens": self._capacity.cache_tokens,
             "cache_tokens_held": scheduler.ledger.tokens_held,
