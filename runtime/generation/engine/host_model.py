@@ -168,5 +168,9 @@ class HostModel(Model):
 def _draw(logits: np.ndarray, job: Job) -> Draw:
     if job.allowed is not None and len(job.allowed) != len(logits):
         raise FeedError(f"allowed_tokens must give {len(logits)} booleans, not {len(job.allowed)}")
+    allowed = job.allowed
+    if job.allowed_bits is not None:
+        unpacked = np.unpackbits(job.allowed_bits.view(np.uint8), count=len(logits), bitorder="little").view(bool)
+        allowed = unpacked if allowed is None else allowed & unpacked
     prompt = job.tokens[job.padding : job.prompt_length]
-    return draw(logits, job.sampling, seed=job.seed, prompt=prompt, generated=job.generated, allowed=job.allowed)
+    return draw(logits, job.sampling, seed=job.seed, prompt=prompt, generated=job.generated, allowed=allowed)
