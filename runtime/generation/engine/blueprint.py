@@ -24,6 +24,8 @@ from runtime.plan.plan import Plan
 # A decode plan is made for each of these numbers of requests, since routes and splits depend on them.
 _DECODE_REQUESTS = {"cuda": (1, 4, 16, 32, 64, 128, 256), "webgpu": (1, 8, 64, 256)}
 _PREFILL_REQUESTS = {"cuda": 16, "webgpu": 8}
+# A lone prompt of up to so many tokens takes no longer than reading the weights, so it has a plan of its own.
+_SHORT_PROMPT = {"cuda": 128}
 SLOW_CHUNK = 64  # below this, a leaner route costs less time than a smaller chunk
 _UNMEASURED_ROOM = 2 << 30  # bytes of state, on a device that does not say how much memory is free
 _SHARE_OF_FREE_MEMORY = 0.9
@@ -38,11 +40,13 @@ class Blueprint:
     decode: tuple[Variants, ...]  # by their number of requests
     prefill: Variants | None  # None if the model takes one token at a time
     not_batched: str | None  # why each pass has only one request
+    short_prefill: Variants | None = None  # for one request with few tokens. It is replayed
     narrows_replays: bool = True  # whether a decode plan is also captured for fewer requests than it can take
 
     @property
     def plans(self) -> list[Plan]:
-        return [plan for variants in (*self.decode, self.prefill) if variants for plan in variants.plans]
+        kinds = (*self.decode, self.prefill, self.short_prefill)
+        return [plan for variants in kinds if variants for plan in variants.plans]
 
     def footprint(self) -> Footprint:
         state = self.memory.state_total(self.capacity)
@@ -150,6 +154,7 @@ class _Sizer:
             context=self._context,
             decode=decode,
             prefill=prefill,
+            short_prefill=self._short_prefill_variants(chunk),
             not_batched=not_batched,
         )
 
@@ -174,6 +179,12 @@ class _Sizer:
             if requests == 1:
                 raise
             return self._planned(replace(kind, requests=1))
+
+    def _short_prefill_variants(self, chunk: int) -> Variants | None:
+        tokens = _SHORT_PROMPT.get(self._backend)
+        if tokens is None or tokens >= chunk:
+            return None
+        return self._planned(PassKind(decode=False, requests=1, tokens=tokens))
 
     def _planned(self, kind: PassKind) -> Variants:
         if kind not in self._variants:

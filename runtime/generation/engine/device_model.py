@@ -73,6 +73,9 @@ class DeviceModel(Model):
             self._store.write_rehearsal(example[PAST], example[SEQUENCE])
             sizes = {**example, SAMPLES: 0, REQUESTS: 1, TOKENS: example[SEQUENCE]}
             self._executable(plan, plan.limits[REQUESTS]).runner.run(sizes, results)()
+        for plan in blueprint.short_prefill.plans if blueprint.short_prefill else ():
+            self._store.write_rehearsal(plan.dims.example[PAST], plan.dims.example[SEQUENCE])
+            self._executable(plan, 1).runner.replay(results)()
         most = blueprint.decode[-1].kind.requests
         for requests in sorted({min(size, most) for size in _REPLAYED_REQUESTS}):
             for plan in self._decode_variants(requests).plans:
@@ -161,9 +164,13 @@ class DeviceModel(Model):
             yield Pass(chosen, partial(self._launch, plan, chosen))
 
     def _variants(self, sequence: int, requests: int) -> Variants:
-        variants = self._decode_variants(requests) if sequence == 1 else self.blueprint.prefill
-        assert variants is not None
-        return variants
+        if sequence == 1:
+            return self._decode_variants(requests)
+        short = self.blueprint.short_prefill
+        if short and requests == 1 and sequence <= short.kind.tokens:
+            return short
+        assert self.blueprint.prefill is not None
+        return self.blueprint.prefill
 
     def _launch(self, plan: Plan, work: list[Work]) -> Draws:
         store = self._store
@@ -187,7 +194,7 @@ class DeviceModel(Model):
 
     def _run(self, plan: Plan, work: list[Work]) -> Fetch:
         results = self._store.spans[RESULTS]
-        if len(work[0].tokens) == 1:
+        if self._variants(len(work[0].tokens), len(work)) is not self.blueprint.prefill:
             return self._executable(plan, self._replayed(plan, len(work))).runner.replay(results)
         counts = [len(each.tokens) for each in work]
         greatest = {PAST: max(each.past for each in work), SEQUENCE: max(counts), SAMPLES: 1}
