@@ -63,7 +63,7 @@ class PassPlanner:
         call = Call(
             sizes=lengths(1, 1 if kind.decode else expr.symbol(SEQUENCE, 1), expr.symbol(PAST)),
             context=self.layout.context,
-            tokens=partial(_tokens, planner, last_token if kind.decode else None),
+            tokens=partial(_tokens, stacking, last_token if kind.decode else None),
             state=partial(self._state, planner),
         )
         logits = lower_call(planner, self.interface, call)
@@ -102,14 +102,15 @@ class PassPlanner:
         return Buffer(dtype, count, "external", key, part=None if self.has_one_slot else expr.symbol(table.SLOT))
 
 
-def _tokens(planner: Planner, last_token: Buffer | None, shape: Shape, dtype: ir.DataType) -> Tensor:
+def _tokens(stacking: Stacking, last_token: Buffer | None, shape: Shape, dtype: ir.DataType) -> Tensor:
     """They are in the table. With `last_token`, a negative one stands for the token that was drawn last."""
 
     def element(at: Index) -> Scalar:
-        token = scalar.load(planner.lengths, expr.symbol(table.TOKEN_IDS) + at[-1])
-        if last_token is not None:
-            is_drawn = scalar.apply("Less", token, scalar.dim(0))
-            token = scalar.apply("Where", is_drawn, scalar.load(last_token, 0), token)
+        if last_token is None:
+            token = scalar.load(stacking.table, expr.symbol(table.TOKEN_IDS) + at[-1])
+        else:
+            given = scalar.load(stacking.table, table.decode_token(stacking))
+            token = scalar.apply("Where", scalar.apply("Less", given, scalar.dim(0)), scalar.load(last_token, 0), given)
         return scalar.convert(token, scalar.kind_of(dtype))
 
     return Tensor(shape, dtype, element)

@@ -50,15 +50,23 @@ def stacking(*, requests: int, tokens: int, context: int) -> Stacking:
     )
 
 
+def _request(stacking: Stacking) -> expr.Dim:
+    return 0 if stacking.is_single else expr.symbol(REQUEST)
+
+
+def decode_token(stacking: Stacking) -> expr.Dim:
+    """`TOKEN_IDS` in a decode pass, which a kernel need not load before it loads the token."""
+    return _OWNERS + stacking.requests + _request(stacking)
+
+
 def next_decode(stacking: Stacking) -> tuple[Store, ...]:
     """What turns a request's entries for a decode pass into those for the next."""
-    request = 0 if stacking.is_single else expr.symbol(REQUEST)
     result = expr.symbol(RESULT)
     entries = {
         PAST: expr.symbol(PAST) + 1,
         RESULT: result - result % PASSES_IN_FLIGHT + (result + 1) % PASSES_IN_FLIGHT,
     }
-    return tuple(Store(stacking.table, _STARTS[name] + request, scalar.dim(value)) for name, value in entries.items())
+    return tuple(Store(stacking.table, _STARTS[name] + _request(stacking), scalar.dim(value)) for name, value in entries.items())
 
 
 @dataclass(frozen=True, kw_only=True)
