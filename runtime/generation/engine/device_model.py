@@ -120,7 +120,7 @@ class DeviceModel(Model):
             prompt=job.tokens[: job.prompt_length],
             generated=job.generated,
             vocabulary=self.vocabulary,
-            masked=job.allowed_tokens is not None,
+            masked=job.is_masked,
         )
         self._store.write_slot(start.slot, contents)
 
@@ -174,8 +174,8 @@ class DeviceModel(Model):
         with_logprobs = {}
         for index, each in enumerate(work):
             job = job_of(each.request)
-            if job.allowed is not None and each.samples:
-                store.write_slot(each.tenancy.slot, mask_contents(job.allowed))
+            if each.samples and (job.allowed is not None or job.allowed_bits is not None):
+                store.write_slot(each.tenancy.slot, mask_contents(job.allowed, job.allowed_bits))
             if job.sampling.logprobs is not None:
                 with_logprobs[index] = job.sampling
         store.write_pass(work, turn)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from runtime.generation.engine.capacity import Capacity
 from runtime.generation.engine.reply import Channel
 from runtime.generation.engine.request import Request, Step, Work
 from runtime.generation.sampling import Logprobs, Sampling
+
+if TYPE_CHECKING:
+    from runtime.generation.text.grammar import Grammar
 
 TokenFilter = Callable[[list[int]], Any]  # from the tokens generated so far to a boolean for each token
 
@@ -37,7 +40,13 @@ class Job(Request):
     channel: Channel
     padding: int = 0  # of its leading tokens, which the mask hides. Only a `HostModel` takes any
     allowed_tokens: TokenFilter | None = None
-    allowed: np.ndarray | None = None  # what that has said of the next token
+    grammar: Grammar | None = None
+    allowed: np.ndarray | None = None  # what `allowed_tokens` has said of the next token
+    allowed_bits: np.ndarray | None = None  # and what the grammar has, as `Grammar.mask` gives it
+
+    @property
+    def is_masked(self) -> bool:
+        return self.allowed_tokens is not None or self.grammar is not None
 
 
 def job_of(request: Request) -> Job:
