@@ -58,7 +58,9 @@ class Planner(ValueTable):
         example: Mapping[str, int],
         stacking: Stacking | None = None,
     ) -> None:
-        super().__init__(graph, Program(target, GuardedDims(example), limits, stacking))
+        when_lowering = None if stacking and stacking.is_alone else stacking
+        super().__init__(graph, Program(target, GuardedDims(example), limits, when_lowering))
+        self._stacking = stacking
         self.lengths = stacking.table if stacking else Buffer(ir.DataType.INT32, len(limits), "external", LENGTHS)
 
     def lower(self, node: ir.Node) -> None:
@@ -159,7 +161,7 @@ class Planner(ValueTable):
     def _layout(self) -> Layout:
         program = self.program
         slots = {name: slot for slot, name in enumerate(program.limits)}
-        return Layout(program.target, self.lengths, slots, self._size, stacking=program.stacking)
+        return Layout(program.target, self.lengths, slots, self._size, stacking=self._stacking)
 
     def _generate(self, kernels: list[Kernel | Gemm]) -> list[Launch | Gemm]:
         layout = self._layout()

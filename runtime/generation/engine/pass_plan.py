@@ -52,7 +52,8 @@ class PassPlanner:
     has_one_slot: bool = False  # and no pages, so that every buffer starts with the request's own part
 
     def stacking(self, kind: PassKind) -> Stacking:
-        return table.stacking(requests=kind.requests, tokens=kind.tokens, context=self.layout.context)
+        stacking = table.stacking(requests=kind.requests, tokens=kind.tokens, context=self.layout.context)
+        return replace(stacking, is_alone=self.has_one_slot)
 
     def plan(self, kind: PassKind, example: Mapping[str, int]) -> Plan:
         """It serves the lengths that are like `example`. Raises `Unsupported` if they cannot stay on the device."""

@@ -46,6 +46,7 @@ class Stacking:
     columns: Mapping[str, int]  # where each column starts
     owners: int  # where the column starts that has, for each token, the number of its request
     limits: Mapping[str, int]  # of every symbol
+    is_alone: bool = False  # one request has all of every buffer. Only code generation, which finds its lengths, cares
 
     @property
     def is_single(self) -> bool:
