@@ -2,6 +2,7 @@
 
 import json
 import random
+from unittest import mock
 
 import pytest
 
@@ -161,3 +162,12 @@ def test_messages_are_adapted_for_the_template(tmp_path):
 def test_a_bad_message_is_named(message, named, tmp_path):
     with pytest.raises(FeedError, match=named):
         byte_level(tmp_path).encode_messages([message])
+
+
+def test_runs_that_any_reply_has_had_need_no_call_of_the_library(tmp_path, monkeypatch):
+    text = byte_level(tmp_path)
+    first, second = tokens_of(text, "aab中"), tokens_of(text, "a中bba" * 50)
+    list(text.stream([], first))
+    monkeypatch.setattr(text.tokenizer, "_library", mock.Mock(**{"decode.return_value": ""}))
+    monkeypatch.setattr("tokenizers.decoders.DecodeStream", None)
+    assert "".join(text.stream([], second)) == "a中bba" * 50
