@@ -16,7 +16,7 @@ LIBRARY_BYTES = 32 << 20  # cuBLAS's workspace, which all matmuls share
 STAGING_BYTES = 16 << 20  # through which weights pass to be transposed on a CUDA device
 _MIN_SLICE = 128  # of `k`, in one split
 _MAX_SPLITS = 16
-_LARGE_WEIGHT = 1 << 22
+_LARGE_WEIGHT = 1 << 24
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 {% from "portable/macros.wgsl" import score, HIDDEN, FLOOR %}
 
 {# Defines load_tile(start), which starts loading the cached keys and values of a tile into registers. #}
-{% macro define_load_tile(type, paged, lookahead) %}
+{% macro define_load_tile(type, paged) %}
   constexpr int LANES = D > 128 ? 32 : D > 64 ? 16 : D > 32 ? 8 : D > 16 ? 4 : D / 8,
                 PASS = THREADS / LANES,
                 DEPTH = TILE / PASS,

@@ -4,7 +4,7 @@
 {% from "portable/macros.wgsl" import score, HIDDEN, FLOOR %}
 {% from "cuda/tensor_cores.cu" import tensor_cores %}
 
-{% macro define_load_tile(type, paged, lookahead) %}
+{% macro define_load_tile(type, paged) %}
 {{ tensor_cores(type) }}
   uint4 k[2][D / 32],
         v[4][D / 64];
@@ -13,8 +13,7 @@
 {% if paged %}
   // Loads return in order, so a look at the page table would wait for the rows before it. Instead a warp looks up many
   // tiles at once: lane n has the rows of the warp's first key and value in the nth tile from `looked_up` on.
-  constexpr int STRIDE = SPLITS * TILE,
-                LOOKAHEAD = {{ lookahead }};
+  constexpr int STRIDE = SPLITS * TILE;
   int looked_up, first_key_rows, first_value_rows;
   auto look_up = [&](int start) {
     const int t = max(min(start + lane * STRIDE + warp * 16, length - 1), 0);
@@ -26,7 +25,7 @@
   auto origin = [&](const T* cache, int first_rows, int start) {
     return cache + (integer(__shfl_sync(~0u, first_rows, (start - looked_up) / STRIDE)) - start - warp * 16) * D;
   };
-  // Calls a later tile into the L2 cache, so that more is on its way than the registers hold.
+  // Calls the next tile into the L2 cache, so that more is on its way than the registers hold.
   auto prefetch_tile = [&](int start) {
 #if __CUDA_ARCH__ >= 900
     const T *const key_rows = origin(keys, first_key_rows, start),
@@ -41,7 +40,7 @@
 {% endif %}
   auto load_keys = [&](int start) {
 {% if paged %}
-    if (start + LOOKAHEAD * STRIDE == looked_up + 32 * STRIDE) look_up(start);
+    if (start == looked_up + 31 * STRIDE) look_up(start);  // the last lane served the prefetch
     const T* const key_rows = origin(keys, first_key_rows, start);
 {% endif %}
 #pragma unroll
@@ -55,7 +54,7 @@
   auto load_values = [&](int start) {
 {% if paged %}
     const T* const value_rows = origin(values, first_value_rows, start);
-    if (LOOKAHEAD) prefetch_tile(start + LOOKAHEAD * STRIDE);
+    prefetch_tile(start + STRIDE);
 {% endif %}
 #pragma unroll
     for (int i = 0; i < D / 16; i++) {
@@ -68,10 +67,6 @@
   auto load_tile = [&](int start) {
     load_keys(start),
     load_values(start);
-{% if paged %}
-#pragma unroll
-    for (int ahead = 1; ahead < LOOKAHEAD; ahead++) prefetch_tile(start + ahead * STRIDE);
-{% endif %}
   };
 {% endmacro %}
 

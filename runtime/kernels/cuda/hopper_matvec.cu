@@ -14,6 +14,7 @@
                 SPLITS = {{ tiling.splits }},
                 STAGES = {{ tiling.stages }};
   constexpr int PANEL = 64 * 128,  // of the weight, in bytes
+                X_PANEL = {{ tiling.x_panel_rows }} * 128,
                 STAGE = WARPGROUPS * PANEL + ROWS * 128,
                 PITCH = 64 * WARPGROUPS + 4;  // of the sums, padded against bank conflicts
 {{ tensor_cores(x_type) }}
@@ -38,13 +39,14 @@
   __syncthreads();
 
   if (warp == 4 * WARPGROUPS) {
-    // The producer.
+    // The producer. It leaves out the panels of x that lie past its last row, whose sums nobody reads.
+    const int x_panels = (M * 128 + X_PANEL - 1) / X_PANEL;
     auto first_column = [&](int panel) {
       return left + PART_OFFSETS[panel * PARTS / WARPGROUPS] + panel % (WARPGROUPS / PARTS) * 64;
     };
     auto fetch_weights = [&](int step) {
       const int slot = step % STAGES;
-      expect_bytes(full + 8 * slot, STAGE);
+      expect_bytes(full + 8 * slot, WARPGROUPS * PANEL + x_panels * X_PANEL);
 #pragma unroll
       for (int panel = 0; panel < WARPGROUPS; panel++)
         stream_panel(ring + slot * STAGE + panel * PANEL, &weight_map, full + 8 * slot, 64 * (first_step + step),
@@ -52,7 +54,9 @@
     };
     auto fetch_x = [&](int step) {
       const int slot = step % STAGES;
-      fetch_panel(ring + slot * STAGE + WARPGROUPS * PANEL, &x_map, full + 8 * slot, 64 * (first_step + step), 0);
+      for (int panel = 0; panel < x_panels; panel++)
+        fetch_panel(ring + slot * STAGE + WARPGROUPS * PANEL + panel * X_PANEL, &x_map, full + 8 * slot,
+                    64 * (first_step + step), panel * X_PANEL / 128);
     };
     if (lane == 0) {
       asm volatile("prefetch.tensormap [%0];" :: "l"(&x_map));

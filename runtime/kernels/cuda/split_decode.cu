@@ -70,7 +70,7 @@
   const int active_splits = max(min((length - low + TILE - 1) / TILE, SPLITS), 1);
   if (split >= active_splits) return;
 
-{{ define_load_tile(keys_type, paged, lookahead) }}
+{{ define_load_tile(keys_type, paged) }}
   load_tile(low + split * TILE);
 {% if loads_cache_early %}
   wait_for_inputs();

@@ -42,7 +42,7 @@ class AttentionRoute(Route[Geometry]):
     # What the route needs besides the regions that `recipe` gives to all, from the batch and the sequence length.
     own_region: Callable[[Geometry, Dim, Dim], Region] = _query_region
     # Given if the route splits the KV cache between blocks, whose partial results are then merged.
-    decode_tiling: Callable[[Geometry, Target, int], tiling.DecodeTiling] | None = None
+    decode_tiling: Callable[[Geometry, Target], tiling.DecodeTiling] | None = None
 
 
 def _vector_load_obstacle(geometry: Geometry) -> str | None:
@@ -126,7 +126,7 @@ def split_count(route: AttentionRoute, geometry: Geometry, target: Target, *, ba
     """Enough splits of the KV cache to occupy the device, but none shorter than a tile."""
     if route.decode_tiling is None:
         return 1
-    tiles = route.decode_tiling(geometry, target, batch)
+    tiles = route.decode_tiling(geometry, target)
     blocks_per_split = batch * geometry.kv_heads * tiles.head_tiles
     to_fill_device = tiles.blocks_per_multiprocessor * target.multiprocessors // blocks_per_split
     limit = max_splits(geometry, keys, max(tiles.tile_keys, _MIN_SPLIT_KEYS))

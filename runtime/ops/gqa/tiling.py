@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from runtime.ops.gqa.geometry import Geometry
 from runtime.ops.routing import Target
 
+DECODE_THREADS = 256  # of a block of split_decode.cu
 FLASH_QUERIES = 64  # of a block of flash_prefill.cu
 HOPPER_QUERIES = 128  # of a work item of hopper_prefill.cu
 PORTABLE_DECODE_KEYS = 64  # of a tile of split_decode.wgsl
-_DECODE_THREADS = 256
-_MANY = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +21,6 @@ class DecodeTiling:
     tile_keys: int  # the keys that a block has in flight
     head_tiles: int = 1  # the blocks that divide a group's query heads between them
     blocks_per_multiprocessor: int = 2
-    threads: int = _DECODE_THREADS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,28 +59,21 @@ def max_head_tiles(geometry: Geometry) -> int:
     return math.ceil(geometry.group / 4)
 
 
-def cuda_decode_tiling(geometry: Geometry, target: Target, batch: int) -> DecodeTiling:
+def cuda_decode_tiling(geometry: Geometry, target: Target) -> DecodeTiling:
     """A block has 16 keys in flight for each warp on tensor cores, and else 128 bytes for each thread."""
     if not decodes_on_tensor_cores(geometry, target):
         lanes_per_key = 1 << math.ceil(math.log2(geometry.head_size / 8))
-        tile_keys = _DECODE_THREADS // lanes_per_key * 64 // geometry.dtype.bitwidth
+        tile_keys = DECODE_THREADS // lanes_per_key * 64 // geometry.dtype.bitwidth
         return DecodeTiling(tile_keys=tile_keys, head_tiles=max_head_tiles(geometry))
-    head_tiles = math.ceil(geometry.group / 8) if geometry.head_size <= 128 else max_head_tiles(geometry)
-    # With the registers that large heads take, a multiprocessor holds one block.
-    blocks = 1 if geometry.head_size > 64 else 2
-    threads = _DECODE_THREADS
-    # When blocks have to take turns, smaller ones hide each other's start and end. A thread holds up to four results.
-    take_turns = batch * geometry.kv_heads * head_tiles > _MANY * blocks * target.multiprocessors // 4
-    least_threads = geometry.head_size * max(math.ceil(geometry.group / head_tiles), 4) // 4
-    if target.page_tokens and take_turns and least_threads <= threads // 2:
-        threads //= 2
-        blocks *= 2
     return DecodeTiling(
-        tile_keys=threads // 2, head_tiles=head_tiles, blocks_per_multiprocessor=blocks, threads=threads
+        tile_keys=DECODE_THREADS // 2,
+        head_tiles=math.ceil(geometry.group / 8) if geometry.head_size <= 128 else max_head_tiles(geometry),
+        # With the registers that large heads take, a multiprocessor holds one block.
+        blocks_per_multiprocessor=1 if geometry.head_size > 64 else 2,
     )
 
 
-def portable_decode_tiling(_geometry: Geometry, _target: Target, _batch: int) -> DecodeTiling:
+def portable_decode_tiling(_geometry: Geometry, _target: Target) -> DecodeTiling:
     return DecodeTiling(tile_keys=PORTABLE_DECODE_KEYS)
 
 

@@ -50,7 +50,7 @@ class DecodeStepOptions(HeadOptions):
 
 
 def can_serve(call: DeltaCall) -> bool:
-    """Whether each request has one token, a block can hold a head's whole state, and all heads run at once."""
+    """Whether each request has one token, a block can hold a head's whole state, and it is the faster kernel."""
     geometry = call.geometry
     operands = call.operands
     if operands.max_length != 1 or operands.ragged or geometry.capture_capacity or geometry.key_size % VECTOR_WIDTH:
@@ -60,7 +60,9 @@ def can_serve(call: DeltaCall) -> bool:
     # Counting at least two vectors also keeps the rows within the lanes, each of which writes one result.
     if max(vectors_per_row, 2) * rows_per_thread > _MAX_STATE_VECTORS:
         return False
-    max_blocks = call.program.total_bound(operands.requests) * geometry.heads
+    if call.program.stacking:  # the neighbors that it takes over save more than its turns cost
+        return True
+    max_blocks = call.program.bound(operands.requests) * geometry.heads
     return max_blocks <= _BLOCKS_PER_MULTIPROCESSOR * call.program.target.multiprocessors
 
 

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from runtime.ops.gqa import tiling
+from runtime.ops.gqa.tiling import DECODE_THREADS
 from runtime.plan.ir import scalar
 from runtime.plan.ir.kernel import Array, reader
 from runtime.plan.ir.options import HeadOptions
@@ -21,8 +22,6 @@ class CudaDecodeOptions(AttentionOptions, HeadOptions):
     splits: int  # the blocks that share the keys of one KV head
     head_tiles: int  # the blocks that divide a group's query heads between them
     tile_keys: int
-    threads: int
-    lookahead: int  # the tiles that are called into the L2 cache ahead of their loads, if the cache is in pages
     uses_tensor_cores: bool
     loads_cache_early: bool  # before the previous kernel has ended
 
@@ -39,7 +38,7 @@ class CudaDecodeOptions(AttentionOptions, HeadOptions):
     def query_passes(self) -> int:
         """The query channels that each thread loads. A head is padded to whole warps."""
         padded_head_size = math.ceil(self.geometry.head_size / 32) * 32
-        return math.ceil(self.heads_per_block * padded_head_size / self.threads)
+        return math.ceil(self.heads_per_block * padded_head_size / DECODE_THREADS)
 
     @property
     def sums_query(self) -> bool:
@@ -56,11 +55,7 @@ class CudaDecodeOptions(AttentionOptions, HeadOptions):
 
     @property
     def outputs_per_thread(self) -> int:
-        return 2 if self.heads_per_block * self.geometry.head_size <= 2 * self.threads else 4
-
-
-def _lookahead() -> int:
-    return 1
+        return 2 if self.heads_per_block * self.geometry.head_size <= 2 * DECODE_THREADS else 4
 
 
 def lower(call: AttentionCall) -> None:
@@ -84,7 +79,7 @@ def lower(call: AttentionCall) -> None:
     # The cache can be read before the previous kernel ends if no kernel of this step writes it or its lengths.
     length_buffers = scalar.buffers_of(*functions["total"].scalars(), *functions["num_new_tokens"].scalars())
     loads_cache_early = not length_buffers and cache.keys.is_ready_early and cache.values.is_ready_early
-    tiles = tiling.cuda_decode_tiling(geometry, target, call.program.total_bound(call.batch))
+    tiles = tiling.cuda_decode_tiling(geometry, target)
     options = CudaDecodeOptions(
         geometry=geometry,
         has_bias=call.has_bias,
@@ -92,13 +87,11 @@ def lower(call: AttentionCall) -> None:
         splits=call.splits,
         head_tiles=tiles.head_tiles,
         tile_keys=tiles.tile_keys,
-        threads=tiles.threads,
-        lookahead=_lookahead(),
         uses_tensor_cores=tiling.decodes_on_tensor_cores(geometry, target),
         loads_cache_early=loads_cache_early,
         head_functions={"query": geometry.head_size, "key": geometry.head_size},
         accepts_epilogue=True,
     )
     blocks = call.batch * geometry.kv_heads * tiles.head_tiles * call.splits
-    kernel = call.attention_kernel(options, groups=blocks, threads=tiles.threads, functions=functions, arrays=arrays)
+    kernel = call.attention_kernel(options, groups=blocks, threads=DECODE_THREADS, functions=functions, arrays=arrays)
     call.program.steps.append(kernel)

@@ -13,8 +13,9 @@ from runtime.plan.lower.matmul.route import EpilogueOptions, RouteLowering, epil
 
 _PANEL = 64  # the columns of a warpgroup, and the elements of `k` in a step
 _PANEL_ROW_BYTES = 128
+_X_PANEL_ROWS = 32  # that the copy engine fetches at once
 _MAX_SPLITS = 8  # the blocks of a cluster
-_RING_BYTES = 100 << 10  # so that a multiprocessor also holds a block of the next kernel
+_RING_BYTES = 110 << 10  # so that a multiprocessor also holds a block of the next kernel
 _SPARE_BYTES = 1280  # for the barriers, and to align the ring
 
 
@@ -24,6 +25,10 @@ class Tiling:
     warpgroups: int
     splits: int
     stages: int  # of the ring in shared memory
+
+    @property
+    def x_panel_rows(self) -> int:
+        return min(self.rows, _X_PANEL_ROWS)
 
     @property
     def shared_bytes(self) -> int:
@@ -50,6 +55,12 @@ def _stage_bytes(rows: int, warpgroups: int) -> int:
     return (warpgroups * _PANEL + rows) * _PANEL_ROW_BYTES
 
 
+def _padded_rows(rows: int) -> int:
+    """Tensor cores take a multiple of 8, and the ring whole panels."""
+    multiple = 8 if rows <= _X_PANEL_ROWS else _X_PANEL_ROWS
+    return -(-max(rows, 1) // multiple) * multiple
+
+
 def _tiles(step: MatmulStep, warpgroups: int) -> int:
     return -(-step.epilogue.columns * step.epilogue.num_parts // (warpgroups * _PANEL))
 
@@ -66,7 +77,7 @@ def _tiling(step: MatmulStep, rows: int, target: Target) -> Tiling:
 def _kernels(step: MatmulStep, program: Program) -> list[Kernel]:
     assert isinstance(step.weight, DenseWeight)
     epilogue = step.epilogue
-    tiling = _tiling(step, -(-max(program.bound(step.m), 1) // 8) * 8, program.target)
+    tiling = _tiling(step, _padded_rows(program.bound(step.m)), program.target)
     kernel = Kernel(
         label=step.label,
         options=HopperMatvecOptions(
@@ -76,7 +87,7 @@ def _kernels(step: MatmulStep, program: Program) -> list[Kernel]:
         threads=128 * tiling.warpgroups + 32,
         functions={"epilogue": epilogue_in_runs(epilogue)},
         arrays={
-            "x": Array(step.x, tile=(step.k, tiling.rows)),
+            "x": Array(step.x, tile=(step.k, tiling.x_panel_rows)),
             "weight": Array(step.weight.buffer, tile=(step.k, _PANEL)),
         },
         sizes={"M": step.m},
