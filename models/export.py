@@ -14,6 +14,7 @@ from transformers.models.auto import modeling_auto
 
 from models.errors import ExportError, first_line
 from models.folder import MODEL_FILE, save_model, staged
+from models.pooling_files import copy_pooling_files
 from models.tracing import trace
 
 
@@ -32,6 +33,8 @@ def export(source: str, folder: Path, *, dtype: str = "float32", random_weights:
         model.config.save_pretrained(scratch)
         if decoder:
             model.generation_config.save_pretrained(scratch)
+        else:
+            copy_pooling_files(source, scratch)
         _save_tokenizer(source, scratch)
     return folder / MODEL_FILE
 

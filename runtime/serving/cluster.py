@@ -1,0 +1,65 @@
+"""Joining a Ray cluster, or starting one that talks to loopback alone."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest import mock
+
+import ray
+import ray._private.node
+import ray._private.ray_constants
+from ray import serve
+
+from runtime.errors import BackendError
+
+_LOCAL_ENVIRONMENT = {
+    # Despite its name it holds everywhere. Ray then listens on loopback, and does not look for its own address by
+    # opening a socket towards a public name server.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+_OBJECT_STORE_BYTES = 256 << 20  # only bodies pass through it
+
+
+@contextmanager
+def cluster() -> Iterator[None]:
+    """The one that `RAY_ADDRESS` names, or else one on this machine that ends with the block."""
+    address = os.environ.get("RAY_ADDRESS") or "local"
+    try:
+        if address == "local":
+            start_local()
+        else:
+            _join(address)
+        # Requests come through our own socket, so Serve needs to open none.
+        serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _join(address: str) -> None:
+    try:
+        ray.init(address, logging_level=logging.WARNING, log_to_driver=False)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise BackendError(f"cannot join the Ray cluster that RAY_ADDRESS names, {address}: {error}") from error
+
+
+def start_local() -> None:
+    """Ray has no settings for two of these things, so its range of versions is kept to those whose source was read."""
+    os.environ.update(_LOCAL_ENVIRONMENT)
+    # This process has read the environment already.
+    without_own_address = mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+    # Even with the dashboard and usage reports off, their process would start and ask three clouds' metadata services.
+    without_dashboard = mock.patch("ray._private.node.Node.start_api_server")
+    with without_own_address, without_dashboard:
+        ray.init(
+            "local",
+            include_dashboard=False,
+            resources={"TPU": 0},  # it would ask a metadata service about those that it finds
+            object_store_memory=_OBJECT_STORE_BYTES,
+            logging_level=logging.WARNING,
+            log_to_driver=False,
+        )
