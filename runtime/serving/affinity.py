@@ -19,8 +19,8 @@ def conversation_key(path: str, raw: bytes) -> str | None:
     start: object
     if path == "/v1/chat/completions":
         messages = parse(raw, ChatBody).messages
-        instructions = len(list(takewhile(lambda message: message.role != "user", messages)))
-        start = [message.content for message in messages[: instructions + 1]]
+        instructions = len(list(takewhile(lambda message: message.get("role") != "user", messages)))
+        start = [message.get("content") for message in messages[: instructions + 1]]
     elif path == "/v1/completions":
         start = parse(raw, CompletionBody).prompt[0][:_PROMPT_START]
     else:

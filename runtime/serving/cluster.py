@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from unittest import mock
 
 import ray
-import ray._private.node
-import ray._private.ray_constants
 from ray import serve
 
 from runtime.errors import BackendError
@@ -29,10 +27,12 @@ def cluster() -> Iterator[None]:
     """The one that `RAY_ADDRESS` names, or else one on this machine that ends with the block."""
     address = os.environ.get("RAY_ADDRESS") or "local"
     try:
-        if address == "local":
-            start_local()
-        else:
-            _join(address)
+        # The first of the settings above, for this process, which has read its environment already.
+        with mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False):
+            if address == "local":
+                _start_local()
+            else:
+                _join(address)
         # Requests come through our own socket, so Serve needs to open none.
         serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})
         yield
@@ -47,14 +47,11 @@ def _join(address: str) -> None:
         raise BackendError(f"cannot join the Ray cluster that RAY_ADDRESS names, {address}: {error}") from error
 
 
-def start_local() -> None:
-    """Ray has no settings for two of these things, so its range of versions is kept to those whose source was read."""
+def _start_local() -> None:
     os.environ.update(_LOCAL_ENVIRONMENT)
-    # This process has read the environment already.
-    without_own_address = mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
-    # Even with the dashboard and usage reports off, their process would start and ask three clouds' metadata services.
-    without_dashboard = mock.patch("ray._private.node.Node.start_api_server")
-    with without_own_address, without_dashboard:
+    # With the dashboard and usage reports off, Ray still starts their process, which asks the metadata services of three
+    # clouds where it is. No setting prevents that. So pyproject.toml allows only versions whose source has been read.
+    with mock.patch("ray._private.node.Node.start_api_server"):
         ray.init(
             "local",
             include_dashboard=False,

@@ -26,9 +26,6 @@ from runtime.serving.responses import Client, WhileConnected
 from runtime.serving.service import Service
 from runtime.serving.settings import Settings
 
-_SAME_NAMES = ("logit_bias", "repetition_penalty", "stop", "tools", "tool_choice")
-_FIELDS = {name: name for name in _SAME_NAMES} | {"json_schema": "response_format", "max_new_tokens": "max_tokens"}
-
 
 @dataclass(frozen=True, kw_only=True)
 class _Order:
@@ -52,7 +49,7 @@ class Completions(Service):
         self._engine = Engine(settings.model, settings.backend, settings.max_context, None, settings.memory_budget)
         self._admission = Admission(self._engine.report()["max_requests"], settings.max_waiting)
         self._metrics = EngineMetrics(metrics, self._engine.report)
-        self.context = self._engine.report()["max_context"]
+        self.context = self._engine.max_context
 
     def report(self) -> dict[str, Any]:
         return self._engine.report()
@@ -67,7 +64,7 @@ class Completions(Service):
 
     async def chat(self, request: Request) -> Response:
         body = await read_body(request, ChatBody)
-        order = self._order(body, [body.conversation()], "messages", ChatFormat)
+        order = self._order(body, [body.messages], "messages", ChatFormat)
         if not body.parallel_tool_calls:
             order = replace(order, most_calls=1)
         return WhileConnected(partial(self._answer, order))
@@ -117,7 +114,7 @@ class Completions(Service):
         except ValueError as error:
             for reply in replies:
                 reply.cancel()
-            raise refusal(error, _FIELDS, order.prompt_field) from None
+            raise refusal(error, order.prompt_field) from None
         return replies
 
     async def _stream(self, order: _Order, replies: list[Reply], client: Client) -> None:
@@ -163,7 +160,7 @@ class Completions(Service):
     def _explained(self, error: Exception, order: _Order) -> Exception:
         """Why a reply has failed after the engine took it."""
         if isinstance(error, FeedError | TooLargeError):
-            return refusal(error, _FIELDS, order.prompt_field)
+            return refusal(error, order.prompt_field)
         if isinstance(error, BackendError):
             self.failure = str(error)
             return ApiError(503, self.failure)

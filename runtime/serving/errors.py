@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -14,6 +13,7 @@ from runtime.errors import BackendError, TooLargeError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_NAMED_FIELD = re.compile(r"(?:each )?((?:messages|tools|tool_choice|stop|logit_bias|repetition_penalty)[\w.\[\]]*)")
 _LONGEST_MESSAGE = 1000  # it may quote the request
 
 
@@ -30,15 +30,18 @@ def bad_field(field: str, problem: str, code: str | None = None) -> ApiError:
     return ApiError(400, f"{field}: {problem}", field, code)
 
 
-def refusal(error: ValueError, fields: Mapping[str, str], usual_field: str) -> ApiError:
-    """From the engine's error. `fields` has the request's field for each argument that its message may name."""
+def refusal(error: ValueError, prompt_field: str) -> ApiError:
+    """From the engine's error. Its message starts with the argument at fault, unless that is the prompt."""
     message = str(error)
     if isinstance(error, BackendError) and not isinstance(error, TooLargeError):
         return ApiError(503, message)
-    if isinstance(error, TooLargeError) or re.search(r"prompt tokens and \d+ new", message):
-        return bad_field(usual_field, message, "context_length_exceeded")
-    named = (fields[word] for word in re.findall(r"\w+", message) if word in fields)
-    return bad_field(next(named, usual_field), message)
+    if isinstance(error, TooLargeError) or re.match(r"\d+ prompt tokens", message):
+        return bad_field(prompt_field, message, "context_length_exceeded")
+    if "json_schema" in message.split()[:2]:
+        return bad_field("response_format", message)
+    if named := _NAMED_FIELD.match(message):
+        return ApiError(400, message, named[1])
+    return bad_field(prompt_field, message)
 
 
 def error_body(error: HTTPException) -> dict[str, Any]:

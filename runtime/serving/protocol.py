@@ -29,16 +29,6 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _joined_text(content: Any) -> Any:
-    """No part is ever fetched: the only kind that is taken has its text in it."""
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        if not isinstance(part, dict) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-            raise ValueError('each part must be {"type": "text", "text": STRING}; images, audio and files are not read')
-    return "".join(part["text"] for part in content)
-
-
 def _within_schema_limit(value: Any) -> Any:
     if len(json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode()) > MAX_SCHEMA_BYTES:
         raise ValueError(f"it is larger than {MAX_SCHEMA_BYTES >> 10} KiB")
@@ -65,7 +55,7 @@ Prompts = Annotated[list[Prompt], PlainValidator(_prompts)]
 Count = Annotated[int, Field(ge=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
-Stop = Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=MAX_STOP_STRINGS)]
+Stop = Annotated[list[Annotated[str, Field(min_length=1)]], Field(max_length=MAX_STOP_STRINGS, fail_fast=True)]
 Schemas = AfterValidator(_within_schema_limit)
 
 
@@ -152,50 +142,26 @@ class CompletionBody(GenerationBody):
         return super().arguments() | {"max_new_tokens": self.max_tokens, "logprobs": self.logprobs}
 
 
-class CalledFunction(_Object):
-    name: str
-    arguments: str
-
-
-class Call(_Object):
-    id: str | None = None
-    type: Literal["function"] = "function"
-    function: CalledFunction
-
-
-class Message(_Object):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_joined_text)] | None = None
-    name: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[Call] | None = None
-    tool_call_id: str | None = None
-
-
 class ChatBody(GenerationBody):
-    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+    """The engine checks what is in the messages, the tools and the choice of a tool."""
+
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1, fail_fast=True)]
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
     tools: Annotated[list[dict[str, Any]], Field(fail_fast=True), Schemas] | None = None
-    tool_choice: Any = None  # which the engine checks against the tools
+    tool_choice: Any = None
     parallel_tool_calls: bool = True
     functions: Annotated[None, _unsupported([])] = None
     modalities: Annotated[None, _unsupported(["text"])] = None
-
-    def conversation(self) -> list[dict[str, Any]]:
-        for index, message in enumerate(self.messages):
-            if message.content is None and message.role != "assistant":
-                raise bad_field(f"messages[{index}].content", "Field required")
-        return [message.model_dump(exclude_none=True) for message in self.messages]
 
     def arguments(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise bad_field("top_logprobs", "it needs logprobs to be true")
         return super().arguments() | {
             "max_new_tokens": self.max_completion_tokens or self.max_tokens,
+            "fill_context": True,
             "logprobs": self.top_logprobs if self.logprobs else None,
             "tools": self.tools or None,
             "tool_choice": self.tool_choice,
