@@ -85,7 +85,7 @@ def _last_logprobs(url: str, bodies: list[dict[str, Any]]) -> tuple[list[int], d
     choices = stream_all(url, [*bodies[:-1], checked], len(bodies))[-1]
     tokens = [int(word) for word in "".join(choice["text"] for choice in choices).split()]
     top = [choice["logprobs"] for choice in choices if choice["logprobs"]][-1]["top_logprobs"][-1]
-    return checked["prompt"] + tokens[:-1], {int(word): logprob for word, logprob in top.items()}
+    return bodies[-1]["prompt"] + tokens[:-1], {int(word): logprob for word, logprob in top.items()}
 
 
 def measure(work: str, folder: Path) -> Measurement:

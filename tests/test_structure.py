@@ -17,7 +17,7 @@ PACKAGES = ("benchmarks", "compiler", "models", "passes", "runtime")
 ORDER = {
     "": ["benchmarks fusewright", "compiler", "models passes", "runtime"],
     "runtime": [
-        *("__init__ __main__", "cli", "generation", "tuning", "session", "execution"),
+        *("__init__ __main__", "cli", "serving", "generation", "tuning", "session", "execution"),
         *("backends", "plan", "ops", "graph", "io", "errors"),
     ],
     "runtime.plan": ["planner footprint", "plan arena body integers", "codegen fuse lower", "ir"],

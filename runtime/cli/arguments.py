@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from runtime.cli.cuda_warm_up import start_cuda
+from runtime.cli.serve_arguments import add_serve_arguments
 from runtime.cli.terminal import FEEDS, add_backend_option, add_route_option
 
 
@@ -14,6 +15,7 @@ def add_commands(commands: Any) -> str:
     """Add the subcommands to argparse's subparsers, and name the module that has a function for each."""
     _add_run_arguments(commands.add_parser("run", help="run a model once"))
     _add_generate_arguments(commands.add_parser("generate", help="stream text from a prompt"))
+    add_serve_arguments(commands.add_parser("serve", help="answer OpenAI clients over HTTP"))
     _add_tune_arguments(
         commands.add_parser("tune", help="time a model's products on a WebGPU adapter, and remember the best routes")
     )

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from runtime.backends.devices import open_device
 from runtime.cli.prompt import read_prompt
-from runtime.cli.terminal import host_lines, printable
+from runtime.cli.terminal import print_placement, printable
 from runtime.errors import BackendError
 from runtime.execution.profiling import Profile
 from runtime.generation import inspection
@@ -46,7 +46,7 @@ def run(args: Namespace) -> int:
     names = [output.name for output in session.get_outputs()]
     results = dict(zip(names, session.run(None, feeds), strict=True))
     report = session.report()
-    _print_placement(report, sys.stdout)
+    print_placement(report, sys.stdout)
     if not args.inputs:
         print("no --inputs given: using seeded sample inputs")
     _print_outputs(results)
@@ -89,13 +89,23 @@ def generate(args: Namespace) -> int:
     for piece in text.stream(prompt, clock.watch(tokens)):
         print(printable(piece, keep=_KEPT_CONTROL_CHARACTERS), end="", flush=True)
     print()
-    _print_placement(generator.report(), sys.stderr)
+    print_placement(generator.report(), sys.stderr)
     print(f"{len(prompt)} prompt tokens, {clock.summary()}", file=sys.stderr)
     if (args.profile or args.trace) and clock.num_tokens:
         total_length = len(prompt) + clock.num_tokens - 1  # the last token is never fed
         profile = inspection.profile(generator, prompt_length=len(prompt), total_length=total_length)
         _print_profile(profile, args.trace, sys.stderr)
     return 0
+
+
+def serve(args: Namespace) -> int:
+    try:
+        from runtime.cli.serve import run
+
+        return run(args)
+    except ModuleNotFoundError as error:
+        extra = "ray" if args.replicas else "serve"
+        raise BackendError(f"serving needs {error.name}; install the extra: pip install '.[{extra}]'") from error
 
 
 def tune(args: Namespace) -> int:
@@ -150,15 +160,6 @@ class _TokenClock:
 def _given(path: Path | None) -> list[Path]:
     """The path of an optional flag, as a list."""
     return [] if path is None else [path]
-
-
-def _print_placement(report: dict[str, Any], file: TextIO) -> None:
-    """Say which backend ran the model, and what it left to the host."""
-    lines = [f"backend {report['backend']} ({report['device']})", *host_lines(report)]
-    if report.get("fallback"):
-        lines.append(f"state passes through the host: {report['fallback']}")
-    for line in lines:
-        print(printable(line), file=file)
 
 
 def _print_outputs(results: Mapping[str, Any]) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 from starlette.types import ASGIApp
 
 from runtime.cli.optimizing import optimized_path
+from runtime.cli.serve_arguments import check_serve_arguments
 from runtime.cli.terminal import print_placement, printable
 from runtime.io.folders import OPTIMIZED
 from runtime.serving import server
@@ -23,6 +24,7 @@ from runtime.serving.settings import Settings
 
 
 def run(args: Namespace) -> int:
+    check_serve_arguments(args)
     signal.signal(signal.SIGTERM, _exit)
     with server.bind(args.host, args.port) as listener:
         if args.api_key is None and not is_loopback(listener.getsockname()[0]):

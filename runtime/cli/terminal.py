@@ -29,6 +29,15 @@ def host_lines(report: dict[str, Any]) -> list[str]:
     return [f"on the host: {entry['op']} node {entry['node']!r}: {entry['reason']}" for entry in report["host_nodes"]]
 
 
+def print_placement(report: dict[str, Any], file: TextIO) -> None:
+    """Say which backend ran the model, and what it left to the host."""
+    lines = [f"backend {report['backend']} ({report['device']})", *host_lines(report)]
+    if report.get("fallback"):
+        lines.append(f"state passes through the host: {report['fallback']}")
+    for line in lines:
+        print(printable(line), file=file)
+
+
 def pair(text: str) -> tuple[str, str]:
     """An argparse type for NAME=VALUE."""
     name, equals, value = text.partition("=")

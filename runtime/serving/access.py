@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ipaddress
-import os
 import re
 import secrets
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ def is_loopback(address: str) -> bool:
 
 @dataclass(frozen=True)
 class Guarded:
-    """An app that asks for the key. Without one, it turns away other sites' pages, which a browser lets call loopback."""
+    """An app that asks for the key. Without one, it refuses other sites' pages, which can call loopback too."""
 
     app: ASGIApp
     api_key: str | None
@@ -37,6 +36,6 @@ class Guarded:
                 return ApiError(403, "a page of another site may call this server only if it is started with --api-key")
             return None
         scheme, _, given = headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), os.fsencode(self.api_key)):
+        if scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), self.api_key.encode()):
             return None
         return ApiError(401, "send the server's key as `Authorization: Bearer KEY`", code="invalid_api_key")

@@ -49,8 +49,8 @@ def _join(address: str) -> None:
 
 def _start_local() -> None:
     os.environ.update(_LOCAL_ENVIRONMENT)
-    # With the dashboard and usage reports off, Ray still starts their process, which asks the metadata services of three
-    # clouds where it is. No setting prevents that. So pyproject.toml allows only versions whose source has been read.
+    # With the dashboard and usage reports off, Ray still starts their process, which asks three clouds' metadata
+    # services where it is. No setting prevents that, so pyproject.toml allows only versions whose source was read.
     with mock.patch("ray._private.node.Node.start_api_server"):
         ray.init(
             "local",

@@ -70,7 +70,9 @@ class Format(ABC):
     def ending(self, completions: Sequence[Completion]) -> str:
         if not self._streams_usage:
             return DONE
-        return event(self._head | {"object": self.chunk_object, "choices": [], "usage": self._usage(completions)}) + DONE
+        return (
+            event(self._head | {"object": self.chunk_object, "choices": [], "usage": self._usage(completions)}) + DONE
+        )
 
     def _chunk(
         self, index: int, content: Json, logprobs: list[Logprobs] | None = None, finish_reason: str | None = None
@@ -183,6 +185,8 @@ class TextFormat(Format):
         return {
             "tokens": [self._token_text(each.token) for each in logprobs],
             "token_logprobs": [max(each.logprob, _LEAST_LOGPROB) for each in logprobs],
-            "top_logprobs": [{self._token_text(token): value for token, value in each.top.items()} for each in logprobs],
+            "top_logprobs": [
+                {self._token_text(token): value for token, value in each.top.items()} for each in logprobs
+            ],
             "text_offset": offsets,
         }

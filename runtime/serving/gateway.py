@@ -38,7 +38,7 @@ def gateway(replicas: DeploymentHandle) -> FastAPI:
 
 async def _hand_over(replicas: DeploymentHandle, request: Request) -> Response:
     body = await read_bytes(request)
-    scope = {name: request.scope[name] for name in _HANDED_OVER} | {"headers": []}
+    scope: Scope = {name: request.scope[name] for name in _HANDED_OVER} | {"headers": []}
     options: dict[str, Any] = {"stream": True}
     if request.method == "POST" and (key := conversation_key(scope["path"], body)):
         options["session_id"] = key

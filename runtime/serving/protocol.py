@@ -104,7 +104,9 @@ class GenerationBody(_Object):
     repetition_penalty: Annotated[float, Field(gt=0)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: Annotated[dict[str, Annotated[float, Field(ge=-100, le=100)]], AfterValidator(_token_keys)] | None = None
+    logit_bias: Annotated[dict[str, Annotated[float, Field(ge=-100, le=100)]], AfterValidator(_token_keys)] | None = (
+        None
+    )
     seed: int | None = None
     stop: Annotated[Stop, BeforeValidator(_listed)] | None = None
     ignore_eos: bool = False

@@ -46,7 +46,7 @@ class Client:
 
 
 class WhileConnected(Response):
-    """Runs `work`, and cancels it if the client leaves. What it raises before it has sent anything is handled as usual."""
+    """Runs `work`, and cancels it if the client leaves. Until it sends something, it may raise a refusal."""
 
     def __init__(self, work: Callable[[Client], Coroutine[Any, Any, None]]) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Take the address now, so that a wrong one is found before the model loads. Connections are refused until `listen`."""
+    """Take the address now, so that a wrong one is found before the model loads. It takes no calls yet."""
     try:
         family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
         listener = socket.socket(family, kind, protocol)

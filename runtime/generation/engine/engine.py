@@ -134,6 +134,7 @@ class Engine:
         json_schema: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = "auto",
+        fill_context: bool = False,
     ) -> Reply:
         """Start a request, and return at once. A setting that is not given comes from the generation files.
 
@@ -159,6 +160,7 @@ class Engine:
             json_schema: The answer is JSON that meets this schema. Reasoning before it is free.
             tools: The functions that the model may call, in OpenAI's shape.
             tool_choice: `auto`, `none`, `required`, or `{"type": "function", "function": {"name": ...}}`.
+            fill_context: Without `max_new_tokens`, the reply may take all the room that the prompt leaves.
         """
         given = {
             "temperature": temperature,
@@ -179,6 +181,8 @@ class Engine:
             raise FeedError(f"allowed_tokens must be a function, not a {type(allowed_tokens).__name__}")
         callable_tools = checked_tools(tools, tool_choice)
         encoded = self._prompts.encode(prompt, callable_tools)
+        if fill_context and max_new_tokens is None:
+            max_new_tokens = max(self.max_context - len(encoded.tokens), 1)
         count = self._new_tokens(len(encoded.tokens), max_new_tokens)
         ends = self._end_tokens if end_tokens is None else arguments.end_tokens(end_tokens)
         reader, grammar = self._prompts.reader_and_grammar(
@@ -233,6 +237,7 @@ class Engine:
         `steps` counts the passes, and `preemptions` the times that a request had to give up its pages.
         `cache_tokens` is the size of the KV cache, and `cache_tokens_held` what unfinished requests hold of it.
         `page_tokens` is the size of a page, and `max_requests` how many can run at once.
+        `requests_running` and `requests_waiting` say how many do, and how many wait.
         """
         scheduler = self._worker.stepper.scheduler
         return self._worker.model_report() | {
@@ -246,6 +251,8 @@ class Engine:
             "cache_tokens_held": scheduler.ledger.tokens_held,
             "page_tokens": self._capacity.page_tokens,
             "max_requests": self._capacity.slots,
+            "requests_running": len(scheduler.running),
+            "requests_waiting": len(scheduler.waiting),
         }
 
     def close(self) -> None:

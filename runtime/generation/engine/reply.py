@@ -194,17 +194,28 @@ class Reply:
                 return
 
     async def __aiter__(self) -> AsyncIterator[Piece]:
+        async for pieces in self.batches():
+            for piece in pieces:
+                yield piece
+
+    async def batches(self) -> AsyncIterator[list[Piece]]:
+        """As `async for`, but it gives all the pieces that are waiting at once."""
         channel = self._channel
+        news = asyncio.Event()
+        waiter = _Waiter(asyncio.get_running_loop(), news.set)
         seen = 0
+        if channel.outcome is None:
+            self._source.check_can_wait()
         while True:
-            if not channel.has_news(seen):
-                self._source.check_can_wait()
-                news = asyncio.Event()
-                channel.wake_at_news(seen, _Waiter(asyncio.get_running_loop(), news.set))
-                await news.wait()
-            elif seen < len(channel.tokens):
-                seen += 1
-                yield channel.piece(seen - 1)
-            else:
+            has_ended = channel.outcome is not None
+            count = len(channel.tokens)
+            if seen < count:
+                yield list(map(channel.piece, range(seen, count)))
+                seen = count
+            elif has_ended:
                 self.result()
                 return
+            else:
+                news.clear()
+                channel.wake_at_news(seen, waiter)
+                await news.wait()
