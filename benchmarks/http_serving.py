@@ -29,6 +29,7 @@ REQUESTS = 1024
 CLIENTS = 256
 PROMPT = 128
 NEW_TOKENS = 128
+CONTEXT = 2048  # more than a request needs, since it also bounds the prompt tokens that share a pass
 CLIENT_PROCESSES = 4
 RUNS = 3
 PEER_TOKENS_PER_SECOND = 15_567  # that TensorRT-LLM 0.12 publishes for these lengths on an H100, without a server
@@ -46,7 +47,7 @@ def save_tokenizer(vocabulary: int, folder: Path) -> None:
 @contextmanager
 def _server(model: Path, backend: str) -> Iterator[str]:
     """The command that a user runs. Gives its URL."""
-    flags = ["--backend", backend, "--port", "0", "--max-context", str(PROMPT + NEW_TOKENS)]
+    flags = ["--backend", backend, "--port", "0", "--max-context", str(CONTEXT)]
     log = model.with_name("server.log")
     with log.open("w") as file:
         process = subprocess.Popen([*_COMMAND, "serve", model, *flags], stderr=file, cwd=Path(__file__).parents[1])
