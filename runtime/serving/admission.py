@@ -12,18 +12,23 @@ class Admission:
     """Only the event loop uses it."""
 
     def __init__(self, running: int, waiting: int) -> None:
-        self.taken = 0
+        self._taken = 0
+        self._most_running = running
         self._places = running + waiting
         self._full = f"the server is full: {running} requests can run and {waiting} can wait; try again later"
+
+    @property
+    def running(self) -> int:
+        return min(self._taken, self._most_running)
 
     @contextmanager
     def places(self, count: int) -> Iterator[None]:
         if count > self._places:
             raise bad_field("n", f"this server has room for {self._places} choices, not {count}")
-        if self.taken + count > self._places:
+        if self._taken + count > self._places:
             raise ApiError(429, self._full, code="queue_full")
-        self.taken += count
+        self._taken += count
         try:
             yield
         finally:
-            self.taken -= count
+            self._taken -= count

@@ -26,6 +26,11 @@ from runtime.serving.responses import Client, WhileConnected
 from runtime.serving.service import Service
 from runtime.serving.settings import Settings
 
+# A write costs far more than a token in it. So that the engine keeps its share of the interpreter, a busy server makes
+# no more than so many, each with all the tokens that have come meanwhile.
+_EVENTS_PER_SECOND = 8000
+_UNPACED_CHOICES = 32
+
 
 @dataclass(frozen=True, kw_only=True)
 class _Order:
@@ -140,7 +145,7 @@ class Completions(Service):
         """Until the end of one choice. This loop is all that the server does for a token."""
         first_token = 0.0
         try:
-            async for pieces in reply.batches():
+            async for pieces in reply.batches(self._pause):
                 if not first_token:
                     first_token = time.perf_counter()
                     self._metrics.first_token(first_token - order.arrival)
@@ -156,6 +161,10 @@ class Completions(Service):
         if listener:
             await listener.write(order.format.closing(index, done))
         return done
+
+    def _pause(self) -> float:
+        running = self._admission.running
+        return running / _EVENTS_PER_SECOND if running > _UNPACED_CHOICES else 0.0
 
     def _explained(self, error: Exception, order: _Order) -> Exception:
         """Why a reply has failed after the engine took it."""

@@ -60,7 +60,7 @@ Schemas = AfterValidator(_within_schema_limit)
 
 
 class _Object(BaseModel):
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod

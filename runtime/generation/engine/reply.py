@@ -84,6 +84,7 @@ class Channel:
         self.outcome: Completion | BaseException | None = None
         self.closed = threading.Event()
         self.waiters: deque[_Waiter] = deque()
+        self.end_waiters: deque[_Waiter] = deque()
 
     def add(self, token: int, logprobs: Logprobs | None, reason: FinishReason | None) -> FinishReason | None:
         """Takes and returns the reason why this token is the last, if it is. Those who wait hear at `announce`."""
@@ -101,6 +102,7 @@ class Channel:
     def close(self, outcome: Completion | BaseException) -> None:
         self.outcome = outcome
         self.closed.set()
+        self.waiters.extend(self.end_waiters)
         announce([self])
 
     def piece(self, index: int) -> Piece:
@@ -198,11 +200,16 @@ class Reply:
             for piece in pieces:
                 yield piece
 
-    async def batches(self) -> AsyncIterator[list[Piece]]:
-        """As `async for`, but it gives all the pieces that are waiting at once."""
+    async def batches(self, pause: Callable[[], float] = float) -> AsyncIterator[list[Piece]]:
+        """As `async for`, but it gives all the pieces that are waiting at once.
+
+        After each batch it lets more gather for `pause()` seconds, or until the reply ends.
+        """
         channel = self._channel
+        loop = asyncio.get_running_loop()
         news = asyncio.Event()
-        waiter = _Waiter(asyncio.get_running_loop(), news.set)
+        waiter = _Waiter(loop, news.set)
+        channel.end_waiters.append(waiter)
         seen = 0
         if channel.outcome is None:
             self._source.check_can_wait()
@@ -212,6 +219,10 @@ class Reply:
             if seen < count:
                 yield list(map(channel.piece, range(seen, count)))
                 seen = count
+                if (seconds := pause()) and channel.outcome is None:
+                    news.clear()
+                    loop.call_later(seconds, news.set)
+                    await news.wait()
             elif has_ended:
                 self.result()
                 return
