@@ -15,7 +15,7 @@ from starlette.types import ASGIApp
 
 from runtime.cli.optimizing import optimized_path
 from runtime.cli.serve_arguments import check_serve_arguments
-from runtime.cli.terminal import print_placement, printable
+from runtime.cli.terminal import print_placement, printable, say
 from runtime.io.folders import OPTIMIZED
 from runtime.serving import server
 from runtime.serving.access import Guarded, is_loopback
@@ -40,7 +40,7 @@ def run(args: Namespace) -> int:
         )
         with _on_replicas(settings, args.replicas) if args.replicas else _in_this_process(settings) as app:
             server.listen(listener)
-            print(printable(f"serving {settings.name} at {server.url_of(listener)}/v1"), file=sys.stderr, flush=True)
+            say(f"serving {settings.name} at {server.url_of(listener)}/v1")
             server.run(Guarded(app, args.api_key), listener)
     return 0
 
@@ -79,4 +79,4 @@ def _on_replicas(settings: Settings, count: int) -> Iterator[ASGIApp]:
 def _introduce(report: dict[str, Any], notes: list[str]) -> None:
     print_placement(report, sys.stderr)
     for note in notes:
-        print(printable(f"note: {note}"), file=sys.stderr)
+        say(f"note: {note}")

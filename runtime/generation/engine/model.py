@@ -38,10 +38,15 @@ class Job(Request):
     seed: int
     end_tokens: frozenset[int]
     channel: Channel
+    padding: int = 0  # of its leading tokens, which the mask hides. Only a `HostModel` takes any
     allowed_tokens: TokenFilter | None = None
     grammar: Grammar | None = None
     allowed: np.ndarray | None = None  # what `allowed_tokens` has said of the next token
     allowed_bits: np.ndarray | None = None  # and what the grammar has, as `Grammar.mask` gives it
+
+    @property
+    def is_masked(self) -> bool:
+        return self.allowed_tokens is not None or self.grammar is not None
 
 
 def job_of(request: Request) -> Job:
@@ -57,7 +62,7 @@ class Pass(NamedTuple):
 
 
 class Model(ABC):
-    """The model with the state of all requests. Only the engine's own thread calls it, except for `report`."""
+    """The model with the state of all requests. One thread at a time calls it, except for `report`."""
 
     capacity: Capacity
     context: int
@@ -71,6 +76,10 @@ class Model(ABC):
     @abstractmethod
     def passes(self, work: Sequence[Work]) -> Iterator[Pass]:
         """Each must be launched before the next is asked for."""
+
+    @abstractmethod
+    def last_logits(self) -> np.ndarray:
+        """Those of the pass that was launched last, as `[requests, vocabulary]`."""
 
     @abstractmethod
     def report(self) -> dict[str, Any]:

@@ -60,9 +60,11 @@ class Stepper:
             if not self._in_flight:
                 return bool(self._open)
             self._collect()
-        for work in step.work:
-            if work.samples and not work.request.runs_ahead:
-                self._ask_for_mask(job_of(work.request), model.vocabulary)
+        masked = [job_of(work.request) for work in step.work if work.samples and not work.request.runs_ahead]
+        if grammars := [job.grammar for job in masked if job.grammar]:
+            grammars[0].compute_masks(grammars)
+        for job in masked:
+            self._ask_for_mask(job, model.vocabulary)
         for each in model.passes(step.work):
             self._launch(each)
             while len(self._in_flight) >= model.passes_in_flight:
@@ -152,7 +154,7 @@ def without_frames(error: BaseException) -> BaseException:
         if each is None or each.__traceback__ is None:
             continue
         frames = "".join(traceback.format_tb(each.__traceback__)).rstrip()
-        each.add_note(f"On the engine's thread:\n{frames}")
+        each.add_note(f"In the step:\n{frames}")
         each.__traceback__ = None
         pending += [each.__cause__, each.__context__]
     return error
@@ -169,7 +171,7 @@ def _checked_mask(answer: Any, vocabulary: int | None) -> np.ndarray:
 
 
 def _why_no_token(job: Job) -> Exception:
-    if job.allowed_tokens is None and job.grammar is None and -np.inf not in job.sampling.logit_bias.values():
+    if not job.is_masked and -np.inf not in job.sampling.logit_bias.values():
         return ModelError(_NOT_FINITE)
     return ModelError(f"no token is both allowed and possible, or {_NOT_FINITE}")
 
