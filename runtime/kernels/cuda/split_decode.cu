@@ -61,11 +61,16 @@
 {% endif %}
   const int length = total(b),
             num_cached = length - num_new_tokens(b),
-            low = {{ first_key(geometry, "length - 1") }};  // the first key in the window
+            first_visible = {{ first_key(geometry, "length - 1") }};
+{% if paged and uses_tensor_cores %}
+  const int low = first_visible - first_visible % 16;  // so that the keys of a warp lie in one page
+{% else %}
+  const int low = first_visible;
+{% endif %}
   const int active_splits = max(min((length - low + TILE - 1) / TILE, SPLITS), 1);
   if (split >= active_splits) return;
 
-{{ define_load_tile(keys_type, paged) }}
+{{ define_load_tile(keys_type, paged, lookahead) }}
   load_tile(low + split * TILE);
 {% if loads_cache_early %}
   wait_for_inputs();
