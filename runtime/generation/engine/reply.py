@@ -84,6 +84,7 @@ class Channel:
         self.outcome: Completion | BaseException | None = None
         self.closed = threading.Event()
         self.waiters: deque[_Waiter] = deque()
+        self.end_waiters: deque[_Waiter] = deque()
 
     def add(self, token: int, logprobs: Logprobs | None, reason: FinishReason | None) -> FinishReason | None:
         """Takes and returns the reason why this token is the last, if it is. Those who wait hear at `announce`."""
@@ -101,6 +102,7 @@ class Channel:
     def close(self, outcome: Completion | BaseException) -> None:
         self.outcome = outcome
         self.closed.set()
+        self.waiters.extend(self.end_waiters)
         announce([self])
 
     def piece(self, index: int) -> Piece:
@@ -194,17 +196,37 @@ class Reply:
                 return
 
     async def __aiter__(self) -> AsyncIterator[Piece]:
+        async for pieces in self.batches():
+            for piece in pieces:
+                yield piece
+
+    async def batches(self, pause: Callable[[], float] = float) -> AsyncIterator[list[Piece]]:
+        """As `async for`, but it gives all the pieces that are waiting at once.
+
+        After each batch it lets more gather for `pause()` seconds, or until the reply ends.
+        """
         channel = self._channel
+        loop = asyncio.get_running_loop()
+        news = asyncio.Event()
+        waiter = _Waiter(loop, news.set)
+        channel.end_waiters.append(waiter)
         seen = 0
+        if channel.outcome is None:
+            self._source.check_can_wait()
         while True:
-            if not channel.has_news(seen):
-                self._source.check_can_wait()
-                news = asyncio.Event()
-                channel.wake_at_news(seen, _Waiter(asyncio.get_running_loop(), news.set))
-                await news.wait()
-            elif seen < len(channel.tokens):
-                seen += 1
-                yield channel.piece(seen - 1)
-            else:
+            has_ended = channel.outcome is not None
+            count = len(channel.tokens)
+            if seen < count:
+                yield list(map(channel.piece, range(seen, count)))
+                seen = count
+                if (seconds := pause()) and channel.outcome is None:
+                    news.clear()
+                    loop.call_later(seconds, news.set)
+                    await news.wait()
+            elif has_ended:
                 self.result()
                 return
+            else:
+                news.clear()
+                channel.wake_at_news(seen, waiter)
+                await news.wait()
