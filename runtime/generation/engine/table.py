@@ -61,13 +61,14 @@ def decode_token(stacking: Stacking) -> expr.Dim:
 
 def next_decode(stacking: Stacking) -> tuple[Store, ...]:
     """What turns a request's entries for a decode pass into those for the next."""
+    request = _request(stacking)
     result = expr.symbol(RESULT)
     entries = {
         PAST: expr.symbol(PAST) + 1,
         RESULT: result - result % PASSES_IN_FLIGHT + (result + 1) % PASSES_IN_FLIGHT,
     }
     return tuple(
-        Store(stacking.table, _STARTS[name] + _request(stacking), scalar.dim(value)) for name, value in entries.items()
+        Store(stacking.table, _STARTS[name] + request, scalar.dim(value)) for name, value in entries.items()
     )
 
 

@@ -66,7 +66,7 @@ def test_a_decode_step_is_five_launches_a_layer(name, described, exports):
     assert labels.count("GroupQueryAttention (split_decode)") == 2
     assert len(labels) <= 2 * 5 + 8, (
         labels
-    )  # the embedding, the head, two for the rotary tables, and the sampler's four
+    )  # the embedding, the head, two for the rotary tables, four to sample
 
 
 @pytest.mark.parametrize(
