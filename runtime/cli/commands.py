@@ -13,7 +13,7 @@ from runtime.backends.devices import open_device
 from runtime.cli.prompt import from_argument, read_prompt
 from runtime.cli.reply_output import ReplyOutput
 from runtime.cli.sampling_flags import NEUTRAL, sampling_arguments, spelled
-from runtime.cli.terminal import host_lines, printable, say
+from runtime.cli.terminal import print_placement, printable, say
 from runtime.errors import BackendError, FeedError, ModelError
 from runtime.execution.profiling import Profile
 from runtime.generation import arguments, settings
@@ -48,7 +48,7 @@ def run(args: Namespace) -> int:
     names = [output.name for output in session.get_outputs()]
     results = dict(zip(names, session.run(None, feeds), strict=True))
     report = session.report()
-    _print_placement(report, sys.stdout)
+    print_placement(report, sys.stdout)
     if not args.inputs:
         print("no --inputs given: using seeded sample inputs")
     _print_outputs(results)
@@ -93,7 +93,7 @@ def generate(args: Namespace) -> int:
     for piece in text.stream(prompt, clock.watch(tokens), stops=stops, on_reasoning=output.reasoning):
         output.answer(piece)
     output.close()
-    _print_placement(generator.report(), sys.stderr)
+    print_placement(generator.report(), sys.stderr)
     print(f"{len(prompt)} prompt tokens, {clock.summary()}", file=sys.stderr)
     if (args.profile or args.trace) and clock.num_tokens:
         total_length = len(prompt) + clock.num_tokens - 1  # the last token is never fed
@@ -117,9 +117,19 @@ def chat(args: Namespace) -> int:
         strict=args.strict,
         routes=dict(args.route),
     ) as engine:
-        _print_placement(engine.report(), sys.stderr)
+        print_placement(engine.report(), sys.stderr)
         Conversation(engine, args).hold()
     return 0
+
+
+def serve(args: Namespace) -> int:
+    try:
+        from runtime.cli.serve import run
+
+        return run(args)
+    except ModuleNotFoundError as error:
+        extra = "ray" if args.replicas else "serve"
+        raise BackendError(f"serving needs {error.name}; install the extra: pip install '.[{extra}]'") from error
 
 
 def tune(args: Namespace) -> int:
@@ -218,15 +228,6 @@ def _check_chat(args: Namespace) -> None:
 def _given(path: Path | None) -> list[Path]:
     """The path of an optional flag, as a list."""
     return [] if path is None else [path]
-
-
-def _print_placement(report: dict[str, Any], file: TextIO) -> None:
-    """Say which backend ran the model, and what it left to the host."""
-    lines = [f"backend {report['backend']} ({report['device']})", *host_lines(report)]
-    if report.get("fallback"):
-        lines.append(f"state passes through the host: {report['fallback']}")
-    for line in lines:
-        print(printable(line), file=file)
 
 
 def _print_outputs(results: Mapping[str, Any]) -> None:
