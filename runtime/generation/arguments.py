@@ -22,11 +22,12 @@ def whole(name: str, number: Any, least: int) -> int:
     return int(number)
 
 
-def token_ids(prompt: Iterable[int], vocabulary: int | None) -> np.ndarray:
+def token_ids(prompt: Iterable[int], vocabulary: int | None) -> array.array[int]:
     vocabulary = vocabulary or 2**31
     try:
         tokens = list(prompt)
-        ids = np.asarray(array.array("q", tokens))  # which is far quicker than a loop
+        packed = array.array("q", tokens)  # which is far quicker than a loop
+        ids = np.asarray(packed)
     except OverflowError:
         ids = np.array(tokens, object)
     except TypeError as error:
@@ -35,7 +36,7 @@ def token_ids(prompt: Iterable[int], vocabulary: int | None) -> np.ndarray:
         raise FeedError("a prompt is empty; give at least one token")
     if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
         raise FeedError(f"token id {outside[0]} is out of range (0 to {vocabulary - 1}); check the tokenizer")
-    return ids
+    return packed
 
 
 def usual_new_tokens(room: int, preferred: int | None = None) -> int:

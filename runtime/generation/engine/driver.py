@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from array import array
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -58,7 +59,7 @@ class Batch:
         for prompt, channel in sorted(zip(self.prompts, self.channels, strict=True), key=lambda each: len(each[0])):
             padding = max(padded_length - len(prompt), 0)
             job = Job(
-                tokens=[0] * padding + prompt,
+                tokens=array("q", [0] * padding + prompt),
                 padding=padding,
                 max_new_tokens=self.new_tokens,
                 sampling=self.sampling,

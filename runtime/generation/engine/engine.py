@@ -218,11 +218,11 @@ class Engine:
 
     def tokenize(self, prompt: PromptSource, *, tools: Sequence[Mapping[str, Any]] | None = None) -> list[int]:
         """The token ids that `submit` makes of a prompt."""
-        return self._prompts.encode(prompt, checked_tools(tools, "auto")).tokens
+        return self._prompts.encode(prompt, checked_tools(tools, "auto")).tokens.tolist()
 
     def token_bytes(self, token: int) -> bytes:
         """A token's share of a text in UTF-8, which may be part of a character. A special token gives its name."""
-        [checked] = arguments.token_ids([token], self._vocabulary).tolist()
+        [checked] = arguments.token_ids([token], self._vocabulary)
         return self._prompts.text_for("token_bytes").tokenizer.token_bytes(checked)
 
     def _new_tokens(self, prompt_length: int, asked: int | None) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import array
 import hashlib
 from typing import NamedTuple
 
@@ -111,7 +110,7 @@ class Ledger:
         """Of all tokens in so many leading pages."""
         size = self._capacity.page_tokens
         for index in range(len(request.keys) - 1, pages):
-            tokens = array.array("q", request.tokens[index * size : (index + 1) * size])
+            tokens = request.tokens[index * size : (index + 1) * size]
             request.keys.append(hashlib.sha256(request.keys[-1] + tokens.tobytes()).digest())
         return request.keys[pages]
 

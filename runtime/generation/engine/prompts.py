@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from array import array
 from collections.abc import Iterable, Mapping, Set
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -22,7 +23,7 @@ _NOT_A_PROMPT = "a prompt is a string, a list of chat messages, or a list of int
 
 
 class Prompt(NamedTuple):
-    tokens: list[int]
+    tokens: array[int]
     is_chat: bool
 
 
@@ -58,7 +59,7 @@ class Prompts:
             is_chat = bool(tokens) and isinstance(tokens[0], Mapping)
         if is_chat:
             tokens = self.text_for("a prompt that is not token ids").encode_messages(tokens, tools)
-        return Prompt(arguments.token_ids(tokens, self._vocabulary).tolist(), is_chat)
+        return Prompt(arguments.token_ids(tokens, self._vocabulary), is_chat)
 
     def reader_and_grammar(
         self, prompt: Prompt, *, stop: Any, json_schema: Any, tools: Tools | None, end_tokens: Set[int]

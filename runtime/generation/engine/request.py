@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ class Tenancy:
 
 @dataclass(eq=False, kw_only=True, slots=True)
 class Request:
-    tokens: list[int]  # the prompt, then those that the host has seen drawn
+    tokens: array[int]  # the prompt, then those that the host has seen drawn
     max_new_tokens: int
     runs_ahead: bool = True  # whether a step may be queued before the host has seen the last token
     prompt_length: int = field(init=False)
@@ -43,7 +44,7 @@ class Request:
 
     @property
     def generated(self) -> list[int]:
-        return self.tokens[self.prompt_length :]
+        return self.tokens[self.prompt_length :].tolist()
 
 
 @dataclass(eq=False, slots=True)

@@ -4,7 +4,9 @@
 // the copy engine fill a ring buffer of tiles. Two consumer warpgroups own 64 queries each and take turns on the tensor
 // cores, and each computes a tile's softmax while the previous tile's values are summed. Tiles go from the last key to
 // the first. Scores stay unscaled until the exponent.
-// The copy engine counts rows from the start of a buffer, so it is told at which FIRST_..._ROW the request's part starts.
+// With SPLITS, a work item has a slice of the tiles, and writes partials as [batch, sequence, heads, SPLITS, D + 2]: the
+// weighted sum of values, the maximum score and the softmax denominator.
+// The copy engine counts rows from a buffer's start, so it is told at which FIRST_..._ROW the request's part starts.
 {% from "portable/macros.wgsl" import first_key %}
 {% from "cuda/tensor_cores.cu" import tensor_cores %}
 {% from "cuda/hopper.cu" import hopper, wgmma, wait_for_wgmma %}
@@ -13,6 +15,7 @@
                 HEADS = {{ geometry.heads }},
                 KEYS = {{ tile_keys }},
                 STAGES = {{ stages }},
+                SPLITS = {{ splits }},
                 TILE_BYTES = KEYS * D * 2;
   constexpr f32 EXP2_SCALE = {{ exp2_scale | f32 }};
 {{ tensor_cores(keys_type) }}
@@ -45,9 +48,11 @@
   // take_work describes the block's next work item in these variables. It sees `count` tiles, from key `begin` on.
   const int pieces = (SEQUENCE + 127) / 128 * BATCH * HEADS;  // the work items
   int h, b, first_query, length, past, begin, count;
+  const int split = group % SPLITS;  // with splits, there is a block for each work item
+  bool is_idle = false;
   auto take_work = [&](int round) {
     // Blocks take their work items back and forth, which evens out their loads.
-    const int piece = round * GROUPS + (round % 2 ? GROUPS - 1 - group : group);
+    const int piece = (round * GROUPS + (round % 2 ? GROUPS - 1 - group : group)) / SPLITS;
     if (piece >= pieces) return false;
     h = piece % HEADS,
     b = piece / HEADS % BATCH,
@@ -62,6 +67,14 @@
     count = max((min(past + first_query + 128, length) - begin + KEYS - 1) / KEYS, 1);
 {% else %}
     count = max((length - begin + KEYS - 1) / KEYS, 1);
+{% endif %}
+{% if splits > 1 %}
+    // A split that is left with no tile takes its neighbor's first, and gives it no weight.
+    const int first_tile = split * count / SPLITS,
+              own_tiles = (split + 1) * count / SPLITS - first_tile;
+    begin += first_tile * KEYS,
+    count = max(own_tiles, 1),
+    is_idle = own_tiles == 0;
 {% endif %}
     return true;
   };
@@ -136,7 +149,7 @@
           scores[KEYS / 8][4] = {},
           max_score[2] = {-1e30f, -1e30f},
           weight_sum[2] = {},
-          factor[2];
+          factor[2] = {};
       u32 weights[KEYS / 16][4];
 
       auto multiply_keys = [&] {
@@ -165,6 +178,9 @@
         hold(scores, KEYS / 8);
         release(tiles_done % STAGES * 2);
         if (start == begin) release(QUERY_SLOT);
+{% if splits > 1 %}
+        if (warp_query >= SEQUENCE) return;  // it would only slow the warp that shares its scheduler
+{% endif %}
 {% if softcap %}
 #pragma unroll
         for (int i = 0; i < KEYS / 2; i++) {
@@ -276,15 +292,25 @@
             output_scale = 1.0f;
         denominator += __shfl_xor_sync(~0u, denominator, 1);
         denominator += __shfl_xor_sync(~0u, denominator, 2);
-{% if has_sink %}
+        const int s = warp_query + lane / 4 + 8 * half;
+{% if splits > 1 %}
+        if (s >= SEQUENCE) continue;
+        float2* const row = (float2*)(partials + (((b * SEQUENCE + s) * HEADS + h) * SPLITS + split) * (D + 2));
+        output_scale = is_idle ? 0.0f : 1.0f;
+#pragma unroll
+        for (int i = 0; i < D / 8; i++)
+          row[4 * i + lane % 4] = make_float2(sums[i][2 * half] * output_scale, sums[i][2 * half + 1] * output_scale);
+        if (lane % 4 == 0)
+          row[D / 2] = make_float2(max_score[half] * {{ geometry.scale | f32 }}, denominator * output_scale);
+{% else %}
+  {% if has_sink %}
         const f32 sink_logit = sink(h),
                   scaled_max = max_score[half] * {{ geometry.scale | f32 }},
                   local_max = max(scaled_max, sink_logit);
         output_scale = __expf(scaled_max - local_max),
         denominator = denominator * output_scale + __expf(sink_logit - local_max);
-{% endif %}
+  {% endif %}
         output_scale = denominator > 0.0f ? output_scale / denominator : 0.0f;
-        const int s = warp_query + lane / 4 + 8 * half;
         T* const row = out + ((size_t(b) * SEQUENCE + s) * HEADS + h) * D + lane % 2 * 8 + lane % 4 / 2 * 4;
 #pragma unroll
         for (int i = 0; i < D / 8; i += 2) {  // neighbors trade, so that four threads write 32 contiguous bytes
@@ -293,6 +319,7 @@
           const u32 traded = __shfl_xor_sync(~0u, lane % 2 ? even : odd, 1);
           if (s < SEQUENCE) *(uint2*)(row + 8 * i) = lane % 2 ? make_uint2(traded, odd) : make_uint2(even, traded);
         }
+{% endif %}
       }
     }
     if (consumer == 0) take_turn();

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.ops.gqa import tiling
 from runtime.ops.gqa.geometry import Geometry
@@ -16,6 +17,8 @@ from runtime.ops.routing import Region, Route, Target
 MAX_SPLITS = 64
 WORKGROUP_BYTES = 16 << 10
 _MIN_SPLIT_KEYS = 32
+_MAX_PREFILL_SPLITS = 8
+_MIN_PREFILL_SPLIT_KEYS = 512
 _FLOAT = ir.DataType.FLOAT
 
 # Names of regions.
@@ -43,6 +46,7 @@ class AttentionRoute(Route[Geometry]):
     own_region: Callable[[Geometry, Dim, Dim], Region] = _query_region
     # Given if the route splits the KV cache between blocks, whose partial results are then merged.
     decode_tiling: Callable[[Geometry, Target], tiling.DecodeTiling] | None = None
+    splits_short_prompts: bool = False  # it does the same for a few new tokens, which would not occupy the device
 
 
 def _vector_load_obstacle(geometry: Geometry) -> str | None:
@@ -100,7 +104,7 @@ ROUTES: tuple[AttentionRoute, ...] = (
     AttentionRoute(
         "generic_decode", "cuda", _portable_decode_obstacle, max_rows=1, decode_tiling=tiling.portable_decode_tiling
     ),
-    AttentionRoute("hopper_prefill", "cuda", _hopper_obstacle),
+    AttentionRoute("hopper_prefill", "cuda", _hopper_obstacle, splits_short_prompts=True),
     AttentionRoute("flash_prefill", "cuda", _flash_obstacle),
     AttentionRoute("generic", "cuda"),
     AttentionRoute(
@@ -122,8 +126,13 @@ def max_splits(geometry: Geometry, keys: int, tile_keys: int = _MIN_SPLIT_KEYS) 
     return max(1, min(MAX_SPLITS, math.ceil(visible_keys / tile_keys)))
 
 
-def split_count(route: AttentionRoute, geometry: Geometry, target: Target, *, batch: int, keys: int) -> int:
+def split_count(
+    route: AttentionRoute, geometry: Geometry, target: Target, *, batch: int, keys: int, sequence: int = 1
+) -> int:
     """Enough splits of the KV cache to occupy the device, but none shorter than a tile."""
+    if route.splits_short_prompts and sequence <= tiling.HOPPER_QUERIES:
+        to_fill_device = target.multiprocessors // (batch * geometry.heads)
+        return max(1, min(to_fill_device, max_splits(geometry, keys, _MIN_PREFILL_SPLIT_KEYS), _MAX_PREFILL_SPLITS))
     if route.decode_tiling is None:
         return 1
     tiles = route.decode_tiling(geometry, target)
@@ -158,6 +167,9 @@ def recipe(
     if route.decode_tiling:
         # For each head and split: the weighted sum of values, the maximum score and the softmax denominator.
         regions.append(Region("partials", _FLOAT, batch * geometry.heads * splits * (geometry.head_size + 2)))
+    if route.splits_short_prompts and splits != 1:  # the same, for each query
+        rows = batch * expr.minimum(sequence, tiling.HOPPER_QUERIES) * expr.minimum(splits, _MAX_PREFILL_SPLITS)
+        regions.append(Region("partials", _FLOAT, rows * geometry.heads * (geometry.head_size + 2)))
     if geometry.qk_output:
         regions.append(Region("scores", _FLOAT, tokens * geometry.heads * keys))
     return regions

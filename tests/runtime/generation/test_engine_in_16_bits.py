@@ -48,9 +48,10 @@ class Decoder:
         x = g.Gather(w["embedding"], "ids")
         total = g.Cast(g.Squeeze(g.Shape("mask", start=1)), to=6)
         last = g.Expand(g.Sub(total, np.int32(1)), g.Shape("ids", end=1))
+        window = self.geometry.window or -1
         mixed, *presents = g.GroupQueryAttention(
             *(g.MatMul(x, w[name]) for name in ("query", "key", "value")), *pasts, last, total, outputs=3,
-            domain="com.microsoft", num_heads=HEADS, kv_num_heads=KV_HEADS, local_window_size=self.geometry.window or -1,
+            domain="com.microsoft", num_heads=HEADS, kv_num_heads=KV_HEADS, local_window_size=window,
         )  # fmt: skip
         x = g.Add(x, g.MatMul(mixed, w["out"]))
         gated = g.Mul(g.Sigmoid(g.MatMul(x, w["gate"])), g.MatMul(x, w["up"]))
@@ -85,6 +86,8 @@ def test_requests_of_awkward_lengths_that_share_a_prefix(head_size, window, gpu)
     with runtime.Engine(decoder.model(), gpu, CONTEXT, max_requests=count, strict=True) as engine:
         replies = [engine.submit(prompt, 60 - index % 40, logprobs=20) for index, prompt in enumerate(prompts)]
         completions = [reply.result(timeout=300) for reply in replies]
+        prompts.append([*prompts[0], 1, 2, 3])  # a lone turn, of which nearly all is cached
+        completions.append(engine.submit(prompts[-1], 2, logprobs=20).result())
     for prompt, completion in zip(prompts, completions, strict=True):
         wanted = decoder.logprobs(prompt[:-1], prompt[-1:] + completion.tokens[:-1])
         for found, row in zip(completion.logprobs, wanted, strict=True):
@@ -93,6 +96,6 @@ def test_requests_of_awkward_lengths_that_share_a_prefix(head_size, window, gpu)
 
 def test_they_are_hoppers_own_kernels(described):
     card = described(90)
-    runtime.Engine(Decoder(64, 150).model(), max_context=CONTEXT, max_requests=70).close()
+    runtime.Engine(Decoder(64, None).model(), max_context=CONTEXT, max_requests=70).close()
     labels = {launch.label for plan in card.plans for launch in plan}
-    assert {"GroupQueryAttention (hopper_prefill)", "MatMul (hopper_matvec)"} <= labels
+    assert {"GroupQueryAttention (hopper_prefill)", "GroupQueryAttention (merge)", "MatMul (hopper_matvec)"} <= labels

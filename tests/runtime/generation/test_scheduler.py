@@ -3,6 +3,7 @@
 import cProfile
 import pstats
 import random
+from array import array
 from collections import Counter, deque
 
 import pytest
@@ -89,7 +90,7 @@ class Driver:
 
     def submit(self, prompt, count, end=None, **settings):
         self.scheduler.check_room(len(prompt), count)
-        request = Request(tokens=list(prompt), max_new_tokens=count, **settings)
+        request = Request(tokens=array("q", prompt), max_new_tokens=count, **settings)
         self.truths[request] = alone(prompt, count, end)
         self.scheduler.add(request)
         return request
@@ -169,7 +170,9 @@ def test_random_histories_leak_no_page_and_share_none_wrongly(seed):
                 driver.scheduler.end(victim)
             driver.step()
         driver.drain()
-        assert all(request.tokens == truth for request, truth in driver.truths.items() if request not in cancelled)
+        assert all(
+            request.tokens.tolist() == truth for request, truth in driver.truths.items() if request not in cancelled
+        )
         assert [pool.held for pool in driver.scheduler.ledger.pools] == [0] * len(windows)
         preemptions += driver.scheduler.preemptions
         cached += sum(request.cached_tokens or 0 for request in driver.truths)
@@ -194,7 +197,7 @@ def test_a_decode_step_costs_the_host_few_calls_for_each_request():
     """A GPU would wait for the host if this took longer than a pass."""
     scheduler = Scheduler(capacity(PageGroup(None, 256), slots=256), PROVED)
     for _ in range(256):
-        scheduler.add(Request(tokens=[1], max_new_tokens=3))
+        scheduler.add(Request(tokens=array("q", [1]), max_new_tokens=3))
 
     def step():
         for work in scheduler.schedule().work:
@@ -215,7 +218,7 @@ def test_the_newest_request_is_the_one_that_is_preempted():
     assert driver.scheduler.running[0] is oldest
     assert list(driver.scheduler.waiting) in ([newest], [middle, newest])
     driver.drain()
-    assert newest.tokens == driver.truths[newest]
+    assert newest.tokens.tolist() == driver.truths[newest]
 
 
 @pytest.mark.parametrize("snapshots", [0, 4])
@@ -246,7 +249,7 @@ def test_a_windowed_layer_holds_only_its_window():
     driver = Driver(capacity(PageGroup(6, 3)))
     request = driver.submit([0, 1] * 50, 100)
     driver.drain()
-    assert request.tokens == driver.truths[request]
+    assert request.tokens.tolist() == driver.truths[request]
     assert driver.scheduler.preemptions == 0
 
 

@@ -38,7 +38,7 @@ class AttentionCall:
     ) -> None:
         self.program = ctx.program
         self.geometry = geometry
-        self.splits = splits  # of the KV cache, on a decode route
+        self.splits = splits  # of the KV cache
         self.regions = regions
         self._route_name = route_name
         inputs = _inlined_inputs(ctx)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial, reduce
+from operator import add, mul
 
 from runtime.graph import expr
 from runtime.graph.expr import Dim
-from runtime.ops.gqa import tiling
-from runtime.plan.ir.kernel import Array
-from runtime.plan.ir.scalar import Buffer, Unsupported
+from runtime.ops.gqa import OP_TYPE, tiling
+from runtime.plan.ir import scalar
+from runtime.plan.ir.kernel import Array, Kernel, Store, map_kernel
+from runtime.plan.ir.scalar import Buffer, Scalar, Unsupported
 from runtime.plan.lower.gqa.call import AttentionCall
 from runtime.plan.lower.gqa.options import AttentionOptions
 
@@ -32,6 +35,7 @@ class HopperPrefillOptions(AttentionOptions):
 
     template = "cuda/hopper_prefill.cu"
 
+    splits: int  # the work items that share the keys of the same queries
     tile_keys: int
     stages: int  # the pairs of a key tile and a value tile in the ring buffer
     bias_is_per_key: bool  # it is the same for all queries, as a padding mask is, so tiles of zeros are cheap to skip
@@ -80,11 +84,13 @@ def lower(call: AttentionCall) -> None:
         geometry=geometry,
         has_bias=call.has_bias,
         has_sink=call.has_sink,
+        splits=call.splits,
         tile_keys=tiles.tile_keys,
         stages=tiles.stages,
         bias_is_per_key=_bias_is_per_key(call),
     )
-    work_items = call.batch * geometry.heads * expr.ceil_div(call.sequence, tiling.HOPPER_QUERIES)
+    work_items = call.batch * geometry.heads * expr.ceil_div(call.sequence, tiling.HOPPER_QUERIES) * call.splits
+    result_name, result = ("out", call.out) if call.splits == 1 else ("partials", call.regions["partials"])
     cache_tile = (geometry.head_size, tiles.tile_keys)
     query_tile = (geometry.heads * geometry.head_size, tiling.HOPPER_QUERIES)
     kernel = call.attention_kernel(
@@ -96,7 +102,7 @@ def lower(call: AttentionCall) -> None:
             "keys": Array(call.cache.keys.buffer, tile=cache_tile),
             "values": Array(call.cache.values.buffer, tile=cache_tile),
             "queries": Array(call.queries, tile=query_tile),
-            "out": Array(call.out, written=True),
+            result_name: Array(result, written=True),
         },
         shared_bytes=tiling.hopper_shared_bytes(geometry),
     )
@@ -106,3 +112,34 @@ def lower(call: AttentionCall) -> None:
         "FIRST_QUERY_ROW": _first_row(call, call.queries, geometry.heads * geometry.head_size),
     }
     call.program.steps.append(replace(kernel, sizes={**kernel.sizes, **first_rows}))
+    if call.splits > 1:
+        call.program.steps.append(_merge_kernel(call))
+
+
+def _merge_kernel(call: AttentionCall) -> Kernel:
+    """Combines the splits in a fixed order. The sink is one more, with no values."""
+    head_size = call.geometry.head_size
+    shape = tuple(call.query_extents.values())
+
+    def stores(i: Dim) -> list[Store]:
+        b, s, h, d = expr.unravel(i, shape)
+
+        def partials_at(column: Dim) -> list[Scalar]:
+            layout = (*shape[:-1], call.splits, head_size + 2)
+            offsets = [expr.ravel((b, s, h, split, column), layout) for split in range(call.splits)]
+            return [scalar.load(call.regions["partials"], offset) for offset in offsets]
+
+        sums = partials_at(d)
+        max_scores = partials_at(head_size)
+        denominators = partials_at(head_size + 1)
+        if call.has_sink:
+            max_scores.append(call.sink(h))
+            denominators.append(scalar.constant(1))
+        greatest = reduce(partial(scalar.apply, "Max"), max_scores)
+        factors = [scalar.apply("Exp", score - greatest) for score in max_scores]
+        denominator = reduce(add, map(mul, factors, denominators))
+        result = scalar.apply("Div", reduce(add, map(mul, factors, sums)), denominator)
+        zero = scalar.constant(0)
+        return [Store(call.out, i, scalar.apply("Where", scalar.apply("Less", zero, denominator), result, zero))]
+
+    return map_kernel(f"{OP_TYPE} (merge)", expr.product(shape), stores)

@@ -21,7 +21,9 @@ def _lower(ctx: LoweringContext) -> list[Tensor | None]:
     max_tokens = ctx.op.values(Slot.TOTAL)[0]
     keys = ctx.op.shape(Slot.PAST_KEY)[2] if geometry.evicts else max_tokens
     requests = program.total_bound(batch)
-    splits = routes.split_count(route, geometry, program.target, batch=requests, keys=program.bound(keys))
+    splits = routes.split_count(
+        route, geometry, program.target, batch=requests, keys=program.bound(keys), sequence=program.bound(sequence)
+    )
     recipe = routes.recipe(route, geometry, batch=batch, sequence=sequence, keys=keys, splits=splits)
     call = AttentionCall(ctx, geometry, route_name=route.name, splits=splits, regions=region_buffers(ctx, recipe))
 

@@ -14,7 +14,7 @@ from runtime.plan.lower.matmul.route import EpilogueOptions, RouteLowering, epil
 _PANEL = 64  # the columns of a warpgroup, and the elements of `k` in a step
 _PANEL_ROW_BYTES = 128
 _X_PANEL_ROWS = 32  # that the copy engine fetches at once
-_MAX_SPLITS = 8  # the blocks of a cluster
+_MAX_SPLITS = 6  # the blocks of a cluster. Larger ones leave multiprocessors unused
 _RING_BYTES = 110 << 10  # so that a multiprocessor also holds a block of the next kernel
 _SPARE_BYTES = 1280  # for the barriers, and to align the ring
 
@@ -67,9 +67,11 @@ def _tiles(step: MatmulStep, warpgroups: int) -> int:
 
 def _tiling(step: MatmulStep, rows: int, target: Target) -> Tiling:
     steps = -(-step.k // _PANEL)
+    # Few columns are cut into more blocks than there are multiprocessors, since clusters do not spread evenly.
     is_wide = _tiles(step, 1) > target.multiprocessors
     warpgroups = 2 if is_wide else step.epilogue.num_parts
-    splits = max(min(target.multiprocessors // _tiles(step, warpgroups), steps // 2, _MAX_SPLITS), 1)
+    blocks = target.multiprocessors if is_wide else target.multiprocessors * 3 // 2
+    splits = max(min(blocks // _tiles(step, warpgroups), steps // 2, _MAX_SPLITS), 1)
     stages = min(_RING_BYTES // _stage_bytes(rows, warpgroups), -(-steps // splits))
     return Tiling(rows=rows, warpgroups=warpgroups, splits=splits, stages=stages)
 

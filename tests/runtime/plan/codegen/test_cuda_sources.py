@@ -72,7 +72,7 @@ def test_a_decode_step_is_five_launches_a_layer(name, described, exports):
 @pytest.mark.parametrize(
     ("name", "routes"),
     [
-        ("cohere-dynamo-sdpa-op18-fp16", {"flash_prefill", "split_decode", "matvec", "tensor_matvec", "cublas"}),
+        ("cohere-dynamo-sdpa-op18-fp16", {"flash_prefill", "split_decode", "matvec", "hopper_matvec", "cublas"}),
         ("gdn-qwen35-scan", {"split_decode", "recurrent"}),
     ],
 )
@@ -86,5 +86,5 @@ def test_an_engines_plans_compile(name, routes, described, nvrtc, exports):
 def test_an_engines_decode_pass_is_five_launches_a_layer(described, exports):
     card = described(90)
     runtime.Engine(exports(LLAMA)[1], max_requests=4).close()
-    for plan in card.plans[1:]:
+    for plan in card.plans[2:]:  # after the two for prompts
         assert len(plan) <= 2 * 5 + 8  # the embedding, the head, two for the rotary tables and four for sampling
