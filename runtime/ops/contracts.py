@@ -11,15 +11,16 @@ from runtime.errors import FeedError
 from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.graph.facts import Op
-from runtime.ops import dsa, gdn, gqa, matmul
+from runtime.ops import dsa, gdn, gqa, matmul, moe
 from runtime.ops.dsa import routes as dsa_routes
 from runtime.ops.gdn import routes as gdn_routes
 from runtime.ops.gqa import routes as gqa_routes
+from runtime.ops.moe import routes as moe_routes
 from runtime.ops.routing import ALIGNMENT, METADATA_VERSION, Region, Route, Target, decide, recipe_bytes, sort_routes
 
 JsonObject = dict[str, Any]
 
-FUSED_OPS = {"gqa": gqa.OP_TYPE, "dsa": dsa.OP_TYPE, "gdn": gdn.OP_TYPE}
+FUSED_OPS = {"gqa": gqa.OP_TYPE, "dsa": dsa.OP_TYPE, "gdn": gdn.OP_TYPE, "moe": moe.OP_TYPE}
 # Between them, these devices reach every route that any device reaches. Recipes are sized for a backend's first.
 _TARGETS = {
     "cuda": (Target("cuda"), Target("cuda", 80), Target("cuda", 75, shared_bytes=64 << 10)),
@@ -117,14 +118,15 @@ def _dsa_limits(op: Op, max_context: int) -> dict[str, int]:
     return {"selected": max_selected, "splits": dsa_routes.max_splits(dsa.geometry_of(op), max_selected)}
 
 
-def _gdn_limits(_op: Op, _max_context: int) -> dict[str, int]:
+def _no_limits(_op: Op, _max_context: int) -> dict[str, int]:
     return {}
 
 
 CONTRACTS = {
     dsa.OP_TYPE: Contract(dsa.geometry_of, dsa_routes.ROUTES, dsa_routes.recipe, _dsa_limits, on_cpu="numpy"),
     gqa.OP_TYPE: Contract(gqa.geometry_of, gqa_routes.ROUTES, gqa_routes.recipe, _gqa_limits),
-    gdn.OP_TYPE: Contract(gdn.geometry_of, gdn_routes.ROUTES, gdn_routes.recipe, _gdn_limits),
+    gdn.OP_TYPE: Contract(gdn.geometry_of, gdn_routes.ROUTES, gdn_routes.recipe, _no_limits),
+    **dict.fromkeys(moe.OP_TYPES, Contract(moe.geometry_of, moe_routes.ROUTES, moe_routes.recipe, _no_limits)),
 }
 
 
@@ -150,4 +152,6 @@ def checked_pins(routes: Mapping[str, str] | None, backend: str | None = None) -
         if pinned not in names:
             where = f" on {backend}" if backend else ""
             raise FeedError(f"{op_type} has no route {pinned!r}{where}; it has {', '.join(names) or 'none'}")
+    if moe.OP_TYPE in pins:
+        pins[moe.QUANTIZED_OP_TYPE] = pins[moe.OP_TYPE]
     return pins

@@ -9,6 +9,7 @@ from runtime.graph.expr import Dim
 from runtime.graph.facts import MICROSOFT, Index, Unknown, op_name
 from runtime.graph.rules import pad_amounts
 from runtime.graph.views import reshaped, with_axis
+from runtime.ops import moe
 from runtime.ops.independence.dependence import Carried, Dependences, any_index, own_index
 from runtime.ops.independence.flow import Reader, Rule
 
@@ -185,8 +186,18 @@ def _experts(read: Reader) -> list[Dependences]:
     shape = read.output_shape()
     scores = read.op.shape(1)
     row = reshaped(at[:-1], shape[:-1], scores[:-1])
-    found = read.across(0, at, [len(at) - 1]) + read.across(1, (*row, 0), [len(row)])
-    for slot in read.slots(2):
+    found = read.across(0, at, [len(at) - 1])
+    for slot in read.slots(1):
+        by_token = slot in (moe.SCORES, moe.ROUTER_WEIGHTS)
+        found += read.across(slot, (*row, 0), [len(row)]) if by_token else read.whole(slot)
+    return [found]
+
+
+def _group_router(read: Reader) -> list[Dependences]:
+    """Each token's scores come from its own logits."""
+    token = reshaped(read.output_index()[:1], read.output_shape()[:1], read.op.shape()[:-1])
+    found = read.across(0, (*token, 0), [len(token)])
+    for slot in read.slots(1):
         found += read.whole(slot)
     return [found]
 
@@ -210,5 +221,6 @@ RULES: dict[str, Rule] = {
     "Trilu": _triangle,
     f"{MICROSOFT}.GatherBlockQuantized": _gather,
     f"{MICROSOFT}.MoE": _experts,
+    f"{MICROSOFT}.MoEGroupRouter": _group_router,
     f"{MICROSOFT}.QMoE": _experts,
 }
