@@ -154,7 +154,9 @@ DEVICE void let_next_kernel_start() {
 }
 
 extern "C" __global__ void {{ attributes }} kernel({{ parameters }}) {
+{% if not starts_next_kernel %}
   let_next_kernel_start();
+{% endif %}
 {% if stacked %}
   const int launched = blockIdx.x, thread = threadIdx.x;
 {% else %}

@@ -112,6 +112,8 @@ def geometry_of(op: Op) -> Geometry:
     fc1, fc2, _ = layer_slots(op)
     if len(op.shape(fc1.weight)) != 3 or len(op.shape(fc2.weight)) != 3:
         raise Mismatch("the weights must have rank 3")
+    if op.dtype(SCORES) != op.dtype():
+        raise Mismatch("router_probs must have the type of the input")
     is_quantized = op.node.op_type == QUANTIZED_OP_TYPE
     has_router_weights = op.has(ROUTER_WEIGHTS)
     geometry = Geometry(

@@ -13,9 +13,11 @@ import onnx_ir as ir
 
 from runtime.graph.expr import Dim
 from runtime.ops.moe.geometry import Geometry
-from runtime.ops.routing import Region, Route, Target
+from runtime.ops.routing import MAX_ELEMENTS, Region, Route, Target
 
 MAX_EXPERTS = 1024  # a workgroup holds a few numbers for each
+MAX_BANK_ELEMENTS = 4 * MAX_ELEMENTS  # of the weights that one launch reads, in vectors of four
+BY_TOKEN = ("picks", "weights", "positions")  # the regions that lie in the order of the tokens; the others are sorted
 MIN_TILE_ROWS = 4
 TILE_FIELDS = 4  # a tile's expert, and that expert's first pair, number of pairs and first tile
 _MAX_MATVEC_PICKS = 16  # a block has a warp for each
@@ -38,6 +40,8 @@ def _half_obstacle(geometry: Geometry, target: Target) -> str | None:
         return "needs weights of float16 or bfloat16"
     if geometry.hidden_size % 8 or geometry.width % 8:
         return "needs a hidden size and an expert width that are multiples of 8"
+    if geometry.experts * geometry.parts * geometry.width * geometry.hidden_size > MAX_BANK_ELEMENTS:
+        return "the weights are too many for one launch"
     if target.architecture < 80:
         return "needs compute capability 8.0"
     return _portable_obstacle(geometry, target)
@@ -55,8 +59,8 @@ def _hopper_obstacle(geometry: Geometry, target: Target) -> str | None:
     return _half_obstacle(geometry, target)
 
 
-def _activations(geometry: Geometry, pairs: Dim, _all_pairs: Dim) -> list[Region]:
-    return [Region("activations", geometry.dtype, pairs * geometry.width)]
+def _activations(geometry: Geometry, _pairs: Dim, all_pairs: Dim) -> list[Region]:
+    return [Region("activations", geometry.dtype, all_pairs * geometry.width)]
 
 
 def _pair_regions(geometry: Geometry, pairs: Dim, all_pairs: Dim) -> list[Region]:
@@ -64,7 +68,7 @@ def _pair_regions(geometry: Geometry, pairs: Dim, all_pairs: Dim) -> list[Region
         Region("picks", ir.DataType.INT32, pairs, stage="preparation"),
         Region("weights", ir.DataType.FLOAT, pairs, stage="preparation"),
         *_activations(geometry, pairs, all_pairs),
-        Region("results", geometry.dtype, pairs * geometry.hidden_size),
+        Region("results", geometry.dtype, all_pairs * geometry.hidden_size),
     ]
 
 
@@ -72,7 +76,8 @@ def _grouped_regions(geometry: Geometry, pairs: Dim, all_pairs: Dim) -> list[Reg
     tiles = all_pairs // MIN_TILE_ROWS + geometry.experts
     return [
         *_pair_regions(geometry, pairs, all_pairs),
-        Region("order", ir.DataType.INT32, pairs, stage="preparation"),
+        Region("positions", ir.DataType.INT32, pairs, stage="preparation"),  # of each pair in the sorted order
+        Region("order", ir.DataType.INT32, all_pairs, stage="preparation"),
         Region("tiles", ir.DataType.INT32, tiles * TILE_FIELDS, stage="preparation"),
     ]
 

@@ -128,6 +128,7 @@ def _cuda_frame(kernel: Kernel, bindings: Bindings, writable: tuple[bool, ...], 
         attributes=" ".join(attributes),
         parameters=", ".join(parameters),
         warps=kernel.threads // 32,
+        starts_next_kernel=kernel.options.starts_next_kernel,
         is_portable=kernel.options.template.startswith("portable/"),
     )
 

@@ -22,6 +22,11 @@ class Options:
         """The CUDA blocks that run together."""
         return 1
 
+    @property
+    def starts_next_kernel(self) -> bool:
+        """Whether a CUDA template calls `let_next_kernel_start` itself. Otherwise that is the first thing it does."""
+        return False
+
     def template_variables(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in dir(self) if not name.startswith("_")}
 

@@ -181,6 +181,14 @@ class Program:
         """A buffer that starts with the tensor in row-major order."""
         return self.existing_buffer(self.inline(tensor), exact=True) or self._store(tensor)
 
+    def as_matrix(self, source: Tensor, buffer: Buffer) -> Buffer:
+        """A scratch buffer that holds `source` and nothing else. `buffer` starts with it."""
+        if buffer.kind != "scratch" or buffer.count != source.count:
+            buffer = self.scratch(source.dtype, source.count)
+            self.copy(source, buffer)
+        buffer.holds_matrix = True
+        return buffer
+
     def existing_buffer(self, tensor: Tensor, *, exact: bool = False) -> Buffer | None:
         """The buffer that already starts with the tensor; with `exact`, only if it is of the tensor's type."""
         if tensor.count == 0:

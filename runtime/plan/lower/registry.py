@@ -17,6 +17,8 @@ from runtime.plan.lower.dsa import node as dsa
 from runtime.plan.lower.gdn import node as gdn
 from runtime.plan.lower.gqa import node as gqa
 from runtime.plan.lower.matmul import node as matmul
+from runtime.plan.lower.moe import group_router
+from runtime.plan.lower.moe import node as moe
 
 LOWERINGS = {
     **concat.LOWERINGS,
@@ -26,7 +28,9 @@ LOWERINGS = {
     **gather.LOWERINGS,
     **gdn.LOWERINGS,
     **gqa.LOWERINGS,
+    **group_router.LOWERINGS,
     **matmul.LOWERINGS,
+    **moe.LOWERINGS,
     **norms.LOWERINGS,
     **positional.LOWERINGS,
     **reductions.LOWERINGS,

@@ -84,7 +84,7 @@ def _add_steps(ctx: LoweringContext, weights: Sequence[Weight]) -> _Output:
     if stacks_rows:
         assert program.stacking is not None
         rows = program.stacking.total(m)
-        x = _as_matrix(program, source, x)
+        x = program.as_matrix(source, x)
     elif program.stacking:
         routes = tuple(route for route in routes if not route.needs_all_rows)
     geometry = matmul.Geometry(
@@ -134,15 +134,6 @@ def _can_stack_rows(program: Program, m: Dim, weights: Sequence[Weight]) -> bool
     offsets = [offset for value in scalar.walk(*elements) for offset in scalar.offsets_of(value)]
     has_lengths = any(symbol.end is None for symbol in expr.symbols(*offsets))
     return not has_lengths and all(buffer.kind == "constant" for buffer in scalar.buffers_of(*elements))
-
-
-def _as_matrix(program: Program, source: Tensor, buffer: Buffer) -> Buffer:
-    """A scratch buffer that holds `source` and nothing else. `buffer` starts with it."""
-    if buffer.kind != "scratch" or buffer.count != source.count:
-        buffer = program.scratch(source.dtype, source.count)
-        program.copy(source, buffer)
-    buffer.holds_matrix = True
-    return buffer
 
 
 def _unpack(program: Program, weight: Weight, dtype: ir.DataType, buffer: Buffer) -> DenseWeight:

@@ -1,0 +1,1 @@
+"""The lowerings of MoE, QMoE and MoEGroupRouter, and of each route."""

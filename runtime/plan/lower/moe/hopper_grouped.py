@@ -1,0 +1,100 @@
+"""Route `hopper_grouped`: sorted tokens on the tensor cores of compute capability 9.0, in tiles of 16 rows and up."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from runtime.graph.expr import Dim
+from runtime.plan.ir.kernel import Array, Function, Kernel
+from runtime.plan.ir.options import Options
+from runtime.plan.ir.scalar import Buffer
+from runtime.plan.ir.tensor import Tensor
+from runtime.plan.lower.moe import pairs
+from runtime.plan.lower.moe.banks import Bank
+from runtime.plan.lower.moe.call import ExpertsCall
+from runtime.plan.lower.moe.work import least_work
+
+_PANEL = 64  # columns of the weight
+_PANEL_ROW_BYTES = 128
+_ROW_STEP = 16
+_MAX_ROWS = 192  # a thread has a register for each
+_WARPGROUPS = 2
+_MAX_STAGES = 8
+_SPARE_BYTES = 1280  # to align the ring, and for its barriers
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiling:
+    rows: int  # the most in a tile
+    warpgroups: int  # that multiply
+    shared_limit: int
+
+    @property
+    def heights(self) -> range:
+        """The numbers of rows that there is an instruction for."""
+        return range(_ROW_STEP, self.rows + 1, _ROW_STEP)
+
+    @property
+    def shifts_registers(self) -> bool:
+        """Whether the sums need some of the registers of the warpgroup that fetches."""
+        return self.warpgroups > 1 and self.rows > 96
+
+    @property
+    def stage_bytes(self) -> int:
+        return (2 * self.warpgroups * _PANEL + self.rows) * _PANEL_ROW_BYTES
+
+    @property
+    def stages(self) -> int:
+        return min((self.shared_limit - _SPARE_BYTES) // self.stage_bytes, _MAX_STAGES)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopperGroupedOptions(Options):
+    template = "cuda/experts_hopper.cu"
+    prefetching_functions = ("finish",)
+
+    experts: int
+    parts: int
+    columns: int
+    k: int
+    tiling: Tiling
+
+
+def lower(call: ExpertsCall) -> Tensor:
+    program = call.program
+    rows = min(-(-program.bound(call.all_tokens) // _ROW_STEP) * _ROW_STEP, _MAX_ROWS)
+    tiling = Tiling(rows=rows, warpgroups=_WARPGROUPS, shared_limit=program.target.shared_bytes)
+    pairs.pick_experts(call)
+    tiles = pairs.sort_pairs(call, rows)
+    activations = call.regions["activations"]
+    results = call.regions["results"]
+    _multiply(call, "up", call.up[0], tiling, tiles, x=call.x, x_row=pairs.token_rows(call), out=activations)
+    _multiply(call, "down", call.down[0], tiling, tiles, x=activations, x_row=pairs.own_rows(call), out=results)
+    return pairs.mixed(call)
+
+
+def _multiply(
+    call: ExpertsCall, name: str, bank: Bank, tiling: Tiling, tiles: Dim, *, x: Buffer, x_row: Function, out: Buffer
+) -> None:
+    options = HopperGroupedOptions(
+        experts=len(bank.experts), parts=len(bank.parts), columns=len(bank.columns), k=bank.k, tiling=tiling
+    )
+    work = least_work(bank, call.all_pairs)
+    kernel = Kernel(
+        label=f"{call.label} {name}",
+        options=options,
+        groups=call.program.target.multiprocessors,
+        threads=128 * (1 + tiling.warpgroups),
+        functions={"x_row": x_row, "finish": bank.finish()},
+        arrays={
+            "x": Array(x, width=4),
+            "weight": Array(bank.buffer, tile=(bank.k, _PANEL)),
+            "tiles": Array(call.regions["tiles"], width=4),
+            "out": Array(out, written=True, width=4),
+        },
+        sizes={"TILES": tiles},
+        shared_bytes=tiling.stages * tiling.stage_bytes + _SPARE_BYTES,
+        bytes_moved=work.bytes_moved,
+        operations=work.operations,
+    )
+    call.add_for_all_tokens(kernel)
