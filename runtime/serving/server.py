@@ -13,6 +13,7 @@ from runtime.errors import FeedError
 from runtime.serving.settings import PATIENCE_SECONDS
 
 _SWITCH_SECONDS = 50e-6
+_OBJECTS_PER_COLLECTION = 2000  # far fewer than other commands wait for: garbage here may hold a large body
 _BACKLOG = 2048
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none sends on one that is being closed
 
@@ -49,6 +50,7 @@ def favour_the_engine() -> None:
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.collect()
     gc.freeze()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
 
 
 def run(app: ASGIApp, listener: socket.socket) -> None:

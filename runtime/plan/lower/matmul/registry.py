@@ -7,7 +7,16 @@ from collections.abc import Sequence
 from runtime.plan.ir.kernel import Gemm, Kernel
 from runtime.plan.ir.matmul import MatmulStep
 from runtime.plan.ir.program import Program
-from runtime.plan.lower.matmul import cublas, cuda_matvec, hopper_matvec, hopper_tiled, matvec, split_k, tensor_matvec, tiled
+from runtime.plan.lower.matmul import (
+    cublas,
+    cuda_matvec,
+    hopper_matvec,
+    hopper_tiled,
+    matvec,
+    split_k,
+    tensor_matvec,
+    tiled,
+)
 from runtime.plan.lower.matmul.route import RouteLowering
 
 ROUTE_LOWERINGS: dict[tuple[str, str], RouteLowering] = {
