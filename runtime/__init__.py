@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from runtime.errors import BackendError, FeedError, ModelError, TooLargeError
+
+# Or onnxruntime would report to its maker from every process. It reads this once, as it starts.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from runtime.generation.engine.engine import Engine

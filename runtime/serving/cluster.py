@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from unittest import mock
 
 import ray
@@ -33,6 +34,7 @@ def cluster() -> Iterator[None]:
                 _start_local()
             else:
                 _join(address)
+        logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
         # Requests come through our own socket, so Serve needs to open none.
         serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})
         yield
@@ -60,3 +62,11 @@ def _start_local() -> None:
             logging_level=logging.WARNING,
             log_to_driver=False,
         )
+
+
+def keep_replica_on_loopback() -> None:
+    """Call it in a replica's constructor. Serve then opens a port for it, by default on every interface."""
+    if ray.util.get_node_ip_address() == "127.0.0.1":
+        replica = import_module("ray.serve._private.replica")
+        add_port = replica.add_port_to_grpc_server
+        mock.patch.object(replica, "add_port_to_grpc_server", lambda server, _: add_port(server, "127.0.0.1:0")).start()

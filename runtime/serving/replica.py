@@ -12,12 +12,14 @@ from starlette.types import Message, Scope
 
 from runtime.errors import BackendError
 from runtime.serving.app import ModelApp
+from runtime.serving.cluster import keep_replica_on_loopback
 from runtime.serving.server import favour_the_engine
 from runtime.serving.settings import Settings
 
 
 class Replica:
     def __init__(self, settings: Settings) -> None:
+        keep_replica_on_loopback()
         self._name = serve.get_replica_context().replica_id.unique_id
         self._model = ModelApp(settings)
         favour_the_engine()

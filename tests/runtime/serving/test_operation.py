@@ -75,11 +75,12 @@ def _act(server, seed):
     """One request of some kind. Returns the status that it has got and the one that it should, if it waits for one."""
     choose = random.Random(seed)
     body = {"messages": [{"role": "user", "content": f"{seed} " * choose.randrange(1, 9)}], "max_tokens": 6}
+    long = ENDLESS | {"max_tokens": 2000}
     match choose.randrange(6):
         case 0:
-            server.send(ENDLESS | {"stream": choose.random() < 0.5}).close()
+            server.send(long | {"stream": choose.random() < 0.5}).close()
         case 1:
-            with server.send(ENDLESS | {"stream": True}) as connection:
+            with server.send(long | {"stream": True}) as connection:
                 return int(connection.recv(99).split()[1]), 200
         case 2:
             server.send(body, length=9999).close()
@@ -94,12 +95,11 @@ def _act(server, seed):
 @on_linux
 def test_a_soak_of_64_clients(chat_folder):
     # The prefix cache grows until the pool is full, so that is small.
-    small_pool = "import runtime.generation.engine.limits as limits; limits.USUAL_REQUESTS['cpu'] = 16"
-    small_pool += "\nimport runtime.serving.completions as module, runtime"
-    small_pool += "\nmodule.Engine = lambda path, backend, context, *_: runtime.Engine(path, backend, context, context)"
-    with serving(chat_folder, *LONG_CONTEXT, before=small_pool) as server, ThreadPoolExecutor(64) as clients:
+    small_pool = "import runtime.generation.engine.host_model as host; host._USUAL_POOL_BYTES = 1"
+    with serving(chat_folder, "--max-context", "2048", before=small_pool) as server, ThreadPoolExecutor(64) as clients:
+        assert server.metric("cache_tokens") == 2048
         resident = []
-        for first in range(0, 3000, 600):
+        for first in range(0, 6000, 600):
             outcomes = [
                 each for each in clients.map(lambda seed: _act(server, seed), range(first, first + 600)) if each
             ]
