@@ -8,6 +8,7 @@ import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ from runtime.serving.settings import Settings
 
 def run(args: Namespace) -> int:
     check_serve_arguments(args)
+    if args.replicas:
+        import_module("ray.serve")  # so that its absence is found before the model is optimized
     signal.signal(signal.SIGTERM, _exit)
     with server.bind(args.host, args.port) as listener:
         if args.api_key is None and not is_loopback(listener.getsockname()[0]):

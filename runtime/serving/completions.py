@@ -21,7 +21,7 @@ from runtime.serving.bodies import read_body
 from runtime.serving.errors import ApiError, error_body, refusal
 from runtime.serving.formats import ChatFormat, Format, TextFormat
 from runtime.serving.metrics import EngineMetrics, Metrics
-from runtime.serving.protocol import ChatBody, CompletionBody, GenerationBody
+from runtime.serving.protocol import ChatBody, CompletionBody, GenerationBody, check_characters
 from runtime.serving.responses import Client, WhileConnected
 from runtime.serving.service import Service
 from runtime.serving.settings import Settings
@@ -80,6 +80,7 @@ class Completions(Service):
 
     def _order(self, body: GenerationBody, prompts: Sequence[Any], field: str, kind: type[Format]) -> _Order:
         arguments = body.arguments()
+        check_characters(field, prompts, self.context)
         if arguments["temperature"] is None:
             arguments["temperature"] = self._usual_temperature
         return _Order(

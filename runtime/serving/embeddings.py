@@ -18,7 +18,7 @@ from runtime.serving.bodies import read_body
 from runtime.serving.encoder import Encoder
 from runtime.serving.errors import ApiError, bad_field
 from runtime.serving.metrics import Metrics
-from runtime.serving.protocol import EmbeddingBody, Prompt
+from runtime.serving.protocol import EmbeddingBody, Prompt, check_characters
 from runtime.serving.responses import Client, WhileConnected
 from runtime.serving.service import Service
 from runtime.serving.settings import Settings
@@ -48,13 +48,14 @@ class Embeddings(Service):
 
     async def embed(self, request: Request) -> Response:
         body = await read_body(request, EmbeddingBody)
+        check_characters("input", body.inputs(), self.context)
         if (body.dimensions or 0) > self._encoder.width:
             raise bad_field("dimensions", f"the model's embeddings have only {self._encoder.width}")
         return WhileConnected(partial(self._answer, body))
 
     async def _answer(self, body: EmbeddingBody, client: Client) -> None:
         with self._admission.places(1):
-            inputs = await asyncio.to_thread(self._tokens, body.inputs())
+            inputs = await asyncio.to_thread(self._tokens, body.input)
             vectors = np.empty((len(inputs), body.dimensions or self._encoder.width), "<f4")
             for batch in self._encoder.batches(inputs):
                 vectors[batch] = await self._run([inputs[position] for position in batch], body.dimensions)

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
 from runtime.plan.lower.sampler.layout import MAX_LOGPROBS
 from runtime.serving.errors import bad_field
-from runtime.serving.settings import MAX_CHOICES, MAX_EMBEDDING_INPUTS, MAX_SCHEMA_BYTES, MAX_STOP_STRINGS
+from runtime.serving.settings import (
+    MAX_CHARACTERS_PER_TOKEN,
+    MAX_CHOICES,
+    MAX_EMBEDDING_INPUTS,
+    MAX_SCHEMA_BYTES,
+    MAX_STOP_STRINGS,
+)
 
 Prompt = str | list[int]
 
@@ -45,10 +52,20 @@ def _unsupported(*harmless: Any) -> Any:
     return PlainValidator(check)
 
 
-def _token_keys(bias: dict[str, float]) -> dict[int, float]:
-    if not all(key.isdecimal() for key in bias):
-        raise ValueError("its keys must be token ids")
-    return {int(key): value for key, value in bias.items()}
+def _biases(given: Any) -> dict[int, float]:
+    if not isinstance(given, dict) or not all(key.isdecimal() for key in given):
+        raise ValueError("it must be an object whose keys are token ids")
+    if not all(type(bias) in (int, float) and abs(bias) <= 100 for bias in given.values()):
+        raise ValueError("its values must be numbers from -100 to 100")
+    return {int(key): bias for key, bias in given.items()}
+
+
+def check_characters(field: str, prompts: Iterable[Any], context: int) -> None:
+    """Chat messages count with their punctuation, and a token id counts as a few characters."""
+    most = MAX_CHARACTERS_PER_TOKEN * context
+    if any(len(each if isinstance(each, str) else str(each)) > most for each in prompts):
+        problem = f"it has over {most} characters, which is too long for a context of {context} tokens"
+        raise bad_field(field, problem, "context_length_exceeded")
 
 
 Prompts = Annotated[list[Prompt], PlainValidator(_prompts)]
@@ -104,9 +121,7 @@ class GenerationBody(_Object):
     repetition_penalty: Annotated[float, Field(gt=0)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: Annotated[dict[str, Annotated[float, Field(ge=-100, le=100)]], AfterValidator(_token_keys)] | None = (
-        None
-    )
+    logit_bias: Annotated[dict[int, float], PlainValidator(_biases)] | None = None
     seed: int | None = None
     stop: Annotated[Stop, BeforeValidator(_listed)] | None = None
     ignore_eos: bool = False

@@ -7,6 +7,7 @@ from pathlib import Path
 
 MAX_BODY_BYTES = 8 << 20
 MAX_SCHEMA_BYTES = 128 << 10  # of `response_format`, and of all `tools` together
+MAX_CHARACTERS_PER_TOKEN = 32  # of the context. A longer text is refused without the work of tokenizing it
 MAX_CHOICES = 128  # of one request: `n` for each prompt
 MAX_STOP_STRINGS = 4
 MAX_EMBEDDING_INPUTS = 2048

@@ -53,6 +53,23 @@ def test_a_repeated_layer_in_bfloat16(tmp_path):
 TINY = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
 
 
+def test_an_encoder_keeps_its_pooling_files(tmp_path):
+    from models.export import export
+
+    source = tmp_path / "source"
+    transformers.BertModel(transformers.BertConfig(**TINY | {"num_hidden_layers": 1})).save_pretrained(source)
+    files = {
+        "modules.json": '[{"path": "", "type": "x.Transformer"}, {"path": "1_Pooling", "type": "x.Pooling"}]',
+        "sentence_bert_config.json": '{"max_seq_length": 9}',
+        "1_Pooling/config.json": '{"pooling_mode_cls_token": true}',
+    }
+    (source / "1_Pooling").mkdir()
+    for name, text in files.items():
+        (source / name).write_text(text)
+    export(str(source), tmp_path / "out")
+    assert {name: (tmp_path / "out" / name).read_text() for name in files} == files
+
+
 def multimodal_hybrid():
     """Qwen3.5 with a vision tower and a tied head. The decay is slow, so that early tokens reach late logits."""
     text = TINY | {

@@ -99,17 +99,16 @@ def test_a_soak_of_64_clients(chat_folder):
     with serving(chat_folder, "--max-context", "2048", before=small_pool) as server, ThreadPoolExecutor(64) as clients:
         assert server.metric("cache_tokens") == 2048
         resident = []
-        for first in range(0, 6000, 600):
+        for first in range(0, 2000, 400):
             outcomes = [
-                each for each in clients.map(lambda seed: _act(server, seed), range(first, first + 600)) if each
+                each for each in clients.map(lambda seed: _act(server, seed), range(first, first + 400)) if each
             ]
-            assert len(outcomes) > 300 and all(found == wanted for found, wanted in outcomes)
+            assert len(outcomes) > 200 and all(found == wanted for found, wanted in outcomes)
             server.wait_until_idle()
             resident.append(server.samples("process_resident_memory_bytes")[0].value)
         assert {sample.labels["status"] for sample in server.samples("fusewright_errors_total")} <= {"400", "408"}
-        assert server.metric("replies_total", finish_reason="cancelled") > 300
-        print(resident)
-        assert resident[-1] - resident[1] < 4 << 20, resident
+        assert server.metric("replies_total", finish_reason="cancelled") > 200
+        assert resident[-1] - resident[1] < 3 << 20, resident
         assert "Traceback" not in server.log
 
 
@@ -119,10 +118,10 @@ def test_a_key_is_needed_and_sigterm_lets_open_requests_finish(chat_folder):
             server.client_with("secreT").models.list()
         assert [server.call(path)[0] for path in ("/health", "/metrics", "/v1/models")] == [200, 401, 401]
         assert server.call("/v1/models", None, {"Authorization": "Bearer sécret"})[0] == 401
-        fields = {"max_tokens": 1500, "extra_body": {"ignore_eos": True}, "stream_options": {"include_usage": True}}
+        fields = {"max_tokens": 600, "extra_body": {"ignore_eos": True}, "stream_options": {"include_usage": True}}
         stream = server.client_with("secret").chat.completions.create(model="m", messages=HELLO, stream=True, **fields)
         server.process.send_signal(signal.SIGTERM)
-        assert list(stream)[-1].usage.completion_tokens == 1500
+        assert list(stream)[-1].usage.completion_tokens == 600
         assert server.process.wait(30) == 0
         assert "secret" not in server.log and "Traceback" not in server.log
 

@@ -177,6 +177,7 @@ BAD = [
     (CHAT, {"stop": "x" * 2000}, "stop"),
     (CHAT, {"logit_bias": {"a": 1}}, "logit_bias"),
     (CHAT, {"logit_bias": {"128": 1}}, "logit_bias"),
+    (CHAT, {"logit_bias": {"1": "a"}}, "logit_bias"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs"),
     (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
     (CHAT, {"tools": [{"type": "function", "function": {}}]}, "tools[0].function.name"),
@@ -228,6 +229,13 @@ def test_a_large_body_is_refused_before_it_has_come(server):
     with server.send({}, length=MAX_BODY_BYTES + 1) as connection:
         assert connection.recv(99).startswith(b"HTTP/1.1 413")
     assert server.call(TEXT, iter([b" " * MAX_BODY_BYTES, b"{}"]))[0] == 413  # in chunks, with no length stated
+
+
+def test_a_text_that_is_far_too_long_is_not_tokenized(server):
+    text = "a b " * 5000
+    for path in (CHAT, TEXT):
+        error = server.call(path, {"prompt": text, "messages": [{"role": "user", "content": text}]})[1]["error"]
+        assert error["code"] == "context_length_exceeded" and "over 19200 characters" in error["message"]
 
 
 def test_the_other_routes(server):
