@@ -43,6 +43,8 @@ ROWS = {
     "cuda-dsa-decode-8k": ("cuda", "sparse", "cuda-decode-8k"),
     "cuda-dsa-decode-128k": ("cuda", "sparse", "cuda-decode-128k"),
     "cuda-dsa-prefill": ("cuda", "sparse", "cuda-prefill"),
+    **{f"cuda-experts-{work}": ("cuda", "experts", f"cuda-{work}") for work in ("1", "32", "2k", "oss-2k")},
+    "cuda-decode-moe": ("cuda", "experts_decode", "cuda qwen3-30b-a3b 8"),
     "webgpu-decode-135m": ("webgpu", "decode", "webgpu decode smollm2-135m"),
     "webgpu-decode-1b-int4": ("webgpu", "decode", "webgpu int4 llama-3.2-1b"),
     **{f"webgpu-matmul-{rows}": ("webgpu", "products", rows) for rows in ("m1", "m16", "m128", "m2048")},
@@ -51,6 +53,7 @@ ROWS = {
     "webgpu-gdn-prefill-2k": ("webgpu", "recurrence", "webgpu-2k"),
     "webgpu-gdn-decode": ("webgpu", "recurrence", "webgpu-decode"),
     "webgpu-dsa-decode": ("webgpu", "sparse", "webgpu-decode"),
+    "webgpu-experts-1": ("webgpu", "experts", "webgpu-1"),
     "compile-135m": ("cpu", "compile_time", "smollm2-135m"),
 }
 

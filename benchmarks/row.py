@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+BYTES_PER_US = 3.02e6  # of a copy on an H100
+
 
 @dataclass(frozen=True)
 class Measurement:

@@ -15,7 +15,7 @@ import numpy as np
 import compiler
 import runtime
 from benchmarks.decode import NEW_TOKENS, PROMPT, REPEATS, least_work, microseconds_per_token, unfused_logits
-from benchmarks.row import Measurement
+from benchmarks.row import BYTES_PER_US, Measurement
 from models.shapes import SHAPES, DecoderShape, build
 from runtime.ops.accuracy import relative_error
 
@@ -25,9 +25,7 @@ MIXED_REQUESTS = 256
 MIXED_LENGTHS = (100, 1024)  # of the prompts, and of the replies
 HISTORY = 4000
 TURN = 16
-# An H100's bytes in a copy, and its operations in cuBLAS, for a microsecond.
-_BYTES = 3.02e6
-_OPERATIONS = 765e6
+_OPERATIONS = 765e6  # of cuBLAS on an H100, in a microsecond
 _CHECKED_PROMPT = 200
 
 
@@ -99,7 +97,7 @@ def _least_time(shape: DecoderShape, lengths: list[list[int]]) -> float:
     products = sum(least_work(shape, prompt, prompt, 2)[1] for prompt, _ in lengths)
     state = sum(new * _state_bytes(shape, prompt + new // 2) for prompt, new in lengths)
     steps = max(new for _, new in lengths)
-    return products / _OPERATIONS + (steps * weights + state) / _BYTES
+    return products / _OPERATIONS + (steps * weights + state) / BYTES_PER_US
 
 
 def _state_bytes(shape: DecoderShape, context: int) -> int:

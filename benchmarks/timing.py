@@ -90,7 +90,7 @@ def peer_replayed(calls: list[Callable[[], object]]) -> float:
     return _queued(graph.replay, torch.cuda.synchronize, len(kept))
 
 
-def chained(open_session: Callable[[bytes], Any], chain: Callable[[int], tuple[bytes, Arrays]], calls: int) -> float:
+def chained(open_session: Callable[[Any], Any], chain: Callable[[int], tuple[Any, Arrays]], calls: int) -> float:
     """The difference in wall-clock time between a long chain and a short one, through a session's `run`."""
     runs = [partial(open_session(model).run, None, feeds) for model, feeds in map(chain, (2, 2 + calls))]
     short, long = in_turns(*runs, repeats=3 * REPEATS)

@@ -107,7 +107,6 @@
     };
 {% for height in tiling.heights %}
     auto multiply_{{ height }}_rows = [&] {
-      hold(sums[0], ROWS / 8), hold(sums[1], ROWS / 8);
 #pragma unroll 1
       for (int step = 0; step < STEPS; step++, steps_done++) {
         const u32 stage = ring + steps_done % STAGES * STAGE;
@@ -123,14 +122,15 @@
         if (step > 0) release_stage();
       }
       {{ wait_for_wgmma(0) }}
-      hold(sums[0], ROWS / 8), hold(sums[1], ROWS / 8);
-      release_stage();
     };
 {% endfor %}
     for (int wave = 0; take_tile(wave); wave++) {
+      hold(sums[0], ROWS / 8), hold(sums[1], ROWS / 8);
 {% for height in tiling.heights %}
       {{ "else " if not loop.first }}{{ "if (rows <= %d) " % height if not loop.last }}multiply_{{ height }}_rows();
 {% endfor %}
+      hold(sums[0], ROWS / 8), hold(sums[1], ROWS / 8);
+      release_stage();
 
       // A warp has 16 columns of each panel. It turns 8 rows at a time, so that a thread stores 4 neighboring columns.
 #pragma unroll

@@ -20,7 +20,7 @@ _MAX_LOOKBACK = 10  # the steps before a kernel that are searched for the produc
 
 
 def fuse_heads(steps: list[Step], outputs: Collection[Buffer], program: Program) -> list[Step]:
-    if not any(_accepts_prologue(step) for step in steps):
+    if not any(_accepts_prologue(step) or _accepts_epilogue(step) for step in steps):
         return steps
     fusion = _HeadFusion(steps, outputs, program)
     for step in steps:
@@ -94,5 +94,5 @@ def _accepts_prologue(step: Step) -> bool:
     return isinstance(step, Kernel) and isinstance(step.options, HeadOptions) and bool(step.options.head_functions)
 
 
-def _accepts_epilogue(kernel: Kernel) -> bool:
-    return isinstance(kernel.options, HeadOptions) and kernel.options.accepts_epilogue
+def _accepts_epilogue(step: Step) -> bool:
+    return isinstance(step, Kernel) and isinstance(step.options, HeadOptions) and step.options.accepts_epilogue

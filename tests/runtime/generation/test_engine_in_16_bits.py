@@ -38,6 +38,13 @@ class Decoder:
         self.weights["embedding"] = random.standard_normal((VOCABULARY, WIDTH))
         self.weights = {name: weight.astype(np.float16) for name, weight in self.weights.items()}
 
+    def add_layer(self, g, x):
+        """A subclass may put something between the attention and the MLP."""
+        return x
+
+    def layer(self, x, tokens):
+        return x
+
     def model(self):
         g = support.Graph()
         w = self.weights
@@ -53,7 +60,7 @@ class Decoder:
             *(g.MatMul(x, w[name]) for name in ("query", "key", "value")), *pasts, last, total, outputs=3,
             domain="com.microsoft", num_heads=HEADS, kv_num_heads=KV_HEADS, local_window_size=window,
         )  # fmt: skip
-        x = g.Add(x, g.MatMul(mixed, w["out"]))
+        x = self.add_layer(g, g.Add(x, g.MatMul(mixed, w["out"])))
         gated = g.Mul(g.Sigmoid(g.MatMul(x, w["gate"])), g.MatMul(x, w["up"]))
         return compiler.optimize(g.model(g.MatMul(gated, w["head"]), *presents)).model
 
@@ -65,7 +72,7 @@ class Decoder:
             rows = w["embedding"][past_tokens] @ w[name]
             past[f"past_{name}"] = rows.reshape(len(rows), KV_HEADS, -1).swapaxes(0, 1)
         new = {name: x @ w[name] for name in ("query", "key", "value")}
-        x = x + attend(self.geometry, **new, **past)[0] @ w["out"]
+        x = self.layer(x + attend(self.geometry, **new, **past)[0] @ w["out"], tokens)
         logits = (x @ w["up"]) / (1 + np.exp(-x @ w["gate"])) @ w["head"]
         return logits - np.logaddexp.reduce(logits, -1, keepdims=True)
 

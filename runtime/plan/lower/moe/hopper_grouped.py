@@ -17,7 +17,7 @@ from runtime.plan.lower.moe.work import least_work
 _PANEL = 64  # columns of the weight
 _PANEL_ROW_BYTES = 128
 _ROW_STEP = 16
-_MAX_ROWS = 192  # a thread has a register for each
+_TILE_ROWS = (32, 64, 128, 192)  # few, so that plans share kernels. A thread has a register for each row
 _WARPGROUPS = 2
 _MAX_STAGES = 8
 _SPARE_BYTES = 1280  # to align the ring, and for its barriers
@@ -62,7 +62,7 @@ class HopperGroupedOptions(Options):
 
 def lower(call: ExpertsCall) -> Tensor:
     program = call.program
-    rows = min(-(-program.bound(call.all_tokens) // _ROW_STEP) * _ROW_STEP, _MAX_ROWS)
+    rows = next((rows for rows in _TILE_ROWS if rows >= program.bound(call.all_tokens)), _TILE_ROWS[-1])
     tiling = Tiling(rows=rows, warpgroups=_WARPGROUPS, shared_limit=program.target.shared_bytes)
     pairs.pick_experts(call)
     tiles = pairs.sort_pairs(call, rows)
