@@ -114,7 +114,9 @@ class Layer:
         """The first tokens of the first call, in float64."""
         x = self.x[:_CHECKED_TOKENS]
         picks = reference.route(self.work.geometry, self._scores(x))
-        layers = {name: reference.Layer(self.weights[name], self.weights.get(f"{name}_bias")) for name in ("fc1", "fc2")}
+        layers = {
+            name: reference.Layer(self.weights[name], self.weights.get(f"{name}_bias")) for name in ("fc1", "fc2")
+        }
         return reference.mix(self.work.geometry, x, picks, **layers)
 
     def error(self, session: runtime.InferenceSession) -> float:

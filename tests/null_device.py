@@ -31,6 +31,9 @@ class NullDevice(Device):
     def allocate(self, size):
         return Span(None, 0, size)
 
+    def allocate_arena(self, size):
+        return self.allocate(size)
+
     def clear(self, span):
         pass
 

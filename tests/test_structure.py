@@ -20,7 +20,7 @@ ORDER = {
         *("__init__ __main__", "cli", "serving", "generation", "tuning", "session", "execution"),
         *("backends", "plan", "ops", "graph", "io", "errors"),
     ],
-    "runtime.plan": ["planner footprint", "plan arena body integers", "codegen fuse lower", "ir"],
+    "runtime.plan": ["planner footprint", "plan arena body integers reach", "codegen fuse lower", "ir"],
 }
 OPTIMIZING_ON_FIRST_USE = ("runtime.cli.optimizing", "compiler.pipeline")  # the one import that runs upward
 USABLE_BY_PASSES = ("passes", "runtime.graph", "runtime.ops", "runtime.io", "runtime.errors")
@@ -97,7 +97,7 @@ def test_heavy_libraries_stay_in_their_homes():
 
 
 @pytest.mark.parametrize(
-    ("op", "contract"), [("gqa", "gqa.routes"), ("dsa", "dsa.routes"), ("gdn", "gdn.routes"), ("matmul", "matmul")]
+    ("op", "contract"), [*((op, f"{op}.routes") for op in ("gqa", "dsa", "gdn", "moe")), ("matmul", "matmul")]
 )
 def test_each_route_has_a_lowering_under_its_name(op, contract):
     routes = import_module(f"runtime.ops.{contract}").ROUTES

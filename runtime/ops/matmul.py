@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from runtime.graph.expr import Dim
-from runtime.ops.routing import Region, Route, Target
+from runtime.ops.routing import MAX_ELEMENTS, Region, Route, Target
 
 OP_TYPE = "MatMul"
 OP_TYPES = (OP_TYPE, "Gemm", "MatMulNBits")
@@ -137,6 +137,12 @@ def _too_few_columns(geometry: Geometry, target: Target) -> str | None:
     return None
 
 
+def _cublas_obstacle(geometry: Geometry, _target: Target) -> str | None:
+    if geometry.bits and geometry.n * geometry.k > MAX_ELEMENTS:
+        return "the weight is too large to unpack"
+    return None
+
+
 def _cublas_regions(geometry: Geometry, _rows: Dim, _splits: Dim) -> list[Region]:
     """cuBLAS takes no quantized weight, so one is unpacked for each call."""
     regions = [Region("library", ir.DataType.UINT8, LIBRARY_BYTES, lifetime="persistent")]
@@ -176,7 +182,9 @@ ROUTES: tuple[MatmulRoute, ...] = (
     MatmulRoute("tensor_matvec", "cuda", obstacle=_tensor_core_obstacle, max_rows=16, drawback=_too_few_rows),
     MatmulRoute("matvec", "cuda", max_rows=8),
     MatmulRoute("hopper_tiled", "cuda", obstacle=_hopper_obstacle, drawback=_not_an_up_projection, needs_all_rows=True),
-    MatmulRoute("cublas", "cuda", needs_much_memory=True, regions=_cublas_regions, needs_all_rows=True),
+    MatmulRoute(
+        "cublas", "cuda", _cublas_obstacle, needs_much_memory=True, regions=_cublas_regions, needs_all_rows=True
+    ),
     _split_k("cuda"),
     MatmulRoute("tiled", "cuda"),
     MatmulRoute("matvec", "webgpu", max_rows=8, drawback=_too_few_columns),

@@ -16,7 +16,8 @@ ROUTE_KEY = "fusewright.route"
 RECIPE_KEY = "fusewright.recipe"
 METADATA_VERSION = 1
 ALIGNMENT = 256  # of each region, in bytes
-MAX_ELEMENTS = 2**31 - 1  # that a kernel can index
+MAX_ELEMENTS = 2**31 - 1  # that a kernel can index in 32 bits
+MAX_WEIGHT_ELEMENTS = 4 * MAX_ELEMENTS  # of a weight that it reads in vectors
 
 Geometry = TypeVar("Geometry")
 
@@ -43,6 +44,11 @@ class Target:
     def pieces(self, size: int) -> int:
         """How many bindings a buffer of `size` bytes takes."""
         return max(-(-size // self.binding_bytes), 1)
+
+    def max_elements(self, dtype: ir.DataType) -> int:
+        """Of one buffer of weights. A larger array is cut into several."""
+        fitting = self.binding_bytes * 8 // self.storage(dtype).bitwidth
+        return fitting if self.backend == "cuda" else min(fitting, MAX_ELEMENTS)
 
     def storage(self, dtype: ir.DataType) -> ir.DataType:
         """The type in which a buffer holds `dtype`."""
@@ -82,7 +88,7 @@ def recipe_bytes(regions: Sequence[Region], target: Target, limits: Mapping[str,
     assert sum(region.zeroed for region in regions) < 2, "regions would overlap"
     for region in regions:
         count = expr.interval(region.count, limits)[1]
-        if count > MAX_ELEMENTS:
+        if count > MAX_ELEMENTS and region.lifetime == "transient":  # the others hold weights
             raise OverflowError(f"region {region.name} would have {count} elements, more than a kernel can index")
     return sizes
 

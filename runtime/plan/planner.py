@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from runtime.errors import FeedError, TooLargeError
+from runtime.errors import FeedError
 from runtime.graph import expr
 from runtime.graph.bodies import BODY_RULES
 from runtime.graph.dims import GuardedDims
@@ -16,7 +16,7 @@ from runtime.graph.inference import blaming
 from runtime.graph.op_table import elementwise_row
 from runtime.graph.rules import apply_rule
 from runtime.graph.views import VIEWS
-from runtime.ops.routing import ALIGNMENT, MAX_ELEMENTS, Target
+from runtime.ops.routing import ALIGNMENT, Target
 from runtime.plan import arena
 from runtime.plan.codegen.bindings import Layout
 from runtime.plan.codegen.launch import Launch
@@ -42,6 +42,7 @@ from runtime.plan.lower.matmul.registry import matmul_kernels
 from runtime.plan.lower.registry import DATA_MOVEMENT_OPS, EMPTY_INPUT_OPS, LOWERINGS
 from runtime.plan.lower.values import ValueTable
 from runtime.plan.plan import LENGTHS, Plan
+from runtime.plan.reach import check_reach
 
 
 class Planner(ValueTable):
@@ -61,6 +62,7 @@ class Planner(ValueTable):
         when_lowering = None if stacking and stacking.is_alone else stacking
         super().__init__(graph, Program(target, GuardedDims(example), limits, when_lowering))
         self._stacking = stacking
+        self._can_shrink = stacking is not None or dict(limits) != dict(example)  # the caller has smaller plans to try
         self.lengths = stacking.table if stacking else Buffer(ir.DataType.INT32, len(limits), "external", LENGTHS)
 
     def lower(self, node: ir.Node) -> None:
@@ -109,7 +111,9 @@ class Planner(ValueTable):
         """`inputs` are filled before a run and `outputs` read after it."""
         program = self.program
         target = program.target
-        launches = self._generate(self._fused_kernels(outputs))
+        kernels = self._fused_kernels(outputs)
+        check_reach(kernels, outputs, program, can_shrink=self._can_shrink)
+        launches = self._generate(kernels)
         touched = [launch.buffers for launch in launches]
         sizes = {buffer: self._size(buffer) for buffers in (*touched, outputs) for buffer in buffers}
         used_inputs = [buffer for buffer in inputs if buffer in sizes]
@@ -181,10 +185,7 @@ class Planner(ValueTable):
 
     def _size(self, buffer: Buffer) -> int:
         """The most bytes of a buffer, aligned."""
-        size = self.program.max_bytes(buffer)
-        if self.program.max_count(buffer) > MAX_ELEMENTS:
-            raise TooLargeError(f"a tensor of {size >> 20} MiB is more than a kernel can index; use a shorter input")
-        return max(-(-size // ALIGNMENT), 1) * ALIGNMENT
+        return max(-(-self.program.max_bytes(buffer) // ALIGNMENT), 1) * ALIGNMENT
 
 
 def _why_no_shapes(op: str) -> str:

@@ -176,6 +176,8 @@ EXPERTS = [
     ExpertsCase(F32, 1, bits=8, router_weights=True),
     ExpertsCase(BFLOAT16, 40, bits=8, block=16, zero_points=True, gating="halves"),
     ExpertsCase(F16, 3, bits=4, block=16, activation="silu", gating="separate", zero_points=True),
+    ExpertsCase(F16, 150, bits=8, block=16, hidden=176, width=80, zero_points=True, biases=True),
+    ExpertsCase(BFLOAT16, 9, bits=4, hidden=160, width=160, activation="relu", gating=None),
     ExpertsCase(F32, 40, bits=2, block=16),
     ExpertsCase(F32, 3, bits=4, hidden=18, width=10),
 ]

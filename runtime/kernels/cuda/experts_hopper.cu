@@ -1,11 +1,14 @@
 // Sorted rows of x times their experts' weights on compute capability 9.0, with 16-bit operands and float32 sums.
 // The weight is [part, expert, column, K], and `out` is [position, column]. experts_sort.wgsl has written `tiles`.
-// Blocks stay on their multiprocessors, and take turns at the tiles' columns. One warpgroup fills a ring buffer: the copy
-// engine fetches the weight, and the threads gather the rows x_row(position). Each other warpgroup multiplies two panels
-// of 64 columns: gates and ups, or else 128 results. The weight is the tensor cores' left operand, so a tile costs only
-// as many rows as it has, rounded up to 16.
+// Blocks stay on their multiprocessors, and take turns at the tiles' columns. One warpgroup fills a ring buffer: the
+// copy engine fetches the weight, and the threads gather the rows x_row(position). Each other warpgroup multiplies two
+// panels of 64 columns: gates and ups, or else 128 results. The weight is the tensor cores' left operand, so a tile
+// costs only as many rows as it has, rounded up to 16.
 {% from "cuda/tensor_cores.cu" import tensor_cores %}
 {% from "cuda/hopper.cu" import hopper, wgmma, wait_for_wgmma %}
+{% macro result(half, j) -%}
+  finish_{{ half }}(sums[panel][i][{{ j }}]{{ ", sums[1][i][%d]" % j if parts > 1 }})
+{%- endmacro %}
   constexpr int EXPERTS = {{ experts }},
                 PARTS = {{ parts }},
                 COLUMNS = {{ columns }},
@@ -127,7 +130,8 @@
     for (int wave = 0; take_tile(wave); wave++) {
       hold(sums[0], ROWS / 8), hold(sums[1], ROWS / 8);
 {% for height in tiling.heights %}
-      {{ "else " if not loop.first }}{{ "if (rows <= %d) " % height if not loop.last }}multiply_{{ height }}_rows();
+      {{ "else " if not loop.first }}{{ "if (rows <= %d)" % height if not loop.last }}
+        multiply_{{ height }}_rows();
 {% endfor %}
       hold(sums[0], ROWS / 8), hold(sums[1], ROWS / 8);
       release_stage();
@@ -143,7 +147,6 @@
 #pragma unroll
         for (int i = 0; i < ROWS / 8; i++) {
           if (i % 2 == 0 && 8 * i >= rows) break;
-{% macro result(half, j) %}finish_{{ half }}(sums[panel][i][{{ j }}]{{ ", sums[1][i][%d]" % j if parts > 1 }}){% endmacro %}
           u32 low = pack({{ result("low", 0) }}, {{ result("low", 1) }}),
               high = pack({{ result("high", 2) }}, {{ result("high", 3) }});
           asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(low));

@@ -1,8 +1,9 @@
 // One token's x times the weights of its experts, which are 16-bit and laid out as [part, expert, column, K]. Sums are
-// float32. A block owns OWNED columns, and has a warp for each expert that `scores` pick. Each block finds those itself.
+// float32. A block owns OWNED columns, and has a warp for each expert that `scores` pick. Each block finds those
+// itself.
 // The first matmul calls put(slot, column, result). The second has a row of x for each slot, and calls put(column, sum)
-// with the weighted sum of the slots' results. It starts only once the first has seen the scores, so it picks the experts
-// and requests its weights before the first has ended.
+// with the weighted sum of the slots' results. It starts only once the first has seen the scores, so it picks the
+// experts and requests its weights before the first has ended.
 {% from "portable/macros.wgsl" import ordered_bits %}
   using T = {{ weight_type }};
   constexpr int EXPERTS = {{ geometry.experts }},
@@ -27,12 +28,13 @@
   __shared__ f32 shares[PICKS];
   if (slot == 0) {
     // A 16-bit score leaves room for the expert's number in the low bits of its key, so the higher wins a tie.
+    const auto score_bits = (const {{ "volatile " if mixes }}unsigned short*)scores;
     f32 values[SCORES];
     u32 keys[SCORES];
 #pragma unroll
     for (int i = 0; i < SCORES; i++) {
       T score;
-      score.bits = (({{ "const volatile" if mixes else "const" }} unsigned short*)scores)[min(32 * i + lane, EXPERTS - 1)];
+      score.bits = score_bits[min(32 * i + lane, EXPERTS - 1)];
       values[i] = f32(score) == 0.0f ? 0.0f : f32(score);
       keys[i] = 32 * i + lane < EXPERTS ? {{ ordered_bits("values[i]") }} & ~1023u | 32 * i + lane : 0;
     }

@@ -65,3 +65,13 @@
     for (int i = 0; i < 4; i++) left[i] = pack(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]);
   };
 {% endmacro %}
+
+{# Sets `to` to pair `pair` of run `run` of the levels in `words`. `zeros` and `scales` hold a number twice. #}
+{% macro dequantize(type, zeros, scales) %}
+          // Dequantize two levels at once: ((MAGIC + level) - (MAGIC + zero point)) * scale.
+          to = BITS == 4 ? words[run] >> 4 * pair & 0x000f000fu
+                         : __byte_perm(words[(2 * run + pair / 2) % 4], 0, pair % 2 ? 0x4342 : 0x4140);
+          asm("fma.rn.{{ type }}x2 %0, %1, %2, %3;"
+              : "=r"(to) : "r"(to | pack(MAGIC, MAGIC)), "r"(pack(1.0f, 1.0f)), "r"({{ zeros }}));
+          asm("fma.rn.{{ type }}x2 %0, %0, %1, %2;" : "+r"(to) : "r"({{ scales }}), "r"(0));
+{% endmacro %}

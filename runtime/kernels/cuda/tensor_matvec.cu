@@ -2,7 +2,7 @@
 // A block owns 16 columns, or 8 of each of two parts, and its warps share K. Operands go straight to registers: the
 // order of the summed axis is free, so a thread takes a chunk of 16 bytes in a row. With BITS of 4 or 8 those are
 // levels in one block of a column, which has scale(column, k) and zero_point(column, k).
-{% from "cuda/tensor_cores.cu" import tensor_cores %}
+{% from "cuda/tensor_cores.cu" import tensor_cores, dequantize %}
   using T = {{ x_type }};
   constexpr int K = {{ k }},
                 BITS = {{ bits }},
@@ -58,12 +58,7 @@
                                 weights[load][half].z, weights[load][half].w};
           u32& to = left[pair / 2][pair % 2 * 2 + half];
 {% if is_quantized %}
-          // Dequantize two levels at once: ((MAGIC + level) - (MAGIC + zero point)) * scale.
-          to = BITS == 4 ? words[run] >> 4 * pair & 0x000f000fu
-                         : __byte_perm(words[(2 * run + pair / 2) % 4], 0, pair % 2 ? 0x4342 : 0x4140);
-          asm("fma.rn.{{ x_type }}x2 %0, %1, %2, %3;"
-              : "=r"(to) : "r"(to | pack(MAGIC, MAGIC)), "r"(pack(1.0f, 1.0f)), "r"(zeros[load][half]));
-          asm("fma.rn.{{ x_type }}x2 %0, %0, %1, %2;" : "+r"(to) : "r"(scales[load][half]), "r"(0));
+{{ dequantize(x_type, "zeros[load][half]", "scales[load][half]") -}}
 {% else %}
           to = words[pair];
 {% endif %}

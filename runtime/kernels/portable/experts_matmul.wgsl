@@ -1,6 +1,7 @@
 // A tile of 32 rows of x times their expert's weight, summed in float32. See experts_macros.wgsl for the layout.
 // A workgroup owns 64 columns of the weight: the gates and the ups of 32 results, or else 64 results. It takes 8 quads
-// of each row and column at a time through shared memory. An invocation sums 4 rows times 4 columns, which are 16 apart.
+// of each row and column at a time through shared memory. An invocation sums 4 rows times 4 columns, which are 16
+// apart.
 // put(position, column, finish(expert, column, sums)) stores a result.
 {% import "portable/experts_macros.wgsl" as experts %}
 {% set owned = 4 // layout.parts %}

@@ -1,6 +1,7 @@
 // A tile of a few rows of x times their expert's weight, summed in float32. See experts_macros.wgsl for the layout.
 // A workgroup owns some columns of a tile. Each group of lanes owns two columns of the weight, and shares their chunks:
-// the gate and the up of one result, or else two results. put(position, column, finish(expert, column, sums)) stores it.
+// the gate and the up of one result, or else two results. put(position, column, finish(expert, column, sums)) stores
+// it.
 {% import "portable/experts_macros.wgsl" as experts %}
 {% set owned = 2 // layout.parts %}
 {% macro total(slot) %}

@@ -1,4 +1,5 @@
-// Picks each token's experts from score(token, expert), and calls put(token, slot, expert, weight) for each, best first.
+// Picks each token's experts from score(token, expert), and calls put(token, slot, expert, weight) for each, best
+// first.
 // A workgroup owns a token. An invocation ranks an expert by counting those that beat it, and the higher-numbered wins
 // a tie. Weights are computed in float32.
 {% from "portable/macros.wgsl" import ordered_bits %}

@@ -1,6 +1,6 @@
 // Sorts PAIRS pairs by pick(pair), their expert, and cuts each expert's run into tiles of up to {{ tile_rows }} rows.
-// It calls put_position(pair, position) for each pair, and describe(tile, expert, first position, pairs, first tile) for each
-// of TILES tiles. The unused ones come last, and have no pairs.
+// It calls put_position(pair, position) for each pair, and describe(tile, expert, first position, pairs, first tile)
+// for each of TILES tiles. The unused ones come last, and have no pairs.
 // Every workgroup counts all pairs, and places those of its own experts. The order within a run is left to chance,
 // which no result depends on.
 {% macro each_pair() %}

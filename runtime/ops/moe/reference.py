@@ -68,7 +68,8 @@ def mix(
         gate = fc1.apply(expert, rows)
         up = None if fc3 is None else fc3.apply(expert, rows)
         if geometry.gating == "interleaved":
-            gate, up = gate[:, 0::2], gate[:, 1::2]
+            up = gate[:, 1::2]
+            gate = gate[:, 0::2]
         elif geometry.gating == "halves":
             gate, up = np.split(gate, 2, axis=1)
         output[tokens] += picks.weights[tokens, slots, None] * fc2.apply(expert, activate(geometry, gate, up))

@@ -13,10 +13,9 @@ import onnx_ir as ir
 
 from runtime.graph.expr import Dim
 from runtime.ops.moe.geometry import Geometry
-from runtime.ops.routing import MAX_ELEMENTS, Region, Route, Target
+from runtime.ops.routing import MAX_WEIGHT_ELEMENTS, Region, Route, Target
 
 MAX_EXPERTS = 1024  # a workgroup holds a few numbers for each
-MAX_BANK_ELEMENTS = 4 * MAX_ELEMENTS  # of the weights that one launch reads, in vectors of four
 BY_TOKEN = ("picks", "weights", "positions")  # the regions that lie in the order of the tokens; the others are sorted
 MIN_TILE_ROWS = 4
 TILE_FIELDS = 4  # a tile's expert, and that expert's first pair, number of pairs and first tile
@@ -35,16 +34,23 @@ def _portable_obstacle(geometry: Geometry, _target: Target) -> str | None:
     return None
 
 
-def _half_obstacle(geometry: Geometry, target: Target) -> str | None:
-    if geometry.dtype not in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16) or geometry.bits:
-        return "needs weights of float16 or bfloat16"
-    if geometry.hidden_size % 8 or geometry.width % 8:
-        return "needs a hidden size and an expert width that are multiples of 8"
-    if geometry.experts * geometry.parts * geometry.width * geometry.hidden_size > MAX_BANK_ELEMENTS:
+def _tensor_core_obstacle(geometry: Geometry, target: Target) -> str | None:
+    if geometry.dtype not in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
+        return "needs float16 or bfloat16"
+    if geometry.bits == 2 or (geometry.bits == 8 and geometry.dtype == ir.DataType.BFLOAT16):
+        return "takes levels of 4 bits, or of 8 with float16"
+    chunk_size = 128 // (geometry.bits or 16)
+    if any(size % chunk_size for size in (geometry.hidden_size, geometry.width, geometry.block_size)):
+        return f"needs a hidden size, an expert width and any blocks that are multiples of {chunk_size}"
+    if geometry.experts * geometry.parts * geometry.width * geometry.hidden_size > MAX_WEIGHT_ELEMENTS:
         return "the weights are too many for one launch"
     if target.architecture < 80:
         return "needs compute capability 8.0"
     return _portable_obstacle(geometry, target)
+
+
+def _half_obstacle(geometry: Geometry, target: Target) -> str | None:
+    return "takes no quantized weights" if geometry.bits else _tensor_core_obstacle(geometry, target)
 
 
 def _matvec_obstacle(geometry: Geometry, target: Target) -> str | None:
@@ -86,6 +92,7 @@ ROUTES: tuple[ExpertsRoute, ...] = (
     ExpertsRoute("matvec", "cuda", _matvec_obstacle, max_rows=1, regions=_activations),
     ExpertsRoute("generic_matvec", "cuda", _portable_obstacle, max_rows=1, regions=_pair_regions),
     ExpertsRoute("hopper_grouped", "cuda", _hopper_obstacle, regions=_grouped_regions),
+    ExpertsRoute("tensor_grouped", "cuda", _tensor_core_obstacle, regions=_grouped_regions),
     ExpertsRoute("generic", "cuda", _portable_obstacle, regions=_grouped_regions),
     ExpertsRoute("matvec", "webgpu", _portable_obstacle, max_rows=1, regions=_pair_regions),
     ExpertsRoute("grouped", "webgpu", _portable_obstacle, regions=_grouped_regions),

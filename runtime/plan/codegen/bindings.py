@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from runtime.graph import expr
-from runtime.ops.routing import Target
+from runtime.ops.routing import MAX_ELEMENTS, Target
 from runtime.plan.ir.kernel import Kernel
 from runtime.plan.ir.scalar import Buffer, Unsupported
 from runtime.plan.ir.stacking import REQUEST, REQUESTS, Stacking
@@ -30,6 +30,10 @@ class Layout:
     max_bytes: Callable[[Buffer], int]
     windows: Mapping[Buffer, ArenaWindow] = field(default_factory=dict)  # for buffers with no binding of their own
     stacking: Stacking | None = None  # if given, it says where the symbols are, in place of `slots`
+
+    def is_vast(self, buffer: Buffer) -> bool:
+        """Whether an offset into it may not fit in 32 bits."""
+        return self.max_bytes(buffer) * 8 // buffer.dtype.bitwidth > MAX_ELEMENTS
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,8 @@ class Bindings:
         self._starts: dict[Buffer, str] = {}  # the variable that holds the start of the request's part
         self.stacking = layout.stacking if _runs_for_each_request(kernel) else None
         self.cuda = target.backend == "cuda"
+        # Whether generated functions compute their offsets in 64 bits.
+        self.wide = self.cuda and any(map(layout.is_vast, kernel.function_buffers()))
         self.int64 = self.cuda or target.int64
         self.bound = [Binding(name, array.buffer, array.width) for name, array in kernel.arrays.items()]
 

@@ -23,7 +23,7 @@ def function_source(name: str, function: Function, bindings: Bindings, *, prefet
         result = body.scalar(function.result)
         body.lines.append(f"return {_result_type(function)}({result});")
 
-    indices = dict.fromkeys(function.indices, "i32")
+    indices = dict.fromkeys(function.indices, "integer" if bindings.wide else "i32")
     arguments = {argument.data: COMPUTE_TYPES[argument.kind] for argument in function.arguments}
     if not bindings.cuda:
         parameters = ", ".join(f"{each}: {kind}" for each, kind in (indices | arguments).items())

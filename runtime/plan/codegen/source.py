@@ -39,7 +39,7 @@ def generate(kernel: Kernel, layout: Layout) -> Launch:
         for name, function in kernel.functions.items()
     ]
     sizes = _size_definitions(kernel, bindings)
-    body, shared_arrays = _render_body(kernel, cuda=bindings.cuda)
+    body, shared_arrays = _render_body(kernel, bindings)
     body = with_own_parts(body, kernel, bindings)
     pointer_moves = bindings.pointer_moves()
     lengths = bindings.variables()  # the last binding to be added
@@ -93,11 +93,13 @@ def _size_definitions(kernel: Kernel, bindings: Bindings) -> list[str]:
     statements = Statements(bindings)
     for name, dim in {"GROUPS": kernel.groups, **kernel.sizes}.items():
         value = statements.dim(dim)
+        if bindings.wide and not kernel.is_map:  # other templates count in 32 bits
+            value = f"i32({value})"
         statements.lines.append(f"let {name} = {value};")
     return statements.lines
 
 
-def _render_body(kernel: Kernel, *, cuda: bool) -> tuple[str, list[SharedArray]]:
+def _render_body(kernel: Kernel, bindings: Bindings) -> tuple[str, list[SharedArray]]:
     """The template's text, and the arrays in workgroup memory that it asks for. WGSL declares those outside it."""
     shared_arrays = []
 
@@ -105,7 +107,7 @@ def _render_body(kernel: Kernel, *, cuda: bool) -> tuple[str, list[SharedArray]]
         shared_arrays.append(SharedArray(name, element_type, count))
         return ""
 
-    variables = {"threads": kernel.threads, "cuda": cuda, "shared": declare_shared}
+    variables = {"threads": kernel.threads, "cuda": bindings.cuda, "wide": bindings.wide, "shared": declare_shared}
     variables |= {f"{name}_type": STORAGE_TYPES[array.buffer.dtype] for name, array in kernel.arrays.items()}
     variables |= kernel.options.template_variables()
     return _templates().get_template(kernel.options.template).render(variables), shared_arrays

@@ -83,13 +83,17 @@ class Statements:
             return self._define(atom, self._call(atom))
         assert isinstance(atom, Symbol)
         if atom.payload is not None:  # an index that comes from data
-            return self._define(atom, f"i32({self.scalar(atom.payload)})")
+            index_type = "integer" if self._bindings.wide else "i32"
+            return self._define(atom, f"{index_type}({self.scalar(atom.payload)})")
         if atom.end is not None:  # an index of the function
             return atom.name
-        return self._bindings.length_variable(atom.name)
+        return self._widened(self._bindings.length_variable(atom.name))
+
+    def _widened(self, text: str) -> str:
+        return f"integer({text})" if self._bindings.wide else text
 
     def _call(self, call: Call) -> str:
-        left, right = map(self.dim, call.args)
+        left, right = (self._widened(self.dim(arg)) for arg in call.args)
         if call.function != "floordiv":
             return f"{call.function}({left}, {right})"
         if expr.nonnegative(call.args[0]):

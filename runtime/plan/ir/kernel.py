@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from runtime.graph import expr
@@ -131,6 +131,11 @@ class Kernel:
         roots = [value for function in self.functions.values() for value in function.scalars()]
         loads = [value.data for value in scalar.walk(*roots) if value.op == "load"]
         return {buffer for buffer, offset in loads if any(symbol.payload for symbol in expr.symbols(offset))}
+
+    def function_buffers(self) -> set[Buffer]:
+        """Those that the generated functions load from or store to."""
+        alone = replace(self, arrays={})
+        return alone.reads() | alone.writes()
 
     def reads(self) -> set[Buffer]:
         loaded = scalar.buffers_of(*(value for function in self.functions.values() for value in function.scalars()))

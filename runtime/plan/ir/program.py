@@ -16,7 +16,7 @@ from runtime.graph import expr
 from runtime.graph.dims import GuardedDims
 from runtime.graph.expr import Dim, Shape
 from runtime.graph.facts import FOLD_LIMIT, Index
-from runtime.ops.routing import Target
+from runtime.ops.routing import MAX_ELEMENTS, Target
 from runtime.plan.ir import scalar
 from runtime.plan.ir.kernel import Store, map_kernel
 from runtime.plan.ir.scalar import Buffer, Scalar, kind_of
@@ -110,8 +110,7 @@ class Program:
 
     def row_blocks(self, array: np.ndarray, dtype: ir.DataType) -> list[np.ndarray]:
         """`array` cut along its first axis into pieces that each fit one binding."""
-        row_bytes = array[:1].size * self.target.storage(dtype).bitwidth // 8
-        rows = max(self.target.binding_bytes // max(row_bytes, 1), 1)
+        rows = max(self.target.max_elements(dtype) // max(array[:1].size, 1), 1)
         return [array[start : start + rows] for start in range(0, max(len(array), 1), rows)]
 
     def constant(self, array: np.ndarray, dtype: ir.DataType) -> Tensor:
@@ -133,10 +132,27 @@ class Program:
                 return pick(offset, [(1, partial(literal, item)) for item in array.flat])
             if isinstance(offset, int):
                 return scalar.constant(array[np.unravel_index(offset, array.shape)], kind)
-            buffers = [self.constant_buffer([block], dtype) for block in self.row_blocks(array, dtype)]
-            return pick(offset, [(buffer.count, partial(scalar.load, buffer, kind=kind)) for buffer in buffers])
+            return self._load_constant(array, dtype, *index)
 
         return Tensor(array.shape, dtype, at, array=None if is_symbolic else array)
+
+    def _load_constant(self, array: np.ndarray, dtype: ir.DataType, *index: Dim) -> Scalar:
+        blocks = self.row_blocks(array, dtype)
+        if array.size <= MAX_ELEMENTS or self.target.backend == "cuda":
+            buffers = [self.constant_buffer([block], dtype) for block in blocks]
+            pieces = [(buffer.count, partial(scalar.load, buffer, kind=kind_of(dtype))) for buffer in buffers]
+            return pick(expr.ravel(index, array.shape), pieces)
+
+        # An offset into the whole would not fit in 32 bits, so the first index picks the block.
+        if len(array) > MAX_ELEMENTS:
+            raise scalar.Unsupported(f"a weight has an axis of {len(array)}, and WebGPU counts in 32 bits")
+
+        def in_block(block: np.ndarray, row: Dim) -> Scalar:
+            if block.size > MAX_ELEMENTS:  # it is a single row
+                return self._load_constant(block[0], dtype, *index[1:])
+            return self._load_constant(block, dtype, row, *index[1:])
+
+        return pick(index[0], [(len(block), partial(in_block, block)) for block in blocks])
 
     def lazy(
         self,

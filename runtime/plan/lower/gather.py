@@ -5,11 +5,17 @@ An index map leads from an index of a gather's result, or of a scatter's updates
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
+
+from runtime.graph import expr
+from runtime.graph.expr import Dim
 from runtime.graph.facts import Index
 from runtime.graph.views import with_axis
+from runtime.plan.ir import scalar
+from runtime.plan.ir.kernel import Store, map_kernel
 from runtime.plan.ir.scalar import Unsupported
 from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower.context import Lowering, LoweringContext
@@ -54,7 +60,31 @@ def _gather_slices(ctx: LoweringContext) -> Tensor:
         position = ctx.program.index(indices.at(index[axis:end]), extent, ctx.node)
         return (*index[:axis], position, *index[end:])
 
+    table = ctx.input(0).array
+    if axis == 0 and table is not None and table.size:
+        blocks = ctx.program.row_blocks(table, ctx.dtype)
+        if len(blocks) >= ctx.program.target.bindings - 1:
+            return _gather_in_turns(ctx, blocks, index_map)
     return _gather(ctx, index_map)
+
+
+def _gather_in_turns(ctx: LoweringContext, blocks: Sequence[np.ndarray], index_map: Callable[[Index], Index]) -> Tensor:
+    """Rows of a table that has more blocks than one kernel can bind. A kernel for each block writes its rows."""
+    program = ctx.program
+    program.inline(ctx.input(1), cheap=True)
+    result, buffer = program.result(ctx.shape, ctx.dtype)
+
+    def stores(block: np.ndarray, first_row: int, offset: Dim) -> list[Store]:
+        row, *rest = index_map(expr.unravel(offset, ctx.shape))
+        is_inside = scalar.apply("And", scalar.less(first_row - 1, row), scalar.less(row, first_row + len(block)))
+        element = program.constant(block, ctx.dtype).at((expr.clamp(row - first_row, len(block)), *rest))
+        return [Store(buffer, offset, element, is_inside)]
+
+    first_row = 0
+    for block in blocks:
+        program.steps.append(map_kernel(ctx.node.op_type, result.count, partial(stores, block, first_row)))
+        first_row += len(block)
+    return result
 
 
 LOWERINGS: dict[str, Lowering] = {

@@ -12,7 +12,7 @@ from tests.runtime.generation.test_engine_in_16_bits import VOCABULARY, WIDTH, D
 from tests.support import TOLERANCES
 
 DENSE = ExpertsCase(F16, experts=7, k=3, hidden=WIDTH, width=40, biases=True)
-QUANTIZED = ExpertsCase(F16, experts=7, k=2, hidden=WIDTH, width=40, bits=4)
+QUANTIZED = ExpertsCase(F16, experts=7, k=2, hidden=WIDTH, width=48, bits=8)
 
 
 class DecoderWithExperts(Decoder):

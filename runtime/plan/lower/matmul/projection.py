@@ -11,6 +11,7 @@ from runtime.graph import expr
 from runtime.graph.expr import Dim, Shape
 from runtime.graph.facts import Index
 from runtime.ops import matmul
+from runtime.ops.routing import MAX_ELEMENTS
 from runtime.plan.ir import scalar
 from runtime.plan.ir.matmul import DenseWeight, Epilogue, MatmulStep, Weight, store_sums
 from runtime.plan.ir.program import Program
@@ -44,7 +45,7 @@ def find_siblings(ctx: LoweringContext, packed_bytes: Callable[[ir.Node], int | 
     own_bytes = packed_bytes(ctx.node)
     if not own_bytes:
         return siblings
-    room = ctx.program.target.binding_bytes - own_bytes
+    room = min(ctx.program.target.binding_bytes, 2 * MAX_ELEMENTS) - own_bytes  # for elements of two bytes or more
     source = ctx.node.inputs[0]
     assert source is not None
     for node in ctx.values.pending_readers(source):

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from runtime.graph import expr
 from runtime.graph.dims import Mismatch
 from runtime.graph.expr import Dim
+from runtime.ops.routing import MAX_ELEMENTS
 from runtime.plan.ir import scalar
 from runtime.plan.ir.matmul import QuantizedWeight, WeightElement
 from runtime.plan.ir.program import Program
@@ -69,6 +70,8 @@ def quantized_weight(
     all_scales = _concatenated(program, scales, ctx.op.dtype(slots.scales)) if scales else ctx.input(slots.scales)
     if column_levels < k or all_scales.count != n * blocking.blocks or not _zero_points_fit(zero_points, blocking):
         raise Mismatch("the sizes of its weights, scales and zero points do not agree")
+    if n * column_levels > MAX_ELEMENTS and column_levels * bits % 32:
+        raise Unsupported("it has more than 2^31 weights, in columns that do not fill whole words")
     words = _as_words(program, levels)
 
     def level(column: Dim, depth: Dim) -> Scalar:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -12,10 +13,9 @@ import onnx_ir as ir
 from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.ops.moe import Geometry, LayerSlots, layer_slots
-from runtime.ops.moe.routes import MAX_BANK_ELEMENTS
-from runtime.ops.routing import MAX_ELEMENTS
+from runtime.ops.routing import MAX_ELEMENTS, MAX_WEIGHT_ELEMENTS
 from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import Function
+from runtime.plan.ir.kernel import Function, Work, reader
 from runtime.plan.ir.scalar import Buffer, Scalar, Unsupported
 from runtime.plan.lower.context import LoweringContext
 
@@ -90,6 +90,25 @@ class Bank:
                 sums[part] += self._read(each.slots.bias, expert, self._row(part, column))
         return Function(("expert", "column"), arguments, result=self.activation(*sums))
 
+    def quantization(self) -> dict[str, Function]:
+        """`scale0(expert, column, k)` and `zero_point0`, and the same for a second part. None for a dense weight."""
+        extents = {"expert": len(self.experts), "column": len(self.columns), "k": self.k}
+        functions = {}
+        for part in range(len(self.parts) if self.geometry.bits else 0):
+            functions[f"scale{part}"] = reader(extents, partial(self.scale, part))
+            functions[f"zero_point{part}"] = reader(extents, partial(self.zero_point, part))
+        return functions
+
+    def least_work(self, pairs: Dim) -> Work:
+        """For pairs that are spread evenly over the node's experts."""
+        own_pairs = pairs * len(self.experts) // self.geometry.experts
+        expert_bytes = self.buffer.size // len(self.experts)
+        row_bytes = (self.k + len(self.columns)) * self.geometry.dtype.bitwidth // 8
+        return Work(
+            bytes_moved=expr.minimum(own_pairs, len(self.experts)) * expert_bytes + own_pairs * row_bytes,
+            operations=2 * own_pairs * len(self.parts) * len(self.columns) * self.k,
+        )
+
     def _row(self, part: int, column: Dim) -> Dim:
         return self.parts[part].row(self.columns.start + column)
 
@@ -128,14 +147,14 @@ def _banks(
     dtype = geometry.dtype
     in_vectors = k % 4 == 0
     if geometry.bits:
-        in_vectors = (geometry.block_size or k) * geometry.bits % _WORD_BITS == 0 and layers[0].flags.c_contiguous
+        in_vectors = (geometry.block_size or k) * geometry.bits % _WORD_BITS == 0
         dtype = ir.DataType.INT32 if in_vectors else ir.DataType.UINT8
-        layers = [layer.view(dtype.numpy()) for layer in layers]
+        layers = [np.ascontiguousarray(layer).view(dtype.numpy()) for layer in layers]
     views = [layer[:, part.first_row :: part.step][:, :columns] for layer, part in zip(layers, parts, strict=True)]
 
-    column_bytes = len(parts) * views[0].shape[2] * program.target.storage(dtype).bitwidth // 8
-    max_elements = MAX_BANK_ELEMENTS if in_vectors else MAX_ELEMENTS
-    max_columns = max(min(program.target.binding_bytes // column_bytes, max_elements // (len(parts) * k)), 1)
+    fitting_columns = program.target.max_elements(dtype) // (len(parts) * views[0].shape[2])
+    max_elements = MAX_WEIGHT_ELEMENTS if in_vectors else MAX_ELEMENTS
+    max_columns = max(min(fitting_columns, max_elements // (len(parts) * k)), 1)
     banks = []
     for experts, some in product(_cut(geometry.experts, max_columns // columns), _cut(columns, max_columns)):
         pieces = [view[experts.start : experts.stop, some.start : some.stop] for view in views]

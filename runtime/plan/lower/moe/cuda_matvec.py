@@ -12,7 +12,6 @@ from runtime.plan.ir.scalar import Buffer, Scalar
 from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower.moe.banks import Bank
 from runtime.plan.lower.moe.call import ExpertsCall
-from runtime.plan.lower.moe.work import least_work
 
 # The loads of 16 bytes that a thread's registers hold, in the first matmul and in the second.
 _UP_LOADS = 16
@@ -71,7 +70,7 @@ def _kernel(call: ExpertsCall, bank: Bank, *, scores: Buffer, x: Buffer, put: Fu
         loads=loads,
         accepts_epilogue=mixes,
     )
-    work = least_work(bank, call.geometry.top_k)
+    work = bank.least_work(call.geometry.top_k)
     return Kernel(
         label=f"{call.label} {'down' if mixes else 'up'}",
         options=options,

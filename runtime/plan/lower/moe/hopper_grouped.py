@@ -5,14 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from runtime.graph.expr import Dim
-from runtime.plan.ir.kernel import Array, Function, Kernel
+from runtime.plan.ir.kernel import Array, Kernel
 from runtime.plan.ir.options import Options
-from runtime.plan.ir.scalar import Buffer
 from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower.moe import pairs
-from runtime.plan.lower.moe.banks import Bank
-from runtime.plan.lower.moe.call import ExpertsCall
-from runtime.plan.lower.moe.work import least_work
+from runtime.plan.lower.moe.call import ExpertsCall, Matmul
 
 _PANEL = 64  # columns of the weight
 _PANEL_ROW_BYTES = 128
@@ -66,35 +63,31 @@ def lower(call: ExpertsCall) -> Tensor:
     tiling = Tiling(rows=rows, warpgroups=_WARPGROUPS, shared_limit=program.target.shared_bytes)
     pairs.pick_experts(call)
     tiles = pairs.sort_pairs(call, rows)
-    activations = call.regions["activations"]
-    results = call.regions["results"]
-    _multiply(call, "up", call.up[0], tiling, tiles, x=call.x, x_row=pairs.token_rows(call), out=activations)
-    _multiply(call, "down", call.down[0], tiling, tiles, x=activations, x_row=pairs.own_rows(call), out=results)
+    for matmul in call.matmuls():
+        call.add_for_all_tokens(_kernel(call, matmul, tiling, tiles))
     return pairs.mixed(call)
 
 
-def _multiply(
-    call: ExpertsCall, name: str, bank: Bank, tiling: Tiling, tiles: Dim, *, x: Buffer, x_row: Function, out: Buffer
-) -> None:
+def _kernel(call: ExpertsCall, matmul: Matmul, tiling: Tiling, tiles: Dim) -> Kernel:
+    bank = matmul.bank
     options = HopperGroupedOptions(
         experts=len(bank.experts), parts=len(bank.parts), columns=len(bank.columns), k=bank.k, tiling=tiling
     )
-    work = least_work(bank, call.all_pairs)
-    kernel = Kernel(
-        label=f"{call.label} {name}",
+    work = bank.least_work(call.all_pairs)
+    return Kernel(
+        label=matmul.label,
         options=options,
         groups=call.program.target.multiprocessors,
         threads=128 * (1 + tiling.warpgroups),
-        functions={"x_row": x_row, "finish": bank.finish()},
+        functions={"x_row": matmul.x_row, "finish": bank.finish()},
         arrays={
-            "x": Array(x, width=4),
+            "x": Array(matmul.x, width=4),
             "weight": Array(bank.buffer, tile=(bank.k, _PANEL)),
             "tiles": Array(call.regions["tiles"], width=4),
-            "out": Array(out, written=True, width=4),
+            "out": Array(matmul.out, written=True, width=4),
         },
         sizes={"TILES": tiles},
         shared_bytes=tiling.stages * tiling.stage_bytes + _SPARE_BYTES,
         bytes_moved=work.bytes_moved,
         operations=work.operations,
     )
-    call.add_for_all_tokens(kernel)

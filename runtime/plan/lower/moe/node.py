@@ -2,26 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from runtime.graph import expr
 from runtime.graph.facts import MICROSOFT
 from runtime.ops.moe import OP_TYPES, geometry_of, routes
 from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower.context import Lowering, LoweringContext
-from runtime.plan.lower.moe import cuda_matvec, hopper_grouped, portable
 from runtime.plan.lower.moe.banks import banks_of
 from runtime.plan.lower.moe.call import ExpertsCall
+from runtime.plan.lower.moe.registry import ROUTE_LOWERINGS
 from runtime.plan.lower.routing import choose_route, region_buffers
-
-_ROUTE_LOWERINGS: dict[tuple[str, str], Callable[[ExpertsCall], Tensor]] = {
-    ("cuda", "matvec"): cuda_matvec.lower,
-    ("cuda", "generic_matvec"): portable.lower_one_token,
-    ("cuda", "hopper_grouped"): hopper_grouped.lower,
-    ("cuda", "generic"): portable.lower_grouped,
-    ("webgpu", "matvec"): portable.lower_one_token,
-    ("webgpu", "grouped"): portable.lower_grouped,
-}
 
 
 def _lower(ctx: LoweringContext) -> Tensor:
@@ -58,7 +47,7 @@ def _lower(ctx: LoweringContext) -> Tensor:
         down=down,
         regions=regions,
     )
-    return _ROUTE_LOWERINGS[route.backend, route.name](call)
+    return ROUTE_LOWERINGS[route.backend, route.name](call)
 
 
 LOWERINGS: dict[str, Lowering] = {f"{MICROSOFT}.{op_type}": _lower for op_type in OP_TYPES}

@@ -116,17 +116,6 @@ def sort_pairs(call: ExpertsCall, tile_rows: int) -> Dim:
     return tiles
 
 
-def token_rows(call: ExpertsCall) -> Function:
-    """The row of `x` that belongs to a position in the sorted order. Pairs that are not sorted have one token."""
-    order = call.regions.get("order")
-    return reader({"position": call.all_pairs}, lambda at: scalar.load(order, at) if order else scalar.dim(0))
-
-
-def own_rows(call: ExpertsCall) -> Function:
-    """The same for the activations, which lie in that order."""
-    return reader({"position": call.all_pairs}, scalar.dim)
-
-
 def mixed(call: ExpertsCall) -> Tensor:
     """The node's output: each token's results times their weights, added in the order of its picks."""
     geometry = call.geometry

@@ -10,14 +10,13 @@ from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.ops.moe.routes import MIN_TILE_ROWS, TILE_FIELDS
 from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import Array, Function, Kernel, Store, reader, writer
+from runtime.plan.ir.kernel import Array, Function, Kernel, reader
 from runtime.plan.ir.options import Options
-from runtime.plan.ir.scalar import Buffer, Scalar
+from runtime.plan.ir.scalar import Scalar
 from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower.moe import pairs
 from runtime.plan.lower.moe.banks import Bank
-from runtime.plan.lower.moe.call import ExpertsCall
-from runtime.plan.lower.moe.work import least_work
+from runtime.plan.lower.moe.call import ExpertsCall, Matmul
 
 _MATVEC_THREADS = 256
 _MATVEC_LANES = 32
@@ -118,34 +117,19 @@ def _tile_rows(call: ExpertsCall) -> int:
     """Few, while an expert's share of the pairs would leave half of even those unused."""
     if call.program.bound(call.all_tokens) <= MIN_TILE_ROWS:
         return MIN_TILE_ROWS
-    mean_rows = call.program.bound(call.all_pairs) / call.geometry.experts
-    return _MAX_MATVEC_ROWS if 2 * mean_rows <= _MAX_MATVEC_ROWS else _MATMUL_ROWS
+    return _MAX_MATVEC_ROWS if 2 * call.mean_rows <= _MAX_MATVEC_ROWS else _MATMUL_ROWS
 
 
 def _multiply(call: ExpertsCall, tiles: _Tiles) -> Tensor:
-    geometry = call.geometry
-    activations = call.regions["activations"]
-    for bank in call.up:
-        functions = {"x_row": pairs.token_rows(call), "put": _put(call, bank, activations, geometry.width)}
-        call.add_for_all_tokens(_kernel(call, "up", bank, tiles, call.x, functions))
-    for bank in call.down:
-        put = _put(call, bank, call.regions["results"], geometry.hidden_size)
-        functions = {"x_row": pairs.own_rows(call), "put": put}
-        call.add_for_all_tokens(_kernel(call, "down", bank, tiles, activations, functions))
+    for matmul in call.matmuls():
+        call.add_for_all_tokens(_kernel(call, matmul, tiles))
     return pairs.mixed(call)
 
 
-def _put(call: ExpertsCall, bank: Bank, out: Buffer, stride: int) -> Function:
-    def stores(position: Dim, column: Dim, value: Scalar) -> list[Store]:
-        return [Store(out, position * stride + bank.columns.start + column, value)]
-
-    return writer({"position": call.all_pairs, "column": len(bank.columns)}, stores)
-
-
-def _kernel(
-    call: ExpertsCall, name: str, bank: Bank, tiles: _Tiles, x: Buffer, functions: dict[str, Function]
-) -> Kernel:
+def _kernel(call: ExpertsCall, matmul: Matmul, tiles: _Tiles) -> Kernel:
     program = call.program
+    bank = matmul.bank
+    x = matmul.x
     layout = BankLayout(
         parts=len(bank.parts),
         first_expert=bank.experts.start,
@@ -156,7 +140,8 @@ def _kernel(
         weight_in_vectors=bank.in_vectors,
         x_in_vectors=bank.k % 4 == 0 and program.target.pieces(program.max_bytes(x)) == 1,
     )
-    functions = functions | tiles.functions | _weight_readers(bank) | {"finish": bank.finish()}
+    functions = {"x_row": matmul.x_row, "put": matmul.put, "finish": bank.finish()}
+    functions |= tiles.functions | _weight_readers(bank)
     arrays = {"weight": Array(bank.buffer, width=1 if layout.level_bits else 4)} if bank.in_vectors else {}
     if layout.x_in_vectors:
         arrays["x"] = Array(x, width=4)
@@ -168,9 +153,9 @@ def _kernel(
     if tiles.rows != _MATMUL_ROWS:
         options = MatvecOptions(layout=layout, tile_rows=tiles.rows, shuffles=program.target.subgroups)
         threads = _MATVEC_THREADS
-    work = least_work(bank, call.all_pairs)
+    work = bank.least_work(call.all_pairs)
     return Kernel(
-        label=f"{call.label} {name}",
+        label=matmul.label,
         options=options,
         groups=tiles.count * -(-layout.columns // options.tile_columns),
         threads=threads,
@@ -183,15 +168,10 @@ def _kernel(
 
 
 def _weight_readers(bank: Bank) -> dict[str, Function]:
+    if bank.in_vectors:
+        return bank.quantization()
     extents = {"expert": len(bank.experts), "column": len(bank.columns)}
-    functions = {}
-    for part in range(len(bank.parts)):
-        if not bank.in_vectors:
-            functions[f"weight{part}"] = _padded(extents, bank.k, partial(bank.weight, part))
-        elif bank.geometry.bits:
-            functions[f"scale{part}"] = reader({**extents, "k": bank.k}, partial(bank.scale, part))
-            functions[f"zero_point{part}"] = reader({**extents, "k": bank.k}, partial(bank.zero_point, part))
-    return functions
+    return {f"weight{part}": _padded(extents, bank.k, partial(bank.weight, part)) for part in range(len(bank.parts))}
 
 
 def _padded(extents: Mapping[str, Dim], k: int, element: Callable[..., Scalar]) -> Function:

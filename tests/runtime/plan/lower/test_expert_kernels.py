@@ -11,6 +11,7 @@ from runtime.ops.accuracy import relative_error
 from runtime.ops.moe import reference
 from runtime.ops.moe.group_router import GroupRouter
 from tests.cases.expert_cases import EXPERTS, F16, F32, GPT_OSS, ExpertsCase, model_of
+from tests.conftest import need
 from tests.support import TOLERANCES, on_onnxruntime, run_twice
 
 pytestmark = pytest.mark.filterwarnings("ignore:the route and recipe metadata")
@@ -53,6 +54,14 @@ def test_weights_span_bindings(case, binding_bytes, webgpu):
     assert_each_token_is_close(session.run(None, feeds)[0], exact, case)
 
 
+@pytest.mark.parametrize("route", ["tensor_grouped", "generic"])
+@pytest.mark.parametrize("case", [EXPERTS[index] for index in (1, 2, 4, 13, 17)], ids=str)
+def test_the_cuda_routes_of_older_cards(case, route):
+    model, feeds, exact = case.build()
+    session = runtime.InferenceSession(model, need("cuda"), strict=True, routes={"moe": route})
+    assert_each_token_is_close(run_twice(session, feeds)[0], exact, case)
+
+
 def test_a_token_without_finite_scores_spoils_no_other(gpu):
     case = ExpertsCase(F16, 3, scores="ties")
     model, feeds, exact = case.build()
@@ -69,6 +78,8 @@ def test_a_token_without_finite_scores_spoils_no_other(gpu):
         (90, EXPERTS[4], "hopper_grouped"),
         (90, EXPERTS[5], "generic"),
         (80, EXPERTS[3], "matvec"),
+        (80, EXPERTS[4], "tensor_grouped"),
+        (90, ExpertsCase(F16, 9, bits=4, block=32, hidden=64, zero_points=True), "tensor_grouped"),
         (75, EXPERTS[0], "generic_matvec"),
         (75, EXPERTS[2], "generic"),
     ],
