@@ -67,9 +67,7 @@ def next_decode(stacking: Stacking) -> tuple[Store, ...]:
         PAST: expr.symbol(PAST) + 1,
         RESULT: result - result % PASSES_IN_FLIGHT + (result + 1) % PASSES_IN_FLIGHT,
     }
-    return tuple(
-        Store(stacking.table, _STARTS[name] + request, scalar.dim(value)) for name, value in entries.items()
-    )
+    return tuple(Store(stacking.table, _STARTS[name] + request, scalar.dim(value)) for name, value in entries.items())
 
 
 @dataclass(frozen=True, kw_only=True)

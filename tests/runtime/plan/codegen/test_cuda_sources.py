@@ -64,9 +64,7 @@ def test_a_decode_step_is_five_launches_a_layer(name, described, exports):
     list(runtime.Generator(exports(name)[1]).generate([1, 2, 3], 2))
     labels = [launch.label for launch in card.plans[-1]]
     assert labels.count("GroupQueryAttention (split_decode)") == 2
-    assert len(labels) <= 2 * 5 + 8, (
-        labels
-    )  # the embedding, the head, two for the rotary tables, four to sample
+    assert len(labels) <= 2 * 5 + 8, labels  # the embedding, the head, two for the rotary tables, four to sample
 
 
 @pytest.mark.parametrize(
