@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import numbers
 import secrets
+import struct
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -26,17 +27,23 @@ def token_ids(prompt: Iterable[int], vocabulary: int | None) -> array.array[int]
     vocabulary = vocabulary or 2**31
     try:
         tokens = list(prompt)
-        packed = array.array("q", tokens)  # which is far quicker than a loop
-        ids = np.asarray(packed)
-    except OverflowError:
-        ids = np.array(tokens, object)
+        ids = array.array("q", struct.pack(f"{len(tokens)}q", *tokens))  # which is far quicker than a loop
     except TypeError as error:
         raise FeedError(NOT_TOKEN_IDS) from error
-    if not ids.size:
+    except struct.error as error:
+        if not all(isinstance(token, numbers.Integral) for token in tokens):
+            raise FeedError(NOT_TOKEN_IDS) from error
+        raise _out_of_range(tokens, vocabulary) from None
+    if not ids:
         raise FeedError("a prompt is empty; give at least one token")
-    if (outside := ids[(ids < 0) | (ids >= vocabulary)]).size:
-        raise FeedError(f"token id {outside[0]} is out of range (0 to {vocabulary - 1}); check the tokenizer")
-    return packed
+    if np.frombuffer(ids, np.uint64).max() >= vocabulary:  # and so is a negative one, without its sign
+        raise _out_of_range(ids, vocabulary)
+    return ids
+
+
+def _out_of_range(tokens: Iterable[int], vocabulary: int) -> FeedError:
+    outside = next(token for token in tokens if not 0 <= token < vocabulary)
+    return FeedError(f"token id {outside} is out of range (0 to {vocabulary - 1}); check the tokenizer")
 
 
 def usual_new_tokens(room: int, preferred: int | None = None) -> int:

@@ -176,7 +176,7 @@ class Engine:
             "logprobs": logprobs,
         }
         changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-        sampling = replace(self._sampling, **changes)
+        sampling = replace(self._sampling, **changes) if changes else self._sampling
         if self._vocabulary is not None:
             sampling.check_vocabulary(self._vocabulary)
         if allowed_tokens is not None and not callable(allowed_tokens):

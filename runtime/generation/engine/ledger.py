@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from itertools import takewhile
 from typing import NamedTuple
 
 from runtime.generation.engine.capacity import Capacity, PageGroup
@@ -41,7 +42,8 @@ class Ledger:
         length = match.usable * capacity.page_tokens
         dropped = [capacity.first_visible_page(group, length) for group in capacity.groups]
         found = [
-            self._find(request, pool, first, match.usable) for pool, first in zip(self.pools, dropped, strict=True)
+            [pool.hold(key) for key in request.keys[first + 1 : match.usable + 1]]
+            for pool, first in zip(self.pools, dropped, strict=True)
         ]
         last_boundary = (request.length - 1) // capacity.page_tokens
         marks = [pages * capacity.page_tokens for pages in (match.in_pages, last_boundary)]
@@ -57,25 +59,16 @@ class Ledger:
             if len(pages) + pool.available < capacity.pages_needed(group, request.length, first_call):
                 self.release(request)
                 return False
-        step.page_runs += [PageRun(tenancy.slot, index, dropped[index], pages) for index, pages in enumerate(found)]
+        for index, pages in enumerate(found):
+            step.add_pages(PageRun(tenancy.slot, index, dropped[index], pages))
         step.starts.append(Start(request, tenancy.slot, length, self._snapshot_at(request, match.usable)))
         return True
 
-    def _find(self, request: Request, pool: Pool, first: int, end: int) -> list[int]:
-        """Hold those of the request's pages in the cache."""
-        pages = []
-        for index in range(first, end):
-            page = pool.find(self._key(request, index + 1))
-            assert page is not None
-            pool.share(page)
-            pages.append(page)
-        return pages
-
     def _snapshot_at(self, request: Request, pages: int) -> int | None:
-        snapshot = self.snapshots.find(self._key(request, pages)) if pages else None
-        if snapshot is not None:  # which makes it the most recently used
-            self.snapshots.share(snapshot)
-            self.snapshots.release(snapshot)
+        if not pages or not self._capacity.snapshots:
+            return None
+        snapshot = self.snapshots.hold(request.keys[pages])
+        self.snapshots.release(snapshot)  # which makes it the most recently used
         return snapshot
 
     def _match(self, request: Request) -> _Match:
@@ -90,17 +83,18 @@ class Ledger:
             ends &= self._complete_ends(request, group, pool, max(ends, default=0))
         in_pages = max(ends, default=0)
         if self._capacity.snapshots:
-            ends = {end for end in ends if self.snapshots.find(self._key(request, end)) is not None}
+            ends = {end for end in ends if self.snapshots.has(request.keys[end])}
         return _Match(max(ends, default=0), in_pages)
 
     def _complete_ends(self, request: Request, group: PageGroup, pool: Pool, most: int) -> set[int]:
         """The numbers of pages after which a group has every page that the next token reads."""
+        keys = (self._key(request, end) for end in range(1, most + 1))
+        if group.window is None:
+            return set(range(1, len(list(takewhile(pool.has, keys))) + 1))
         ends = set()
         last_missing = -1
-        for end in range(1, most + 1):
-            if pool.find(self._key(request, end)) is None:
-                if group.window is None:
-                    break
+        for end, key in enumerate(keys, 1):
+            if not pool.has(key):
                 last_missing = end - 1
             if last_missing < self._capacity.first_visible_page(group, end * self._capacity.page_tokens):
                 ends.add(end)
@@ -125,7 +119,7 @@ class Ledger:
             return
         for group, (own, pool) in enumerate(zip(tenancy.pages, self.pools, strict=True)):
             pages = [pool.take() for _ in range(missing)]
-            step.page_runs.append(PageRun(tenancy.slot, group, len(own), pages))
+            step.add_pages(PageRun(tenancy.slot, group, len(own), pages))
             own += pages
 
     def take_snapshot(self, tenancy: Tenancy, length: int) -> int | None:

@@ -35,12 +35,15 @@ class Pool:
         self._holders[block] = 1
         return block
 
-    def find(self, key: bytes) -> int | None:
-        return self._blocks.get(key)
+    def has(self, key: bytes) -> bool:
+        return key in self._blocks
 
-    def share(self, block: int) -> None:
+    def hold(self, key: bytes) -> int:
+        """The block with this key, which gains a holder."""
+        block = self._blocks[key]
         self._cached.pop(block, None)
         self._holders[block] += 1
+        return block
 
     def release(self, block: int) -> None:
         assert self._holders[block] > 0, "a block is released twice"

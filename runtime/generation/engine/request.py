@@ -89,3 +89,12 @@ class Step:
     page_runs: list[PageRun] = field(default_factory=list)
     starts: list[Start] = field(default_factory=list)
     work: list[Work] = field(default_factory=list)
+
+    def add_pages(self, run: PageRun) -> None:
+        """A run that goes on from the last one joins it, since each is a write to the device."""
+        if self.page_runs:
+            last = self.page_runs[-1]
+            if (last.slot, last.group, last.first + len(last.pages)) == (run.slot, run.group, run.first):
+                self.page_runs[-1] = last._replace(pages=last.pages + run.pages)
+                return
+        self.page_runs.append(run)

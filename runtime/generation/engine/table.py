@@ -7,9 +7,10 @@ A decode pass moves its requests on by a token, so the host writes nothing while
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import accumulate, chain
 
 import numpy as np
 import onnx_ir as ir
@@ -105,18 +106,23 @@ class Table:
         return self._words({PAST: [past], SEQUENCE: [sequence], SLOT: [0], SAMPLES: [samples]}, [0] * sequence)
 
     def _words(self, given: Mapping[str, Sequence[int]], tokens: list[int]) -> np.ndarray:
-        counts = np.array(given[SEQUENCE])
-        firsts = counts.cumsum() - counts
+        """Without NumPy, whose calls cost more than the work of a few requests."""
+        counts = given[SEQUENCE]
+        firsts = list(accumulate(counts[:-1], initial=0))
+        first_id = _OWNERS + len(tokens)
+        first_table = self.page_table(0, 0)
+        words_per_slot = self._words_per_slot
         derived = {
             FIRST_TOKEN: firsts,
-            TOKEN_IDS: _OWNERS + len(tokens) + firsts,
-            PAGE_TABLES: self.page_table(0, 0) + np.array(given[SLOT]) * self._words_per_slot,
+            TOKEN_IDS: [first_id + first for first in firsts],
+            PAGE_TABLES: [first_table + slot * words_per_slot for slot in given[SLOT]],
         }
-        words = np.zeros(_OWNERS + 2 * len(tokens), np.int32)
+        words = array("i", [0]) * _OWNERS
         words[_TOTALS[REQUESTS]] = len(counts)
         words[_TOTALS[TOKENS]] = len(tokens)
         for name, column in (*given.items(), *derived.items()):
-            words[_STARTS[name] : _STARTS[name] + len(counts)] = column
-        words[_OWNERS : _OWNERS + len(tokens)] = np.arange(len(counts)).repeat(counts)
-        words[_OWNERS + len(tokens) :] = tokens
-        return words
+            words[_STARTS[name] : _STARTS[name] + len(counts)] = array("i", column)
+        for request, count in enumerate(counts):
+            words.fromlist([request] * count)
+        words.fromlist(tokens)
+        return np.frombuffer(words, np.int32)

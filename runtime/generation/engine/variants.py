@@ -44,12 +44,13 @@ class Variants:
         """The plan for a call. Raises `FeedError` if the model cannot take it."""
         if past in self._by_past:
             return self._by_past[past]
-        count = _PASTS_AT_ONCE if self.kind.decode else 1
-        calls = Lengths(past + np.arange(count), np.full(count, sequence))
-        plan, served = self._plan_for(calls)
+        plan = self._plan_at(past, sequence)
         plan.check_lengths({PAST: past, SEQUENCE: sequence})
         if self.kind.decode:
-            self._by_past |= dict.fromkeys(calls.past[served & ~_out_of_range(plan, calls)].tolist(), plan)
+            calls = Lengths(past + np.arange(_PASTS_AT_ONCE), np.ones(_PASTS_AT_ONCE, np.int64))
+            self._by_past |= dict.fromkeys(
+                calls.past[_served(plan, calls) & ~_out_of_range(plan, calls)].tolist(), plan
+            )
         return plan
 
     def foresee(self, calls: Lengths) -> list[Plan]:
@@ -62,16 +63,18 @@ class Variants:
         return needed
 
     def _plan_for(self, calls: Lengths) -> tuple[Plan, np.ndarray]:
-        """The plan for the first call, which is made now if there is none, and which calls it serves."""
-        example = {PAST: int(calls.past[0]), SEQUENCE: int(calls.sequence[0])}
+        """The plan for the first call, and which calls it serves."""
+        plan = self._plan_at(int(calls.past[0]), int(calls.sequence[0]))
+        return plan, _served(plan, calls)
+
+    def _plan_at(self, past: int, sequence: int) -> Plan:
+        """It is made now if there is none."""
+        example = {PAST: past, SEQUENCE: sequence}
         plan = next((plan for plan in self.plans if plan.dims.allows(example)), None)
         if plan is None:
             plan = self._planner.plan(self.kind, example)
             self.plans.append(plan)
-        served = np.ones(len(calls.past), bool)
-        for guard in plan.dims.guards:
-            served &= calls.evaluate(guard) >= 0
-        return plan, served
+        return plan
 
     def complete(self, calls: Lengths) -> int | None:
         """Plan for all these calls. Returns the least total length that the model cannot take, if there is one."""
@@ -93,6 +96,13 @@ class Variants:
                 served |= totals >= limit
             calls = calls.where(~served)
         return limit
+
+
+def _served(plan: Plan, calls: Lengths) -> np.ndarray:
+    served = np.ones(len(calls.past), bool)
+    for guard in plan.dims.guards:
+        served &= calls.evaluate(guard) >= 0
+    return served
 
 
 def _out_of_range(plan: Plan, calls: Lengths) -> np.ndarray:

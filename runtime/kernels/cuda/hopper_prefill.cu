@@ -4,8 +4,8 @@
 // the copy engine fill a ring buffer of tiles. Two consumer warpgroups own 64 queries each and take turns on the tensor
 // cores, and each computes a tile's softmax while the previous tile's values are summed. Tiles go from the last key to
 // the first. Scores stay unscaled until the exponent.
-// With SPLITS, a work item has a slice of the tiles, and writes partials as [batch, sequence, heads, SPLITS, D + 2]: the
-// weighted sum of values, the maximum score and the softmax denominator.
+// With SPLITS, a work item has a slice of the tiles, and writes partials as [batch, sequence, heads, SPLITS, D + 2]:
+// the weighted sum of values, the maximum score and the softmax denominator.
 // The copy engine counts rows from a buffer's start, so it is told at which FIRST_..._ROW the request's part starts.
 {% from "portable/macros.wgsl" import first_key %}
 {% from "cuda/tensor_cores.cu" import tensor_cores %}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from typing import NamedTuple
 
 import numpy as np
@@ -29,14 +30,13 @@ class Settings(NamedTuple):
     masked: bool  # whether `allowed` is
 
     def words(self) -> np.ndarray:
-        words = np.zeros(len(self), np.uint32)
-        for index, (name, value) in enumerate(self._asdict().items()):
-            words[index] = np.float32(value).view(np.uint32) if name in FLOAT_SETTINGS else value % 2**32
-        return words.view(np.int32)
+        return np.frombuffer(_SETTINGS_FORMAT.pack(*self._replace(seed=self.seed % 2**32)), np.int32)
 
 
 SETTING_NAMES = tuple(Settings.__annotations__)
 FLOAT_SETTINGS = ("temperature", "top_p", "max_gap", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_FORMATS = dict.fromkeys(FLOAT_SETTINGS, "f") | {"seed": "I"}
+_SETTINGS_FORMAT = struct.Struct("".join(_FORMATS.get(name, "i") for name in SETTING_NAMES))
 
 
 class Result:
