@@ -48,9 +48,8 @@ class Variants:
         plan.check_lengths({PAST: past, SEQUENCE: sequence})
         if self.kind.decode:
             calls = Lengths(past + np.arange(_PASTS_AT_ONCE), np.ones(_PASTS_AT_ONCE, np.int64))
-            self._by_past |= dict.fromkeys(
-                calls.past[_served(plan, calls) & ~_out_of_range(plan, calls)].tolist(), plan
-            )
+            possible = _served(plan, calls) & ~_out_of_range(plan, calls)
+            self._by_past |= dict.fromkeys(calls.past[possible].tolist(), plan)
         return plan
 
     def foresee(self, calls: Lengths) -> list[Plan]:
