@@ -57,7 +57,7 @@ def add_backend_option(command: argparse.ArgumentParser, default: str = "auto") 
 
 
 def add_route_option(command: argparse.ArgumentParser) -> None:
-    help_text = "pin the route of gqa, dsa, gdn or matmul"
+    help_text = "pin the route of gqa, dsa, gdn, moe or matmul"
     command.add_argument("--route", type=pair, action="append", default=[], metavar="OP=ROUTE", help=help_text)
 
 

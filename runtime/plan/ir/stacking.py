@@ -2,7 +2,8 @@
 
 The graph is planned as a batch of one. Each launch then has the workgroups of all requests, and each request has its
 own lengths and its own part of every buffer. So a request computes what it would alone, whatever the graph does with
-its lengths. Only matmuls with a weight see all requests: their rows lie end to end, and the weight is read once.
+its lengths. Only matmuls with a weight, and experts, see all requests: their rows lie end to end, and the weight is
+read once.
 """
 
 from __future__ import annotations

@@ -11,6 +11,7 @@ from runtime.ops.accuracy import relative_error
 from runtime.ops.routing import Target
 from runtime.plan.ir import program, scalar
 from tests.cases.expert_cases import F16, ExpertsCase
+from tests.conftest import need
 from tests.null_device import null_device
 from tests.support import TOLERANCES, Graph
 
@@ -71,10 +72,10 @@ def planned(model, device_name, feeds):
     return device
 
 
-@pytest.mark.sweep()
-def test_rows_past_32_bits_are_the_right_ones(gpu, tmp_path):
+def test_rows_past_32_bits_are_the_right_ones_on_cuda(tmp_path):
+    """A software adapter would take minutes."""
     model, table = tied_table(tmp_path)
-    rows, products = runtime.InferenceSession(model, gpu, strict=True).run(None, {"ids": IDS})
+    rows, products = runtime.InferenceSession(model, need("cuda"), strict=True).run(None, {"ids": IDS})
     np.testing.assert_array_equal(rows, table[IDS])
     assert relative_error(products[:, IDS], rows.astype(float) @ rows.astype(float).T) < TOLERANCES[F16]
 
