@@ -60,5 +60,6 @@ def _run(application: serve.Application, name: str) -> DeploymentHandle:
     try:
         return serve.run(application, name=name, route_prefix=None)
     except RuntimeError as error:
-        cause = str(error).strip().splitlines()[-1]  # of the replica's traceback
+        status = serve.status().applications[name].deployments[Replica.__name__]
+        cause = (status.message.strip() or str(error)).splitlines()[-1]  # of the replica's traceback
         raise BackendError(f"a replica cannot start: {cause}") from error

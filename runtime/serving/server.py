@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import gc
+import logging
 import socket
 import sys
 
@@ -66,4 +68,10 @@ def run(app: ASGIApp, listener: socket.socket) -> None:
         server_header=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
+    logging.getLogger("uvicorn.error").addFilter(_is_no_cancellation)
     uvicorn.Server(config).run([listener])
+
+
+def _is_no_cancellation(record: logging.LogRecord) -> bool:
+    """A second Ctrl-C cancels the open requests, and each would print a traceback."""
+    return not record.exc_info or record.exc_info[0] is not asyncio.CancelledError
