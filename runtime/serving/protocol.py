@@ -63,7 +63,7 @@ def _biases(given: Any) -> dict[int, float]:
 def check_characters(field: str, prompts: Iterable[Any], context: int) -> None:
     """Chat messages count with their punctuation, and a token id counts as a few characters."""
     most = MAX_CHARACTERS_PER_TOKEN * context
-    if any(len(each if isinstance(each, str) else str(each)) > most for each in prompts):
+    if any(len(each) > most or (isinstance(each, list) and len(str(each)) > most) for each in prompts):
         problem = f"it has over {most} characters, which is too long for a context of {context} tokens"
         raise bad_field(field, problem, "context_length_exceeded")
 
