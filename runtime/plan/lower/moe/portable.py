@@ -97,7 +97,8 @@ def lower_one_token(call: ExpertsCall) -> Tensor:
     """Each pair is a tile, so nothing is sorted."""
     pairs.pick_experts(call)
     extent = {"tile": call.geometry.top_k}
-    fields = (partial(scalar.load, call.regions["picks"]), scalar.dim, lambda _: scalar.dim(1), scalar.dim)
+    expert = partial(scalar.load, call.regions["picks"])
+    fields: list[Callable[[Dim], Scalar]] = [expert, scalar.dim, lambda _: scalar.dim(1), scalar.dim]
     functions = {name: reader(extent, field) for name, field in zip(_TILE_FUNCTIONS, fields, strict=True)}
     return _multiply(call, _Tiles(1, call.geometry.top_k, functions))
 
