@@ -144,7 +144,7 @@ def checked_pins(routes: Mapping[str, str] | None, backend: str | None = None) -
         return {}
     if not isinstance(routes, Mapping):
         raise FeedError(f"routes maps ops to routes, such as {{'gqa': 'generic'}}, not {routes!r}")
-    pinnable_ops = FUSED_OPS | {"matmul": matmul.OP_TYPE}
+    pinnable_ops = FUSED_OPS | {"qmoe": moe.QUANTIZED_OP_TYPE, "matmul": matmul.OP_TYPE}
     pins = {op_named(name, pinnable_ops): pinned for name, pinned in routes.items()}
     for op_type, pinned in pins.items():
         op_routes = CONTRACTS[op_type].routes if op_type in CONTRACTS else matmul.ROUTES
@@ -153,5 +153,5 @@ def checked_pins(routes: Mapping[str, str] | None, backend: str | None = None) -
             where = f" on {backend}" if backend else ""
             raise FeedError(f"{op_type} has no route {pinned!r}{where}; it has {', '.join(names) or 'none'}")
     if moe.OP_TYPE in pins:
-        pins[moe.QUANTIZED_OP_TYPE] = pins[moe.OP_TYPE]
+        pins.setdefault(moe.QUANTIZED_OP_TYPE, pins[moe.OP_TYPE])
     return pins

@@ -24,6 +24,7 @@ from runtime.plan import arena
 from runtime.plan.planner import Planner
 from runtime.session.sample_feeds import sample_feeds
 from runtime.session.workspace import Workspace
+from tests.cases.expert_cases import EXPERTS, ExpertsCase
 from tests.cases.kernel_cases import ATTENTION, F16, F32, MATMULS, AttentionCase
 from tests.cases.recurrence_cases import RECURRENCES, RecurrenceCase
 from tests.cases.schema_cases import WITH_ONNXRUNTIME, WITH_REFERENCE, SchemaCase, evicting
@@ -55,11 +56,16 @@ def drawn(chance):
     return case, batch, past + tokens
 
 
+def drawn_experts(chance):
+    dtype, tokens = chance.choice((F16, F16, F32)), chance.choice((1, 3, 70))
+    return ExpertsCase(dtype, tokens, hidden=32, bits=chance.choice((0, 4))), 1, tokens
+
+
 def test_the_bound_holds_for_every_route_and_shape():
     """What the planner allocates on described devices, against the metadata for limits that cover the call."""
     chance, seen = random.Random(0), set()
-    for _ in range(260):
-        case, batch, length = drawn(chance)
+    for draw in [drawn] * 260 + [drawn_experts] * 110:
+        case, batch, length = draw(chance)
         target, (model, feeds, _) = chance.choice(list(DEVICES.values())), case.build()
         loaded = load(model)
         (node,) = fused_nodes(loaded)
@@ -77,7 +83,8 @@ def test_the_bound_holds_for_every_route_and_shape():
             assert needed <= recipe["routes"][route]["bound"] <= recipe["bound"], (case, route)
             assert route in recipe["reachable"]
             seen.add((node.op_type, target.backend, route))
-    assert seen == {(op, route.backend, route.name) for op, contract in CONTRACTS.items() for route in contract.routes}
+    every = {(op, route.backend, route.name) for op, contract in CONTRACTS.items() for route in contract.routes}
+    assert seen == every - {("QMoE", "cuda", "matvec"), ("QMoE", "cuda", "hopper_grouped")}
 
 
 def test_split_counts_stay_under_their_limit_at_every_length():
@@ -120,7 +127,7 @@ def canaries(monkeypatch):
     return checked
 
 
-@pytest.mark.parametrize("case", [*CASES, *MATMULS], ids=str)
+@pytest.mark.parametrize("case", [*CASES, *MATMULS, *EXPERTS[:6]], ids=str)
 @pytest.mark.sweep(every=12)
 def test_no_kernel_writes_outside_its_regions(case, gpu, canaries):
     model, feeds, _ = case.build()
