@@ -103,6 +103,11 @@ def _unsupported(op: Op) -> str | None:
     bits = op.attr("expert_weight_bits", 4)
     if any(op.attr(f"fc{layer}_expert_weight_bits", bits) != bits for layer in (1, 2, 3)):
         return "experts whose layers differ in their bits"
+    fc1, fc2, _ = layer_slots(op)
+    hidden_size = op.shape()[-1]
+    in_order = op.shape(fc1.weight)[2] * 8 == hidden_size * bits and op.shape(fc2.weight)[1] == hidden_size
+    if bits < 8 and not in_order and op.shape(fc1.weight)[1] == hidden_size:
+        return "packed weights whose shapes are transposed"
     return None if bits in (2, 4, 8) else f"weights of {bits} bits"
 
 

@@ -62,20 +62,27 @@ def test_the_cuda_routes_of_older_cards(case, route):
     assert_each_token_is_close(run_twice(session, feeds)[0], exact, case)
 
 
-@pytest.mark.sweep()
-def test_an_input_of_rank_3_and_weights_that_are_declared_transposed(gpu):
-    """As older files have them. The bytes are read in the same order."""
-    case = ExpertsCase(F32, 12, bits=4)
+def as_older_files_have_it(case):
+    """With an input of rank 3, and weights that are declared transposed. Their bytes keep their order."""
     serialized, feeds, exact = case.build()
     model = onnx.load_from_string(serialized)
     model.graph.input[0].CopyFrom(helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, ["b", "s", case.hidden]))
+    per_byte = 8 // case.bits
     for weight in model.graph.initializer:
         if weight.name in ("fc1", "fc2"):
-            weight.dims[1:] = 2 * weight.dims[2], weight.dims[1] // 2
-    feeds["x"] = feeds["x"].reshape(3, 4, -1)
-    session = runtime.InferenceSession(model, gpu, strict=True)
-    for (output,) in (session.run(None, feeds), on_onnxruntime(model, feeds)):
+            weight.dims[1:] = per_byte * weight.dims[2], weight.dims[1] // per_byte
+    return model, feeds | {"x": feeds["x"].reshape(3, 4, -1)}, exact
+
+
+@pytest.mark.sweep()
+def test_older_files(gpu):
+    case = ExpertsCase(F32, 12, bits=8)
+    model, feeds, exact = as_older_files_have_it(case)
+    for (output,) in (runtime.InferenceSession(model, gpu, strict=True).run(None, feeds), on_onnxruntime(model, feeds)):
         assert_each_token_is_close(output.reshape(12, -1), exact, case)
+    model, feeds, _ = as_older_files_have_it(ExpertsCase(F32, 12, bits=4))  # which onnxruntime reads in another way
+    with pytest.raises(ValueError, match="no kernel takes packed weights whose shapes are transposed"):
+        runtime.InferenceSession(model, gpu, strict=True).run(None, feeds)
 
 
 def test_a_token_without_finite_scores_spoils_no_other(gpu):
