@@ -9,7 +9,7 @@ import onnx_ir as ir
 from compiler.result import Result
 from passes.branches import DecoderBranches
 from passes.context import DEFAULT_MAX_BATCH, DEFAULT_MAX_CONTEXT, Options
-from passes.fusions import Attention, Norms, Recurrence, SparseAttention
+from passes.fusions import Attention, Experts, Norms, Recurrence, SparseAttention
 from passes.public import FusionPass
 from passes.transfer import fingerprint
 from runtime.errors import FeedError
@@ -23,6 +23,7 @@ _STAGES = (
     ("gqa", DecoderBranches),
     ("norms", Norms),
     ("gdn", Recurrence),
+    ("moe", Experts),
     ("dsa", SparseAttention),
     ("gqa", Attention),
 )
@@ -81,7 +82,7 @@ def optimize(
 
     Args:
         model: A path, the file's bytes, an `onnx.ModelProto` or an `onnx_ir.Model`.
-        skip: Fusions to leave out, from `gqa`, `dsa`, `gdn` and `norms`.
+        skip: Fusions to leave out, from `gqa`, `dsa`, `gdn`, `moe` and `norms`.
         assume_unpadded: Ignore the padding mask. Padded inputs then give wrong results.
         routes: Routes to pin, such as `{"gqa": "generic"}`.
         roles: The purpose of inputs, where the derived one is wrong, such as `{"ids": "tokens"}`.

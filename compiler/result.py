@@ -81,6 +81,8 @@ def _append(tensor: ir.TensorProtocol, file: BinaryIO) -> int:
             for start in range(0, tensor.nbytes, _COPY_BYTES):
                 count = source.readinto(buffer[: tensor.nbytes - start])
                 file.write(buffer[:count])
+    elif isinstance(tensor, ir.LazyTensor):
+        tensor.tofile(file)
     else:
         file.write(tensor.tobytes())
     return offset

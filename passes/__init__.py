@@ -6,9 +6,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from passes.public import FuseAttention, FuseNorms, FuseRecurrence, FuseSparseAttention
+    from passes.public import FuseAttention, FuseExperts, FuseNorms, FuseRecurrence, FuseSparseAttention
 
-__all__ = ["FuseAttention", "FuseNorms", "FuseRecurrence", "FuseSparseAttention"]
+__all__ = ["FuseAttention", "FuseExperts", "FuseNorms", "FuseRecurrence", "FuseSparseAttention"]
 
 
 def __dir__() -> list[str]:

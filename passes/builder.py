@@ -121,6 +121,13 @@ class Builder:
             self._constants[key] = value
         return self._constants[key]
 
+    def weight(self, tensor: ir.TensorProtocol) -> ir.Value:
+        """An initializer that is not read here unless it is small."""
+        tensor.name = self._name("weight")
+        value: ir.Value = self._writer.initializer(tensor)
+        self.facts[value] = constant_fact(tensor)
+        return value
+
     def node(
         self, op_type: str, inputs: Sequence[ir.Value | None], *, domain: str = "", outputs: int = 1, **attributes: Any
     ) -> ir.Node:

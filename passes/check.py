@@ -92,9 +92,8 @@ class Checker:
         before = prober.region(old, boundary)
         both = prober.region([*old, *new], boundary)
         is_16_bit = any((dtype := facts[value].dtype) and dtype.bitwidth == 16 for value in (*boundary, *old))
-        tolerance = TOLERANCE_16_BIT if is_16_bit else TOLERANCE
         skipped = {}
-        errors: list[float] = []
+        errors: dict[str, float] = {}
         for scenario in scenarios:
             try:
                 accepted, _ = prober.run_accepted(before, lengths, scenario)
@@ -112,15 +111,25 @@ class Checker:
             if errors and list(originals[0].shape) != shape and list(replacements[0].shape) == shape:
                 skipped[scenario.name] = f"the original gives shape {list(originals[0].shape)}, not {shape}"
                 continue
-            for slot, (replacement, original) in enumerate(zip(replacements, originals, strict=False)):
-                difference = relative_error(select(probe, slot, replacement), select(probe, slot, original))
-                if difference > tolerance:
-                    failure = f"results differ by {difference:.1e} in the {scenario.name} probe (limit {tolerance:.0e})"
-                    return Verdict(min(difference, _MAX_ERROR), failure, skipped)
-                errors.append(difference)
+            errors[scenario.name] = max(
+                relative_error(select(probe, slot, replacement), select(probe, slot, original))
+                for slot, (replacement, original) in enumerate(zip(replacements, originals, strict=False))
+            )
+            if (verdict := judged(errors, skipped, is_16_bit=is_16_bit)).failure:
+                return verdict
         if not errors:
             return Verdict(failure="the original rejects every probe, so nothing can be compared", skipped=skipped)
-        return Verdict(max(errors), None, skipped)
+        return judged(errors, skipped, is_16_bit=is_16_bit)
+
+
+def judged(errors: Mapping[str, float], skipped: dict[str, str], *, is_16_bit: bool) -> Verdict:
+    """The verdict on the errors of some probes, by their names."""
+    tolerance = TOLERANCE_16_BIT if is_16_bit else TOLERANCE
+    for name, error in errors.items():
+        if error > tolerance:
+            failure = f"results differ by {error:.1e} in the {name} probe (limit {tolerance:.0e})"
+            return Verdict(min(error, _MAX_ERROR), failure, skipped)
+    return Verdict(max(errors.values(), default=None), None, skipped)
 
 
 def replace_if_equal(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from passes.attention.fuse import AttentionFusion
 from passes.builder import tidy
+from passes.experts.fuse import ExpertFusion
 from passes.log import Record
 from passes.norms import fuse_norms
 from passes.recurrence.fuse import RecurrenceFusion
@@ -31,6 +32,15 @@ class Recurrence(Stage):
             context.invalidate()  # an unrolled rule obscures the shapes after it, and the fused node does not
             yield from fuse_convolutions(context.build, context.checker)
             yield from fuse_gated_norms(context.build, context.checker)
+
+
+class Experts(Stage):
+    def run(self) -> Iterator[Record]:
+        context = self.context
+        records = list(ExpertFusion(context.build, context.prober, context.checker).run(context.progress))
+        if records:
+            context.invalidate()  # lists of tokens obscure the shapes after them, and the fused node does not
+        yield from records
 
 
 class SparseAttention(Stage):

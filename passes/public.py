@@ -12,7 +12,7 @@ from passes.branches import DecoderBranches
 from passes.builder import MIN_OPSET
 from passes.context import Context, Options
 from passes.finish import CleanUp, DeclareShapes, StandardNorms, Summarise
-from passes.fusions import Attention, Norms, Recurrence, SparseAttention
+from passes.fusions import Attention, Experts, Norms, Recurrence, SparseAttention
 from passes.log import Record
 from passes.metadata import Annotate
 from passes.padding.rows import Demand
@@ -119,6 +119,12 @@ class FuseRecurrence(FusionPass):
     """
 
     stages = (Recurrence,)
+
+
+class FuseExperts(FusionPass):
+    """Fuses mixtures of experts into MoE. The new weights are made from the old ones when they are read or saved."""
+
+    stages = (Experts,)
 
 
 class FuseSparseAttention(FusionPass):

@@ -37,9 +37,9 @@ class Shapes:
         self.analysis.dims = self._shared.dims.fork()  # what this node equates must not reach the next
         self.analysis.add(node)
         for value in node.outputs:
-            if value in facts and not _is_same(facts[value], self._shared.facts.get(value)):
+            if value in facts and not is_same(facts[value], self._shared.facts.get(value)):
                 self._revised.add(value)
 
 
-def _is_same(fact: Fact, other: Fact | None) -> bool:
+def is_same(fact: Fact, other: Fact | None) -> bool:
     return other is not None and fact.shape == other.shape and fact.contents is None and other.contents is None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,6 +48,11 @@ class DiskTensor(ir.ExternalTensor):
 
     def tobytes(self) -> bytes:
         return self._mapped_bytes().tobytes()
+
+    def drop_pages(self) -> None:
+        """Let what has been read of the file leave this process's memory. Arrays stay valid."""
+        if sys.platform != "win32" and isinstance(self._mapping.base, mmap.mmap):
+            self._mapping.base.madvise(mmap.MADV_DONTNEED)
 
     def _mapped_bytes(self) -> np.ndarray:
         start = self.offset or 0

@@ -35,7 +35,7 @@ def entry_formula(read: Reader, slot: int) -> Dim | None:
         return _stacked(read)
     if name in ("And", "Div", "Equal", "Less", "Mod", "Where"):
         at = read.output_index()
-        return _elementwise(
+        return integer_formula(
             name, [read.formula(each, read.broadcast(each, at, read.output_shape())) for each in read.slots()]
         )
     return formula_of(read, slot)
@@ -53,7 +53,7 @@ def _stacked(read: Reader) -> Dim | None:
     return chosen(options, at[axis])
 
 
-def _elementwise(name: str, operands: Sequence[Dim | None]) -> Dim | None:
+def integer_formula(name: str, operands: Sequence[Dim | None]) -> Dim | None:
     """Exporters spell a floor division, and an index from the back, with tests of the sign."""
     left, right = operands[:2]
     if name == "Where":

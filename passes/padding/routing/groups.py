@@ -14,6 +14,7 @@ import onnx_ir as ir
 from passes.padding.marks import Mixes, tokens_in
 from passes.padding.routing.lists import EXACT_TYPES, Listed, Lists, TokenList
 from runtime.graph.facts import Fact, Unknown, op_name, tidy
+from runtime.graph.inference import Analysis
 from runtime.graph.views import with_axis
 from runtime.graph.walk import operands
 from runtime.ops.independence.flow import Reader
@@ -125,24 +126,9 @@ class Groups:
 
     def _bins(self, value: ir.Value, entries: TokenList) -> np.ndarray | None:
         """What `value` is for each possible key, in the list's order."""
-        facts = self._analysis.facts
         if entries.sort is None or (keys := self._keys(entries.sort)) is None:
             return None
-        chain: list[ir.Node] = []
-        while value is not entries.sort.outputs[0]:
-            node = value.producer()
-            if node is None or op_name(node) not in _BINNING_OPS:
-                return None
-            varying = [each for each in operands(node) if facts[each].constant is None or facts[each].shape]
-            if len(varying) != 1:
-                return None
-            chain.insert(0, node)
-            value = varying[0]
-        known = {each: facts[each] for node in chain for each in operands(node)}
-        table = replace(self._analysis, facts=known | {value: keys})
-        for node in chain:
-            table.add(node)
-        return table.facts[chain[-1].outputs[0] if chain else value].constant
+        return tabulated(self._analysis, value, entries.sort.outputs[0], keys)
 
     def _keys(self, sort: ir.Node) -> Fact | None:
         """All that there can be, if they are the numbers of a fixed set of experts."""
@@ -157,3 +143,23 @@ class Groups:
             return None
         keys = np.arange(experts)
         return Fact(op.dtype(), (experts,), tidy(keys[::-1] if op.attr("largest", 1) else keys, op.dtype()))
+
+
+def tabulated(analysis: Analysis, value: ir.Value, source: ir.Value, keys: Fact) -> np.ndarray | None:
+    """What `value` is if `source` holds `keys`, provided that it is computed from that alone, element by element."""
+    facts = analysis.facts
+    chain: list[ir.Node] = []
+    while value is not source:
+        node = value.producer()
+        if node is None or op_name(node) not in _BINNING_OPS:
+            return None
+        varying = [each for each in operands(node) if facts[each].constant is None or facts[each].shape]
+        if len(varying) != 1:
+            return None
+        chain.insert(0, node)
+        value = varying[0]
+    known = {each: facts[each] for node in chain for each in operands(node)}
+    table = replace(analysis, facts=known | {value: keys})
+    for node in chain:
+        table.add(node)
+    return table.facts[chain[-1].outputs[0] if chain else value].constant

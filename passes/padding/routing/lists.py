@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from passes.axes import input_of
+from passes.axes import input_of, scalar_of
 from passes.padding.marks import ANY_TOKEN, Marks, tokens_in
 from passes.padding.shapes import Shapes
 from runtime.graph import expr
 from runtime.graph.dims import UNRESOLVED
 from runtime.graph.expr import Dim
 from runtime.graph.facts import Index, op_name
+from runtime.graph.inference import Analysis
 from runtime.ops.independence.dependence import moved, own_index
 from runtime.ops.independence.flow import Flow
 
@@ -88,25 +89,32 @@ class Lists:
         return any(expr.of_atom(symbol) in self.by_length for symbol in expr.symbols(*contents.flat))
 
     def source(self, value: ir.Value, at: Index | None = None, *, casts: bool = True) -> tuple[ir.Value, Index]:
-        """Where an element comes from, through layout ops, and through casts that keep a small whole number."""
-        at = own_index(self.shapes.analysis.shape(value)) if at is None else at
-        while (node := value.producer()) is not None:
-            fact = self._facts[value]
-            if fact.view is not None:
-                at = fact.view(at)
-            elif not (casts and op_name(node) == "Cast" and fact.dtype in EXACT_TYPES):
-                break
-            value = input_of(node, 0)
-        return value, at
+        return source_of(self.shapes.analysis, value, at, casts=casts)
 
     def fill(self, value: ir.Value) -> float | None:
-        """The number that every element is, if there is one."""
-        source, _ = self.source(value, casts=False)
-        node = source.producer()
-        if node is not None and op_name(node) == "ConstantOfShape":
-            given = node.attributes.get_tensor("value")
-            return 0.0 if given is None else float(given.numpy().item())
-        array = self._facts[source].constant
-        if array is None or array.size == 0 or (array != array.flat[0]).any():
-            return None
-        return float(array.flat[0])
+        return fill_of(self.shapes.analysis, value)
+
+
+def source_of(
+    analysis: Analysis, value: ir.Value, at: Index | None = None, *, casts: bool = True
+) -> tuple[ir.Value, Index]:
+    """Where an element comes from, through layout ops, and through casts that keep a small whole number."""
+    at = own_index(analysis.shape(value)) if at is None else at
+    while (node := value.producer()) is not None:
+        fact = analysis.facts[value]
+        if fact.view is not None:
+            at = fact.view(at)
+        elif not (casts and op_name(node) == "Cast" and fact.dtype in EXACT_TYPES):
+            break
+        value = input_of(node, 0)
+    return value, at
+
+
+def fill_of(analysis: Analysis, value: ir.Value) -> float | None:
+    """The number that every element is, if there is one."""
+    source, _ = source_of(analysis, value, casts=False)
+    node = source.producer()
+    if node is not None and op_name(node) == "ConstantOfShape":
+        given = node.attributes.get_tensor("value")
+        return 0.0 if given is None else float(given.numpy().item())
+    return scalar_of(analysis, source)

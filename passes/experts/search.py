@@ -1,0 +1,142 @@
+"""From a choice of experts onward, find the first value that is the sum of each token's picks."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
+
+import onnx_ir as ir
+
+from passes.axes import Place, input_of
+from passes.experts.choice import Inexpressible, Unreadable, choice_at
+from passes.experts.layers import NoActivation
+from passes.experts.lists import Lists
+from passes.experts.mixture import Mixture
+from passes.experts.sums import Incomplete, Sums
+from passes.log import Miss
+from runtime.graph import expr
+from runtime.graph.facts import op_name
+from runtime.graph.walk import ancestors, operands
+
+_PRODUCTS = ("Einsum", "Gemm", "MatMul", "MatMulNBits")
+_NEAR = 40  # values searched between a choice and its router's matmul
+
+
+class Search:
+    """`order` numbers the graph's nodes as they run."""
+
+    def __init__(self, lists: Lists, order: Mapping[ir.Node, int]) -> None:
+        self._lists = lists
+        self._analysis = lists.analysis
+        self._choice = lists.choice
+        self._order = order
+        self._visited: list[ir.Node] = []
+
+    def mixture(self) -> Mixture | None:
+        """None if the choice is not one of experts. Raises the `Miss` that says most."""
+        sums = Sums(self._lists)
+        misses: list[Miss] = []
+        for node in self._later_nodes():
+            for value in filter(self._is_candidate, node.outputs):
+                try:
+                    return self._through_casts(sums.mixture(value))
+                except Miss as miss:
+                    misses.append(miss)
+        definite = [miss for miss in misses if type(miss) is Inexpressible]
+        partial = [miss for miss in misses if isinstance(miss, Incomplete)]
+        if definite:
+            raise definite[0]
+        if not partial and not self._looks_like_experts():
+            return None
+        telling = [miss for miss in misses if isinstance(miss, NoActivation)]
+        raise (*telling, *_telling(misses), Unreadable("no value is a sum over each token's picks"))[0]
+
+    def _later_nodes(self) -> Iterator[ir.Node]:
+        """Those that depend on the picks, as they run, up to the next choice or the next norm of the tokens."""
+        pending: list[tuple[int, ir.Node]] = []
+        seen = set()
+        values = [self._choice.picks]
+        while True:
+            for user in (user for value in values for user in value.consumers()):
+                if user in self._order and user not in seen:
+                    seen.add(user)
+                    heapq.heappush(pending, (self._order[user], user))
+            if not pending:
+                return
+            _, node = heapq.heappop(pending)
+            values = []
+            if not self._ends_layer(node):
+                self._lists.visit(node)
+                self._visited.append(node)
+                values = list(node.outputs)
+                yield node
+
+    def _ends_layer(self, node: ir.Node) -> bool:
+        if "Normalization" in node.op_type or node.op_type == "ReduceMean":
+            return self._has_token_rows(input_of(node, 0))
+        return choice_at(self._analysis, node) is not None
+
+    def _has_token_rows(self, value: ir.Value) -> bool:
+        fact = self._analysis.facts.get(value)
+        if fact is None or not fact.shape or fact.dtype is None or not fact.dtype.is_floating_point():
+            return False
+        width = fact.shape[-1]
+        return isinstance(width, int) and width > 1 and expr.product(fact.shape[:-1]) == self._choice.tokens
+
+    def _is_candidate(self, value: ir.Value) -> bool:
+        node = value.producer()
+        if node is None or not self._has_token_rows(value):
+            return False
+        return op_name(node) not in ("Cast", "Reshape") or not self._has_token_rows(input_of(node, 0))
+
+    def _through_casts(self, mixture: Mixture) -> Mixture:
+        """A sum in float32 that is only cast back to the model's type."""
+        value = mixture.output.value
+        users = list(value.consumers())
+        if len(users) == 1 and op_name(users[0]) == "Cast" and not value.is_graph_output() and users[0] in self._order:
+            self._lists.visit(users[0])
+            if self._analysis.facts[users[0].outputs[0]].dtype == mixture.shared.dtype:
+                return replace(mixture, output=Place(users[0].outputs[0], mixture.output.at))
+        return mixture
+
+    def _looks_like_experts(self) -> bool:
+        """Whether a projection to one score for each expert makes the choice, and that steers tokens or matrices."""
+
+        def earlier(value: ir.Value) -> list[ir.Value]:
+            node = value.producer()
+            return [] if node is None or node.op_type in _PRODUCTS else operands(node)
+
+        makers = [value.producer() for value in islice(ancestors(self._choice.scores, earlier), _NEAR)]
+        routers = [node for node in makers if node is not None and node.op_type in _PRODUCTS]
+        if not any(value.is_initializer() for node in routers for value in operands(node)[1:2]):
+            return False
+        has_products = any(node.op_type in _PRODUCTS for node in self._visited)
+        return (has_products and any(map(self._steers, self._visited))) or any(map(self._mixes_stack, self._visited))
+
+    def _steers(self, node: ir.Node) -> bool:
+        """Whether a node lists tokens, or looks up matrices."""
+        if op_name(node) in ("Gather", "GatherND"):
+            return self._is_stack(input_of(node, 0))
+        return op_name(node) == "NonZero" or node in self._lists.sorts
+
+    def _is_stack(self, value: ir.Value) -> bool:
+        """Whether a value is a matrix of weights for each expert."""
+        shape = self._analysis.facts[value].shape or ()
+        if len(shape) != 3 or shape[0] != self._choice.experts:
+            return False
+        node = value.producer()
+        return value.is_initializer() or (node is not None and input_of(node, 0).is_initializer())
+
+    def _mixes_stack(self, node: ir.Node) -> bool:
+        """Whether a node reads the results of all experts."""
+        makers = [node, *(maker for near in node.predecessors() for maker in (near, *near.predecessors()))]
+        return any(self._is_stack(value) for each in makers if each.op_type in _PRODUCTS for value in operands(each))
+
+
+def _telling(misses: list[Miss]) -> list[Miss]:
+    """What stopped the longest partial sum from growing."""
+    last = max((index for index, miss in enumerate(misses) if isinstance(miss, Incomplete)), default=0)
+    later = misses[last + 1 :] if misses and isinstance(misses[last], Incomplete) else misses
+    return [*later[:1], *misses[last : last + 1]]
