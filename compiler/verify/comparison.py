@@ -10,7 +10,7 @@ import onnx_ir as ir
 from compiler.verify.feeds import Arrays, FeedMaker
 from compiler.verify.generation import check_generation
 from compiler.verify.outcome import Outcome
-from compiler.verify.pair import Pair, output_errors
+from compiler.verify.pair import Pair
 from compiler.verify.playing import Player
 from compiler.verify.trials import Trials
 from passes.interface import describe
@@ -46,7 +46,7 @@ def compare(
     outcome = Outcome(_default_tolerance(before) if tolerance is None else tolerance)
     stored = Interface.read_if_stored(after)
     interface = stored or describe(analyse(before), {})
-    pair = Pair(before, after, backend)
+    pair = Pair(before, after, backend, rounding=_default_tolerance(before), is_causal=bool(interface.state))
     if inputs is not None:
         feeds = read_feeds(inputs, before, interface)
         check_feeds(before.graph, feeds, None)
@@ -86,7 +86,9 @@ def _compare_given(pair: Pair, feeds: Arrays, real: np.ndarray | None, outcome: 
         wanted = pair.run_original(feeds)
     except HostError as error:
         raise FeedError(f"the original model rejects the inputs: {error}; pass valid ones with --inputs") from error
-    outcome.add("given", output_errors(pair.run_optimized(feeds), wanted, real, padded=real is not None))
+    errors, left_out = pair.errors(pair.run_optimized(feeds), wanted, real, outcome.tolerance, padded=real is not None)
+    outcome.add("given", errors)
+    outcome.count_tokens(max(pair.close_calls, default=0), left_out)
 
 
 def _real_tokens(interface: Interface, feeds: Arrays) -> np.ndarray | None:

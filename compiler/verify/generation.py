@@ -59,7 +59,13 @@ def _generate(
         else:
             outcome.notes.append(f"{_TITLE} is skipped: the original's logits are not finite")
         return
-    shortfalls = map(_shortfall, _original_logits(pair, maker, prompt, tokens), tokens)
+    shortfalls = []
+    for logits, token in zip(_original_logits(pair, maker, prompt, tokens), tokens, strict=True):
+        shortfall = _shortfall(logits, token)
+        is_close_call = any(close[-1] for close in pair.close_calls.values())
+        is_left_out = is_close_call and outcome.tolerance < shortfall < np.inf
+        outcome.count_tokens(1, int(is_left_out))
+        shortfalls.append(0.0 if is_left_out else shortfall)
     outcome.add(_TITLE, {_OUTPUT: max(shortfalls)}, detail)
 
 

@@ -14,6 +14,8 @@ class Outcome:
     errors: dict[str, dict[str, float]] = field(default_factory=dict)  # by title, then by output
     details: dict[str, str] = field(default_factory=dict)  # by title: the inputs of its worst step
     notes: list[str] = field(default_factory=list)
+    tokens: int = 0
+    left_out: int = 0  # of those, because rounding may have sent one to another expert
 
     @property
     def worst(self) -> float:
@@ -21,7 +23,15 @@ class Outcome:
 
     @property
     def passed(self) -> bool:
-        return bool(self.errors) and self.worst <= self.tolerance
+        return bool(self.errors) and self.worst <= self.tolerance and not self._is_all_left_out
+
+    @property
+    def _is_all_left_out(self) -> bool:
+        return 0 < self.tokens <= self.left_out
+
+    def count_tokens(self, tokens: int, left_out: int) -> None:
+        self.tokens += tokens
+        self.left_out += left_out
 
     def add(self, title: str, errors: Mapping[str, float], detail: str = "") -> None:
         """A step with a `detail` gets a line of its own, and one without it a column of the table."""
@@ -35,6 +45,9 @@ class Outcome:
 
     def lines(self) -> Iterator[str]:
         yield from self.notes
+        if self.left_out:
+            cause = "each is, or follows, one whose last expert and the next had nearly the same score"
+            yield f"{self.left_out} of {self.tokens} tokens are not compared: {cause}"
         yield from self._table()
         width = max(map(len, self.details), default=0)
         for title, detail in self.details.items():

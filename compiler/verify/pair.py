@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from compiler.verify.feeds import Arrays
+from compiler.verify.routing import Routers, excuses, has_experts
 from runtime.errors import ModelError
 from runtime.ops.accuracy import relative_error
 from runtime.ops.host import HostError, HostRegion
@@ -17,11 +18,15 @@ _BLOCK = 128  # tokens that are judged together, so that a long input does not d
 
 
 class Pair:
-    def __init__(self, original: ir.Model, optimized: ir.Model, backend: str) -> None:
+    def __init__(self, original: ir.Model, optimized: ir.Model, backend: str, *, rounding: float, is_causal: bool) -> None:
+        """`rounding` is the relative error that the models' type can cause."""
         self._session = InferenceSession(optimized, backend)
         self._original = original
+        self._is_causal = is_causal
         self._names = [value.name or "" for value in original.graph.outputs]
         self._references: dict[tuple[ir.Value, ...], HostRegion] = {}  # by the inputs that are fed
+        self._routers = Routers(list(original.graph) if has_experts(optimized) else (), rounding)
+        self.close_calls: dict[int, np.ndarray] = {}  # of the original's last run, as `Routers` gives them
 
     def run_original(self, feeds: Arrays) -> Arrays:
         """Raises `HostError` if it rejects the feeds."""
@@ -30,11 +35,29 @@ class Pair:
         fed = tuple(arrays)
         if fed not in self._references:
             types = {value: value.dtype for value in fed}
+            outputs = [*graph.outputs, *self._routers.values]
             try:
-                self._references[fed] = HostRegion(self._original, types, graph.outputs, widen=True)
+                self._references[fed] = HostRegion(self._original, types, outputs, widen=True)
             except HostError as error:
                 raise ModelError(f"onnxruntime cannot load the original model: {error}") from error
-        return dict(zip(self._names, self._references[fed].run(arrays), strict=True))
+        results = self._references[fed].run(arrays)
+        self.close_calls = self._routers.close_calls(results[len(self._names) :])
+        return dict(zip(self._names, results, strict=False))
+
+    def errors(
+        self, actual: Arrays, wanted: Arrays, real: np.ndarray | None, tolerance: float, *, padded: bool
+    ) -> tuple[dict[str, float], int]:
+        """`output_errors` for the original's last run, and how many tokens were left out for a close call.
+
+        Tokens are left out only if that explains the whole of an error.
+        """
+        errors = output_errors(actual, wanted, real, padded=padded)
+        if max(errors.values(), default=0.0) > tolerance:
+            for excuse in excuses(actual, wanted, self.close_calls, tolerance, is_causal=self._is_causal):
+                rest = output_errors(excuse.actual, excuse.wanted, real, padded=padded)
+                if max(rest.values()) <= tolerance:
+                    return rest, excuse.tokens
+        return errors, 0
 
     def run_optimized(self, feeds: Arrays) -> Arrays:
         return dict(zip(self._names, self._session.run(self._names, feeds), strict=True))

@@ -73,12 +73,15 @@ class Player:
             else:
                 self._skip(trial, title, f"the optimized model refuses it ({error})")
             return None
-        errors = output_errors(actual, wanted, real, padded=trial.is_padded)
+        errors, left_out = self._pair.errors(actual, wanted, real, self._outcome.tolerance, padded=trial.is_padded)
         worst = max(errors.values(), default=0.0)
         if not trial.is_basic and self._outcome.tolerance < worst < _UNSTABLE * self._noise(feeds, wanted, real):
             self._skip(trial, title, "rounding the inputs changes the original's own results as much")
             return None
         self._outcome.add(title, errors, trial.detail)
+        self._outcome.count_tokens(real.size, left_out)
+        if left_out:  # the states have parted, so both models go on from the original's
+            actual = actual | {name: wanted[name].astype(actual[name].dtype) for name in self._maker.interface.state.values()}
         return wanted, actual
 
     def _noise(self, feeds: Arrays, wanted: Arrays, real: np.ndarray) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -22,7 +23,7 @@ from passes.log import Miss, Record
 from passes.outcomes import Outcomes, Rewrite
 from passes.padding.shapes import is_same
 from passes.probing import Prober
-from runtime.graph.facts import Unknown
+from runtime.graph.facts import Unknown, op_name
 from runtime.graph.walk import ancestors, operands
 from runtime.ops import moe
 
@@ -46,6 +47,8 @@ class ExpertFusion:
         self._checker = ExpertChecker(prober, checker)
         self._outcomes = Outcomes(build, _PASS, moe.OP_TYPE, STAYS)
         self._order = {node: number for number, node in enumerate(build.graph)}
+        self._loops = [node for node in self._order if op_name(node) == "Loop"]
+        self._searched: set[ir.Node] = set()
         self._reversals: list[ir.Node] = []  # the Slice before each node whose experts are reversed
 
     def run(self, progress: Callable[[list[Any]], Iterable[Any]]) -> Iterator[Record]:
@@ -60,14 +63,34 @@ class ExpertFusion:
                 yield self._outcomes.missed(anchor, miss)
             except Unknown:
                 yield self._outcomes.missed(anchor, Miss("the shapes of its weights are not known", STAYS))
+        yield from self._without_choice()
         if self._reversals:
             tidy(self._build.graph)  # only then is it known who else reads the logits
         for reverse in self._reversals:
             reverse_in_weights(self._build, reverse)
 
+    def _without_choice(self) -> Iterator[Record]:
+        """A miss for each set of indices that looks up matrices for a MatMul, and comes from no choice."""
+        lookups = {}
+        for node in self._order:
+            if op_name(node) in ("Gather", "GatherND") and node not in self._searched:
+                op = self._analysis.op(node)
+                is_stack = input_of(node, 0).is_initializer() and len(op.fact(0).shape or ()) == 3
+                is_multiplied = any(user.op_type == "MatMul" for user in node.outputs[0].consumers())
+                if is_stack and is_multiplied and op.fact(1).contents is None:
+                    lookups[node] = input_of(node, 1)
+        for indices, count in Counter(lookups.values()).items():
+            if count > 1:  # an expert has two layers
+                first = next(node for node in lookups if lookups[node] is indices)
+                yield self._outcomes.missed(first, Inexpressible("the experts are not picked by a TopK or an ArgMax"))
+
     def _fuse(self, choice: Choice) -> Iterator[Record]:
         lists = Lists(self._analysis, choice)
-        mixture = Search(lists, self._order).mixture()
+        search = Search(self._build, lists, self._order, self._loops)
+        try:
+            mixture = search.mixture()
+        finally:
+            self._searched.update(search.visited)
         if mixture is None:
             return
         if not self._build.can_compute(*choice.token_shape):
@@ -81,6 +104,9 @@ class ExpertFusion:
         rewrite = Rewrite(emitted.node, {old: emitted.result}, sources, [old], [emitted.result], proved)
         facts = self._facts(emitted.node) | {"form": mixture.form, "router": emitted.router, "top_k": choice.slots}
         reason = f"{choice.slots} of {choice.experts} experts ({mixture.form})"
+        if not verdict.failure:
+            for output, copy in search.unrolled.items():
+                self._build.replace(output, copy)
         yield self._outcomes.conclude(choice.node, rewrite, verdict, reason, facts)
         if not verdict.failure:
             self._infer_after(emitted.result, old)

@@ -3,36 +3,42 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 
 import onnx_ir as ir
 
 from passes.axes import Place, input_of
+from passes.builder import Builder
 from passes.experts.choice import Inexpressible, Unreadable, choice_at
 from passes.experts.layers import NoActivation
 from passes.experts.lists import Lists
+from passes.experts.loops import unrolled
 from passes.experts.mixture import Mixture
 from passes.experts.sums import Incomplete, Sums
 from passes.log import Miss
 from runtime.graph import expr
 from runtime.graph.facts import op_name
-from runtime.graph.walk import ancestors, operands
+from runtime.graph.walk import ancestors, operands, subgraphs
+from runtime.ops.independence.dependence import describe
 
 _PRODUCTS = ("Einsum", "Gemm", "MatMul", "MatMulNBits")
 _NEAR = 40  # values searched between a choice and its router's matmul
 
 
 class Search:
-    """`order` numbers the graph's nodes as they run."""
+    """`order` numbers the graph's nodes as they run, and `loops` are those among them that are a Loop."""
 
-    def __init__(self, lists: Lists, order: Mapping[ir.Node, int]) -> None:
+    def __init__(self, build: Builder, lists: Lists, order: Mapping[ir.Node, int], loops: Sequence[ir.Node]) -> None:
+        self.unrolled: dict[ir.Value, ir.Value] = {}  # outputs of a Loop, and the copies that were read in their place
+        self.visited: list[ir.Node] = []
+        self._build = build
+        self._loops = loops
         self._lists = lists
         self._analysis = lists.analysis
         self._choice = lists.choice
         self._order = order
-        self._visited: list[ir.Node] = []
 
     def mixture(self) -> Mixture | None:
         """None if the choice is not one of experts. Raises the `Miss` that says most."""
@@ -50,6 +56,8 @@ class Search:
             raise definite[0]
         if not partial and not self._looks_like_experts():
             return None
+        if loops := [node for node in self.visited if node in self._loops]:
+            raise Unreadable(f"{describe(loops[0])} is not shown to take one step for each expert")
         telling = [miss for miss in misses if isinstance(miss, NoActivation)]
         raise (*telling, *_telling(misses), Unreadable("no value is a sum over each token's picks"))[0]
 
@@ -59,7 +67,8 @@ class Search:
         seen = set()
         values = [self._choice.picks]
         while True:
-            for user in (user for value in values for user in value.consumers()):
+            loops = [loop for loop in self._loops if not set(values).isdisjoint(operands(loop))]
+            for user in (*loops, *(user for value in values for user in value.consumers())):
                 if user in self._order and user not in seen:
                     seen.add(user)
                     heapq.heappush(pending, (self._order[user], user))
@@ -67,11 +76,22 @@ class Search:
                 return
             _, node = heapq.heappop(pending)
             values = []
-            if not self._ends_layer(node):
-                self._lists.visit(node)
-                self._visited.append(node)
-                values = list(node.outputs)
-                yield node
+            if self._ends_layer(node):
+                continue
+            for step in self._steps(node) if node in self._loops else [node]:
+                if not self._lists.routed.isdisjoint(operands(step)):
+                    self._lists.visit(step)
+                    self.visited.append(step)
+                    yield step
+            values = [value for value in node.outputs if value in self._lists.routed]
+
+    def _steps(self, loop: ir.Node) -> list[ir.Node]:
+        """The copies of a Loop's body, if it has a step for each expert."""
+        copies = unrolled(self._build, loop, self._choice.experts)
+        if copies is None:
+            return [loop]
+        self.unrolled |= copies.results
+        return copies.nodes
 
     def _ends_layer(self, node: ir.Node) -> bool:
         if "Normalization" in node.op_type or node.op_type == "ReduceMean":
@@ -112,8 +132,10 @@ class Search:
         routers = [node for node in makers if node is not None and node.op_type in _PRODUCTS]
         if not any(value.is_initializer() for node in routers for value in operands(node)[1:2]):
             return False
-        has_products = any(node.op_type in _PRODUCTS for node in self._visited)
-        return (has_products and any(map(self._steers, self._visited))) or any(map(self._mixes_stack, self._visited))
+        if any(inner.op_type in _PRODUCTS for node in self.visited if node in self._loops for inner in subgraphs(node)[0]):
+            return True
+        has_products = any(node.op_type in _PRODUCTS for node in self.visited)
+        return (has_products and any(map(self._steers, self.visited))) or any(map(self._mixes_stack, self.visited))
 
     def _steers(self, node: ir.Node) -> bool:
         """Whether a node lists tokens, or looks up matrices."""

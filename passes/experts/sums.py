@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import fields, replace
+from itertools import product
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -83,15 +84,16 @@ class Sums:
             if first.hit_experts is None or any(term.network != first.network for term in terms):
                 raise Inexpressible("the loop is not shown to reach every expert that is picked")
             wanted = [Hit(first.expert.node, place) for place in range(first.hit_experts)]
-        counts = Counter(term.expert for term in terms)
-        if max(counts.values()) > 1 or not set(counts) <= set(wanted):
+        slots: list[int | None] = [None] if first.slot is None else list(range(self._choice.slots))
+        counts = Counter((term.expert, term.slot) for term in terms)
+        if max(counts.values()) > 1 or not set(counts) <= set(product(wanted, slots)):
             raise Inexpressible("the sum counts a pick more than once, or has an expert that cannot be picked")
-        if len(counts) < len(wanted):
-            raise Incomplete(f"the sum has only {len(counts)} of {len(wanted)} experts")
-        if not isinstance(first.expert, int):
-            return [first] * count
+        if len(counts) < len(wanted) * len(slots):
+            raise Incomplete(f"the sum has only {len(counts)} of the {len(wanted) * len(slots)} terms that it needs")
         served = {term.expert: term for term in terms}
-        return [served[expert] for expert in range(count)]
+        if any(term.network != served[term.expert].network for term in terms):
+            raise Inexpressible("an expert's weights differ from slot to slot")
+        return [served[expert] for expert in range(count)] if isinstance(first.expert, int) else [first] * count
 
     def _sum(self, place: Place, output: Dim) -> _Sum:
         if place not in self._known:
@@ -193,7 +195,8 @@ class Sums:
             mask = Place(input_of(maker, 0), tuple(coordinates))
             guard = indicated(elements, mask)
             if guard is None:
-                raise Unreadable(f"a list is not just the tokens that picked an expert: {unreadable(elements.source(mask)).reason}")
+                obstacle = unreadable(elements.source(mask)).reason
+                raise Unreadable(f"a list is not just the tokens that picked an expert: {obstacle}")
             guards.append(guard)
         return elements.position(maker, length, tuple(coordinates)), summed, guards
 

@@ -33,6 +33,7 @@ class Term:
     shared: Shared
     network: Network
     form: str
+    slot: int | None = None  # the only one that it covers, where the graph has nodes for each slot
     hit_experts: int | None = None  # the length of the list of which `expert` is a `Hit`
 
 
@@ -78,10 +79,13 @@ class _Restater:
             self._take_expert({guard.expert for guard in guards}, summed)
         elif summed or self._choice.slots == 1:
             slots = {summed[0] if summed else 0}
-        if len(slots) > 1 or not (guards or slots):
-            raise Unreadable("the sum does not run over a token's picks")
+        else:
+            slots = set(elements.picked.values())
         self._slots = slots
-        if not (runs_over_slots(elements, summed, next(iter(slots))) if slots else not summed):
+        slot = next(iter(slots), None)
+        self._slot = slot if isinstance(slot, int) and self._choice.slots > 1 else None
+        is_once = not summed if slot is None or isinstance(slot, int) else runs_over_slots(elements, summed, slot)
+        if len(slots) > 1 or not (guards or slots) or not is_once:
             raise Unreadable("the sum does not run over a token's picks")
         for slot in slots:
             self._renamed[expr.as_atom(slot)] = self._choice.slot
@@ -128,7 +132,7 @@ class _Restater:
         if not elements.case_slots <= self._slots:
             raise Unreadable("a term reads the picks of several slots")
         hit_experts = length_of_hits(elements, self._expert) if isinstance(self._expert, Hit) else None
-        return Term(self._expert, shared, network, self._form, hit_experts)
+        return Term(self._expert, shared, network, self._form, self._slot, hit_experts)
 
     def _restated(self, place: Place) -> Place:
         return Place(place.value, tuple(expr.substitute(position, self._renamed) for position in place.at))
@@ -164,10 +168,9 @@ class _Restater:
             place = self._restated(each)
             shape = self._analysis.facts[place.value].shape or ()
             options = [place]
-            if isinstance(self._expert, int):
-                fitting = [axis for axis, size in enumerate(shape) if size == choice.experts]
-                fitting = [axis for axis in fitting if place.at[axis] == self._expert]
-                options += [Place(place.value, with_axis(place.at, axis, choice.expert)) for axis in fitting]
+            for number, variable in ((self._expert, choice.expert), (self._slot, choice.slot)):
+                axes = [axis for axis, size in enumerate(shape) if (size, place.at[axis]) == (extent(variable), number)]
+                options += [Place(place.value, with_axis(place.at, axis, variable)) for axis in axes]
             for option in options:
                 if self._order(option, [choice.token, choice.slot, choice.expert]) is not None:
                     return option
