@@ -9,9 +9,11 @@ import onnx_ir as ir
 
 from passes.log import Record, record
 from runtime.graph.defaults import feedable_weights
-from runtime.graph.facts import FOLD_LIMIT, FUSED_OP_TYPES
+from runtime.graph.facts import FOLD_LIMIT
+from runtime.ops.contracts import FUSED_OPS
 
 _NAMES_SHOWN = 5
+_LAYER_OPS = tuple(FUSED_OPS.values())
 
 
 def candidates(model: ir.Model) -> list[list[str]]:
@@ -51,12 +53,12 @@ def _is_one_float(tensor: ir.TensorProtocol) -> bool:
 
 def layers_fused(log: Sequence[Record]) -> int:
     """Norms do not count: they gain too little to give up an input for."""
-    return sum(entry["status"] == "fused" and entry["op"] in FUSED_OP_TYPES for entry in log)
+    return sum(entry["status"] == "fused" and entry["op"] in _LAYER_OPS for entry in log)
 
 
 def may_fuse_more(log: Sequence[Record]) -> bool:
     has_lost_shapes = any(entry["pass"] == "shapes" for entry in log)
-    has_failed = any(entry["status"] in ("missed", "rejected") and entry["op"] in FUSED_OP_TYPES for entry in log)
+    has_failed = any(entry["status"] in ("missed", "rejected") and entry["op"] in _LAYER_OPS for entry in log)
     return has_lost_shapes or has_failed or not layers_fused(log)
 
 

@@ -18,7 +18,9 @@ _BLOCK = 128  # tokens that are judged together, so that a long input does not d
 
 
 class Pair:
-    def __init__(self, original: ir.Model, optimized: ir.Model, backend: str, *, rounding: float, is_causal: bool) -> None:
+    def __init__(
+        self, original: ir.Model, optimized: ir.Model, backend: str, *, rounding: float, is_causal: bool
+    ) -> None:
         """`rounding` is the relative error that the models' type can cause."""
         self._session = InferenceSession(optimized, backend)
         self._original = original

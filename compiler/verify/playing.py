@@ -81,7 +81,9 @@ class Player:
         self._outcome.add(title, errors, trial.detail)
         self._outcome.count_tokens(real.size, left_out)
         if left_out:  # the states have parted, so both models go on from the original's
-            actual = actual | {name: wanted[name].astype(actual[name].dtype) for name in self._maker.interface.state.values()}
+            actual = actual | {
+                name: wanted[name].astype(actual[name].dtype) for name in self._maker.interface.state.values()
+            }
         return wanted, actual
 
     def _noise(self, feeds: Arrays, wanted: Arrays, real: np.ndarray) -> float:

@@ -196,5 +196,7 @@ class ExpertFusion:
             "width": geometry.width,
             "activation": geometry.activation,
             "limit": geometry.limit,
-            "biases": any(self._analysis.op(node).has(slots.bias) for slots in moe.layer_slots(self._analysis.op(node))),
+            "biases": any(
+                self._analysis.op(node).has(slots.bias) for slots in moe.layer_slots(self._analysis.op(node))
+            ),
         }

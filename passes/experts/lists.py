@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from passes.axes import Place, follow, input_of, variables
+from passes.axes import Place, follow, input_of, operand, variables
 from passes.experts.choice import Choice
 from passes.padding.routing.groups import tabulated
 from passes.padding.routing.lists import EXACT_TYPES, fill_of, source_of
@@ -111,7 +111,36 @@ class Lists:
         if at != variables(shape) or self.analysis.shape(counts) != shape:
             return None
         (sort,) = self.sorts
-        return sort if self._is_histogram(counts, sort) else None
+        return sort if self._is_histogram(counts, sort) or self._is_sum_of_marks(counts, sort) else None
+
+    def _is_sum_of_marks(self, counts: ir.Value, sort: ir.Node) -> bool:
+        """Whether `counts` is `one_hot(picks).sum()`, or `(picks[..., None] == arange(experts)).sum()`."""
+        node = counts.producer()
+        if node is None or op_name(node) != "ReduceSum":
+            return False
+        op = self.analysis.op(node)
+        at = variables(op.shape())
+        marks, marks_at = source_of(self.analysis, input_of(node, 0), at)
+        test = marks.producer()
+        if test is None or op.reduced_axes() != list(range(len(at) - 1)) or op.dtype() not in EXACT_TYPES:
+            return False
+        place = Place(marks, marks_at)
+        test_op = self.analysis.op(test)
+        if place.op == "OneHot" and test_op.axis(test_op.attr("axis", -1), len(marks_at)) == len(marks_at) - 1:
+            values = test_op.fact(2).constant
+            is_mark = values is not None and values.tolist() == [0, 1] and marks_at[-1] == at[-1]
+            key = Place(input_of(test, 0), marks_at[:-1])
+        elif place.op == "Equal":
+            key, number = (operand(self.analysis, place, slot) for slot in (0, 1))
+            table = self.analysis.facts[number.value].constant
+            is_mark = table is not None and table.reshape(-1).tolist() == list(range(self.choice.experts))
+            is_mark = is_mark and expr.ravel(number.at, self.analysis.shape(number.value)) == at[-1]
+        else:
+            return False
+        keys, keys_at = source_of(self.analysis, key.value, key.at)
+        is_each_once = expr.ravel(keys_at, self.analysis.shape(keys)) == expr.ravel(at[:-1], op.shape()[:-1])
+        has_all = expr.product(op.shape()[:-1]) == self.choice.pairs
+        return is_mark and is_each_once and has_all and keys in (self.choice.picks, sort.outputs[0])
 
     def _is_histogram(self, counts: ir.Value, sort: ir.Node) -> bool:
         node = counts.producer()

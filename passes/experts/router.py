@@ -51,7 +51,9 @@ def softmax_router(lists: Lists, mixture: Mixture) -> Softmax | None:
     scores = _scores(elements)
     for logits in (_before_softmax(elements, scores, choice.expert), scores):
         if found is not None and logits is not None and elements.source(logits) == elements.source(found.logits):
-            typed = [place for place in elements.chain(logits) if lists.analysis.facts[place.value].dtype == shared.dtype]
+            typed = [
+                place for place in elements.chain(logits) if lists.analysis.facts[place.value].dtype == shared.dtype
+            ]
             whole = [place for place in typed if storage_order(lists.analysis, place, [choice.token, choice.expert])]
             if whole and all(holds(dtype, shared.dtype) for dtype in elements.types):
                 return Softmax(whole[-1], found.normalizes)

@@ -49,7 +49,8 @@ class Search:
                 try:
                     return self._through_casts(sums.mixture(value))
                 except Miss as miss:
-                    misses.append(miss)
+                    is_of_router = self._analysis.shape(value)[-1] in (self._choice.experts, self._choice.slots)
+                    misses += [] if is_of_router and isinstance(miss, Unreadable) else [miss]
         definite = [miss for miss in misses if type(miss) is Inexpressible]
         partial = [miss for miss in misses if isinstance(miss, Incomplete)]
         if definite:
@@ -132,7 +133,9 @@ class Search:
         routers = [node for node in makers if node is not None and node.op_type in _PRODUCTS]
         if not any(value.is_initializer() for node in routers for value in operands(node)[1:2]):
             return False
-        if any(inner.op_type in _PRODUCTS for node in self.visited if node in self._loops for inner in subgraphs(node)[0]):
+        if any(
+            inner.op_type in _PRODUCTS for node in self.visited if node in self._loops for inner in subgraphs(node)[0]
+        ):
             return True
         has_products = any(node.op_type in _PRODUCTS for node in self.visited)
         return (has_products and any(map(self._steers, self.visited))) or any(map(self._mixes_stack, self.visited))

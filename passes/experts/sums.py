@@ -139,7 +139,11 @@ class Sums:
         """Rows that are listed, and then added to their tokens' rows."""
         op = self._analysis.op(place.node)
         reduction = op.attr("reduction", "none")
-        if op.shape()[0] != self._choice.tokens or place.at[0] != self._choice.token or reduction not in ("add", "none"):
+        if (
+            op.shape()[0] != self._choice.tokens
+            or place.at[0] != self._choice.token
+            or reduction not in ("add", "none")
+        ):
             raise unreadable(place)
         before = Place(input_of(place.node, 0), place.at)
         base = self._sum(before, output)
@@ -157,8 +161,10 @@ class Sums:
             by_expert = [guard for guard in guards if guard.expert not in summed]
             if summed and not any(runs_over_slots(elements, summed, guard.slot) for guard in by_expert):
                 raise Inexpressible("a token's experts overwrite each other")
-            if base.terms or base.addends:
-                update = _increment(elements, update, Place(input_of(scatter.node, 0), scatter.at))
+            increment = _increment(elements, update, Place(input_of(scatter.node, 0), scatter.at))
+            if increment is None and (base.terms or base.addends):
+                raise Inexpressible("a token's experts overwrite each other")
+            update = increment or update
         term = read_term(elements, update, output, summed, guards)
         return replace(term, form="looped") if guards else term
 
@@ -201,13 +207,13 @@ class Sums:
         return elements.position(maker, length, tuple(coordinates)), summed, guards
 
 
-def _increment(elements: Elements, update: Place, before: Place) -> Place:
+def _increment(elements: Elements, update: Place, before: Place) -> Place | None:
     """The `y` of `total[rows] = total[rows] + y`."""
     update = elements.source(update)
     for slot in (0, 1) if update.op == "Add" else ():
         if before in elements.chain(elements.operand(update, slot)):
             return elements.operand(update, 1 - slot)
-    raise Inexpressible("a token's experts overwrite each other")
+    return None
 
 
 def _require_alike(first: Term, other: Term) -> None:

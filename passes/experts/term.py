@@ -9,7 +9,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from passes.axes import Place, extent, holds, storage_order
-from passes.experts.choice import Inexpressible, Unreadable
+from passes.experts.choice import Inexpressible
 from passes.experts.elements import Elements, Hit, unreadable
 from passes.experts.gates import Guard, length_of_hits, runs_over_slots, without_gates, zero_guards
 from passes.experts.layers import Layer, Signal, read_hidden, read_layer
@@ -86,7 +86,7 @@ class _Restater:
         self._slot = slot if isinstance(slot, int) and self._choice.slots > 1 else None
         is_once = not summed if slot is None or isinstance(slot, int) else runs_over_slots(elements, summed, slot)
         if len(slots) > 1 or not (guards or slots) or not is_once:
-            raise Unreadable("the sum does not run over a token's picks")
+            raise Inexpressible("the sum does not run over a token's picks")
         for slot in slots:
             self._renamed[expr.as_atom(slot)] = self._choice.slot
             pick = expr.index(f"pick {slot}", self._choice.experts)
@@ -97,7 +97,7 @@ class _Restater:
         expert = experts.pop()
         self._form = "masked"
         if experts or self._elements.case is not None:
-            raise Unreadable("a term is tied to several experts")
+            raise Inexpressible("a term is tied to several experts")
         if isinstance(expert, int):
             self._expert = expert
             return
@@ -106,7 +106,7 @@ class _Restater:
         elif expert in summed and extent(expert) == self._choice.experts:
             summed.remove(expert)
         else:
-            raise Unreadable("the sum does not run over all experts")
+            raise Inexpressible("the sum does not run over all experts")
         self._renamed[expr.as_atom(expert)] = self._choice.expert
 
     def term(self, down: Layer, signals: list[Signal], weighting: Product, output: Dim) -> Term:
@@ -130,7 +130,7 @@ class _Restater:
         if narrower := [each for each in elements.types if not holds(each, dtype)]:
             raise Inexpressible(f"a value is rounded to {min(narrower).name.lower()}, which the op would not do")
         if not elements.case_slots <= self._slots:
-            raise Unreadable("a term reads the picks of several slots")
+            raise Inexpressible("a term reads the picks of several slots")
         hit_experts = length_of_hits(elements, self._expert) if isinstance(self._expert, Hit) else None
         return Term(self._expert, shared, network, self._form, self._slot, hit_experts)
 

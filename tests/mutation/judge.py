@@ -16,7 +16,7 @@ from tests.mutation.mutants import make_mutant
 from tests.mutation.plays import open_on_onnxruntime, perform, plays_for
 
 FAILURES = ("wrong", "crashed", "lost")
-_REJECTIONS = (
+REJECTIONS = (
     ort_errors.Fail,
     ort_errors.InvalidArgument,
     ort_errors.InvalidGraph,
@@ -125,7 +125,7 @@ class _Trial:
         self._plays = plays_for(self._signature, mutant.reach)
         try:
             session = open_on_onnxruntime(mutant.model.SerializeToString())
-        except _REJECTIONS as error:
+        except REJECTIONS as error:
             self.rejection = str(error)
             self.wanted = []
         else:
@@ -146,7 +146,7 @@ class _Trial:
                     self.rejection = "the logits are not finite"
                     break
                 calls.append(call)
-        except _REJECTIONS as error:
+        except REJECTIONS as error:
             self.rejection = str(error)
         return calls
 
