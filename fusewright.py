@@ -21,7 +21,16 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from compiler import FuseAttention, FuseNorms, FuseRecurrence, FuseSparseAttention, Pipeline, Result, optimize
+    from compiler import (
+        FuseAttention,
+        FuseExperts,
+        FuseNorms,
+        FuseRecurrence,
+        FuseSparseAttention,
+        Pipeline,
+        Result,
+        optimize,
+    )
     from runtime import (
         BackendError,
         Completion,
@@ -43,6 +52,7 @@ __all__ = [
     "Engine",
     "FeedError",
     "FuseAttention",
+    "FuseExperts",
     "FuseNorms",
     "FuseRecurrence",
     "FuseSparseAttention",

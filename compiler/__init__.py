@@ -8,9 +8,18 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from compiler.pipeline import Pipeline, optimize
     from compiler.result import Result
-    from passes import FuseAttention, FuseNorms, FuseRecurrence, FuseSparseAttention
+    from passes import FuseAttention, FuseExperts, FuseNorms, FuseRecurrence, FuseSparseAttention
 
-__all__ = ["FuseAttention", "FuseNorms", "FuseRecurrence", "FuseSparseAttention", "Pipeline", "Result", "optimize"]
+__all__ = [
+    "FuseAttention",
+    "FuseExperts",
+    "FuseNorms",
+    "FuseRecurrence",
+    "FuseSparseAttention",
+    "Pipeline",
+    "Result",
+    "optimize",
+]
 _MODULES = {"optimize": "compiler.pipeline", "Pipeline": "compiler.pipeline", "Result": "compiler.result"}
 
 

@@ -19,7 +19,7 @@ def add_commands(commands: Any) -> str:
     optimize.add_argument(
         "--assume-unpadded", action="store_true", help="drop the padding mask: padded inputs become wrong"
     )
-    optimize.add_argument("--require-fused", action="store_true", help="exit with 1 if any attention stays unfused")
+    optimize.add_argument("--require-fused", action="store_true", help="exit with 1 if any layer stays unfused")
     add_route_option(optimize)
     optimize.add_argument(
         "--role", type=pair, action="append", default=[], metavar="INPUT=ROLE",

@@ -26,7 +26,7 @@ def summary(model: ir.Model, log: list[Record]) -> list[str]:
 def unfused_complaint(model: ir.Model, log: list[Record]) -> str | None:
     if failed := sum(entry["status"] in FAILED and entry["op"] in FUSED_OPS.values() for entry in log):
         return f"{failed} layers were not fused"
-    return None if fused_nodes(model) else "the model has no fused attention, recurrence or experts"
+    return None if fused_nodes(model) else "the model has no fused attention or recurrence, and no fused experts"
 
 
 def without_serials(text: str) -> str:

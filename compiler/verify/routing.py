@@ -22,7 +22,7 @@ def has_experts(model: ir.Model) -> bool:
 
 class _Choice(NamedTuple):
     scores: ir.Value
-    count: ir.Value | int  # how many are picked
+    top_k: ir.Value | int
     sign: int = 1  # -1 where the smallest are
 
 
@@ -40,7 +40,7 @@ class Routers:
         found: dict[int, np.ndarray] = {}
         for choice in self._choices:
             scores = arrays[choice.scores]
-            count = choice.count if isinstance(choice.count, int) else arrays[choice.count].item()
+            count = choice.top_k if isinstance(choice.top_k, int) else arrays[choice.top_k].item()
             if scores.dtype.kind != "f" or not scores.size or not 0 < count < scores.shape[-1]:
                 continue
             rows = choice.sign * scores.reshape(-1, scores.shape[-1]).astype(np.float64)
@@ -96,7 +96,7 @@ def excuses(
     by_token = {name: array for name, array in by_token.items() if math.prod(array.shape[:-1]) == math.prod(shape)}
     differs = np.any([_differs(actual[name], array, tolerance).reshape(shape) for name, array in by_token.items()], 0)
     swapped = np.atleast_2d(differs & close[math.prod(shape)].reshape(shape))
-    requests = swapped.any(axis=1)
+    requests = np.asarray(swapped.any(axis=1))
     if not requests.any():
         return
     stages = [swapped, np.logical_or.accumulate(swapped, axis=1)]

@@ -1,4 +1,4 @@
-"""A MoE node whose gate and up projection are apart, as transformers writes it. onnxruntime's CPU kernel refuses that."""
+"""A MoE node whose gate and up projection are apart, which onnxruntime's CPU kernel refuses."""
 
 from __future__ import annotations
 

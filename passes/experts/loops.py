@@ -32,10 +32,10 @@ def unrolled(build: Builder, loop: ir.Node, steps: int) -> Unrolled | None:
     nodes = []
     for step in range(steps):
         starts = [build.constant(step), build.constant(True, ir.DataType.BOOL), *carried]
-        copies: dict[ir.Value | None, ir.Value | None] = {**weights, **dict(zip(body.inputs, starts, strict=True))}
+        copies = dict(zip(body.inputs, starts, strict=True)) | weights
         for node in body:
             attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-            inputs = [copies.get(value, value) for value in node.inputs]
+            inputs = [value and copies.get(value, value) for value in node.inputs]
             copy = build.node(node.op_type, inputs, domain=node.domain, outputs=len(node.outputs), **attributes)
             copies.update(zip(node.outputs, copy.outputs, strict=True))
             nodes.append(copy)

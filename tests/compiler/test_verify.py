@@ -8,6 +8,7 @@ from onnx import helper
 import compiler
 import runtime
 from compiler.verify import compare
+from tests.passes import expert_spellings as experts
 from tests.support import LLAMA, Graph
 
 SIZE, VOCABULARY = 8, 200
@@ -130,3 +131,28 @@ def test_wrong_tokens_from_the_generator(exports, monkeypatch):
 
     monkeypatch.setattr(runtime.Generator, "generate", forgetful)
     assert failed_steps(compare(*exports(LLAMA), **options)) == {"generate"}
+
+
+def close_calls(b, g, x):
+    """Experts 0 and 1 score alike but for a part in 10^5."""
+    weight = b.normal(b.hidden, b.experts)
+    weight[:, 1] = weight[:, 0] * b.nudge
+    return experts.top(b, g, g.Softmax(g.MatMul(x, weight)))
+
+
+@pytest.mark.parametrize(("nudge", "passes"), [(1 - 1e-5, True), (0.5, False)])
+def test_only_a_close_call_excuses_another_expert(nudge, passes, tmp_path):
+    models = []
+    for each in (1 + 1e-5, nudge):
+        block = experts.Block(experts.gathered, close_calls, experts.swiglu)
+        block.nudge = each
+        models.append(named(block.g, block.model().graph.output[0].name))
+    onnx.save(models[0], tmp_path / "a.onnx")
+    compiler.optimize(models[1]).save(tmp_path / "b.onnx")
+    outcome = compare(tmp_path / "a.onnx", tmp_path / "b.onnx", backend="cpu", inputs=None, tolerance=None, quick=True)
+    assert outcome.passed == passes
+    if passes:
+        assert 0 < outcome.left_out < outcome.tokens / 2
+        assert any(
+            f"{outcome.left_out} of {outcome.tokens} tokens are not compared" in line for line in outcome.lines()
+        )

@@ -16,7 +16,7 @@ BOOL = onnx.TensorProto.BOOL
 
 @dataclass
 class Block:
-    """One layer over `x[batch, sequence, hidden]`. The functions of this module fill `router`, `activation` and `form`."""
+    """One layer over `x[batch, sequence, hidden]`. Its first three fields are functions of this module."""
 
     form: object
     router: object

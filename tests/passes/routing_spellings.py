@@ -98,7 +98,7 @@ def grouped(net, g, rows, numbers, *, cut="Range", order=range(EXPERTS), bins=sa
 
 
 def by_scatter(g, rows, order):
-    return g.ScatterND(zeros(g, rows), g.Unsqueeze(order, [1]), rows)
+    return g.ScatterND(g.CastLike(zeros(g, rows), rows), g.Unsqueeze(order, [1]), rows)
 
 
 def by_argsort(g, rows, order):

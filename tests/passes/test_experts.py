@@ -12,12 +12,13 @@ import compiler
 import passes
 from runtime.ops.accuracy import relative_error
 from runtime.ops.host import HostRegion
+from tests.mutation import expert_edits
 from tests.passes import expert_spellings as s
 from tests.passes import routing_spellings as routing
 from tests.passes.expert_spellings import FORMS, ROUTERS, Block
 from tests.passes.routing_spellings import FLOAT, MICROSOFT, WIDTH
 from tests.passes.test_padding_routing import UNPADDED, decoder
-from tests.support import BFLOAT16, Graph, export, on_onnxruntime
+from tests.support import BFLOAT16, EXPORTS, Graph, export, on_onnxruntime
 
 # Against the original on onnxruntime, for the worst token. In float16 both sides round several times.
 LIMITS = {np.float32: 5e-6, np.float16: 3e-3}
@@ -220,6 +221,21 @@ def test_a_large_layer_is_checked_and_saved_one_expert_at_a_time(tmp_path):
     tracemalloc.stop()
     assert peak < (tmp_path / "out.onnx.data").stat().st_size / 8
     assert_same(block, model, tmp_path / "out.onnx", block.feeds(1, 4))
+
+
+@pytest.mark.parametrize("path", sorted(EXPORTS.glob("experts/*.gz")), ids=lambda path: path.name)
+def test_real_exports(path):
+    model = export(f"experts/{path.name.removesuffix('.onnx.gz')}")
+    fused, (entry,) = optimized(model)
+    assert entry["status"] == "fused"
+    assert not {"NonZero", "GatherND", "ScatterND"} & set(ops(fused))
+    block = Block(None, None, None, hidden=32, dtype=np.float16 if "fp16" in path.name else np.float32)
+    assert_same(block, model, fused, {"input_ids": np.arange(64).reshape(4, 16)} if "hf" in path.name else None)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_proof_alone_lets_no_wrong_mutant_through(seed):
+    assert expert_edits.judge(seed) != "wrong"
 
 
 def test_the_pass_alone_and_skipping_it():
