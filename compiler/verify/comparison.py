@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,13 @@ from compiler.verify.outcome import Outcome
 from compiler.verify.pair import Pair
 from compiler.verify.playing import Player
 from compiler.verify.trials import Trials
+from passes.builder import Builder, tidy
+from passes.experts import from_operator
 from passes.interface import describe
+from passes.log import Miss
 from runtime.cli.terminal import host_lines
 from runtime.errors import FeedError, ModelError
+from runtime.graph.facts import Unknown
 from runtime.graph.interface import Interface
 from runtime.graph.loading import load
 from runtime.graph.weight_data import weights
@@ -46,6 +51,7 @@ def compare(
     outcome = Outcome(_default_tolerance(before) if tolerance is None else tolerance)
     stored = Interface.read_if_stored(after)
     interface = stored or describe(analyse(before), {})
+    outcome.notes += _interleave_experts(before)
     pair = Pair(before, after, backend, rounding=_default_tolerance(before), is_causal=bool(interface.state))
     if inputs is not None:
         feeds = read_feeds(inputs, before, interface)
@@ -68,6 +74,20 @@ def compare(
         pair.close_optimized()
         check_generation(optimized, backend, pair, maker, trials.longest_call, outcome)
     return outcome
+
+
+def _interleave_experts(model: ir.Model) -> list[str]:
+    """Put MoE nodes that onnxruntime refuses into the form that it runs, and give a note if there were any."""
+    nodes = list(filter(from_operator.needs_interleaving, model.graph))
+    if not nodes:
+        return []
+    build = Builder(analyse(model))
+    for node in nodes:
+        with suppress(Miss, Unknown):  # onnxruntime then says what it lacks
+            operator = from_operator.read_operator(build.analysis.op(node))
+            build.replace(node.outputs[0], from_operator.interleaved(build, node, operator).outputs[0])
+    tidy(model.graph)
+    return ["onnxruntime refuses the original's MoE nodes, so it runs them interleaved, as the optimized model does"]
 
 
 def _signature(model: ir.Model) -> list[list[tuple[str | None, ir.DataType | None]]]:

@@ -8,10 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from passes.axes import input_of
+from passes.builder import Builder
 from passes.experts.choice import Inexpressible
+from passes.experts.emit import experts_node
 from passes.experts.mixture import SHARP, Activation, Linear, Matrix, Network, Strided
 from runtime.graph.defaults import constant_tensor
 from runtime.graph.facts import MICROSOFT, Op
+from runtime.graph.walk import operands
 from runtime.ops import moe
 from runtime.ops.moe import reference
 
@@ -66,6 +69,14 @@ def read_operator(op: Op) -> Operator:
         up = linear(fc1, *sizes, 2, geometry.width if step == 1 else 1, step)
     network = Network(gate, up, linear(fc2, *sizes[::-1]))
     return Operator(geometry, activations[geometry.activation], list(map(network.of, range(geometry.experts))))
+
+
+def interleaved(build: Builder, node: ir.Node, operator: Operator) -> ir.Node:
+    """A new node that computes what `node` does."""
+    top_k = operator.geometry.top_k
+    normalizes = operator.geometry.normalizes
+    inputs = operands(node)[:2]
+    return experts_node(build, inputs, operator.networks, operator.activation, top_k=top_k, normalizes=normalizes)
 
 
 def evaluate(op: Op, feeds: dict[ir.Value, np.ndarray]) -> np.ndarray:

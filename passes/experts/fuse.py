@@ -15,7 +15,7 @@ from passes.check import Checker
 from passes.experts import from_operator
 from passes.experts.check import ExpertChecker, Trial
 from passes.experts.choice import STAYS, Choice, Inexpressible, choice_at
-from passes.experts.emit import Emitted, Emitter, experts_node, reverse_in_weights
+from passes.experts.emit import Emitted, Emitter, reverse_in_weights
 from passes.experts.lists import Lists
 from passes.experts.mixture import Mixture
 from passes.experts.search import Search
@@ -62,7 +62,7 @@ class ExpertFusion:
             except Miss as miss:
                 yield self._outcomes.missed(anchor, miss)
             except Unknown:
-                yield self._outcomes.missed(anchor, Miss("the shapes of its weights are not known", STAYS))
+                yield self._outcomes.missed(anchor, Miss("a shape is not known", STAYS))
         yield from self._without_choice()
         if self._reversals:
             tidy(self._build.graph)  # only then is it known who else reads the logits
@@ -164,20 +164,19 @@ class ExpertFusion:
 
     def _interleave(self, anchor: ir.Node) -> Record:
         op = self._analysis.op(anchor)
-        geometry, activation, networks = from_operator.read_operator(op)
+        operator = from_operator.read_operator(op)
         tokens, scores = operands(anchor)[:2]
-        options: dict[str, Any] = {"top_k": geometry.top_k, "normalizes": geometry.normalizes}
-        node = experts_node(self._build, (tokens, scores), networks, activation, **options)
+        node = from_operator.interleaved(self._build, anchor, operator)
         old = anchor.outputs[0]
         trial = Trial(
             old=old,
             new=node.outputs[0],
             node=node,
-            networks=networks,
+            networks=operator.networks,
             is_reversed=False,
             tokens=tokens,
             scores=scores,
-            slots=geometry.top_k,
+            slots=operator.geometry.top_k,
             reference=partial(from_operator.evaluate, op),
         )
         sources = {tokens: "tokens", scores: "scores"}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 
@@ -18,8 +19,9 @@ from passes.experts.loops import unrolled
 from passes.experts.mixture import Mixture
 from passes.experts.sums import Incomplete, Sums
 from passes.log import Miss
+from runtime.errors import ModelError
 from runtime.graph import expr
-from runtime.graph.facts import op_name
+from runtime.graph.facts import Unknown, op_name
 from runtime.graph.walk import ancestors, operands, subgraphs
 from runtime.ops.independence.dependence import describe
 
@@ -42,25 +44,36 @@ class Search:
 
     def mixture(self) -> Mixture | None:
         """None if the choice is not one of experts. Raises the `Miss` that says most."""
-        sums = Sums(self._lists)
         misses: list[Miss] = []
+        with suppress(ModelError, Unknown):  # the shapes of the lists are lost, or do not fit a later node
+            if (mixture := self._first_sum(misses)) is not None:
+                return mixture
+        definite = [miss for miss in misses if type(miss) is Inexpressible]
+        has_some_experts = any(isinstance(miss, Incomplete) for miss in misses)
+        if not has_some_experts and not (self._steers_experts() and (definite or self._has_router())):
+            return None
+        if definite:
+            raise definite[0]
+        if loops := [node for node in self.visited if node in self._loops]:
+            raise Unreadable(f"{describe(loops[0])} is not shown to take one step for each expert")
+        activations = [miss for miss in misses if isinstance(miss, NoActivation)]
+        raise (*activations, *_telling(misses), Unreadable("no value is a sum over each token's picks"))[0]
+
+    def _first_sum(self, misses: list[Miss]) -> Mixture | None:
+        """Why each earlier value is none is added to `misses`."""
+        sums = Sums(self._lists)
         for node in self._later_nodes():
             for value in filter(self._is_candidate, node.outputs):
                 try:
-                    return self._through_casts(sums.mixture(value))
+                    mixture = sums.mixture(value)
                 except Miss as miss:
                     is_of_router = self._analysis.shape(value)[-1] in (self._choice.experts, self._choice.slots)
-                    misses += [] if is_of_router and isinstance(miss, Unreadable) else [miss]
-        definite = [miss for miss in misses if type(miss) is Inexpressible]
-        partial = [miss for miss in misses if isinstance(miss, Incomplete)]
-        if definite:
-            raise definite[0]
-        if not partial and not self._looks_like_experts():
-            return None
-        if loops := [node for node in self.visited if node in self._loops]:
-            raise Unreadable(f"{describe(loops[0])} is not shown to take one step for each expert")
-        telling = [miss for miss in misses if isinstance(miss, NoActivation)]
-        raise (*telling, *_telling(misses), Unreadable("no value is a sum over each token's picks"))[0]
+                    if not is_of_router or not isinstance(miss, Unreadable):
+                        misses.append(miss)
+                    continue
+                if len(set(mixture.networks)) > 1:  # or else the picks only scale one network
+                    return self._through_casts(mixture)
+        return None
 
     def _later_nodes(self) -> Iterator[ir.Node]:
         """Those that depend on the picks, as they run, up to the next choice or the next norm of the tokens."""
@@ -122,8 +135,8 @@ class Search:
                 return replace(mixture, output=Place(users[0].outputs[0], mixture.output.at))
         return mixture
 
-    def _looks_like_experts(self) -> bool:
-        """Whether a projection to one score for each expert makes the choice, and that steers tokens or matrices."""
+    def _has_router(self) -> bool:
+        """Whether the scores come from a matmul with weights."""
 
         def earlier(value: ir.Value) -> list[ir.Value]:
             node = value.producer()
@@ -131,11 +144,12 @@ class Search:
 
         makers = [value.producer() for value in islice(ancestors(self._choice.scores, earlier), _NEAR)]
         routers = [node for node in makers if node is not None and node.op_type in _PRODUCTS]
-        if not any(value.is_initializer() for node in routers for value in operands(node)[1:2]):
-            return False
-        if any(
-            inner.op_type in _PRODUCTS for node in self.visited if node in self._loops for inner in subgraphs(node)[0]
-        ):
+        return any(_is_weight(value) for node in routers for value in operands(node))
+
+    def _steers_experts(self) -> bool:
+        """Whether the picks decide which tokens meet which matrices."""
+        bodies = [subgraphs(node)[0] for node in self.visited if node in self._loops]
+        if any(node.op_type in _PRODUCTS for body in bodies for node in body):
             return True
         has_products = any(node.op_type in _PRODUCTS for node in self.visited)
         return (has_products and any(map(self._steers, self.visited))) or any(map(self._mixes_stack, self.visited))
@@ -149,15 +163,19 @@ class Search:
     def _is_stack(self, value: ir.Value) -> bool:
         """Whether a value is a matrix of weights for each expert."""
         shape = self._analysis.facts[value].shape or ()
-        if len(shape) != 3 or shape[0] != self._choice.experts:
-            return False
-        node = value.producer()
-        return value.is_initializer() or (node is not None and input_of(node, 0).is_initializer())
+        return len(shape) == 3 and shape[0] == self._choice.experts and _is_weight(value)
 
     def _mixes_stack(self, node: ir.Node) -> bool:
         """Whether a node reads the results of all experts."""
         makers = [node, *(maker for near in node.predecessors() for maker in (near, *near.predecessors()))]
         return any(self._is_stack(value) for each in makers if each.op_type in _PRODUCTS for value in operands(each))
+
+
+def _is_weight(value: ir.Value) -> bool:
+    node = value.producer()
+    if node is not None and node.op_type in ("Cast", "DequantizeLinear", "Transpose"):
+        value = input_of(node, 0)
+    return value.is_initializer()
 
 
 def _telling(misses: list[Miss]) -> list[Miss]:

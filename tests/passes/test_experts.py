@@ -10,6 +10,7 @@ import pytest
 
 import compiler
 import passes
+from compiler.verify import compare
 from runtime.ops.accuracy import relative_error
 from runtime.ops.host import HostRegion
 from tests.mutation import expert_edits
@@ -182,11 +183,21 @@ def test_a_top_k_that_picks_no_experts_gets_no_record():
     g = Graph()
     table = np.random.default_rng(0).standard_normal((8, 16)).astype(np.float32)
     codes = g.ArgMax(g.MatMul(g.input("x", np.float32, ["n", 16]), table.T), axis=1, keepdims=0)
-    assert not optimized(g.model(g.MatMul(g.Gather(table, codes), table.T)))[1]
+    code = g.Gather(table, codes)
+    for rows, scale in ((code, 1.0), ("x", g.Slice(code, [0], [1], [1]))):
+        assert not optimized(g.model(g.Mul(g.MatMul(g.Relu(g.MatMul(g.Mul(rows, scale), table.T)), table), scale)))[1]
+
+
+def test_weights_that_can_be_fed_stay():
+    model = Block(s.gathered, s.softmax, s.swiglu).model()
+    stack = next(tensor for tensor in model.graph.initializer if len(tensor.dims) == 3)
+    model.graph.input.append(onnx.helper.make_tensor_value_info(stack.name, FLOAT, stack.dims))
+    (entry,) = optimized(model)[1]
+    assert (entry["status"], f"{stack.name!r} can be fed" in entry["reason"]) == ("missed", True)
 
 
 @pytest.mark.parametrize("layout", ["fc3", "halves"])
-def test_a_node_that_the_cpu_kernel_refuses_is_interleaved(layout):
+def test_a_node_that_the_cpu_kernel_refuses_is_interleaved(layout, tmp_path):
     def operator(b, g, x, *_):
         b.random = np.random.default_rng(0)
         logits = b.logits(x)
@@ -201,10 +212,16 @@ def test_a_node_that_the_cpu_kernel_refuses_is_interleaved(layout):
         return g.MoE(x, logits, *inputs, k=2, normalize_routing_weights=1, **attributes, **MICROSOFT)
 
     block = Block(s.gathered, s.normalised, s.swiglu, biases=True)
-    fused, (entry,) = optimized(Block(operator, s.normalised, s.swiglu).model())
+    original = Block(operator, s.normalised, s.swiglu).model()
+    original.graph.output[0].type.tensor_type.elem_type = FLOAT
+    fused, (entry,) = optimized(original)
     assert entry["status"] == "fused"
     assert_same(block, block.model(), fused)
     assert not optimized(fused)[1]
+    paths = [tmp_path / "original.onnx", tmp_path / "fused.onnx"]
+    onnx.save(original, paths[0])
+    onnx.save(fused, paths[1])
+    assert compare(*paths, backend="cpu", inputs=None, tolerance=None, quick=True).passed
 
 
 def test_a_large_layer_is_checked_and_saved_one_expert_at_a_time(tmp_path):
