@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +11,16 @@ import onnx_ir as ir
 from compiler.verify.feeds import Arrays, FeedMaker
 from compiler.verify.generation import check_generation
 from compiler.verify.outcome import Outcome
-from compiler.verify.pair import Pair, output_errors
+from compiler.verify.pair import Pair
 from compiler.verify.playing import Player
 from compiler.verify.trials import Trials
+from passes.builder import Builder, tidy
+from passes.experts import from_operator
 from passes.interface import describe
+from passes.log import Miss
 from runtime.cli.terminal import host_lines
 from runtime.errors import FeedError, ModelError
+from runtime.graph.facts import Unknown
 from runtime.graph.interface import Interface
 from runtime.graph.loading import load
 from runtime.graph.weight_data import weights
@@ -46,7 +51,8 @@ def compare(
     outcome = Outcome(_default_tolerance(before) if tolerance is None else tolerance)
     stored = Interface.read_if_stored(after)
     interface = stored or describe(analyse(before), {})
-    pair = Pair(before, after, backend)
+    outcome.notes += _interleave_experts(before)
+    pair = Pair(before, after, backend, rounding=_default_tolerance(before), is_causal=bool(interface.state))
     if inputs is not None:
         feeds = read_feeds(inputs, before, interface)
         check_feeds(before.graph, feeds, None)
@@ -70,6 +76,20 @@ def compare(
     return outcome
 
 
+def _interleave_experts(model: ir.Model) -> list[str]:
+    """Put MoE nodes that onnxruntime refuses into the form that it runs, and give a note if there were any."""
+    nodes = list(filter(from_operator.needs_interleaving, model.graph))
+    if not nodes:
+        return []
+    build = Builder(analyse(model))
+    for node in nodes:
+        with suppress(Miss, Unknown):  # onnxruntime then says what it lacks
+            operator = from_operator.read_operator(build.analysis.op(node))
+            build.replace(node.outputs[0], from_operator.interleaved(build, node, operator).outputs[0])
+    tidy(model.graph)
+    return ["onnxruntime refuses the original's MoE nodes, so it runs them interleaved, as the optimized model does"]
+
+
 def _signature(model: ir.Model) -> list[list[tuple[str | None, ir.DataType | None]]]:
     """Without the inputs that have a default, which the first release dropped."""
     inputs = [value for value in model.graph.inputs if not value.is_initializer()]
@@ -86,7 +106,9 @@ def _compare_given(pair: Pair, feeds: Arrays, real: np.ndarray | None, outcome: 
         wanted = pair.run_original(feeds)
     except HostError as error:
         raise FeedError(f"the original model rejects the inputs: {error}; pass valid ones with --inputs") from error
-    outcome.add("given", output_errors(pair.run_optimized(feeds), wanted, real, padded=real is not None))
+    errors, left_out = pair.errors(pair.run_optimized(feeds), wanted, real, outcome.tolerance, padded=real is not None)
+    outcome.add("given", errors)
+    outcome.count_tokens(max(pair.close_calls, default=0), left_out)
 
 
 def _real_tokens(interface: Interface, feeds: Arrays) -> np.ndarray | None:
