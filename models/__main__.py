@@ -17,7 +17,9 @@ def add_commands(commands: Any) -> str:
     export.add_argument("--dtype", choices=_DTYPES, default="float32")
     export.add_argument("--random-weights", action="store_true", help="read only the configuration")
     shape = commands.add_parser("shape", help="build a real model's shape with seeded weights, offline")
-    shape.add_argument("name", help="tiny, smollm2-135m, llama-3.2-1b, llama-3.1-8b or qwen3.5-0.8b")
+    names = "tiny, smollm2-135m, llama-3.2-1b, llama-3.1-8b, qwen3.5-0.8b, qwen3-30b-a3b or gpt-oss-20b"
+    shape.add_argument("name", help=names)
+    shape.add_argument("--layers", type=int, metavar="N", help="build only the first N layers")
     shape.add_argument("--dtype", choices=_DTYPES, default="float16")
     for command in (export, shape):
         command.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")

@@ -1,4 +1,4 @@
-"""A decoder's cache as a flat list of tensors, two for each layer."""
+"""A decoder's cache as a flat list of tensors: whatever transformers' cache object holds once the model has run."""
 
 from __future__ import annotations
 
@@ -9,103 +9,114 @@ from typing import Any
 
 import torch
 import transformers
+from transformers import cache_utils
 
-from models import hybrid
-from models.errors import ExportError, first_line
+from models.errors import ExportError
 
-_ATTENTION_TYPES = ("full_attention", "sliding_attention")
+
+class StateLayer(cache_utils.LinearAttentionLayer):
+    """The states of a convolution or a recurrence, which are passed along rather than written in place."""
+
+    def __init__(self, number_of_states: int, past: Any) -> None:
+        super().__init__(number_of_states)
+        self.past = past
+        self.has_previous_state = dict.fromkeys(range(number_of_states), True)  # zeros act as no state does
+
+    def get_seq_length(self) -> Any:
+        return self.past
+
+    def update_recurrent_state(self, recurrent_states: Any, state_idx: int = 0, **_: Any) -> Any:
+        self.recurrent_states[state_idx] = recurrent_states
+        return recurrent_states
+
+
+class _HybridLayer(StateLayer, cache_utils.DynamicLayer):
+    """Attention and a recurrence side by side."""
+
+    def __init__(self, number_of_states: int, past: Any) -> None:
+        cache_utils.DynamicLayer.__init__(self)
+        StateLayer.__init__(self, number_of_states, past)
+
+    lazy_initialization = cache_utils.DynamicLayer.lazy_initialization
+    get_seq_length = cache_utils.DynamicLayer.get_seq_length
 
 
 @dataclass(frozen=True)
 class Slot:
-    """A tensor of the cache. `name` follows `past_key_values.` and `present.` in the graph."""
+    """A tensor of the cache. A layer may have several convolutions or recurrences, which `number` tells apart."""
 
-    name: str
-    example: Any
-    axes: dict[int, str]
+    layer: int
+    kind: str
+    number: int = 0
 
+    @property
+    def name(self) -> str:
+        """What follows `past_key_values.` and `present.` in the graph."""
+        return f"{self.layer}.{self.kind}{self.number or ''}"
 
-def example_slots(model: Any, batch: int, past: int) -> list[Slot]:
-    """The cache after `past` tokens, layer by layer."""
-    config = model.config
-    recurrent = _recurrent_layers(config)
-    if recurrent:
-        shape = (batch, config.num_key_value_heads, past, config.head_dim)
-        pairs = [
-            hybrid.empty_state(config, batch, model.dtype)
-            if index in recurrent
-            else (torch.zeros(shape, dtype=model.dtype), torch.zeros(shape, dtype=model.dtype))
-            for index in range(config.num_hidden_layers)
-        ]
-    else:
-        pairs = _keys_and_values(model, batch, past)
-    slots = []
-    for index, pair in enumerate(pairs):
-        kinds = ("conv", "recurrent") if index in recurrent else ("key", "value")
-        axes = {0: "batch"} if index in recurrent else {0: "batch", 2: "past"}
-        slots += [Slot(f"{index}.{kind}", tensor, axes) for kind, tensor in zip(kinds, pair, strict=True)]
-    return slots
+    @property
+    def grows(self) -> bool:
+        return self.kind in ("key", "value")
 
+    def read(self, cache: Any) -> Any:
+        layer = cache.layers[self.layer]
+        if self.grows:
+            return getattr(layer, f"{self.kind}s", None)
+        return getattr(layer, f"{self.kind}_states")[self.number]
 
-def _recurrent_layers(config: Any) -> list[int]:
-    kinds = getattr(config, "layer_types", None) or ()
-    known = (*_ATTENTION_TYPES, hybrid.LAYER_TYPE) if config.model_type in hybrid.FAMILIES else _ATTENTION_TYPES
-    if any(kind not in known for kind in kinds):
-        raise _unknown_state(config)
-    recurrent = [index for index, kind in enumerate(kinds) if kind == hybrid.LAYER_TYPE]
-    if recurrent and len(recurrent) == len(kinds):
-        raise ExportError(f"this {config.model_type} model has no attention layer, and exporting needs at least one")
-    return recurrent
-
-
-def _unknown_state(config: Any) -> ExportError:
-    return ExportError(
-        f"{config.model_type} has layers whose state is not a key-value cache; "
-        "of such models, only Qwen3.5 and Qwen3-Next can be exported"
-    )
-
-
-def _keys_and_values(model: Any, batch: int, past: int) -> list[tuple[Any, Any]]:
-    if getattr(model, "_is_stateful", False):
-        raise _unknown_state(model.config)
-    cache = transformers.DynamicCache()
-    try:
-        with torch.no_grad():
-            model(input_ids=torch.ones(batch, past, dtype=torch.long), **arguments(model, cache))
-    except (RuntimeError, ValueError, TypeError, LookupError, AttributeError) as error:
-        raise ExportError(
-            f"{model.config.model_type} does not run on a key-value cache: {first_line(error)}"
-        ) from error
-    if not cache.layers:
-        raise _unknown_state(model.config)
-    return [(layer.keys.clone(), layer.values.clone()) for layer in cache.layers]
-
-
-def arguments(model: Any, cache: Any) -> dict[str, Any]:
-    """The cache under the name that this release of transformers gives it."""
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    return {name: cache, "use_cache": True}
-
-
-def assemble(config: Any, tensors: Sequence[Any]) -> Any:
-    recurrent = _recurrent_layers(config)
-    pairs = list(zip(tensors[::2], tensors[1::2], strict=True))
-    past = next(key.shape[2] for index, (key, _) in enumerate(pairs) if index not in recurrent)
-    cache = transformers.DynamicCache()  # without a config, windowed layers keep their whole history
-    for index, (first, second) in enumerate(pairs):
-        if index in recurrent:
-            cache.layers.append(hybrid.StateLayer(first, second, past))
+    def write(self, cache: Any, tensor: Any) -> None:
+        layer = cache.layers[self.layer]
+        if self.grows:
+            setattr(layer, f"{self.kind}s", tensor)
+            layer.is_initialized = True
         else:
-            cache.update(first[:, :, :0], second[:, :, :0], index)
-            cache.layers[index].keys, cache.layers[index].values = first, second
+            getattr(layer, f"{self.kind}_states")[self.number] = tensor
+
+
+def empty(config: Any, past: Any = 0) -> Any:
+    """The cache that transformers would make for `config`, but with windowed layers keeping their whole history."""
+    cache = transformers.DynamicCache(config=config)
+    cache.layers = [_exportable_layer(layer, config, past) for layer in cache.layers]
     return cache
 
 
-def flatten(cache: Any) -> list[Any]:
-    tensors = []
-    for layer in cache.layers:
-        if isinstance(layer, hybrid.StateLayer):
-            tensors += [layer.conv_states[0], layer.recurrent_states[0]]
-        else:
-            tensors += [layer.keys, layer.values]
-    return tensors
+def _exportable_layer(layer: Any, config: Any, past: Any) -> Any:
+    match type(layer):
+        case cache_utils.DynamicLayer | cache_utils.DynamicSlidingWindowLayer:
+            return cache_utils.DynamicLayer()
+        case cache_utils.LinearAttentionLayer:
+            return StateLayer(layer.number_of_states, past)
+        case (
+            cache_utils.LinearAttentionAndFullAttentionLayer | cache_utils.LinearAttentionAndSlidingWindowAttentionLayer
+        ):
+            return _HybridLayer(layer.number_of_states, past)
+        case cache_utils.DummyLayer:
+            return layer
+    raise ExportError(
+        f"{config.model_type} caches more than keys, values and recurrent states (in a {type(layer).__name__}), "
+        "and only those can be exported"
+    )
+
+
+def filled_slots(cache: Any) -> list[Slot]:
+    slots = []
+    for index, layer in enumerate(cache.layers):
+        numbers = range(getattr(layer, "number_of_states", 0))
+        slots += [Slot(index, kind, number) for kind in ("conv", "recurrent") for number in numbers]
+        slots += [Slot(index, "key"), Slot(index, "value")]
+    return [slot for slot in slots if isinstance(slot.read(cache), torch.Tensor)]
+
+
+def assemble(config: Any, slots: Sequence[Slot], tensors: Sequence[Any]) -> Any:
+    filled = dict(zip(slots, tensors, strict=True))
+    past = next(tensor.shape[2] for slot, tensor in filled.items() if slot.grows)
+    cache = empty(config, past)
+    for slot, tensor in filled.items():
+        slot.write(cache, tensor)
+    return cache
+
+
+def arguments(model: Any, cache: Any) -> dict[str, Any]:
+    """The cache under the name that this model gives it."""
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    return {name: cache, "use_cache": True}

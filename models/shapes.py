@@ -1,8 +1,4 @@
-"""Real layer shapes with seeded weights, built offline.
-
-Two blocks of layers go through PyTorch's exporter and the second is then repeated, so the graph is spelled as a full
-export is and takes seconds instead of minutes. A block is one layer or, in a hybrid, all up to an attention layer.
-"""
+"""Real layer shapes with seeded weights, built offline and spelled as an export is."""
 
 from __future__ import annotations
 
@@ -33,6 +29,9 @@ class DecoderShape:
     tied: bool
     recurrent_layers: int = 0  # before each attention layer
     recurrent_heads: int = 0
+    experts: int = 0  # each `intermediate` wide
+    experts_per_token: int = 0
+    window: int = 0  # of every other layer, as in gpt-oss
 
 
 SHAPES = {
@@ -41,27 +40,23 @@ SHAPES = {
     "llama-3.2-1b": DecoderShape(16, 2048, 8192, 32, 8, 64, 128256, 5e5, tied=True),
     "llama-3.1-8b": DecoderShape(32, 4096, 14336, 32, 8, 128, 128256, 5e5, tied=False),
     "qwen3.5-0.8b": DecoderShape(24, 1024, 3584, 8, 2, 256, 248320, 1e7, True, recurrent_layers=3, recurrent_heads=16),
+    "qwen3-30b-a3b": DecoderShape(48, 2048, 768, 32, 4, 128, 151936, 1e6, False, experts=128, experts_per_token=8),
+    "gpt-oss-20b": DecoderShape(
+        24, 2880, 2880, 64, 8, 64, 201088, 1.5e5, False, experts=32, experts_per_token=4, window=128
+    ),
 }
 
 
 def build(shape: DecoderShape, folder: Path, *, dtype: str = "float16") -> Path:
     """Write `folder/model.onnx`, an unfused decoder of this shape, and return its path."""
     with staged(folder) as scratch:
-        model = _export_two_blocks(shape, dtype)
-        _repeat_last_block(model.graph, shape.recurrent_layers + 1, shape.layers)
+        model = _export_without_weights(shape, dtype)
         for name, value in model.graph.initializers.items():
-            if _is_weight(value, shape):
-                assert value.const_value is not None
-                old = value.const_value
-                make = partial(_seeded, name, tuple(old.shape.numpy()), old.dtype, shape.hidden)
-                value.const_value = ir.LazyTensor(make, old.dtype, ir.Shape(old.shape.numpy()), name=name)
+            if isinstance(weight := value.const_value, ir.LazyTensor):
+                make = partial(_seeded, name, tuple(weight.shape.numpy()), weight.dtype, shape.hidden)
+                value.const_value = ir.LazyTensor(make, weight.dtype, weight.shape, name=name)
         save_model(model, scratch)
     return folder / MODEL_FILE
-
-
-def _is_weight(value: ir.Value, shape: DecoderShape) -> bool:
-    tensor = value.const_value
-    return tensor is not None and tensor.dtype.is_floating_point() and tensor.size >= shape.hidden
 
 
 @cache
@@ -70,14 +65,21 @@ def _pool() -> np.ndarray:
 
 
 def _seeded(name: str, dims: tuple[int, ...], dtype: ir.DataType, hidden: int) -> ir.Tensor:
-    """Norm weights near 1, and matrices that keep activations near unit size."""
+    """Norm weights near 1, small biases, slow decays, and matrices that keep activations near unit size."""
     noise = np.roll(_pool(), zlib.crc32(name.encode()) % _POOL_SIZE)[: int(np.prod(dims))]
-    values = 1 + 0.1 * noise if len(dims) == 1 else noise * (dims[-1] if len(dims) == 3 else hidden) ** -0.5
+    if name.endswith("bias"):
+        values = 0.1 * noise
+    elif name.endswith("A_log"):
+        values = 0.1 * noise - 3
+    elif len(dims) == 1:
+        values = 0.1 * noise + 1
+    else:
+        values = noise * (dims[-1] if "conv" in name else hidden) ** -0.5
     return ir.Tensor(np.resize(values.astype(dtype.numpy()), dims), dtype, name=name)
 
 
 def config_of(shape: DecoderShape, layers: int) -> Any:
-    """The transformers configuration of a Llama or, for a hybrid, of a Qwen3.5."""
+    """The transformers configuration of a Llama, a Qwen3.5 (hybrid), a Qwen3-MoE (experts) or a gpt-oss (windows)."""
     import transformers
 
     sizes = {
@@ -90,98 +92,33 @@ def config_of(shape: DecoderShape, layers: int) -> Any:
         "vocab_size": shape.vocabulary,
         "tie_word_embeddings": shape.tied,
     }
+    if shape.experts:
+        sizes |= {"num_local_experts": shape.experts, "num_experts_per_tok": shape.experts_per_token}
+        sizes["rope_theta"] = shape.rope_theta
+        if shape.window:
+            return transformers.GptOssConfig(**sizes, sliding_window=shape.window)
+        return transformers.Qwen3MoeConfig(**sizes, moe_intermediate_size=shape.intermediate, norm_topk_prob=True)
     if not shape.recurrent_layers:
         return transformers.LlamaConfig(**sizes, rope_theta=shape.rope_theta, rms_norm_eps=1e-5)
     block = ["linear_attention"] * shape.recurrent_layers + ["full_attention"]
     return transformers.Qwen3_5TextConfig(
         **sizes,
         rope_parameters={"rope_type": "default", "rope_theta": shape.rope_theta, "partial_rotary_factor": 0.25},
-        layer_types=block * (layers // len(block)),
+        layer_types=(block * layers)[:layers],
         linear_num_key_heads=shape.recurrent_heads,
         linear_num_value_heads=shape.recurrent_heads,
     )
 
 
-def _export_two_blocks(shape: DecoderShape, dtype: str) -> ir.Model:
+def _export_without_weights(shape: DecoderShape, dtype: str) -> ir.Model:
     import torch
     import transformers
     from transformers.initialization import no_init_weights
 
     from models.tracing import trace
 
-    period, random = shape.recurrent_layers + 1, torch.Generator().manual_seed(0)
-    with no_init_weights():
-        model = transformers.AutoModelForCausalLM.from_config(config_of(shape, 2 * period), dtype=getattr(torch, dtype))
+    with no_init_weights():  # memory that is never written costs nothing
+        config = config_of(shape, shape.layers)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
     model.eval().tie_weights()
-    with torch.no_grad():
-        for index, (name, parameter) in enumerate(model.named_parameters()):
-            if parameter.numel() >= shape.hidden:
-                parameter.fill_((index + 1) / 1024)  # all different, or the exporter would merge them
-            else:  # too small to be told from the graph's other constants later
-                parameter.normal_(-3 if name.endswith("A_log") else 0.5, 0.1, generator=random)
-    return trace(model, decoder=True, taps=list(model.model.layers)[period - 1 :: period])
-
-
-def _repeat_last_block(graph: ir.Graph, period: int, layers: int) -> None:
-    exit_value, entry = graph.outputs.pop(), graph.outputs.pop()
-    pasts, presents = list(graph.inputs[-2 * period :]), list(graph.outputs[-2 * period :])
-    block = _block_nodes(graph, [entry, *pasts], [exit_value, *presents])
-    tail_uses = list(exit_value.uses())
-    hidden, last = exit_value, block[-1]
-    for index in range(2, layers // period):
-        twin, shift = {entry: hidden}, (index - 1) * period
-        for past in pasts:
-            twin[past] = ir.Value(name=_of_later_layer(past, shift), type=past.type, shape=past.shape)
-            graph.inputs.append(twin[past])
-        for node in block:
-            for value in node.inputs:
-                if (
-                    value is not None
-                    and value not in twin
-                    and value.const_value is not None
-                    and _is_matrix_or_gain(value)
-                ):
-                    twin[value] = ir.Value(name=f"{value.name}.{index}", type=value.type, shape=value.shape)
-                    twin[value].const_value = value.const_value
-                    graph.register_initializer(twin[value])
-            outputs = [ir.Value(name=f"{v.name}.{index}", type=v.type, shape=v.shape) for v in node.outputs]
-            inputs = [twin.get(value, value) if value is not None else None for value in node.inputs]
-            attributes = [
-                ir.AttrGraph(each.name, each.value.clone(True)) if each.type == ir.AttributeType.GRAPH else each
-                for each in node.attributes.values()
-            ]
-            copy = ir.Node("", node.op_type, inputs, attributes, outputs=outputs, name=f"{node.name}.{index}")
-            graph.insert_after(last, copy)
-            twin.update(zip(node.outputs, outputs, strict=True))
-            last = copy
-        for present in presents:
-            twin[present].name = _of_later_layer(present, shift)
-            graph.outputs.append(twin[present])
-        hidden = twin[exit_value]
-    for node, slot in tail_uses:
-        node.replace_input_with(slot, hidden)
-    graph.sort()
-
-
-def _of_later_layer(state: ir.Value, shift: int) -> str:
-    prefix, layer, kind = (state.name or "").split(".")
-    return f"{prefix}.{int(layer) + shift}.{kind}"
-
-
-def _is_matrix_or_gain(value: ir.Value) -> bool:
-    assert value.const_value is not None
-    return value.const_value.dtype.is_floating_point() and value.const_value.size > 1
-
-
-def _block_nodes(graph: ir.Graph, entries: list[ir.Value], exits: list[ir.Value]) -> list[ir.Node]:
-    """The nodes on the way from a hidden state and its pasts to `exits`, with those that only prepare their weights."""
-    inside, needed, nodes = set(entries), {value.producer() for value in exits}, []
-    for node in reversed(graph):
-        needed.update(node.predecessors() if node in needed else ())
-    for node in graph:
-        is_past_length = node.op_type == "Shape" and node.inputs[0] in entries[1:]  # which all layers share
-        if node in needed and inside.intersection(node.inputs) and not is_past_length:
-            nodes += [p for p in node.predecessors() if p.inputs and all(v and v.is_initializer() for v in p.inputs)]
-            nodes.append(node)
-            inside.update(node.outputs)
-    return list(dict.fromkeys(nodes))
+    return trace(model, decoder=True)

@@ -12,32 +12,35 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from models import cache, hybrid, rotary
+from models import cache, experts, hybrid, rotary
 from models.errors import ExportError, first_line
+from models.rehearsal import example_cache
+from models.repetition import find_twins
+from models.stamping import marked, stamp
+from models.weights import Weights
 
 OPSET = 18
 # Distinct and above 1, so that the exporter specialises none of them.
 BATCH, LENGTH, PAST = 2, 3, 5
 
+# By name, an example and the names of its dynamic axes.
+_Inputs = dict[str, tuple[Any, dict[int, str]]]
+
 
 class _Flat(torch.nn.Module):
-    """Tensors in, tensors out. The outputs of the `taps` modules follow the model's own."""
+    """Tensors in, tensors out."""
 
-    def __init__(self, model: Any, names: Sequence[str], taps: Sequence[Any]) -> None:
+    def __init__(self, model: Any, names: Sequence[str], slots: Sequence[cache.Slot]) -> None:
         super().__init__()
-        self.model, self.names, self.taps = model, tuple(names), tuple(taps)
+        self.model, self.names, self.slots = model, tuple(names), tuple(slots)
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
         inputs, past = dict(zip(self.names, tensors, strict=False)), tensors[len(self.names) :]
         if not past:
             return (self.model(**inputs)[0],)
-        state = cache.assemble(self.model.config, past)
-        tapped: list[Any] = []
-        hooks = [tap.register_forward_hook(lambda _module, _inputs, out: tapped.append(out)) for tap in self.taps]
+        state = cache.assemble(self.model.config, self.slots, past)
         logits = self.model(**inputs, **cache.arguments(self.model, state)).logits
-        for hook in hooks:
-            hook.remove()
-        return (logits, *cache.flatten(state), *tapped)
+        return (logits, *(slot.read(state) for slot in self.slots))
 
 
 @contextmanager
@@ -51,11 +54,28 @@ def _quiet() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def trace(model: Any, *, decoder: bool, taps: Sequence[Any] = ()) -> ir.Model:
-    """Export `model`. Each module in `taps` adds an output named `tap.N`."""
+def trace(model: Any, *, decoder: bool) -> ir.Model:
+    """Export `model`. Its weights are read only when the result is saved."""
+    with _quiet(), torch.no_grad(), hybrid.exportable(model), rotary.exportable(model), experts.exportable(model):
+        states = example_cache(model, BATCH, PAST) if decoder else {}
+        inputs = _token_inputs(model, decoder)
+        flat = _Flat(model, list(inputs), list(states)).eval()
+        for slot, example in states.items():
+            inputs[f"past_key_values.{slot.name}"] = (example, {0: "batch", 2: "past"} if slot.grows else {0: "batch"})
+        outputs = ["logits" if decoder else "last_hidden_state", *(f"present.{slot.name}" for slot in states)]
+        twins = find_twins(model, list(states), lambda: flat(*(tensor.clone() for tensor, _ in inputs.values())))
+        with marked(twins):
+            program = _export(flat, inputs, outputs)
+        weights = Weights(program.model.graph, flat)
+        program.optimize()
+    strip_debug_info(program.model)
+    stamp(program.model.graph, twins, {twin.layer: weights.of(twin.layer) for twin in twins})
+    weights.restore()
+    return program.model
+
+
+def _token_inputs(model: Any, decoder: bool) -> _Inputs:
     tokens = {0: "batch", 1: "sequence"}
-    with _quiet():
-        slots = cache.example_slots(model, BATCH, PAST) if decoder else []
     past = PAST if decoder else 0
     inputs = {
         "input_ids": (torch.ones(BATCH, LENGTH, dtype=torch.long), tokens),
@@ -66,26 +86,25 @@ def trace(model: Any, *, decoder: bool, taps: Sequence[Any] = ()) -> ir.Model:
         inputs["position_ids"] = (torch.arange(past, past + LENGTH).repeat(BATCH, 1), tokens)
     if not decoder and "token_type_ids" in accepted:
         inputs["token_type_ids"] = (torch.zeros(BATCH, LENGTH, dtype=torch.long), tokens)
-    flat = _Flat(model, list(inputs), taps).eval()
-    inputs |= {f"past_key_values.{slot.name}": (slot.example, slot.axes) for slot in slots}
-    outputs = ["logits" if decoder else "last_hidden_state", *(f"present.{slot.name}" for slot in slots)]
+    return inputs
+
+
+def _export(flat: _Flat, inputs: _Inputs, outputs: list[str]) -> Any:
     try:
-        with _quiet(), hybrid.exportable(model), rotary.exportable(model):
-            program = torch.onnx.export(
-                flat,
-                tuple(tensor for tensor, _ in inputs.values()),
-                input_names=list(inputs),
-                output_names=outputs + [f"tap.{index}" for index in range(len(taps))],
-                dynamic_shapes=(tuple(axes for _, axes in inputs.values()),),
-                opset_version=OPSET,
-                dynamo=True,
-                verbose=False,
-            )
+        return torch.onnx.export(
+            flat,
+            tuple(tensor for tensor, _ in inputs.values()),
+            input_names=list(inputs),
+            output_names=outputs,
+            dynamic_shapes=(tuple(axes for _, axes in inputs.values()),),
+            opset_version=OPSET,
+            dynamo=True,
+            optimize=False,
+            verbose=False,
+        )
     except torch.onnx.OnnxExporterError as error:
         cause = first_line(error.__cause__ or error)
-        raise ExportError(f"PyTorch cannot export this {model.config.model_type} model: {cause}") from error
-    strip_debug_info(program.model)
-    return program.model
+        raise ExportError(f"PyTorch cannot export this {flat.model.config.model_type} model: {cause}") from error
 
 
 def strip_debug_info(model: ir.Model) -> None:

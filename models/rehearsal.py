@@ -1,0 +1,54 @@
+"""Run a model on tensors that have a shape but no data, to learn what it does without the cost of doing it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from models import cache, hybrid
+from models.errors import ExportError, first_line
+
+
+@contextmanager
+def without_data() -> Iterator[None]:
+    """The model takes the branches that it takes when exported."""
+    with (
+        FakeTensorMode(allow_non_fake_inputs=True),
+        patch.object(torch.compiler, "_is_exporting_flag", True),
+        patch.object(torch.compiler, "_is_compiling_flag", True),
+        patch.object(hybrid, "scan", _first_step),
+    ):
+        yield
+
+
+def _first_step(step: Any, state: Any, by_token: list[Any]) -> tuple[Any, Any]:
+    """Stands in for `scan`, which takes a second to compile its step."""
+    state, output = step(state, [tensor[0] for tensor in by_token])
+    return state, torch.stack([output] * len(by_token[0]))
+
+
+def example_cache(model: Any, batch: int, past: int) -> dict[cache.Slot, Any]:
+    """Zeros in the shape of each tensor that the model's cache holds after `past` tokens."""
+    family = model.config.model_type
+    state = cache.empty(model.config)
+    if getattr(model, "_is_stateful", False) and not any(isinstance(each, cache.StateLayer) for each in state.layers):
+        raise ExportError(f"{family} keeps its state outside transformers' cache object, so it cannot be exported")
+    if not any(hasattr(layer, "update") for layer in state.layers):
+        raise ExportError(f"this {family} model has no attention layer, and exporting needs at least one")
+    try:
+        with without_data():
+            tokens = torch.ones(batch, past, dtype=torch.long)
+            model(input_ids=tokens, attention_mask=tokens, **cache.arguments(model, state))
+    except (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError) as error:
+        raise ExportError(f"{family} cannot be traced with a cache: {first_line(error)}") from error
+    slots = cache.filled_slots(state)
+    if not any(slot.grows for slot in slots):
+        raise ExportError(f"{family} puts no keys and values in transformers' cache object, so it cannot be exported")
+    if any(slot.kind == "recurrent" for slot in slots) and not hybrid.has_known_recurrence(model):
+        raise ExportError(f"the recurrence of {family} is neither a gated delta rule nor Mamba-2, the two that export")
+    return {slot: torch.zeros(slot.read(state).shape, dtype=slot.read(state).dtype) for slot in slots}
