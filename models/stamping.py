@@ -15,6 +15,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from models.repetition import Twin, cache_among, intercepted, tensors_among
+from runtime.graph.walk import subgraphs
 
 _DOMAIN = "fusewright.export"
 
@@ -56,14 +57,19 @@ def marked(twins: Sequence[Twin]) -> Iterator[None]:
 
 
 def _marker(op_type: str, place: int, inputs: Sequence[Any], like: Sequence[Any]) -> Sequence[Any]:
-    return torch.onnx.ops.symbolic_multi_out(
+    outputs = torch.onnx.ops.symbolic_multi_out(
         f"{_DOMAIN}::{op_type}",
-        inputs,
+        [_real(tensor) for tensor in inputs],
         {"twin": place},
-        dtypes=[tensor.dtype for tensor in like],
-        shapes=[tensor.shape for tensor in like],
+        dtypes=[_real(tensor).dtype for tensor in like],
+        shapes=[_real(tensor).shape for tensor in like],
         version=1,
     )
+    return [torch.view_as_complex(new) if old.is_complex() else new for new, old in zip(outputs, like, strict=True)]
+
+
+def _real(tensor: Any) -> Any:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def stamp(graph: ir.Graph, twins: Sequence[Twin], weights: dict[Any, list[ir.Value]]) -> None:
@@ -85,7 +91,7 @@ def stamp(graph: ir.Graph, twins: Sequence[Twin], weights: dict[Any, list[ir.Val
                 if own is not None and own is not first:
                     copies[inner] = own
             for node in bodies[twin.first]:
-                if any(value in copies for value in node.inputs):
+                if any(value in copies for value in _reads(node)):
                     graph.insert_before(repeat, _copy(node, copies, f".{place}"))
             repeat.resize_inputs(len(leave.inputs))
             for index, value in enumerate(leave.inputs):
@@ -102,21 +108,33 @@ def _body(graph: ir.Graph, entries: Sequence[ir.Value], leave: ir.Node) -> list[
     for node in graph:
         if node is leave:
             break
-        if reached.intersection(node.inputs):
+        if reached.intersection(_reads(node)):
             nodes.append(node)
             reached.update(node.outputs)
     return nodes
 
 
+def _with_inner_nodes(node: ir.Node) -> list[ir.Node]:
+    return [node, *(inner for body in subgraphs(node) for inner in body.all_nodes())]
+
+
+def _reads(node: ir.Node) -> list[ir.Value | None]:
+    return [value for each in _with_inner_nodes(node) for value in each.inputs]
+
+
 def _copy(node: ir.Node, copies: dict[ir.Value, ir.Value], suffix: str) -> ir.Node:
-    inputs = [None if value is None else copies.get(value, value) for value in node.inputs]
     outputs = [ir.Value(name=f"{value.name}{suffix}", type=value.type, shape=value.shape) for value in node.outputs]
     copies.update(zip(node.outputs, outputs, strict=True))
     attributes = [
         ir.AttrGraph(each.name, each.value.clone(True)) if each.type == ir.AttributeType.GRAPH else each
         for each in node.attributes.values()
     ]
-    return ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs, name=f"{node.name}{suffix}")
+    copy = ir.Node(node.domain, node.op_type, node.inputs, attributes, outputs=outputs, name=f"{node.name}{suffix}")
+    for each in _with_inner_nodes(copy):
+        for index, value in enumerate(each.inputs):
+            if value in copies:
+                each.replace_input_with(index, copies[value])
+    return copy
 
 
 def _bypass(graph: ir.Graph, marker: ir.Node) -> None:

@@ -19,7 +19,7 @@ _SPILLED_BYTES = 1 << 20
 
 @contextmanager
 def spilled(folder: Path) -> Iterator[None]:
-    """Move each large parameter, as a module receives it, to a nameless file in `folder` that is mapped in its place."""
+    """Move each large parameter, as a module receives it, to a nameless file in `folder`, and map that file."""
 
     def spill(_module: Any, _name: str, parameter: Any) -> None:
         if parameter.is_meta or parameter.nbytes < _SPILLED_BYTES:

@@ -20,6 +20,7 @@ from tests.null_device import null_device
 
 def pytest_addoption(parser):
     parser.addoption("--sweeps", choices=("sample", "rest", "all"), default="sample", help="see tests/sweeps.py")
+    parser.addoption("--all-families", action="store_true", help="test every family that docs/models.md lists")
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-k` and `-m` select
@@ -27,6 +28,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "nvrtc" in item.fixturenames or _skips_without_a_library(item.path):
             item.add_marker("extras")
+        if item.get_closest_marker("all_families") and not config.getoption("--all-families"):
+            item.add_marker(pytest.mark.skip(reason="runs with --all-families"))
     sweeps.choose_cases(config, items)
 
 
