@@ -7,3 +7,7 @@ class ExportError(ValueError):
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
+
+
+def root_cause(error: BaseException) -> BaseException:
+    return error if error.__cause__ is None else root_cause(error.__cause__)

@@ -1,4 +1,8 @@
-"""Make dynamic NTK scaling exportable: transformers chooses its frequencies with an `if` on the positions."""
+"""Make rotary embeddings exportable.
+
+transformers chooses the frequencies of dynamic NTK scaling with an `if` on the positions. Llama 4 rotates with complex
+numbers, which ONNX has few ops for.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +11,16 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+from transformers.models.llama4 import modeling_llama4
 
 
 @contextmanager
 def exportable(model: Any) -> Iterator[None]:
     """Each call computes the frequencies from its greatest position, as they are in a generation from a fresh model."""
     with ExitStack() as stack:
+        stack.enter_context(patch.object(modeling_llama4, "apply_rotary_emb", _rotate_pairs))
         for module in model.modules():
             if getattr(module, "rope_type", None) == "dynamic":
                 stack.enter_context(patch.object(module, "rope_type", "default"))
@@ -25,3 +32,13 @@ def _set_frequencies(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     positions = kwargs["position_ids"] if "position_ids" in kwargs else args[1]
     frequencies, _ = ROPE_INIT_FUNCTIONS["dynamic"](module.config, seq_len=positions.max() + 1)
     module.inv_freq.copy_(frequencies)
+
+
+def _rotate_pairs(query: Any, key: Any, rotations: Any) -> tuple[Any, Any]:
+    cos, sin = torch.view_as_real(rotations).unsqueeze(2).unbind(-1)
+
+    def rotate(heads: Any) -> Any:
+        even, odd = heads.float()[..., 0::2], heads.float()[..., 1::2]
+        return torch.stack([even * cos - odd * sin, even * sin + odd * cos], dim=-1).flatten(3).type_as(heads)
+
+    return rotate(query), rotate(key)

@@ -13,7 +13,7 @@ import onnx_ir as ir
 import torch
 
 from models import cache, experts, hybrid, rotary
-from models.errors import ExportError, first_line
+from models.errors import ExportError, first_line, root_cause
 from models.rehearsal import example_cache
 from models.repetition import find_twins
 from models.stamping import marked, stamp
@@ -66,6 +66,7 @@ def trace(model: Any, *, decoder: bool) -> ir.Model:
         twins = find_twins(model, list(states), lambda: flat(*(tensor.clone() for tensor, _ in inputs.values())))
         with marked(twins):
             program = _export(flat, inputs, outputs)
+        _refuse_fixed_sizes(program.model.graph, inputs, model.config.model_type)
         weights = Weights(program.model.graph, flat)
         program.optimize()
     strip_debug_info(program.model)
@@ -103,8 +104,16 @@ def _export(flat: _Flat, inputs: _Inputs, outputs: list[str]) -> Any:
             verbose=False,
         )
     except torch.onnx.OnnxExporterError as error:
-        cause = first_line(error.__cause__ or error)
+        cause = first_line(root_cause(error))
         raise ExportError(f"PyTorch cannot export this {flat.model.config.model_type} model: {cause}") from error
+
+
+def _refuse_fixed_sizes(graph: ir.Graph, inputs: _Inputs, family: str) -> None:
+    """PyTorch fixes an axis without a word when Python code loops over it."""
+    for port, (_, axes) in zip(graph.inputs, inputs.values(), strict=True):
+        for axis, name in axes.items():
+            if port.shape is not None and port.shape.is_static(axis):
+                raise ExportError(f"the code of {family} can be traced only for one size of the {name!r} axis")
 
 
 def strip_debug_info(model: ir.Model) -> None:

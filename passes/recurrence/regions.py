@@ -168,8 +168,12 @@ class RegionFinder:
             outputs = [value for value in reached if value not in before and _fits(shapes[value], vectors)]
             distinct = [value for value in outputs if not self._is_view_of(value, outputs)]
             for output in distinct[:_OUTPUT_CANDIDATES]:
-                inputs = self._inputs([output, *ends], stateful, [*vectors, _sizes((batch, sequence, heads))])
-                yield Region(anchor, past, present, output, shapes[output] or (), sequence, inputs)
+                allowed = [*vectors, _sizes((batch, sequence, heads))]
+                nearest = self._inputs([output, *ends], stateful, allowed)
+                widest = self._widened(nearest, allowed)
+                # A shared factor need not be the rule's: Mamba-2 scales both value and decay by its step size.
+                for inputs in [widest] if widest == nearest else [widest, nearest]:
+                    yield Region(anchor, past, present, output, shapes[output] or (), sequence, inputs)
 
     def _downstream(self, past: ir.Value) -> list[ir.Node]:
         """The nodes that the state's contents reach, in order, up to the next product with a weight."""
@@ -242,6 +246,11 @@ class RegionFinder:
                     return {}
             pending += [each for each in _operands_of(value) if each not in seen]
             seen.update(pending)
+        return found
+
+    def _widened(self, inputs: dict[ir.Value, ir.Value], allowed: Sequence[Sizes]) -> dict[ir.Value, ir.Value]:
+        """The boundary, moved back over what is still the rule's own work."""
+        found = dict(inputs)
         while opened := next((root for root in found if self._is_inside(root, found, allowed)), None):
             del found[opened]
             for value in self._varying_operands(opened):

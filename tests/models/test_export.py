@@ -10,8 +10,9 @@ import pytest
 import compiler
 import runtime
 from compiler.verify import compare
+from models.__main__ import main
 from models.errors import ExportError
-from models.shapes import SHAPES, build
+from models.shapes import SHAPES, build, config_of
 from runtime.generation.engine.limits import CHUNKS
 
 torch = pytest.importorskip("torch", reason="the export extra is not installed")
@@ -50,7 +51,21 @@ def test_a_repeated_layer_in_bfloat16(tmp_path):
     assert compare(path, tmp_path / "model.opt.onnx", backend="cpu", inputs=None, tolerance=None).passed
 
 
+@pytest.mark.parametrize(("name", "layers"), [("tiny", 0), ("tiny", 4), ("qwen3.5-0.8b", 3)])
+def test_a_shape_refuses_layers_that_it_does_not_have(name, layers, tmp_path, capsys):
+    assert main(["shape", name, "--layers", str(layers), "-o", str(tmp_path)]) == 2
+    assert "--layers must be from" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "billions"), [("qwen3-30b-a3b", 30.5), ("gpt-oss-20b", 20.9)])
+def test_a_shape_has_the_published_number_of_weights(name, billions):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config_of(SHAPES[name], SHAPES[name].layers))
+    assert round(model.num_parameters() / 1e9, 1) == billions
+
+
 TINY = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
+JAMBA = {"num_key_value_heads": 1, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2}
 
 
 def multimodal_hybrid():
@@ -116,8 +131,10 @@ def test_a_hybrid_export_is_right_at_any_length(tmp_path):
     [
         ("t5", {}, "encoder-decoder"),
         ("vit", {}, "only text decoders and encoders"),
-        ("mamba", TINY, "not a key-value cache"),
-        ("lfm2", TINY | {"num_key_value_heads": 1, "layer_types": ["conv", "full_attention"]}, "not a key-value cache"),
+        ("mamba", TINY, "has no attention layer"),
+        ("rwkv", TINY, "keeps its state outside"),
+        ("jamba", TINY | JAMBA, "neither a gated delta rule nor Mamba-2"),
+        ("deepseek_v32", TINY | {"num_key_value_heads": 2}, "caches more than keys, values and recurrent states"),
     ],
 )
 def test_other_kinds_of_model_are_refused(tmp_path, model_type, options, message):

@@ -170,6 +170,20 @@ def test_the_simpler_rules(form, rule):
     assert optimized_alike(recurrence(form, rule=rule))["facts"]["rule"] == rule
 
 
+def test_mamba_2_whose_step_size_scales_both_value_and_decay():
+    g = Graph()
+    q, k, x = (g.input(name, np.float32, ["b", "s", HEADS, SIZE]) for name in "qkx")
+    size = g.Softplus(g.input("step_size", np.float32, ["b", "s", HEADS]))
+    state = g.input("state", np.float32, ["b", HEADS, SIZE, SIZE])
+    by_token = [q, k, g.Mul(x, g.Unsqueeze(size, [3])), g.Mul(size, np.float32([-0.5, -1, -2]))]
+    names = dict.fromkeys(["one_state", "one_q", "one_k", "one_v", "one_decay"], 1)
+    body = body_of(g, "scan", names, lambda *tensors: step(g, *tensors, None, rule="gated", values_first=True))
+    outputs = g.Scan(
+        state, *by_token, outputs=2, body=body, num_scan_inputs=4, scan_input_axes=[1] * 4, scan_output_axes=[1]
+    )
+    assert optimized_alike(g.model(*outputs))["facts"]["rule"] == "gated"
+
+
 @pytest.mark.parametrize("twist", ["decay is clamped", "retrieves before decay", "reads before writing"])
 def test_a_near_miss_stays(twist):
     assert optimized_alike(recurrence("scan", twist=twist))["status"] in ("missed", "rejected")

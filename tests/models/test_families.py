@@ -1,0 +1,76 @@
+"""Each family of docs/models.md, from a checkpoint to generated tokens. `--all-families` runs them all."""
+
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+
+import compiler
+import runtime
+
+torch = pytest.importorskip("torch", reason="the export extra is not installed")
+transformers = pytest.importorskip("transformers", reason="the export extra is not installed")
+
+OPS = ("GroupQueryAttention", "GatedDeltaNet", "MoE")
+# How many layers of the tiny model become each of those. Latent attention does not fuse.
+FUSED = {
+    "mixtral": (2, 0, 2),
+    "qwen3_moe": (2, 0, 2),
+    "gpt_oss": (2, 0, 2),
+    "glm4_moe": (3, 0, 2),
+    "llama4_text": (4, 0, 4),
+    "deepseek_v3": (0, 0, 1),
+    "qwen3_next": (1, 2, 3),
+    "qwen3_5_moe_text": (1, 2, 3),
+    "olmo_hybrid": (1, 2, 0),
+    "kimi_linear": (0, 2, 2),
+    "lfm2": (1, 0, 0),
+    "granitemoehybrid": (1, 2, 3),
+    "nemotron_h": (1, 2, 1),
+    "falcon_h1": (2, 2, 0),
+}
+ALWAYS = ("gpt_oss", "granitemoehybrid")
+PROMPTS = [np.random.default_rng(length).integers(3, 96, length).tolist() for length in (3, 11, 21)]
+NEW_TOKENS = 10
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=[] if name in ALWAYS else pytest.mark.all_families) for name in FUSED],
+)
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    """By family: the optimized model, its ops, and the tokens that transformers gives."""
+    from models.export import export
+    from tests.models.families import tiny
+
+    @cache
+    def prepare(family):
+        folder, model = tmp_path_factory.mktemp(family), tiny(family)
+        model.save_pretrained(folder / "source")
+        result = compiler.optimize(export(str(folder / "source"), folder))
+        assert not any(node.domain for node in onnx.load(folder / "model.onnx").graph.node)
+        result.save(folder / "model.opt.onnx")
+        greedy = [model.generate(torch.tensor([each]), max_new_tokens=NEW_TOKENS, do_sample=False) for each in PROMPTS]
+        return folder / "model.opt.onnx", result.log[-1]["after"], [each[0, -NEW_TOKENS:].tolist() for each in greedy]
+
+    return prepare
+
+
+@pytest.mark.parametrize(
+    "backend", ["cpu", pytest.param("webgpu", marks=pytest.mark.all_families), "cuda"], indirect=True
+)
+def test_a_family_fuses_and_generates_what_transformers_does(family, backend, prepared):
+    path, ops, wanted = prepared(family)
+    assert tuple(ops.get(op, 0) for op in OPS) == FUSED[family]
+    generator = runtime.Generator(path, backend, max_context=32)
+    assert [list(generator.generate(prompt, NEW_TOKENS)) for prompt in PROMPTS] == wanted
+    with runtime.Engine(path, backend, max_context=32, max_requests=4) as engine:
+        replies = [engine.submit(prompt, max_new_tokens=NEW_TOKENS) for prompt in PROMPTS]
+        assert [list(reply.result().tokens) for reply in replies] == wanted
+        assert backend == "cpu" or not engine.report()["not_batched"]
