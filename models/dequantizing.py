@@ -8,7 +8,8 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from transformers.integrations import finegrained_fp8
+from torch.utils._pytree import tree_leaves
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 from models.errors import ExportError
 
@@ -29,13 +30,30 @@ def dequantizing(source: str, config: Any) -> Iterator[None]:
     for each in (config, config.get_text_config()):
         each.quantization_config = stored | {"dequantize": True}
     block = stored.get("weight_block_size") or _FP8_BLOCK
-    with patch.object(finegrained_fp8.Fp8Dequantize, "_dequantize_one", _with_partial_blocks(block)):
+    unscaled: list[str] = []
+    with patch.multiple(Fp8Dequantize, _dequantize_one=_with_partial_blocks(block), convert=_noting(unscaled)):
         yield
+    if unscaled:
+        raise ExportError(f"{source} has fp8 weights with no scales named weight_scale_inv, such as {unscaled[0]}")
+
+
+def _noting(unscaled: list[str]) -> Any:
+    """transformers takes an fp8 weight as it is if it finds no scales for it."""
+    original = Fp8Dequantize.convert
+
+    def convert(self: Any, parts: dict[str, Any], full_layer_name: str, **options: Any) -> Any:
+        for name, tensors in parts.items():
+            is_fp8 = any(tensor.dtype == torch.float8_e4m3fn for tensor in tree_leaves(tensors))
+            if is_fp8 and f"{name}_scale_inv" not in parts:
+                unscaled.append(full_layer_name)
+        return original(self, parts, full_layer_name=full_layer_name, **options)
+
+    return convert
 
 
 def _with_partial_blocks(block: Sequence[int]) -> Any:
     """transformers divides a matrix evenly among its scales, which is wrong when the last block is cut short."""
-    evenly = finegrained_fp8.Fp8Dequantize._dequantize_one
+    evenly = Fp8Dequantize._dequantize_one
 
     def dequantize(self: Any, weight: Any, scales: Any, **options: Any) -> Any:
         rows, columns = weight.shape[-2:]

@@ -3,26 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._pytree import tree_map
 
 from models import cache, hybrid
 from models.errors import ExportError, first_line
 
 
 @contextmanager
-def without_data() -> Iterator[None]:
+def without_data(model: Any) -> Iterator[None]:
     """The model takes the branches that it takes when exported."""
     with (
-        FakeTensorMode(allow_non_fake_inputs=True),
+        _left_as_it_is(model),
+        FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True),
         patch.object(torch.compiler, "_is_exporting_flag", True),
         patch.object(torch.compiler, "_is_compiling_flag", True),
         patch.object(hybrid, "scan", _first_step),
+        patch.object(torch, "cond", _both_branches),
     ):
+        yield
+
+
+@contextmanager
+def _left_as_it_is(model: Any) -> Iterator[None]:
+    """Some modules keep what they have computed, such as a rotary table."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            stack.enter_context(patch.dict(vars(module)))
+            stack.enter_context(patch.dict(module._buffers))
         yield
 
 
@@ -30,6 +45,11 @@ def _first_step(step: Any, state: Any, by_token: list[Any]) -> tuple[Any, Any]:
     """Stands in for `scan`, which takes a second to compile its step."""
     state, output = step(state, [tensor[0] for tensor in by_token])
     return state, torch.stack([output] * len(by_token[0]))
+
+
+def _both_branches(condition: Any, if_true: Any, if_false: Any, operands: Any = ()) -> Any:
+    """Stands in for `torch.cond`."""
+    return tree_map(partial(torch.where, torch.as_tensor(condition)), if_true(*operands), if_false(*operands))
 
 
 def example_cache(model: Any, batch: int, past: int) -> dict[cache.Slot, Any]:
@@ -41,7 +61,7 @@ def example_cache(model: Any, batch: int, past: int) -> dict[cache.Slot, Any]:
     if not any(hasattr(layer, "update") for layer in state.layers):
         raise ExportError(f"this {family} model has no attention layer, and exporting needs at least one")
     try:
-        with without_data():
+        with without_data(model):
             tokens = torch.ones(batch, past, dtype=torch.long)
             model(input_ids=tokens, attention_mask=tokens, **cache.arguments(model, state))
     except (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError) as error:

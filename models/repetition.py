@@ -41,7 +41,7 @@ class Twin:
 def find_twins(model: Any, slots: Sequence[Slot], run: Callable[[], Any]) -> list[Twin]:
     """`run` calls the model once. The first layer of each group is listed too, as its own twin."""
     recorder = _Recorder(model, slots)
-    with without_data(), recorder, intercepted(_layers(model), recorder.call):
+    with without_data(model), recorder, intercepted(_layers(model), recorder.call):
         recorder.note_uses(run())
     groups = defaultdict(list)
     for record in recorder.records.values():

@@ -132,7 +132,7 @@ def test_a_hybrid_export_is_right_at_any_length(tmp_path):
         ("t5", {}, "encoder-decoder"),
         ("vit", {}, "only text decoders and encoders"),
         ("mamba", TINY, "has no attention layer"),
-        ("rwkv", TINY, "keeps its state outside"),
+        ("rwkv", {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2}, "keeps its state outside"),
         ("jamba", TINY | JAMBA, "neither a gated delta rule nor Mamba-2"),
         ("deepseek_v32", TINY | {"num_key_value_heads": 2}, "caches more than keys, values and recurrent states"),
     ],
