@@ -99,10 +99,9 @@ def _mamba2(mixer: Any, inputs: Any, keys: Any, queries: Any, steps: Any, cache:
     The state is `[batch, heads, head size, state size]`.
     """
     heads, groups = mixer.num_heads, mixer.n_groups
-    steps = torch.nn.functional.softplus(steps + mixer.dt_bias.to(steps.dtype))
+    steps = torch.nn.functional.softplus(steps.float() + mixer.dt_bias.float())
     if tuple(mixer.time_step_limit) != (0, math.inf):
         steps = steps.clamp(*mixer.time_step_limit)
-    steps = steps.float()
     x = inputs.float().unflatten(2, (heads, -1))
     query, key = (_repeat_heads(each.float().unflatten(2, (groups, -1)), heads // groups) for each in (queries, keys))
     log_decay = -mixer.A_log.float().exp() * steps

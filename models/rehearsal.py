@@ -9,7 +9,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_map
 
@@ -56,17 +56,19 @@ def example_cache(model: Any, batch: int, past: int) -> dict[cache.Slot, Any]:
     """Zeros in the shape of each tensor that the model's cache holds after `past` tokens."""
     family = model.config.model_type
     state = cache.empty(model.config)
-    if getattr(model, "_is_stateful", False) and not any(isinstance(each, cache.StateLayer) for each in state.layers):
-        raise ExportError(f"{family} keeps its state outside transformers' cache object, so it cannot be exported")
     if not any(hasattr(layer, "update") for layer in state.layers):
         raise ExportError(f"this {family} model has no attention layer, and exporting needs at least one")
     try:
         with without_data(model):
             tokens = torch.ones(batch, past, dtype=torch.long)
             model(input_ids=tokens, attention_mask=tokens, **cache.arguments(model, state))
+            kept = [value for module in model.modules() for value in vars(module).values()]
     except (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError) as error:
         raise ExportError(f"{family} cannot be traced with a cache: {first_line(error)}") from error
     slots = cache.filled_slots(state)
+    has_own_state = any(isinstance(value, FakeTensor) and value.shape[:1] == (batch,) for value in kept)
+    if has_own_state or (getattr(model, "_is_stateful", False) and all(slot.grows for slot in slots)):
+        raise ExportError(f"{family} keeps a state outside transformers' cache object, so it cannot be exported")
     if not any(slot.grows for slot in slots):
         raise ExportError(f"{family} puts no keys and values in transformers' cache object, so it cannot be exported")
     if any(slot.kind == "recurrent" for slot in slots) and not hybrid.has_known_recurrence(model):
