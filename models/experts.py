@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import onnx_ir as ir
+
 
 @contextmanager
 def exportable(model: Any) -> Iterator[None]:
@@ -17,3 +19,21 @@ def exportable(model: Any) -> Iterator[None]:
             stack.callback(model.set_experts_implementation, model.config._experts_implementation)
             model.set_experts_implementation("batched_mm")
         yield
+
+
+def widen_top_k(graph: ir.Graph) -> None:
+    """TopK has no bfloat16 before opset 24. It picks the same in float32."""
+    for node in list(graph):
+        if node.op_type != "TopK" or node.outputs[0].dtype != ir.DataType.BFLOAT16:
+            continue
+        values = node.outputs[0]
+        wide = ir.node("Cast", node.inputs[:1], {"to": ir.DataType.FLOAT}, name=f"{node.name}.wide")
+        narrow = ir.node("Cast", [None], {"to": ir.DataType.BFLOAT16}, name=f"{node.name}.narrow")
+        for cast in (wide, narrow):
+            cast.outputs[0].name = cast.name
+        values.replace_all_uses_with(narrow.outputs[0])
+        values.type = ir.TensorType(ir.DataType.FLOAT)
+        narrow.replace_input_with(0, values)
+        node.replace_input_with(0, wide.outputs[0])
+        graph.insert_before(node, wide)
+        graph.insert_after(node, narrow)

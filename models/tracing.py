@@ -72,6 +72,7 @@ def trace(model: Any, *, decoder: bool) -> ir.Model:
     strip_debug_info(program.model)
     stamp(program.model.graph, twins, {twin.layer: weights.of(twin.layer) for twin in twins})
     weights.restore()
+    experts.widen_top_k(program.model.graph)
     return program.model
 
 

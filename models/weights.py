@@ -36,7 +36,9 @@ def spilled(folder: Path) -> Iterator[None]:
 
 def weights_of(module: Any) -> dict[str, Any]:
     """What a checkpoint holds: parameters, and buffers that are not computed from the configuration."""
-    return dict(module.state_dict(keep_vars=True))
+    saved = module.state_dict()
+    buffers = {name: buffer for name, buffer in module.named_buffers(remove_duplicate=False) if name in saved}
+    return dict(module.named_parameters(remove_duplicate=False)) | buffers
 
 
 class Weights:

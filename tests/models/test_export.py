@@ -1,6 +1,7 @@
 """`models`: through PyTorch's real exporter, and on to generated tokens."""
 
 from copy import deepcopy
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -48,6 +49,17 @@ def test_a_repeated_layer_in_bfloat16(tmp_path):
     assert result.log[-1]["after"]["GroupQueryAttention"] == 3
     matrices = [v.const_value.numpy() for v in result.model.graph.initializers.values() if v.const_value.size > 1000]
     assert len({np.asarray(matrix).tobytes() for matrix in matrices}) >= 1 + 3 * 7
+    assert compare(path, tmp_path / "model.opt.onnx", backend="cpu", inputs=None, tolerance=None).passed
+
+
+@pytest.mark.all_families
+def test_experts_in_bfloat16_are_valid_onnx_and_fuse(tmp_path):
+    shape = replace(SHAPES["gpt-oss-20b"], layers=4, hidden=96, intermediate=96, vocabulary=256, heads=8, kv_heads=2)
+    path = build(shape, tmp_path, dtype="bfloat16")
+    onnx.checker.check_model(path, full_check=True)
+    result = compiler.optimize(path)
+    result.save(tmp_path / "model.opt.onnx")
+    assert result.log[-1]["after"]["MoE"] == result.log[-1]["after"]["GroupQueryAttention"] == 4
     assert compare(path, tmp_path / "model.opt.onnx", backend="cpu", inputs=None, tolerance=None).passed
 
 
