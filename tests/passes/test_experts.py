@@ -10,14 +10,16 @@ import pytest
 
 import compiler
 import passes
+from compiler.verify import compare
 from runtime.ops.accuracy import relative_error
 from runtime.ops.host import HostRegion
+from tests.mutation import expert_edits
 from tests.passes import expert_spellings as s
 from tests.passes import routing_spellings as routing
 from tests.passes.expert_spellings import FORMS, ROUTERS, Block
 from tests.passes.routing_spellings import FLOAT, MICROSOFT, WIDTH
 from tests.passes.test_padding_routing import UNPADDED, decoder
-from tests.support import BFLOAT16, Graph, export, on_onnxruntime
+from tests.support import BFLOAT16, EXPORTS, Graph, export, on_onnxruntime
 
 # Against the original on onnxruntime, for the worst token. In float16 both sides round several times.
 LIMITS = {np.float32: 5e-6, np.float16: 3e-3}
@@ -181,11 +183,21 @@ def test_a_top_k_that_picks_no_experts_gets_no_record():
     g = Graph()
     table = np.random.default_rng(0).standard_normal((8, 16)).astype(np.float32)
     codes = g.ArgMax(g.MatMul(g.input("x", np.float32, ["n", 16]), table.T), axis=1, keepdims=0)
-    assert not optimized(g.model(g.MatMul(g.Gather(table, codes), table.T)))[1]
+    code = g.Gather(table, codes)
+    for rows, scale in ((code, 1.0), ("x", g.Slice(code, [0], [1], [1]))):
+        assert not optimized(g.model(g.Mul(g.MatMul(g.Relu(g.MatMul(g.Mul(rows, scale), table.T)), table), scale)))[1]
+
+
+def test_weights_that_can_be_fed_stay():
+    model = Block(s.gathered, s.softmax, s.swiglu).model()
+    stack = next(tensor for tensor in model.graph.initializer if len(tensor.dims) == 3)
+    model.graph.input.append(onnx.helper.make_tensor_value_info(stack.name, FLOAT, stack.dims))
+    (entry,) = optimized(model)[1]
+    assert (entry["status"], f"{stack.name!r} can be fed" in entry["reason"]) == ("missed", True)
 
 
 @pytest.mark.parametrize("layout", ["fc3", "halves"])
-def test_a_node_that_the_cpu_kernel_refuses_is_interleaved(layout):
+def test_a_node_that_the_cpu_kernel_refuses_is_interleaved(layout, tmp_path):
     def operator(b, g, x, *_):
         b.random = np.random.default_rng(0)
         logits = b.logits(x)
@@ -200,10 +212,16 @@ def test_a_node_that_the_cpu_kernel_refuses_is_interleaved(layout):
         return g.MoE(x, logits, *inputs, k=2, normalize_routing_weights=1, **attributes, **MICROSOFT)
 
     block = Block(s.gathered, s.normalised, s.swiglu, biases=True)
-    fused, (entry,) = optimized(Block(operator, s.normalised, s.swiglu).model())
+    original = Block(operator, s.normalised, s.swiglu).model()
+    original.graph.output[0].type.tensor_type.elem_type = FLOAT
+    fused, (entry,) = optimized(original)
     assert entry["status"] == "fused"
     assert_same(block, block.model(), fused)
     assert not optimized(fused)[1]
+    paths = [tmp_path / "original.onnx", tmp_path / "fused.onnx"]
+    onnx.save(original, paths[0])
+    onnx.save(fused, paths[1])
+    assert compare(*paths, backend="cpu", inputs=None, tolerance=None, quick=True).passed
 
 
 def test_a_large_layer_is_checked_and_saved_one_expert_at_a_time(tmp_path):
@@ -220,6 +238,21 @@ def test_a_large_layer_is_checked_and_saved_one_expert_at_a_time(tmp_path):
     tracemalloc.stop()
     assert peak < (tmp_path / "out.onnx.data").stat().st_size / 8
     assert_same(block, model, tmp_path / "out.onnx", block.feeds(1, 4))
+
+
+@pytest.mark.parametrize("path", sorted(EXPORTS.glob("experts/*.gz")), ids=lambda path: path.name)
+def test_real_exports(path):
+    model = export(f"experts/{path.name.removesuffix('.onnx.gz')}")
+    fused, (entry,) = optimized(model)
+    assert entry["status"] == "fused"
+    assert not {"NonZero", "GatherND", "ScatterND"} & set(ops(fused))
+    block = Block(None, None, None, hidden=32, dtype=np.float16 if "fp16" in path.name else np.float32)
+    assert_same(block, model, fused, {"input_ids": np.arange(64).reshape(4, 16)} if "hf" in path.name else None)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_proof_alone_lets_no_wrong_mutant_through(seed):
+    assert expert_edits.judge(seed) != "wrong"
 
 
 def test_the_pass_alone_and_skipping_it():
