@@ -93,7 +93,7 @@ def _insert(draw, graph, node):
     axis = draw.choice([0, 1, -1])
     number = g.CastLike(draw.choice([1, 2, -1, 3]), x)
     edits = [
-        partial(g.Slice, x, [-1], [-s.END], [axis], [-1]),
+        lambda: g.Gather(x, g.Range(g.Sub(g.Gather(g.Shape(x), axis), 1), -1, -1), axis=axis),
         lambda: g.Concat(g.Slice(x, [1], [s.END], [axis]), g.Slice(x, [0], [1], [axis]), axis=axis),
         lambda: g.Expand(g.Slice(x, [0], [1], [axis]), g.Shape(x)),
         lambda: g.Reshape(g.Transpose(x), g.Shape(x)),
