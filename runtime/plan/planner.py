@@ -16,7 +16,7 @@ from runtime.graph.inference import blaming
 from runtime.graph.op_table import elementwise_row
 from runtime.graph.rules import apply_rule
 from runtime.graph.views import VIEWS
-from runtime.ops.routing import ALIGNMENT, Target
+from runtime.ops.routing import ALIGNMENT, MAX_ELEMENTS, Target
 from runtime.plan import arena
 from runtime.plan.codegen.bindings import Layout
 from runtime.plan.codegen.launch import Launch
@@ -86,6 +86,8 @@ class Planner(ValueTable):
         if ctx.dtype not in STORABLE:
             raise Unsupported(f"no kernel takes {ctx.dtype.numpy().name}")
         if ctx.results[0].view is not None:
+            if name in ("Flatten", "Reshape") and self.program.bound(ctx.input(0).count) > MAX_ELEMENTS:
+                self.program.materialize(ctx.input(0))  # its index counts all elements, so it must be seen as vast
             return [self._view(ctx.input(0), fact) for fact in ctx.results]
         if 0 in ctx.shape and name not in EMPTY_INPUT_OPS:
             if any(ctx.is_used(slot) and 0 not in (fact.shape or ()) for slot, fact in enumerate(ctx.results)):

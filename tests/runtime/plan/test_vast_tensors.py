@@ -158,3 +158,13 @@ def test_a_vast_activation(gpu):
         return
     last = np.exp(7 * feeds["a"][:, 0].astype(float))
     assert relative_error(session.run(None, feeds)[1], last / (last + 33000)) < 4 * TOLERANCES[F16]
+
+
+def test_a_vast_tensor_that_is_only_reshaped_is_not_indexed_in_32_bits():
+    g = Graph()
+    product = g.Mul(g.input("a", F16, [66001, 1]), g.input("b", F16, [1, 33001]))
+    model = g.model(g.Gather(g.Reshape(product, [33001, 66001]), g.input("row", np.int64, [1])))
+    feeds = {"a": np.ones((66001, 1), F16), "b": np.ones((1, 33001), F16), "row": np.array([33000])}
+    with pytest.raises(runtime.TooLargeError, match="more than a kernel can index"):
+        planned(model, "webgpu", feeds)
+    assert "[&](integer " in planned(model, "h100", feeds).plans[-1][-1].source
