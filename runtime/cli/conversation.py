@@ -39,7 +39,8 @@ class Conversation:
                 import_module("readline")
             say("Ctrl-C ends a reply, and Ctrl-D the chat.")
         if isinstance(sys.stdin, io.TextIOWrapper):
-            sys.stdin.reconfigure(errors="surrogateescape")  # so that a stray byte is treated as in an argument
+            # A pipe is read as `generate` reads it, whatever the locale. A stray byte is treated as in an argument.
+            sys.stdin.reconfigure(encoding=None if is_typed else "utf-8", errors="surrogateescape")
         while (line := read_turn("> " if is_typed else "")) is not None:
             try:
                 self._answer({"role": "user", "content": line})

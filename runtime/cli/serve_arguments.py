@@ -46,4 +46,5 @@ def check_serve_arguments(args: Namespace) -> None:
             raise FeedError(f"{flag} must be at least {least}, not {number}")
     key = args.api_key
     if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
-        raise FeedError("--api-key must be printable ASCII, not empty, and with no space at either end")
+        origin = f"${_KEY_VARIABLE}" if key == os.environ.get(_KEY_VARIABLE) else "--api-key"
+        raise FeedError(f"{origin} must be printable ASCII, not empty, and with no space at either end")

@@ -9,6 +9,7 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 from runtime.graph.loading import load
 from runtime.serving.completions import Completions
@@ -77,4 +78,8 @@ def _app(name: str, service: Service, metrics: Metrics) -> FastAPI:
     async def exposition() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    async def unknown_route(scope: Scope, _receive: Receive, _send: Send) -> None:
+        raise ApiError(404, f"there is no route {scope['path']}; this server has {service.serves}")
+
+    app.router.default = unknown_route
     return app

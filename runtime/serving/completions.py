@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,7 @@ from runtime.serving.bodies import read_body
 from runtime.serving.errors import ApiError, error_body, refusal
 from runtime.serving.formats import ChatFormat, Format, TextFormat
 from runtime.serving.metrics import EngineMetrics, Metrics
-from runtime.serving.protocol import ChatBody, CompletionBody, GenerationBody, check_characters
+from runtime.serving.protocol import ChatBody, CompletionBody, GenerationBody, check_characters, check_messages
 from runtime.serving.responses import Client, WhileConnected
 from runtime.serving.service import Service
 from runtime.serving.settings import Settings
@@ -42,7 +42,6 @@ class _Order:
     arguments: dict[str, Any]
     format: Format
     arrival: float
-    most_calls: int | None = None
 
 
 class Completions(Service):
@@ -69,18 +68,16 @@ class Completions(Service):
 
     async def chat(self, request: Request) -> Response:
         body = await read_body(request, ChatBody)
-        order = self._order(body, [body.messages], "messages", ChatFormat)
-        if not body.parallel_tool_calls:
-            order = replace(order, most_calls=1)
-        return WhileConnected(partial(self._answer, order))
+        check_messages(body.messages, self.context)
+        return WhileConnected(partial(self._answer, self._order(body, [body.messages], "messages", ChatFormat)))
 
     async def complete(self, request: Request) -> Response:
         body = await read_body(request, CompletionBody)
+        check_characters("prompt", body.prompt, self.context)
         return WhileConnected(partial(self._answer, self._order(body, body.prompt, "prompt", TextFormat)))
 
     def _order(self, body: GenerationBody, prompts: Sequence[Any], field: str, kind: type[Format]) -> _Order:
         arguments = body.arguments()
-        check_characters(field, prompts, self.context)
         if arguments["temperature"] is None:
             arguments["temperature"] = self._usual_temperature
         return _Order(
@@ -157,8 +154,6 @@ class Completions(Service):
             raise
         done = reply.result()
         self._metrics.completed(done, time.perf_counter() - first_token)
-        if order.most_calls:
-            done = replace(done, tool_calls=done.tool_calls[: order.most_calls])
         if listener:
             await listener.write(order.format.closing(index, done))
         return done

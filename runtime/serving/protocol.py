@@ -8,8 +8,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
+from runtime.errors import FeedError
+from runtime.generation.text.messages import content_text
 from runtime.plan.lower.sampler.layout import MAX_LOGPROBS
-from runtime.serving.errors import bad_field
+from runtime.serving.errors import ApiError, bad_field, refusal
 from runtime.serving.settings import (
     MAX_CHARACTERS_PER_TOKEN,
     MAX_CHOICES,
@@ -66,6 +68,19 @@ def check_characters(field: str, prompts: Iterable[Any], context: int) -> None:
     if any(len(each) > most or (isinstance(each, list) and len(str(each)) > most) for each in prompts):
         problem = f"it has over {most} characters, which is too long for a context of {context} tokens"
         raise bad_field(field, problem, "context_length_exceeded")
+
+
+def check_messages(messages: list[dict[str, Any]], context: int) -> None:
+    """An image makes them long, but a client that is told so would drop old turns and send the image again."""
+    try:
+        check_characters("messages", [messages], context)
+    except ApiError:
+        try:
+            for index, message in enumerate(messages[:context]):
+                content_text(f"messages[{index}].content", message.get("content") or "")
+        except FeedError as error:
+            raise refusal(error, "messages") from None
+        raise
 
 
 Prompts = Annotated[list[Prompt], PlainValidator(_prompts)]
@@ -182,6 +197,7 @@ class ChatBody(GenerationBody):
             "logprobs": self.top_logprobs if self.logprobs else None,
             "tools": self.tools or None,
             "tool_choice": self.tool_choice,
+            "parallel_tool_calls": self.parallel_tool_calls,
         }
 
 

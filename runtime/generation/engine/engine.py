@@ -136,6 +136,7 @@ class Engine:
         json_schema: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = "auto",
+        parallel_tool_calls: bool = True,
         fill_context: bool = False,
     ) -> Reply:
         """Start a request, and return at once. A setting that is not given comes from the generation files.
@@ -162,6 +163,7 @@ class Engine:
             json_schema: The answer is JSON that meets this schema. Reasoning before it is free.
             tools: The functions that the model may call, in OpenAI's shape.
             tool_choice: `auto`, `none`, `required`, or `{"type": "function", "function": {"name": ...}}`.
+            parallel_tool_calls: If it is false, the reply has at most one call.
             fill_context: Without `max_new_tokens`, the reply may take all the room that the prompt leaves.
         """
         given = {
@@ -181,7 +183,7 @@ class Engine:
             sampling.check_vocabulary(self._vocabulary)
         if allowed_tokens is not None and not callable(allowed_tokens):
             raise FeedError(f"allowed_tokens must be a function, not a {type(allowed_tokens).__name__}")
-        callable_tools = checked_tools(tools, tool_choice)
+        callable_tools = checked_tools(tools, tool_choice, is_single=not parallel_tool_calls)
         encoded = self._prompts.encode(prompt, callable_tools)
         if fill_context and max_new_tokens is None:
             max_new_tokens = max(self.max_context - len(encoded.tokens), 1)

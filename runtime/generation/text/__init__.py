@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -132,7 +133,7 @@ class Text:
         self, prompt: Sequence[int], schema: Schema | None, tools: Tools | None, end_tokens: Set[int]
     ) -> Grammar:
         """For a reply that must meet the schema or call one of the tools."""
-        from runtime.generation.text.grammar import Grammar, Vocabulary  # which most programs never need
+        from runtime.generation.text.grammar import Grammar, Vocabulary, enforceable  # which most programs never need
 
         argument = "tools" if tools and tools.is_required else "json_schema"
         with self._vocabulary_lock:
@@ -140,11 +141,25 @@ class Text:
                 self._vocabulary = self._vocabulary or Vocabulary(self.tokenizer, self._logits)
             except ValueError as error:
                 raise FeedError(f"{argument} cannot be enforced with this model's tokenizer: {error}") from None
+        vocabulary = self._vocabulary
         tags = self._syntax.reasoning or THINK
-        lark = GrammarWriter(self._syntax, self._vocabulary.special).write(
-            schema,
-            tools,
-            is_reasoning=self._ends_with(prompt, tags.opener),
-            may_reason=not self._ends_with(prompt, tags.closer),
-        )
-        return Grammar(self._vocabulary, lark, end_tokens=end_tokens, argument=argument)
+
+        def compiled(tools: Tools | None) -> Grammar:
+            lark = GrammarWriter(self._syntax, vocabulary.special).write(
+                schema,
+                tools,
+                is_reasoning=self._ends_with(prompt, tags.opener),
+                may_reason=not self._ends_with(prompt, tags.closer),
+            )
+            return Grammar(vocabulary, lark, end_tokens=end_tokens, argument=argument)
+
+        try:
+            return compiled(tools)
+        except FeedError:
+            if tools is None:
+                raise
+        try:
+            parameters = {name: enforceable(each) for name, each in tools.parameters.items()}
+        except RecursionError:
+            raise FeedError("tools cannot be enforced: their parameters are nested too deeply") from None
+        return compiled(replace(tools, parameters=parameters))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Sequence, Set
+from typing import Any
 
 import llguidance
 import llguidance.numpy
@@ -15,6 +17,8 @@ from runtime.generation.text.tokenizer import Tokenizer
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _LONGEST_ERROR = 300
+_ASIDES = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\. Enable '.*")
+_FRAGILE_KEYWORDS = ("pattern", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _MOST_THREADS = 8
 _OWN_END = {
     "content": "<|end of the grammar|>",
@@ -93,8 +97,31 @@ class Grammar:
 
     def _check(self) -> None:
         if self.matcher.is_error():
-            reason = self.matcher.get_error().partition("\n")[0][:_LONGEST_ERROR]
-            raise FeedError(f"{self._argument} cannot be enforced: {reason}")
+            raise FeedError(f"{self._argument} cannot be enforced: {_reason(self.matcher.get_error())}")
+
+
+def _reason(error: str) -> str:
+    """llguidance's message, without its place in the grammar and its advice, which are of no use to the user."""
+    first, *others = error.split("\n")
+    causes = [line.removeprefix("error:") for line in others if line.startswith("error:")]
+    return "".join([_ASIDES.sub("", first), *causes])[:_LONGEST_ERROR]
+
+
+def enforceable(schema: Any) -> Any:
+    """A copy without the patterns and bounds that llguidance refuses even when it is lenient, such as a look-ahead."""
+    if isinstance(schema, list):
+        return list(map(enforceable, schema))
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: value if key in ("const", "enum") and not isinstance(value, dict) else enforceable(value)
+        for key, value in schema.items()
+        if key not in _FRAGILE_KEYWORDS or isinstance(value, dict) or _compiles({key: value})
+    }
+
+
+def _compiles(schema: dict[str, Any]) -> bool:
+    return not llguidance.LLMatcher.validate_grammar(f"start: %json {json.dumps(schema)}")
 
 
 def _set_bit(bits: memoryview, index: int, value: bool) -> None:

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Mapping
 
-from runtime.generation.text.syntax import Family, Syntax, Tags
+from runtime.generation.text.syntax import THINK, Family, Syntax, Tags
 from runtime.generation.text.tools import Schema, Tools, alternatives, declared_types, listed_values
 
 # With white space left free, a small model may write nothing else.
@@ -37,8 +37,8 @@ class GrammarWriter:
             endings.append(self._calls(tools))
         tags = self._syntax.reasoning
         reasoning = ""
-        if tags and is_reasoning:
-            reasoning = self._rest_of_reasoning(tags)
+        if is_reasoning:
+            reasoning = self._rest_of_reasoning(tags or THINK)
         elif tags and may_reason:
             reasoning = f"({self._text(tags.opener)} {self._rest_of_reasoning(tags)})?"
         return "\n".join([f"start: {reasoning} ({' | '.join(endings)})", *self._lines])
@@ -72,7 +72,7 @@ class GrammarWriter:
         call = self._rule(" | ".join(self._call(name, schema) for name, schema in tools.parameters.items()))
         family = self._syntax.family
         separators = {Family.QWEN: "\n", Family.QWEN_XML: "\n", Family.MISTRAL_LIST: ", ", Family.MISTRAL: ""}
-        if family in separators and not tools.is_named:
+        if family in separators and not tools.is_single:
             call = f"{call} ({self._text(separators[family])} {call})*"
         if family is Family.MISTRAL_LIST:
             return f'{self._text("[TOOL_CALLS]")} " "? "[" {call} "]"'

@@ -13,6 +13,7 @@ from runtime.generation.text.syntax import Family
 from runtime.generation.text.tool_calls import MISTRAL_ID_LENGTH
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_ROLE_NAME = re.compile(r"\w[\w -]{0,39}")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # each is what some template reads
 
 
@@ -27,6 +28,14 @@ def for_template(messages: Sequence[Any], template: str, family: Family) -> list
     return adapted
 
 
+def in_parts(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Copies, in which each content is a list of one text part."""
+    return [
+        each | {"content": [{"type": "text", "text": each["content"]}]} if "content" in each else each
+        for each in messages
+    ]
+
+
 def _message(place: str, given: Any, template: str) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise FeedError(f"{place} must be an object with a role and a content, not a {type(given).__name__}")
@@ -37,7 +46,7 @@ def _message(place: str, given: Any, template: str) -> dict[str, Any]:
     if role == "developer" and not _names_role(template, role):
         message["role"] = "system"
     if "content" in message:
-        message["content"] = _content(f"{place}.content", message["content"])
+        message["content"] = content_text(f"{place}.content", message["content"])
     elif role != "assistant":
         raise FeedError(f"{place}.content is missing")
     if key := next((key for key in _REASONING_KEYS if key in message), None):
@@ -53,7 +62,9 @@ def _message(place: str, given: Any, template: str) -> dict[str, Any]:
 
 
 def _names_role(template: str, role: Any) -> bool:
-    return isinstance(role, str) and bool(re.search(rf"role.{{0,60}}['\"]{re.escape(role[:40])}['\"]", template))
+    if not isinstance(role, str) or not _ROLE_NAME.fullmatch(role):
+        return False
+    return bool(re.search(rf"role.{{0,60}}['\"]{role}['\"]", template))
 
 
 def _string(place: str, value: Any) -> str:
@@ -62,7 +73,7 @@ def _string(place: str, value: Any) -> str:
     return value
 
 
-def _content(place: str, content: Any) -> str:
+def content_text(place: str, content: Any) -> str:
     if not isinstance(content, list | tuple):
         return _string(place, content)
     texts = []

@@ -101,7 +101,8 @@ class Reader:
         rest, reasoning = self._splitter.feed(self._decoder.flush(), is_last=True)
         answer = self._held + answer + rest
         if self._tools is not None:
-            self.tool_calls, rest = read_calls("".join(self._splitter.markup), self._tools, self._family)
+            calls, rest = read_calls("".join(self._splitter.markup), self._tools, self._family)
+            self.tool_calls = calls[:1] if self._tools.is_single else calls
             answer += rest
         if self._stops is not None and (stop := self._stops.find(answer)):
             self.has_stopped = True

@@ -14,10 +14,13 @@ import jinja2.sandbox
 
 from runtime.errors import FeedError, ModelError
 from runtime.generation.settings import read_json
+from runtime.generation.text.messages import in_parts
 from runtime.io.folders import companion
 from runtime.io.text_files import decoded
 
 _LONGEST = 10_000_000
+_PROBE_TEXT = "Is this shown"
+_PROBE = [{"role": "user", "content": _PROBE_TEXT}]
 _TRAINING_TAG = re.compile(r"{%(-?)\s*(?:end)?generation\s*(-?)%}")  # which marks the assistant's turns
 
 
@@ -50,11 +53,13 @@ class ChatTemplate:
     """
 
     def __init__(self, model: Path) -> None:
-        config = read_json(companion(model, "special_tokens_map.json"))
-        config |= read_json(companion(model, "tokenizer_config.json"))
+        config = read_json(companion(model, "tokenizer_config.json"))
+        token_map = read_json(companion(model, "special_tokens_map.json"))
+        config = token_map | config if "added_tokens_decoder" in config else config | token_map  # as in transformers
         self.special_tokens = _special_tokens(config)
         self._sources = _sources(model, config)
         self._compiled: dict[str, jinja2.Template] = {}
+        self._takes_only_parts: dict[str, bool] = {}
 
     def source(self, *, with_tools: bool) -> str:
         """Empty if the model has no template. Some have a second one for tools."""
@@ -64,7 +69,24 @@ class ChatTemplate:
 
     def render(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None) -> str:
         """The conversation, up to where the assistant's next turn begins."""
-        template = self._compile(self.source(with_tools=tools is not None))
+        source = self.source(with_tools=tools is not None)
+        template = self._compile(source)
+        if source not in self._takes_only_parts:
+            self._takes_only_parts[source] = not self._shows(template, _PROBE) and self._shows(
+                template, in_parts(_PROBE)
+            )
+        return self._render(template, in_parts(messages) if self._takes_only_parts[source] else messages, tools)
+
+    def _shows(self, template: jinja2.Template, probe: list[dict[str, Any]]) -> bool:
+        """The template of a model that also takes images may pass over a content that is a plain string."""
+        try:
+            return _PROBE_TEXT in self._render(template, probe, None)
+        except FeedError:
+            return False
+
+    def _render(
+        self, template: jinja2.Template, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None
+    ) -> str:
         try:
             return template.render(
                 self.special_tokens, messages=messages, tools=tools, documents=None, add_generation_prompt=True
@@ -73,6 +95,9 @@ class ChatTemplate:
             raise FeedError(f"the chat template fails on these messages: {error}") from error
 
     def _compile(self, source: str) -> jinja2.Template:
+        if not source and any(self._sources.values()):
+            names = ", ".join(self._sources)
+            raise FeedError(f'messages need a chat template named "default", and the model has only {names}')
         if not source:
             raise FeedError("messages need a chat template, and the model has none; give it plain text")
         if source not in self._compiled:
@@ -81,6 +106,8 @@ class ChatTemplate:
             functions = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
             try:
                 self._compiled[source] = sandbox.from_string(_TRAINING_TAG.sub(r"{#\1 \2#}", source), functions)
+            except jinja2.TemplateSyntaxError as error:
+                raise ModelError(f"the chat template fails: line {error.lineno}: {error.message}") from error
             except Exception as error:  # Jinja evaluates constants as it compiles
                 raise ModelError(f"the chat template fails: {error}") from error
         return self._compiled[source]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from runtime.errors import FeedError, ModelError
 from runtime.io.text_files import decoded
 
 INCOMPLETE = "\ufffd"  # what decoding gives for bytes that are not a whole character
+SURROGATE = re.compile("[\ud800-\udfff]")  # half of a pair, which JSON can spell and UTF-8 cannot
 
 # A byte-level vocabulary spells these bytes as themselves, and the others as the characters from U+0100 on.
 _VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from runtime.generation.text.syntax import Family
+from runtime.generation.text.tokenizer import SURROGATE
 from runtime.generation.text.tools import Schema, Tools, alternatives, declared_types, json_type
 
 MISTRAL_ID_LENGTH = 9
@@ -62,7 +63,7 @@ def _finished(call: _Call, family: Family) -> ToolCall:
     digits = secrets.token_hex(12)
     is_mistral = family in (Family.MISTRAL, Family.MISTRAL_LIST)
     text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-    text = text.encode(errors="backslashreplace").decode()  # half a surrogate pair stays an escape
+    text = SURROGATE.sub("\ufffd", text)  # or the call could not be sent back in a prompt
     return ToolCall(digits[:MISTRAL_ID_LENGTH] if is_mistral else f"call_{digits}", name, text)
 
 

@@ -30,10 +30,10 @@ class Tools:
     definitions: list[dict[str, Any]]  # in OpenAI's shape, for the chat template
     parameters: dict[str, Schema]  # by the name of each function that may be called
     is_required: bool = False
-    is_named: bool = False
+    is_single: bool = False  # there may be only one call
 
 
-def checked_tools(tools: Any, choice: Any) -> Tools | None:
+def checked_tools(tools: Any, choice: Any, *, is_single: bool = False) -> Tools | None:
     """None if nothing may be called."""
     if tools is not None and (not isinstance(tools, Sequence) or isinstance(tools, str | bytes)):
         raise FeedError(f"tools must be a list, not a {type(tools).__name__}")
@@ -45,17 +45,17 @@ def checked_tools(tools: Any, choice: Any) -> Tools | None:
             raise FeedError(f"tools[{index}].function.name repeats {function['name']!r}")
         parameters[function["name"]] = function.get("parameters") or {"properties": {}, "additionalProperties": False}
     if choice is None or choice == "auto":
-        return Tools(definitions, parameters) if definitions else None
+        return Tools(definitions, parameters, is_single=is_single) if definitions else None
     if choice == "none":
         return None
     if choice == "required":
         if not definitions:
             raise FeedError('tool_choice is "required", but there are no tools')
-        return Tools(definitions, parameters, is_required=True)
+        return Tools(definitions, parameters, is_required=True, is_single=is_single)
     name = _chosen_name(choice)
     if name not in parameters:
         raise FeedError(f"tool_choice names the function {name!r}, which is not among the tools")
-    return Tools(definitions, {name: parameters[name]}, is_required=True, is_named=True)
+    return Tools(definitions, {name: parameters[name]}, is_required=True, is_single=True)
 
 
 def _chosen_name(choice: Any) -> str:

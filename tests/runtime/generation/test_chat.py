@@ -236,6 +236,12 @@ def test_a_chat_computes_only_what_is_new(cli, here, submitted, monkeypatch):
     assert second.cached_tokens > first.prompt_tokens - 16
 
 
+def test_piped_turns_are_utf_8_in_any_locale(cli, here, submitted, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("Café?\n".encode("utf-8-sig")), "cp1252"))
+    assert cli(CHAT)[0] == 0
+    assert submitted[0][0] == [{"role": "user", "content": "Café?"}]
+
+
 def test_ctrl_c_ends_the_reply_and_not_the_chat(cli, here, submitted, monkeypatch):
     def interrupt_the_first(output, text):
         if len(submitted) == 1:

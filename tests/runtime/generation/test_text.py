@@ -123,6 +123,33 @@ def test_tools_choose_the_template_that_is_meant_for_them(tmp_path):
     assert text.render(question, checked_tools([WEATHER], "auto")) == "weather"
 
 
+@pytest.mark.parametrize("content", ["ab", [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]])
+def test_a_template_that_reads_only_parts_is_given_parts(content, tmp_path):
+    template = "{% for m in messages %}<{% for part in m.content %}{{ part.text }}{% endfor %}>{% endfor %}"
+    assert byte_level(tmp_path, template=template).render([{"role": "user", "content": content}]) == "<ab>"
+
+
+@pytest.mark.parametrize(
+    ("config", "eos"),
+    [({"eos_token": None}, END), ({"eos_token": "a"}, END), ({"eos_token": "a", "added_tokens_decoder": {}}, "a")],
+)
+def test_the_map_of_special_tokens_wins_over_a_config_in_the_old_form(config, eos, tmp_path):
+    byte_level(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": "{{ eos_token }}"}))
+    (tmp_path / "special_tokens_map.json").write_text(json.dumps({"eos_token": {"content": END}}))
+    text = Text(tmp_path / "model.onnx")
+    assert text.render([{"role": "user", "content": ""}]) == eos
+    assert text.end_tokens == set(tokens_of(text, eos))
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"), [([{"name": "rag", "template": "x"}], '"default".* only rag'), ("a\n\n{% if %}", "line 3")]
+)
+def test_a_template_that_cannot_be_used_says_why(template, cause, tmp_path):
+    with pytest.raises(ValueError, match=cause):
+        byte_level(tmp_path, template=template).render([{"role": "user", "content": ""}])
+
+
 def test_messages_are_adapted_for_the_template(tmp_path):
     call = {"id": "call_1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
     messages = [
@@ -151,6 +178,7 @@ def test_messages_are_adapted_for_the_template(tmp_path):
         ("hello", r"messages\[0\] must"),
         ({"content": "x"}, r"\.role"),
         ({"role": "king", "content": "x"}, r"\.role"),
+        ({"role": "", "content": "x"}, r"\.role"),
         ({"role": "user"}, r"\.content is missing"),
         ({"role": "user", "content": 5}, r"\.content"),
         ({"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}, r"\.content\[0\]"),
@@ -161,7 +189,9 @@ def test_messages_are_adapted_for_the_template(tmp_path):
 )
 def test_a_bad_message_is_named(message, named, tmp_path):
     with pytest.raises(FeedError, match=named):
-        byte_level(tmp_path).encode_messages([message])
+        byte_level(tmp_path, template="{{ messages[0].role or '' }}{{ messages[0].content }}").encode_messages(
+            [message]
+        )
 
 
 def test_runs_that_any_reply_has_had_need_no_call_of_the_library(tmp_path, monkeypatch):

@@ -162,6 +162,12 @@ def test_a_bad_flag(flags, start):
     assert status == 2 and line.startswith(f"error: {flags.split()[0].rstrip('=')} must")
 
 
+def test_an_empty_key_in_the_environment_is_named(start, monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_API_KEY", "")
+    status, _, errors = start("")
+    assert status == 2 and errors.startswith("error: $FUSEWRIGHT_API_KEY must")
+
+
 def test_a_port_that_is_taken(start):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         status, _, errors = start(f"--port {taken.getsockname()[1]}")

@@ -147,17 +147,19 @@ def test_a_tool_is_called_and_its_result_comes_back(ask, server):
 
 
 def test_parallel_calls_can_be_forbidden(server):
-    def most_calls(**fields):
+    def endings(**fields):
         choices = chat(server, tools=TOOLS, tool_choice="required", n=3, seed=0, max_tokens=250, **fields).choices
-        return max(len(choice.message.tool_calls or ()) for choice in choices)
+        return {(len(choice.message.tool_calls or ()), choice.finish_reason) for choice in choices}
 
-    assert most_calls() > most_calls(parallel_tool_calls=False) == 1
+    assert max(endings(**NO_END))[0] > 1
+    assert endings(parallel_tool_calls=False, **NO_END) == {(1, "tool_calls")}
 
 
 def schema_of(definition):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": definition}}}
 
 
+LARGE_IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 50_000}}
 IMAGE = {"type": "image_url", "image_url": {"url": "http://127.0.0.1:1/cat.png"}}
 BAD = [
     (CHAT, {"messages": None}, "messages"),
@@ -172,6 +174,11 @@ BAD = [
     (CHAT, {"top_p": 1.5}, "top_p"),
     (CHAT, {"n": 129}, "n"),
     (CHAT, {"n": True}, "n"),
+    (CHAT, {"messages": [{"role": "user", "content": [LARGE_IMAGE]}]}, "messages[0].content[0]"),
+    (CHAT, {"messages": [{"role": "user", "content": "cut \ud83d"}]}, "messages"),
+    (CHAT, {"stop": ["\ude00"]}, "stop"),
+    (CHAT, {"tools": [{"function": {"name": "\ud83d\ud83d"}}]}, "tools"),
+    (TEXT, {"prompt": "\ud83d!"}, "prompt"),
     (CHAT, {"max_tokens": -1}, "max_tokens"),
     (CHAT, {"stop": list("abcde")}, "stop"),
     (CHAT, {"stop": "x" * 2000}, "stop"),
@@ -212,7 +219,7 @@ def test_a_bad_request_names_its_field(stream, server):
     assert caught.value.code == "context_length_exceeded"
 
 
-@pytest.mark.parametrize("raw", [b"", b"{", b"[]", b"null", b"\xff\xff\xff", b'{"prompt": "\\ud800"}', b"[" * 9999])
+@pytest.mark.parametrize("raw", [b"", b"{", b"[]", b"null", b"\xff\xff\xff", b'["\\ud800"]', b"[" * 9999])
 def test_a_body_that_is_no_json_object(raw, server):
     status, body = server.call(TEXT, raw)
     assert status == 400 and body["error"]["message"].startswith("the body")
@@ -247,6 +254,8 @@ def test_the_other_routes(server):
     for path, status in (("/docs", 404), (CHAT, 405)):
         found, body = server.call(path)
         assert found == status and body["error"].keys() == {"message", "type", "param", "code"}
+    status, body = server.call("/chat/completions", {})  # from a client whose base URL lacks /v1
+    assert status == 404 and CHAT in body["error"]["message"]
 
 
 def test_the_metrics_count(server):
