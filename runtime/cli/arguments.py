@@ -9,7 +9,7 @@ from typing import Any
 from runtime.cli.cuda_warm_up import start_cuda
 from runtime.cli.sampling_flags import add_sampling_flags
 from runtime.cli.serve_arguments import add_serve_arguments
-from runtime.cli.terminal import FEEDS, add_backend_option, add_route_option
+from runtime.cli.terminal import FEEDS, add_backend_option, add_budget_option, add_route_option
 
 
 def add_commands(commands: Any) -> str:
@@ -61,7 +61,7 @@ def _add_model_arguments(command: ArgumentParser) -> None:
     command.add_argument("model", type=Path)
     add_backend_option(command)
     command.add_argument("--strict", action="store_true", help="fail where a node would run on the host")
-    command.add_argument("--budget", metavar="SIZE", help="the most device memory to allocate, such as 8GiB")
+    add_budget_option(command)
     add_route_option(command)
 
 

@@ -6,7 +6,7 @@ import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from runtime.cli.terminal import add_backend_option
+from runtime.cli.terminal import add_backend_option, add_budget_option
 from runtime.errors import FeedError
 
 _KEY_VARIABLE = "FUSEWRIGHT_API_KEY"
@@ -20,7 +20,7 @@ def add_serve_arguments(command: ArgumentParser) -> None:
     command.add_argument(
         "--max-context", type=int, default=4096, metavar="N", help="the most tokens of one request (default: 4096)"
     )
-    command.add_argument("--budget", metavar="SIZE", help="the most device memory to allocate, such as 8GiB")
+    add_budget_option(command)
     command.add_argument(
         "--api-key",
         default=os.environ.get(_KEY_VARIABLE),
@@ -28,7 +28,7 @@ def add_serve_arguments(command: ArgumentParser) -> None:
         help=f"that clients must send (default: ${_KEY_VARIABLE})",
     )
     command.add_argument(
-        "--max-waiting", type=int, default=512, metavar="N", help="requests that may wait for a place (default: 512)"
+        "--max-waiting", type=int, default=512, metavar="N", help="choices that may wait for a place (default: 512)"
     )
     command.add_argument("--replicas", type=int, metavar="N", help="run N copies on Ray Serve, one to a GPU")
 

@@ -56,6 +56,10 @@ def add_backend_option(command: argparse.ArgumentParser, default: str = "auto") 
     command.add_argument("--backend", type=str.lower, default=default, metavar="B", help=help_text)
 
 
+def add_budget_option(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--budget", metavar="SIZE", help="the most device memory to allocate, such as 8GiB")
+
+
 def add_route_option(command: argparse.ArgumentParser) -> None:
     help_text = "pin the route of gqa, dsa, gdn or matmul"
     command.add_argument("--route", type=pair, action="append", default=[], metavar="OP=ROUTE", help=help_text)

@@ -46,11 +46,6 @@ class StateMemory:
         sizes.update(self.snapshot_bytes.items())
         return sizes
 
-    def group_bytes(self, group: int) -> int:
-        """Of one page, in all layers of a group."""
-        layout = self.layout
-        return sum(self.page_bytes[state.key] for state in layout.paged if layout.group_of(state) == group)
-
     def most_pages(self, group: int) -> int:
         """So many leave each layer's pool in one binding, and within what a kernel can index."""
         states = [state for state in self.layout.paged if self.layout.group_of(state) == group]
