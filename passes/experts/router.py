@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from passes.axes import Place, extent, holds, input_of, storage_order
+from passes.axes import Place, earliest_whole, extent, holds, input_of
 from passes.experts.elements import Elements
 from passes.experts.gates import runs_over_slots
 from passes.experts.lists import Lists
@@ -54,9 +54,9 @@ def softmax_router(lists: Lists, mixture: Mixture) -> Softmax | None:
             typed = [
                 place for place in elements.chain(logits) if lists.analysis.facts[place.value].dtype == shared.dtype
             ]
-            whole = [place for place in typed if storage_order(lists.analysis, place, [choice.token, choice.expert])]
-            if whole and all(holds(dtype, shared.dtype) for dtype in elements.types):
-                return Softmax(whole[-1], found.normalizes)
+            whole = earliest_whole(lists.analysis, typed, [choice.token, choice.expert])
+            if whole is not None and all(holds(dtype, shared.dtype) for dtype in elements.types):
+                return Softmax(whole, found.normalizes)
     return None
 
 

@@ -133,6 +133,14 @@ def test_a_router_that_is_also_an_output_stays_exact(shown):
     assert "Slice" in ops(fused)
 
 
+def test_all_tokens_routed_by_the_first_ones_logits():
+    def router(b, g, x):
+        logits = b.logits(x)
+        return s.top(b, g, g.Softmax(g.Expand(g.Slice(logits, [0], [1], [0]), g.Shape(logits))))
+
+    fuse(Block(s.gathered, router, s.swiglu))
+
+
 def another_width(b, number):
     b.width = 20 if number == 4 else 12
     return b.stacks()
