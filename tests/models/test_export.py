@@ -1,6 +1,7 @@
 """`models`: through PyTorch's real exporter, and on to generated tokens."""
 
 from copy import deepcopy
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -10,8 +11,9 @@ import pytest
 import compiler
 import runtime
 from compiler.verify import compare
+from models.__main__ import main
 from models.errors import ExportError
-from models.shapes import SHAPES, build
+from models.shapes import SHAPES, build, config_of
 from runtime.generation.engine.limits import CHUNKS
 
 torch = pytest.importorskip("torch", reason="the export extra is not installed")
@@ -50,7 +52,32 @@ def test_a_repeated_layer_in_bfloat16(tmp_path):
     assert compare(path, tmp_path / "model.opt.onnx", backend="cpu", inputs=None, tolerance=None).passed
 
 
+@pytest.mark.all_families
+def test_experts_in_bfloat16_are_valid_onnx_and_fuse(tmp_path):
+    shape = replace(SHAPES["gpt-oss-20b"], layers=4, hidden=96, intermediate=96, vocabulary=256, heads=8, kv_heads=2)
+    path = build(shape, tmp_path, dtype="bfloat16")
+    onnx.checker.check_model(path, full_check=True)
+    result = compiler.optimize(path)
+    result.save(tmp_path / "model.opt.onnx")
+    assert result.log[-1]["after"]["MoE"] == result.log[-1]["after"]["GroupQueryAttention"] == 4
+    assert compare(path, tmp_path / "model.opt.onnx", backend="cpu", inputs=None, tolerance=None).passed
+
+
+@pytest.mark.parametrize(("name", "layers"), [("tiny", 0), ("tiny", 4), ("qwen3.5-0.8b", 3)])
+def test_a_shape_refuses_layers_that_it_does_not_have(name, layers, tmp_path, capsys):
+    assert main(["shape", name, "--layers", str(layers), "-o", str(tmp_path)]) == 2
+    assert "--layers must be from" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "billions"), [("qwen3-30b-a3b", 30.5), ("gpt-oss-20b", 20.9)])
+def test_a_shape_has_the_published_number_of_weights(name, billions):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config_of(SHAPES[name], SHAPES[name].layers))
+    assert round(model.num_parameters() / 1e9, 1) == billions
+
+
 TINY = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
+JAMBA = {"num_key_value_heads": 1, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2}
 
 
 def test_an_encoder_keeps_its_pooling_files(tmp_path):
@@ -133,8 +160,11 @@ def test_a_hybrid_export_is_right_at_any_length(tmp_path):
     [
         ("t5", {}, "encoder-decoder"),
         ("vit", {}, "only text decoders and encoders"),
-        ("mamba", TINY, "not a key-value cache"),
-        ("lfm2", TINY | {"num_key_value_heads": 1, "layer_types": ["conv", "full_attention"]}, "not a key-value cache"),
+        ("mamba", TINY, "has no attention layer"),
+        ("rwkv", {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2}, "puts no keys and values"),
+        ("recurrent_gemma", TINY | {"num_hidden_layers": 3, "lru_width": 32}, "keeps a state outside"),
+        ("jamba", TINY | JAMBA, "neither a gated delta rule nor Mamba-2"),
+        ("deepseek_v32", TINY | {"num_key_value_heads": 2}, "caches more than keys, values and recurrent states"),
     ],
 )
 def test_other_kinds_of_model_are_refused(tmp_path, model_type, options, message):
