@@ -60,12 +60,16 @@ def _generate(
             outcome.notes.append(f"{_TITLE} is skipped: the original's logits are not finite")
         return
     shortfalls = []
-    for logits, token in zip(_original_logits(pair, maker, prompt, tokens), tokens, strict=True):
-        shortfall = _shortfall(logits, token)
-        is_close_call = any(close[-1] for close in pair.close_calls.values())
-        is_left_out = is_close_call and outcome.tolerance < shortfall < np.inf
-        outcome.count_tokens(1, int(is_left_out))
-        shortfalls.append(0.0 if is_left_out else shortfall)
+    doubtful = []  # the tokens that fall short after a router's close call
+    follows_close_call = False
+    for number, logits in enumerate(_original_logits(pair, maker, prompt, tokens)):
+        shortfalls.append(_shortfall(logits, tokens[number]))
+        follows_close_call |= any(close.any() for close in pair.close_calls.values())
+        if follows_close_call and outcome.tolerance < shortfalls[-1] < np.inf:
+            doubtful.append(number)
+    left_out = doubtful if 2 * len(doubtful) <= count else []  # a fault would spoil most of them
+    outcome.count_tokens(count, len(left_out))
+    shortfalls = [0.0 if number in left_out else shortfall for number, shortfall in enumerate(shortfalls)]
     outcome.add(_TITLE, {_OUTPUT: max(shortfalls)}, detail)
 
 

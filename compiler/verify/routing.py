@@ -15,6 +15,8 @@ from runtime.graph.facts import MICROSOFT, op_name
 from runtime.graph.walk import used_output
 from runtime.ops import moe
 
+_FEW_TOKENS = 4
+
 
 def has_experts(model: ir.Model) -> bool:
     return any(node.domain == MICROSOFT and node.op_type in moe.OP_TYPES for node in model.graph.all_nodes())
@@ -97,7 +99,7 @@ def excuses(
     differs = np.any([_differs(actual[name], array, tolerance).reshape(shape) for name, array in by_token.items()], 0)
     swapped = np.atleast_2d(differs & close[math.prod(shape)].reshape(shape))
     requests = np.asarray(swapped.any(axis=1))
-    if not requests.any():
+    if not requests.any() or swapped.sum() > max(swapped.size / 2, _FEW_TOKENS):  # rounding does not swap most
         return
     stages = [swapped, np.logical_or.accumulate(swapped, axis=1)]
     if not is_causal:

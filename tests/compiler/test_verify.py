@@ -8,6 +8,7 @@ from onnx import helper
 import compiler
 import runtime
 from compiler.verify import compare
+from compiler.verify.routing import excuses
 from tests.passes import expert_spellings as experts
 from tests.support import LLAMA, Graph
 
@@ -156,3 +157,12 @@ def test_only_a_close_call_excuses_another_expert(nudge, passes, tmp_path):
         assert any(
             f"{outcome.left_out} of {outcome.tokens} tokens are not compared" in line for line in outcome.lines()
         )
+
+
+def test_close_calls_do_not_excuse_an_error_in_most_tokens():
+    wanted = {"y": np.ones((2, 10, 4))}
+    close = {20: np.ones(20, bool)}
+    few = wanted["y"].copy()
+    few[0, 7] = 2
+    assert [each.tokens for each in excuses({"y": few}, wanted, close, 0.1, is_causal=True)] == [1, 3]
+    assert not list(excuses({"y": 2 * wanted["y"]}, wanted, close, 0.1, is_causal=True))
