@@ -82,7 +82,7 @@ def config_of(shape: DecoderShape, layers: int) -> Any:
     """The transformers configuration of a Llama, a Qwen3.5 (hybrid), a Qwen3-MoE (experts) or a gpt-oss (windows)."""
     import transformers
 
-    sizes = {
+    sizes: dict[str, Any] = {
         "num_hidden_layers": layers,
         "hidden_size": shape.hidden,
         "intermediate_size": shape.intermediate,

@@ -56,7 +56,7 @@ def marked(twins: Sequence[Twin]) -> Iterator[None]:
         yield
 
 
-def _marker(op_type: str, place: int, inputs: Sequence[Any], like: Sequence[Any]) -> Sequence[Any]:
+def _marker(op_type: str, place: int, inputs: Sequence[Any], like: Sequence[Any]) -> list[Any]:
     outputs = torch.onnx.ops.symbolic_multi_out(
         f"{_DOMAIN}::{op_type}",
         [_real(tensor) for tensor in inputs],
