@@ -27,7 +27,7 @@ def token_ids(prompt: Iterable[int], vocabulary: int | None) -> array.array[int]
     vocabulary = vocabulary or 2**31
     try:
         tokens = list(prompt)
-        ids = array.array("q", struct.pack(f"{len(tokens)}q", *tokens))  # which is far quicker than a loop
+        ids = array.array("i", struct.pack(f"{len(tokens)}i", *tokens))  # which is far quicker than a loop
     except TypeError as error:
         raise FeedError(NOT_TOKEN_IDS) from error
     except struct.error as error:
@@ -36,7 +36,7 @@ def token_ids(prompt: Iterable[int], vocabulary: int | None) -> array.array[int]
         raise _out_of_range(tokens, vocabulary) from None
     if not ids:
         raise FeedError("a prompt is empty; give at least one token")
-    if np.frombuffer(ids, np.uint64).max() >= vocabulary:  # and so is a negative one, without its sign
+    if np.frombuffer(ids, np.uint32).max() >= vocabulary:  # and so is a negative one, without its sign
         raise _out_of_range(ids, vocabulary)
     return ids
 

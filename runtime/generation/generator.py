@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from array import array
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -135,9 +136,9 @@ class Generator:
     def _ends(self, end_tokens: Collection[int] | None) -> frozenset[int]:
         return self._end_tokens if end_tokens is None else arguments.end_tokens(end_tokens)
 
-    def _checked(self, prompts: Iterable[Iterable[int]], max_new_tokens: int | None) -> tuple[list[list[int]], int]:
+    def _checked(self, prompts: Iterable[Iterable[int]], max_new_tokens: int | None) -> tuple[list[array[int]], int]:
         try:
-            lists = [arguments.token_ids(prompt, self._interface.vocabulary).tolist() for prompt in prompts]
+            lists = [arguments.token_ids(prompt, self._interface.vocabulary) for prompt in prompts]
         except TypeError as error:
             raise FeedError(arguments.NOT_TOKEN_IDS) from error
         longest = max(map(len, lists), default=0)

@@ -41,7 +41,7 @@ _KEPT_MODELS = 2
 class Batch:
     """The requests of one call."""
 
-    prompts: Sequence[list[int]]
+    prompts: Sequence[Sequence[int]]
     new_tokens: int
     sampling: Sampling = field(default_factory=Sampling)
     seed: int | None = None
@@ -59,7 +59,7 @@ class Batch:
         for prompt, channel in sorted(zip(self.prompts, self.channels, strict=True), key=lambda each: len(each[0])):
             padding = max(padded_length - len(prompt), 0)
             job = Job(
-                tokens=array("q", [0] * padding + prompt),
+                tokens=array("i", [0]) * padding + array("i", prompt),
                 padding=padding,
                 max_new_tokens=self.new_tokens,
                 sampling=self.sampling,

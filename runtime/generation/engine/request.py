@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ class Tenancy:
 
 @dataclass(eq=False, kw_only=True, slots=True)
 class Request:
-    tokens: array[int]  # the prompt, then those that the host has seen drawn
+    tokens: array[int]  # of 32 bits, as a device takes them: the prompt, then those that the host has seen drawn
     max_new_tokens: int
     runs_ahead: bool = True  # whether a step may be queued before the host has seen the last token
     prompt_length: int = field(init=False)
@@ -54,7 +55,7 @@ class Work:
     request: Request
     tenancy: Tenancy
     past: int
-    tokens: list[int]
+    tokens: Sequence[int]
     samples: bool  # they are the last that it has, so the next one is drawn
     snapshot: int | None  # where its slot is copied afterwards
 

@@ -185,7 +185,7 @@ class Scheduler:
             marks = [mark for mark in tenancy.marks if mark >= least_end]
             end = max(min(request.length, past + min(budget, self._capacity.chunk), reach, *marks), least_end)
         self.ledger.grow(tenancy, end, step)
-        tokens = [DRAWN] if request.unseen else request.tokens[past:end].tolist()
+        tokens = [DRAWN] if request.unseen else request.tokens[past:end]
         samples = end == request.length
         step.work.append(Work(request, tenancy, past, tokens, samples, self.ledger.take_snapshot(tenancy, end)))
         tenancy.computed = end

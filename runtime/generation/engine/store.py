@@ -27,7 +27,7 @@ class StateStore:
         self.spans = {key: allocate(size) for key, size in memory.buffer_bytes(capacity).items()}
         self.spans[LENGTHS] = device.allocate(memory.table_bytes(capacity))
         self.spans[RESULTS] = device.allocate_readback(memory.result_bytes(capacity))
-        self._next_decode: list[tuple[int, int, bool, list[int]]] = []  # the pass for which the table is ready
+        self._next_decode: list[tuple[int, int, bool, Sequence[int]]] = []  # the pass for which the table is ready
         self._snapshots: dict[Hashable, Span] = {}
         if capacity.snapshots:  # apart from the slots, since WebGPU cannot copy within one buffer
             for key, size in memory.snapshot_bytes.items():

@@ -10,7 +10,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain
+from itertools import accumulate
 
 import numpy as np
 import onnx_ir as ir
@@ -99,17 +99,17 @@ class Table:
             SAMPLES: [each.samples for each in work],
             RESULT: range(turn, len(work) * PASSES_IN_FLIGHT, PASSES_IN_FLIGHT),
         }
-        return self._words(columns, list(chain.from_iterable(each.tokens for each in work)))
+        return self._words(columns, [each.tokens for each in work])
 
     def rehearsal(self, past: int, sequence: int, *, samples: bool = False) -> np.ndarray:
         """Those of a pass that only spoils the first slot, and the pages in its table."""
-        return self._words({PAST: [past], SEQUENCE: [sequence], SLOT: [0], SAMPLES: [samples]}, [0] * sequence)
+        return self._words({PAST: [past], SEQUENCE: [sequence], SLOT: [0], SAMPLES: [samples]}, [[0] * sequence])
 
-    def _words(self, given: Mapping[str, Sequence[int]], tokens: list[int]) -> np.ndarray:
+    def _words(self, given: Mapping[str, Sequence[int]], tokens: Sequence[Sequence[int]]) -> np.ndarray:
         """Without NumPy, whose calls cost more than the work of a few requests."""
         counts = given[SEQUENCE]
         firsts = list(accumulate(counts[:-1], initial=0))
-        first_id = _OWNERS + len(tokens)
+        first_id = _OWNERS + sum(counts)
         first_table = self.page_table(0, 0)
         words_per_slot = self._words_per_slot
         derived = {
@@ -119,10 +119,11 @@ class Table:
         }
         words = array("i", [0]) * _OWNERS
         words[_TOTALS[REQUESTS]] = len(counts)
-        words[_TOTALS[TOKENS]] = len(tokens)
+        words[_TOTALS[TOKENS]] = sum(counts)
         for name, column in (*given.items(), *derived.items()):
             words[_STARTS[name] : _STARTS[name] + len(counts)] = array("i", column)
         for request, count in enumerate(counts):
-            words.fromlist([request] * count)
-        words.fromlist(tokens)
+            words += array("i", [request]) * count
+        for own in tokens:
+            words.extend(own)
         return np.frombuffer(words, np.int32)

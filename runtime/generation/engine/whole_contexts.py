@@ -30,11 +30,12 @@ from runtime.plan.plan import Plan
 def plan_batch(blueprint: Blueprint, lengths: Collection[int], new_tokens: int) -> list[Plan]:
     """The plans that prompts of these lengths need. Both kinds of pass get one, since memory is set aside for both."""
     chunk = blueprint.capacity.chunk
-    ends = np.union1d(np.arange(chunk, max(lengths), chunk), list(lengths))
-    pasts = np.union1d(ends[(ends - 1) % chunk == 0] - 1, np.arange(min(lengths), max(lengths) + new_tokens - 1))
+    ends = sorted({*range(chunk, max(lengths), chunk), *lengths})
+    lone_tokens = [end - 1 for end in ends if (end - 1) % chunk == 0 and end <= min(lengths)]  # of the prompts
+    pasts = np.array([*lone_tokens, *range(min(lengths), max(lengths) + new_tokens - 1)], np.int64)
     (decode,) = blueprint.decode
     prefill = blueprint.prefill
-    needed = prefill.foresee(whole_chunk_lengths(ends, chunk)) if prefill else []
+    needed = prefill.foresee(whole_chunk_lengths(np.array(ends), chunk)) if prefill else []
     needed += decode.foresee(Lengths(pasts, np.ones_like(pasts)))
     if prefill and not prefill.plans:
         prefill.foresee(_first_chunk(blueprint))

@@ -90,7 +90,7 @@ class Driver:
 
     def submit(self, prompt, count, end=None, **settings):
         self.scheduler.check_room(len(prompt), count)
-        request = Request(tokens=array("q", prompt), max_new_tokens=count, **settings)
+        request = Request(tokens=array("i", prompt), max_new_tokens=count, **settings)
         self.truths[request] = alone(prompt, count, end)
         self.scheduler.add(request)
         return request
@@ -197,7 +197,7 @@ def test_a_decode_step_costs_the_host_few_calls_for_each_request():
     """A GPU would wait for the host if this took longer than a pass."""
     scheduler = Scheduler(capacity(PageGroup(None, 256), slots=256), PROVED)
     for _ in range(256):
-        scheduler.add(Request(tokens=array("q", [1]), max_new_tokens=3))
+        scheduler.add(Request(tokens=array("i", [1]), max_new_tokens=3))
 
     def step():
         for work in scheduler.schedule().work:
