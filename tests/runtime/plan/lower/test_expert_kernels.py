@@ -6,11 +6,10 @@ import pytest
 from onnx import helper
 
 import runtime
-from runtime.graph.facts import MICROSOFT
 from runtime.ops.accuracy import relative_error
 from runtime.ops.moe import reference
 from runtime.ops.moe.group_router import GroupRouter
-from tests.cases.expert_cases import EXPERTS, F16, F32, GPT_OSS, ExpertsCase, model_of
+from tests.cases.expert_cases import EXPERTS, F16, F32, GPT_OSS, ExpertsCase, group_router
 from tests.conftest import need
 from tests.support import TOLERANCES, on_onnxruntime, run_twice
 
@@ -149,7 +148,6 @@ def test_group_router(ties, backend):
     bias = random.uniform(-0.2, 0.2, 24).astype(F32)
     if ties:
         logits, bias = np.sign(logits), np.zeros_like(bias)
-    node = helper.make_node("MoEGroupRouter", ["z", "b"], ["y"], domain=MICROSOFT, top_k=5, n_group=4, topk_group=2)
-    model = model_of([node], {"z": (F32, ["batch", "tokens", 24])}, {"b": bias}, ["y"])
+    model = group_router(bias)
     (scores,) = runtime.InferenceSession(model, backend, strict=backend != "cpu").run(None, {"z": logits})
     np.testing.assert_allclose(scores, reference.route_by_group(router, logits.reshape(18, 24), bias), atol=1e-5)
