@@ -38,8 +38,8 @@ def test_every_template_compiles(described, nvrtc, exports):
         *files("runtime").joinpath("kernels/cuda").iterdir(),
         *files("runtime").joinpath("kernels/portable").iterdir(),
     ):
-        heading = template.read_text().partition("\n")[0]
-        assert heading in compiled or heading.startswith("{#"), template.name
+        heading = template.read_text().partition("\n")[0].partition("{{")[0]
+        assert (heading and heading in compiled) or heading.startswith("{#"), template.name
 
 
 @pytest.mark.parametrize(("architecture", "prefill"), [(75, "generic"), (80, "flash_prefill")])
