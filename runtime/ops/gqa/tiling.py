@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from runtime.ops.gqa.geometry import Geometry
+from runtime.ops.hopper import RING_SPARE_BYTES
 from runtime.ops.routing import Target
 
 DECODE_THREADS = 256  # of a block of split_decode.cu
@@ -47,7 +48,7 @@ def hopper_shared_bytes(geometry: Geometry) -> int:
     """The queries and the ring buffer, with room to align them and for the barriers."""
     tiling = hopper_tiling(geometry)
     rows = HOPPER_QUERIES + 2 * tiling.stages * tiling.tile_keys
-    return 2 * geometry.head_size * rows + 1280
+    return 2 * geometry.head_size * rows + RING_SPARE_BYTES
 
 
 def decodes_on_tensor_cores(geometry: Geometry, target: Target) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from runtime.ops.hopper import PANEL_ROW_BYTES, RING_SPARE_BYTES
 from runtime.ops.routing import Target
 from runtime.plan.ir.kernel import Array, Kernel
 from runtime.plan.ir.matmul import DenseWeight, Fusible, MatmulStep
@@ -12,11 +13,9 @@ from runtime.plan.ir.vectors import LANES
 from runtime.plan.lower.matmul.route import EpilogueOptions, RouteLowering, epilogue_in_runs
 
 _PANEL = 64  # the columns of a warpgroup, and the elements of `k` in a step
-_PANEL_ROW_BYTES = 128
 _X_PANEL_ROWS = 32  # that the copy engine fetches at once
 _MAX_SPLITS = 6  # the blocks of a cluster. Larger ones leave multiprocessors unused
 _RING_BYTES = 110 << 10  # so that a multiprocessor also holds a block of the next kernel
-_SPARE_BYTES = 1280  # for the barriers, and to align the ring
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +34,7 @@ class Tiling:
         """At the end the block's sums take the ring's place, with a share of the rows from each split."""
         received = self.splits * -(-self.rows // self.splits) if self.splits > 1 else 0
         sums = 4 * (self.rows + received) * (self.warpgroups * _PANEL + 4)
-        return max(self.stages * _stage_bytes(self.rows, self.warpgroups), sums) + _SPARE_BYTES
+        return max(self.stages * _stage_bytes(self.rows, self.warpgroups), sums) + RING_SPARE_BYTES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +51,7 @@ class HopperMatvecOptions(EpilogueOptions):
 
 
 def _stage_bytes(rows: int, warpgroups: int) -> int:
-    return (warpgroups * _PANEL + rows) * _PANEL_ROW_BYTES
+    return (warpgroups * _PANEL + rows) * PANEL_ROW_BYTES
 
 
 def _padded_rows(rows: int) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from runtime.ops.hopper import PANEL_ROW_BYTES, RING_SPARE_BYTES
 from runtime.plan.ir.kernel import Array, Kernel
 from runtime.plan.ir.matmul import DenseWeight, Fusible, MatmulStep
 from runtime.plan.ir.program import Program
@@ -13,8 +14,7 @@ from runtime.plan.lower.matmul.route import EpilogueOptions, RouteLowering, epil
 _THREADS = 3 * 128  # one warpgroup fetches, and two multiply
 _STAGES = 4  # of the ring in shared memory
 _PANEL_ROWS = 128  # of `x` or of the weight, which the copy engine fetches at once
-_STAGE_BYTES = 3 * _PANEL_ROWS * 128  # a panel of `x` and two of the weight
-_SPARE_BYTES = 1280  # to align the ring, and for its barriers
+_STAGE_BYTES = 3 * _PANEL_ROWS * PANEL_ROW_BYTES  # a panel of `x` and two of the weight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +60,7 @@ def _kernels(step: MatmulStep, program: Program) -> list[Kernel]:
         functions={"epilogue": epilogue_in_runs(epilogue)},
         arrays={"x": Array(step.x, tile=tile), "weight": Array(step.weight.buffer, tile=tile)},
         sizes={"M": step.m},
-        shared_bytes=_STAGES * _STAGE_BYTES + _SPARE_BYTES,
+        shared_bytes=_STAGES * _STAGE_BYTES + RING_SPARE_BYTES,
         operations=2 * step.m * epilogue.columns * epilogue.num_parts * step.k,
     )
     return [kernel]

@@ -25,7 +25,7 @@ class TensorMatvecOptions(EpilogueOptions):
     bits: int  # of an element of the weight, whether or not it is quantized
     warps: int  # which share `k`
     loads: int  # that a thread has in flight for each of its columns
-    magic: float  # adding it to a small integer puts that in the low bits of the activations' type
+    magic: float  # of `dequantizing_magic`
 
     @property
     def is_quantized(self) -> bool:
@@ -35,6 +35,11 @@ class TensorMatvecOptions(EpilogueOptions):
     def row_tiles(self) -> int:
         """Tensor cores take 8 rows at a time."""
         return -(-self.max_rows // 8)
+
+
+def dequantizing_magic(dtype: ir.DataType) -> float:
+    """The least number of a 16-bit type whose last bit is worth 1. A small integer added to it lies in the low bits."""
+    return 1024.0 if dtype == ir.DataType.FLOAT16 else 128.0
 
 
 def _max_warps(blocks: int, target: Target) -> int:
@@ -61,7 +66,7 @@ def _kernels(step: MatmulStep, program: Program) -> list[Kernel]:
         bits=bits,
         warps=warps,
         loads=min(-(-warp_loads // warps), max_loads),
-        magic=1024.0 if step.x.dtype == ir.DataType.FLOAT16 else 128.0,
+        magic=dequantizing_magic(step.x.dtype),
     )
     kernel = Kernel(
         label=step.label,

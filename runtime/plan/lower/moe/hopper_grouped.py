@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from runtime.graph.expr import Dim
+from runtime.ops.hopper import PANEL_ROW_BYTES, RING_SPARE_BYTES
 from runtime.plan.ir.kernel import Array, Kernel
 from runtime.plan.ir.options import Options
 from runtime.plan.ir.tensor import Tensor
@@ -12,12 +13,10 @@ from runtime.plan.lower.moe import pairs
 from runtime.plan.lower.moe.call import ExpertsCall, Matmul
 
 _PANEL = 64  # columns of the weight
-_PANEL_ROW_BYTES = 128
 _ROW_STEP = 16
 _TILE_ROWS = (32, 64, 128, 192)  # few, so that plans share kernels. A thread has a register for each row
 _WARPGROUPS = 2
 _MAX_STAGES = 8
-_SPARE_BYTES = 1280  # to align the ring, and for its barriers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,11 +37,11 @@ class Tiling:
 
     @property
     def stage_bytes(self) -> int:
-        return (2 * self.warpgroups * _PANEL + self.rows) * _PANEL_ROW_BYTES
+        return (2 * self.warpgroups * _PANEL + self.rows) * PANEL_ROW_BYTES
 
     @property
     def stages(self) -> int:
-        return min((self.shared_limit - _SPARE_BYTES) // self.stage_bytes, _MAX_STAGES)
+        return min((self.shared_limit - RING_SPARE_BYTES) // self.stage_bytes, _MAX_STAGES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +86,7 @@ def _kernel(call: ExpertsCall, matmul: Matmul, tiling: Tiling, tiles: Dim) -> Ke
             "out": Array(matmul.out, written=True, width=4),
         },
         sizes={"TILES": tiles},
-        shared_bytes=tiling.stages * tiling.stage_bytes + _SPARE_BYTES,
+        shared_bytes=tiling.stages * tiling.stage_bytes + RING_SPARE_BYTES,
         bytes_moved=work.bytes_moved,
         operations=work.operations,
     )
