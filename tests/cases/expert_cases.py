@@ -147,13 +147,13 @@ class ExpertsCase:
         return model, feeds, reference.mix(self.geometry, feeds["x"], picks, **layers)
 
 
-# One token, a batch, and a prompt: each has kernels of its own.
 def group_router(bias):
     """It picks 5 experts from 2 of 4 groups, by the logits `z`."""
     node = helper.make_node("MoEGroupRouter", ["z", "b"], ["y"], domain=MICROSOFT, top_k=5, n_group=4, topk_group=2)
     return model_of([node], {"z": (F32, ["batch", "tokens", len(bias)])}, {"b": bias}, ["y"])
 
 
+# One token, a batch, and a prompt: each has kernels of its own.
 EXPERTS = [
     ExpertsCase(F16, 1, experts=40, k=5, scores="ties", normalizes=False),
     ExpertsCase(F16, 3, scores="ties"),

@@ -177,22 +177,12 @@ def test_bad_tools_are_named(tools, choice, named):
         checked_tools(tools, choice)
 
 
-def takes(text, grammar, said):
-    """Whether the grammar allows just this reply."""
-    for token in [*tokens_of(text, said), *text.end_tokens]:
-        if not np.unpackbits(grammar.mask().view(np.uint8), bitorder="little")[token]:
-            return False
-        if token not in text.end_tokens:
-            grammar.advance(token)
-    return True
-
-
 @pytest.mark.parametrize("is_single", [False, True])
 def test_a_second_call_can_be_forbidden(is_single, tmp_path):
     text = byte_level(tmp_path, **MODELS["qwen"].files)
     twice = "\n".join([MODELS["qwen"].call] * 2)
     required = checked_tools([WEATHER], "required", is_single=is_single)
-    assert takes(text, text.grammar([], None, required, text.end_tokens), twice) != is_single
+    assert admits(text, twice, tools=required, prompt="") != is_single
     calls = read(text, twice, tools=checked_tools([WEATHER], "auto", is_single=is_single))[2]
     assert len(calls) == (1 if is_single else 2)
 
@@ -207,7 +197,7 @@ def test_arguments_are_held_to_as_much_as_can_be_enforced(code, is_taken, tmp_pa
     tools = checked_tools([{"function": {"name": "f", "parameters": {"properties": properties}}}], "required")
     text = byte_level(tmp_path)
     said = json.dumps({"name": "f", "parameters": {"mail": "a@b", "maximum": -5, "pattern": code}})
-    assert takes(text, text.grammar([], None, tools, text.end_tokens), said) == is_taken
+    assert admits(text, said, tools=tools, prompt="") == is_taken
 
 
 @pytest.mark.parametrize(
@@ -221,9 +211,8 @@ def test_a_schema_that_cannot_be_enforced_says_why(schema, reason, tmp_path):
 
 def test_a_grammar_ends_the_reasoning_that_a_prompt_has_begun(tmp_path):
     text = byte_level(tmp_path)  # whose files say nothing of reasoning
-    prompt = tokens_of(text, "<think>")
     for said, is_taken in (("Hm.</think>1", True), ("1", False)):
-        assert takes(text, text.grammar(prompt, {"const": 1}, None, text.end_tokens), said) == is_taken
+        assert admits(text, said, schema={"const": 1}, prompt="<think>") == is_taken
 
 
 def test_a_call_with_half_a_surrogate_pair_can_be_sent_back(tmp_path):
