@@ -41,6 +41,15 @@ class _HybridLayer(StateLayer, cache_utils.DynamicLayer):
     get_seq_length = cache_utils.DynamicLayer.get_seq_length
 
 
+class _IndexedLayer(cache_utils.DynamicCompressedLayer):
+    """Keys and values, and an index key for each token."""
+
+    def update_compressed_states(self, states: Any, *_: Any, **__: Any) -> Any:
+        past = self.compressed_states.get("indexer")
+        self.compressed_states["indexer"] = states if past is None else torch.cat([past, states], dim=1)
+        return self.compressed_states["indexer"]
+
+
 @dataclass(frozen=True)
 class Slot:
     """A tensor of the cache. A layer may have several convolutions or recurrences, which `number` tells apart."""
@@ -55,20 +64,31 @@ class Slot:
         return f"{self.layer}.{self.kind}{self.number or ''}"
 
     @property
-    def grows(self) -> bool:
+    def is_attended(self) -> bool:
         return self.kind in ("key", "value")
+
+    @property
+    def axes(self) -> dict[int, str]:
+        """The names of the dynamic axes."""
+        if self.is_attended:
+            return {0: "batch", 2: "past"}
+        return {0: "batch", 1: "past"} if self.kind == "indexer" else {0: "batch"}
 
     def read(self, cache: Any) -> Any:
         layer = cache.layers[self.layer]
-        if self.grows:
+        if self.is_attended:
             return getattr(layer, f"{self.kind}s", None)
+        if self.kind == "indexer":
+            return getattr(layer, "compressed_states", {}).get(self.kind)
         return getattr(layer, f"{self.kind}_states")[self.number]
 
     def write(self, cache: Any, tensor: Any) -> None:
         layer = cache.layers[self.layer]
-        if self.grows:
+        if self.is_attended:
             setattr(layer, f"{self.kind}s", tensor)
             layer.is_initialized = True
+        elif self.kind == "indexer":
+            layer.compressed_states[self.kind] = tensor
         else:
             getattr(layer, f"{self.kind}_states")[self.number] = tensor
 
@@ -84,6 +104,8 @@ def _exportable_layer(layer: Any, config: Any, past: Any) -> Any:
     match type(layer):
         case cache_utils.DynamicLayer | cache_utils.DynamicSlidingWindowLayer:
             return cache_utils.DynamicLayer()
+        case cache_utils.DynamicCompressedLayer:
+            return _IndexedLayer()
         case cache_utils.LinearAttentionLayer:
             return StateLayer(layer.number_of_states, past)
         case (
@@ -93,8 +115,8 @@ def _exportable_layer(layer: Any, config: Any, past: Any) -> Any:
         case cache_utils.DummyLayer:
             return layer
     raise ExportError(
-        f"{config.model_type} caches more than keys, values and recurrent states (in a {type(layer).__name__}), "
-        "and only those can be exported"
+        f"{config.model_type} caches more than keys, values, index keys and recurrent states "
+        f"(in a {type(layer).__name__}), and only those can be exported"
     )
 
 
@@ -103,13 +125,13 @@ def filled_slots(cache: Any) -> list[Slot]:
     for index, layer in enumerate(cache.layers):
         numbers = range(getattr(layer, "number_of_states", 0))
         slots += [Slot(index, kind, number) for kind in ("conv", "recurrent") for number in numbers]
-        slots += [Slot(index, "key"), Slot(index, "value")]
+        slots += [Slot(index, kind) for kind in ("key", "value", "indexer")]
     return [slot for slot in slots if isinstance(slot.read(cache), torch.Tensor)]
 
 
 def assemble(config: Any, slots: Sequence[Slot], tensors: Sequence[Any]) -> Any:
     filled = dict(zip(slots, tensors, strict=True))
-    past = next(tensor.shape[2] for slot, tensor in filled.items() if slot.grows)
+    past = next(tensor.shape[2] for slot, tensor in filled.items() if slot.is_attended)
     cache = empty(config, past)
     for slot, tensor in filled.items():
         slot.write(cache, tensor)

@@ -8,15 +8,15 @@ Families share the names of these functions, so any model that calls one of them
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch._higher_order_ops.scan import scan
 from transformers.activations import ACT2FN
+
+from models.patching import replaced, sources
 
 _NORM_EPSILON = 1e-6
 
@@ -24,20 +24,12 @@ _NORM_EPSILON = 1e-6
 @contextmanager
 def exportable(model: Any) -> Iterator[None]:
     """Swap in the functions below. The model then needs a cache from `models.cache`."""
-    with ExitStack() as stack:
-        for source in _sources(model):
-            for name, function in (_RECURRENCES | {"causal_conv1d_forward": _convolve}).items():
-                if hasattr(source, name):
-                    stack.enter_context(patch.object(source, name, function))
+    with replaced(sources(model), _RECURRENCES | {"causal_conv1d_forward": _convolve}):
         yield
 
 
 def has_known_recurrence(model: Any) -> bool:
-    return any(hasattr(source, name) for source in _sources(model) for name in _RECURRENCES)
-
-
-def _sources(model: Any) -> set[Any]:
-    return {sys.modules[type(module).__module__] for module in model.modules()}
+    return any(hasattr(source, name) for source in sources(model) for name in _RECURRENCES)
 
 
 def _convolve(

@@ -67,9 +67,9 @@ def example_cache(model: Any, batch: int, past: int) -> dict[cache.Slot, Any]:
         raise ExportError(f"{family} cannot be traced with a cache: {first_line(error)}") from error
     slots = cache.filled_slots(state)
     has_own_state = any(isinstance(value, FakeTensor) and value.shape[:1] == (batch,) for value in kept)
-    if has_own_state or (getattr(model, "_is_stateful", False) and all(slot.grows for slot in slots)):
+    if has_own_state or (getattr(model, "_is_stateful", False) and all(slot.is_attended for slot in slots)):
         raise ExportError(f"{family} keeps a state outside transformers' cache object, so it cannot be exported")
-    if not any(slot.grows for slot in slots):
+    if not any(slot.is_attended for slot in slots):
         raise ExportError(f"{family} puts no keys and values in transformers' cache object, so it cannot be exported")
     if any(slot.kind == "recurrent" for slot in slots) and not hybrid.has_known_recurrence(model):
         raise ExportError(f"the recurrence of {family} is neither a gated delta rule nor Mamba-2, the two that export")

@@ -1,18 +1,20 @@
 """Make rotary embeddings exportable.
 
-transformers chooses the frequencies of dynamic NTK scaling with an `if` on the positions. Llama 4 rotates with complex
-numbers, which ONNX has few ops for.
+transformers chooses the frequencies of dynamic NTK scaling with an `if` on the positions. Llama 4 and DeepSeek-V2
+rotate with complex numbers, which ONNX has few ops for.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+from transformers.models.deepseek_v2 import modeling_deepseek_v2
 from transformers.models.llama4 import modeling_llama4
 
 
@@ -20,7 +22,8 @@ from transformers.models.llama4 import modeling_llama4
 def exportable(model: Any) -> Iterator[None]:
     """Each call computes the frequencies from its greatest position, as they are in a generation from a fresh model."""
     with ExitStack() as stack:
-        stack.enter_context(patch.object(modeling_llama4, "apply_rotary_emb", _rotate_pairs))
+        for source, head_axis in ((modeling_llama4, 2), (modeling_deepseek_v2, 1)):
+            stack.enter_context(patch.object(source, "apply_rotary_emb", partial(_rotate_pairs, head_axis=head_axis)))
         for module in model.modules():
             if getattr(module, "rope_type", None) == "dynamic":
                 stack.enter_context(patch.object(module, "rope_type", "default"))
@@ -34,8 +37,8 @@ def _set_frequencies(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
     module.inv_freq.copy_(frequencies)
 
 
-def _rotate_pairs(query: Any, key: Any, rotations: Any) -> tuple[Any, Any]:
-    cos, sin = torch.view_as_real(rotations).unsqueeze(2).unbind(-1)
+def _rotate_pairs(query: Any, key: Any, rotations: Any, *, head_axis: int) -> tuple[Any, Any]:
+    cos, sin = torch.view_as_real(rotations).unsqueeze(head_axis).unbind(-1)
 
     def rotate(heads: Any) -> Any:
         even, odd = heads.float()[..., 0::2], heads.float()[..., 1::2]

@@ -17,6 +17,22 @@ _POOL_SIZE = 4_000_037  # prime, so that no two rows of a matrix are equal
 
 
 @dataclass(frozen=True)
+class LatentShape:
+    """A DeepSeek's further sizes. Its value heads, and the plain part of its keys, are `head_size` wide."""
+
+    query_rank: int | None
+    mscale: float  # of YaRN
+    dense_layers: int  # before the first with experts
+    expert_size: int
+    shared_experts: int
+    rank: int = 512
+    rotary_size: int = 64
+    top_k: int = 0  # the tokens that the indexer selects, if there is one
+    index_heads: int = 64
+    index_size: int = 128
+
+
+@dataclass(frozen=True)
 class DecoderShape:
     layers: int
     hidden: int
@@ -29,9 +45,10 @@ class DecoderShape:
     tied: bool
     recurrent_layers: int = 0  # before each attention layer
     recurrent_heads: int = 0
-    experts: int = 0  # each `intermediate` wide
+    experts: int = 0  # each `intermediate` wide, or `latent.expert_size`
     experts_per_token: int = 0
     window: int = 0  # of every other layer, as in gpt-oss
+    latent: LatentShape | None = None
 
 
 SHAPES = {
@@ -44,6 +61,18 @@ SHAPES = {
     "gpt-oss-20b": DecoderShape(
         24, 2880, 2880, 64, 8, 64, 201088, 1.5e5, False, experts=32, experts_per_token=4, window=128
     ),
+    "deepseek-v2-lite": DecoderShape(
+        *(27, 2048, 10944, 16, 16, 128, 102400, 1e4, False),
+        experts=64,
+        experts_per_token=6,
+        latent=LatentShape(query_rank=None, mscale=0.707, dense_layers=1, expert_size=1408, shared_experts=2),
+    ),
+    "deepseek-v3.2": DecoderShape(
+        *(61, 7168, 18432, 128, 128, 128, 129280, 1e4, False),
+        experts=256,
+        experts_per_token=8,
+        latent=LatentShape(query_rank=1536, mscale=1.0, dense_layers=3, expert_size=2048, shared_experts=1, top_k=2048),
+    ),
 }
 
 
@@ -53,10 +82,20 @@ def build(shape: DecoderShape, folder: Path, *, dtype: str = "float16") -> Path:
         model = _export_without_weights(shape, dtype)
         for name, value in model.graph.initializers.items():
             if isinstance(weight := value.const_value, ir.LazyTensor):
-                make = partial(_seeded, name, tuple(weight.shape.numpy()), weight.dtype, shape.hidden)
+                dims = tuple(weight.shape.numpy())
+                make = partial(
+                    _seeded, name, dims, weight.dtype, _fan_in(value, dims) if shape.latent else shape.hidden
+                )
                 value.const_value = ir.LazyTensor(make, weight.dtype, weight.shape, name=name)
         save_model(model, scratch)
     return folder / MODEL_FILE
+
+
+def _fan_in(weight: ir.Value, dims: tuple[int, ...]) -> int:
+    """How many of a matrix's elements are summed for one result. It is stored transposed if a MatMul reads it."""
+    if "embed_tokens" in str(weight.name):
+        return 1
+    return dims[0] if any(node.op_type == "MatMul" for node in weight.consumers()) else dims[-1]
 
 
 @cache
@@ -64,7 +103,7 @@ def _pool() -> np.ndarray:
     return np.random.default_rng(0).standard_normal(_POOL_SIZE, dtype=np.float32)
 
 
-def _seeded(name: str, dims: tuple[int, ...], dtype: ir.DataType, hidden: int) -> ir.Tensor:
+def _seeded(name: str, dims: tuple[int, ...], dtype: ir.DataType, fan_in: int) -> ir.Tensor:
     """Norm weights near 1, small biases, slow decays, and matrices that keep activations near unit size."""
     noise = np.roll(_pool(), zlib.crc32(name.encode()) % _POOL_SIZE)[: int(np.prod(dims))]
     if name.endswith("bias"):
@@ -74,12 +113,12 @@ def _seeded(name: str, dims: tuple[int, ...], dtype: ir.DataType, hidden: int) -
     elif len(dims) == 1:
         values = 0.1 * noise + 1
     else:
-        values = noise * (dims[-1] if "conv" in name else hidden) ** -0.5
+        values = noise * (dims[-1] if "conv" in name else fan_in) ** -0.5
     return ir.Tensor(np.resize(values.astype(dtype.numpy()), dims), dtype, name=name)
 
 
 def config_of(shape: DecoderShape, layers: int) -> Any:
-    """The transformers configuration of a Llama, a Qwen3.5 (hybrid), a Qwen3-MoE (experts) or a gpt-oss (windows)."""
+    """The configuration of a Llama, a Qwen3.5 (hybrid), a Qwen3-MoE (experts), a gpt-oss (windows) or a DeepSeek."""
     import transformers
 
     sizes: dict[str, Any] = {
@@ -92,6 +131,8 @@ def config_of(shape: DecoderShape, layers: int) -> Any:
         "vocab_size": shape.vocabulary,
         "tie_word_embeddings": shape.tied,
     }
+    if shape.latent:
+        return _deepseek_config(shape, shape.latent, sizes)
     if shape.experts:
         sizes |= {"num_local_experts": shape.experts, "num_experts_per_tok": shape.experts_per_token}
         sizes["rope_theta"] = shape.rope_theta
@@ -107,6 +148,39 @@ def config_of(shape: DecoderShape, layers: int) -> Any:
         layer_types=(block * layers)[:layers],
         linear_num_key_heads=shape.recurrent_heads,
         linear_num_value_heads=shape.recurrent_heads,
+    )
+
+
+def _deepseek_config(shape: DecoderShape, latent: LatentShape, sizes: dict[str, Any]) -> Any:
+    """V3.2 if there is an indexer, and otherwise V2."""
+    import transformers
+
+    sizes = sizes | {
+        "head_dim": latent.rotary_size,
+        "q_lora_rank": latent.query_rank,
+        "kv_lora_rank": latent.rank,
+        "qk_nope_head_dim": shape.head_size,
+        "qk_rope_head_dim": latent.rotary_size,
+        "v_head_dim": shape.head_size,
+        "first_k_dense_replace": latent.dense_layers,
+        "moe_intermediate_size": latent.expert_size,
+        "n_routed_experts": shape.experts,
+        "n_shared_experts": latent.shared_experts,
+        "num_experts_per_tok": shape.experts_per_token,
+        "max_position_embeddings": 40 * 4096,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": shape.rope_theta,
+            "factor": 40.0,
+            "original_max_position_embeddings": 4096,
+            "mscale": latent.mscale,
+            "mscale_all_dim": latent.mscale,
+        },
+    }
+    if not latent.top_k:
+        return transformers.DeepseekV2Config(**sizes)
+    return transformers.DeepseekV32Config(
+        **sizes, index_topk=latent.top_k, index_n_heads=latent.index_heads, index_head_dim=latent.index_size
     )
 
 

@@ -6,13 +6,13 @@ import inspect
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import onnx_ir as ir
 import torch
 
-from models import cache, experts, hybrid, rotary
+from models import cache, experts, hybrid, indexers, rotary
 from models.errors import ExportError, first_line, root_cause
 from models.rehearsal import example_cache
 from models.repetition import find_twins
@@ -56,12 +56,14 @@ def _quiet() -> Iterator[None]:
 
 def trace(model: Any, *, decoder: bool) -> ir.Model:
     """Export `model`. Its weights are read only when the result is saved."""
-    with _quiet(), torch.no_grad(), hybrid.exportable(model), rotary.exportable(model), experts.exportable(model):
+    with _quiet(), torch.no_grad(), ExitStack() as stack:
+        for part in (hybrid, rotary, experts, indexers):
+            stack.enter_context(part.exportable(model))
         states = example_cache(model, BATCH, PAST) if decoder else {}
         inputs = _token_inputs(model, decoder)
         flat = _Flat(model, list(inputs), list(states)).eval()
         for slot, example in states.items():
-            inputs[f"past_key_values.{slot.name}"] = (example, {0: "batch", 2: "past"} if slot.grows else {0: "batch"})
+            inputs[f"past_key_values.{slot.name}"] = (example, slot.axes)
         outputs = ["logits" if decoder else "last_hidden_state", *(f"present.{slot.name}" for slot in states)]
         twins = find_twins(model, list(states), lambda: flat(*(tensor.clone() for tensor, _ in inputs.values())))
         with marked(twins):

@@ -36,6 +36,8 @@ DELTA = {
 QWEN_HYBRID = HYBRID | DELTA | QWEN_EXPERTS | {"shared_expert_intermediate_size": 32, "head_dim": 32}
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_n_groups": 2, "mamba_chunk_size": 8}
 LATENT = {"kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16, "num_key_value_heads": 4}
+DEEPSEEK = LATENT | GROUPED_EXPERTS | {"q_lora_rank": 16, "first_k_dense_replace": 1}
+INDEXER = {"index_topk": 8, "index_n_heads": 16, "index_head_dim": 16}
 
 FAMILIES = {
     "mixtral": LOCAL_EXPERTS,
@@ -78,7 +80,9 @@ FAMILIES = {
         "moe_shared_expert_intermediate_size": 32,
     },
     "falcon_h1": HEAD | MAMBA | {"mamba_d_ssm": 128, "ssm_multipliers": [0.5, 1.0, 1.5, 0.7, 0.9]},
-    "deepseek_v3": LATENT | GROUPED_EXPERTS | {"q_lora_rank": 16, "first_k_dense_replace": 1},
+    "deepseek_v2": DEEPSEEK | {"q_lora_rank": None},
+    "deepseek_v3": DEEPSEEK,
+    "deepseek_v32": DEEPSEEK | INDEXER,
 }
 
 

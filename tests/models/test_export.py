@@ -69,7 +69,10 @@ def test_a_shape_refuses_layers_that_it_does_not_have(name, layers, tmp_path, ca
     assert "--layers must be from" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("name", "billions"), [("qwen3-30b-a3b", 30.5), ("gpt-oss-20b", 20.9)])
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [("qwen3-30b-a3b", 30.5), ("gpt-oss-20b", 20.9), ("deepseek-v2-lite", 15.7), ("deepseek-v3.2", 671.9)],
+)
 def test_a_shape_has_the_published_number_of_weights(name, billions):
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config_of(SHAPES[name], SHAPES[name].layers))
@@ -164,7 +167,6 @@ def test_a_hybrid_export_is_right_at_any_length(tmp_path):
         ("rwkv", {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2}, "puts no keys and values"),
         ("recurrent_gemma", TINY | {"num_hidden_layers": 3, "lru_width": 32}, "keeps a state outside"),
         ("jamba", TINY | JAMBA, "neither a gated delta rule nor Mamba-2"),
-        ("deepseek_v32", TINY | {"num_key_value_heads": 2}, "caches more than keys, values and recurrent states"),
     ],
 )
 def test_other_kinds_of_model_are_refused(tmp_path, model_type, options, message):
