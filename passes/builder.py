@@ -220,6 +220,12 @@ class Builder:
             return value
         return self.op("Slice", value, *(self.vector([dim]) for dim in (start, end, axis, step)))
 
+    def widen(self, value: ir.Value, size: Dim) -> ir.Value:
+        """With zeros at the end of its last axis."""
+        shape = self.analysis.shape(value)
+        spare = size - shape[-1]
+        return self.op("Pad", value, self.vector([0] * (2 * len(shape) - 1) + [spare])) if spare else value
+
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """Make every user of `old` read `new`. A graph output keeps its name and declared type."""
         if old is new:

@@ -16,11 +16,12 @@ import onnx_ir as ir
 
 from passes.check import Checker, Verdict, judged
 from passes.experts.mixture import Matrix, Network
-from passes.experts.weights import StackedTensor, release, window
+from passes.experts.weights import StackedTensor, window
 from passes.probing import Prober
 from runtime.graph import expr
 from runtime.graph.expr import Shape
 from runtime.graph.walk import operands
+from runtime.graph.weight_data import release
 from runtime.ops.accuracy import relative_error
 from runtime.ops.host import HostError
 

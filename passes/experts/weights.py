@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from passes.experts.mixture import Matrix, Strided
-from runtime.graph.weight_data import DiskTensor
+from runtime.graph.weight_data import release
 
 Parts = Sequence[Matrix | None]  # of one expert, whose rows alternate. None stands for zeros
 
@@ -59,11 +59,6 @@ class StackedTensor(ir.LazyTensor):
     def tofile(self, file: Any) -> None:
         for piece in self.pieces(range(len(self._experts))):
             file.write(piece.reshape(-1).view(np.uint8))
-
-
-def release(tensor: ir.TensorProtocol | None) -> None:
-    if isinstance(tensor, DiskTensor):
-        tensor.drop_pages()
 
 
 def as_stored(experts: Sequence[Parts], stacked: StackedTensor) -> ir.Value | None:

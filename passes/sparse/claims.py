@@ -16,6 +16,7 @@ import onnx_ir as ir
 
 from passes.attention.core import HIDDEN, Core, Guard, Term
 from passes.attention.mask_claims import bias_of
+from passes.attention.spans import Span
 from passes.axes import extent
 from passes.probing import Lengths
 from passes.proof import arithmetic_rules, pick_rules
@@ -26,7 +27,6 @@ from passes.proof.premises import MAX_LENGTH, Premises
 from passes.proof.prover import Claim, Failure, Prover
 from passes.proof.reals import Real
 from passes.proof.reduction_rules import source_index
-from passes.sparse.operands import Span
 from passes.sparse.selection import INT32, Marks
 from passes.sparse.witnesses import Witnesses, indices_read
 from runtime.graph import expr

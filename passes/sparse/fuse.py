@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from passes.attention.core import STAYS, Core
 from passes.attention.reading import anchors, cores, first_fit, sink_of
+from passes.attention.spans import Span
 from passes.axes import extent, gather_axes, scatter_axes
 from passes.builder import Builder, by_slot
 from passes.check import Checker
@@ -21,7 +22,7 @@ from passes.outcomes import Outcomes, Rewrite
 from passes.padding.rows import Demand, FusedRows, fuse_as_demanded
 from passes.probing import SCENARIOS, Lengths, Probe, Prober, Scenario
 from passes.sparse.keys import KeyChooser, Listing
-from passes.sparse.operands import Operands, Span, find_operands, segments, with_plain_cache
+from passes.sparse.operands import Operands, find_operands, segments, with_plain_cache
 from passes.sparse.proofs import SelectionProver
 from passes.sparse.selection import INT32, SelectionFinder, Ungathered
 from runtime.graph import expr

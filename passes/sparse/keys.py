@@ -14,11 +14,12 @@ import onnx_ir as ir
 from passes.attention.cache import find_cache
 from passes.attention.core import Core
 from passes.attention.mask import total_bias
+from passes.attention.spans import Span
 from passes.builder import Builder
 from passes.log import Miss
 from passes.sparse.claims import Selection
 from passes.sparse.listing import Lister, substituted
-from passes.sparse.operands import NOT_SELF_ATTENTION, Span
+from passes.sparse.operands import NOT_SELF_ATTENTION
 from passes.sparse.proofs import Proof, SelectionProver
 from passes.sparse.selection import Marks, Opaque, Picks, SelectionFinder, Ungathered, filled
 from runtime.graph import expr

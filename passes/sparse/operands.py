@@ -7,47 +7,24 @@ as its key and value, so the op's fixed capacity is just the present length.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from functools import partial
 
 import onnx_ir as ir
 
 from passes.attention.core import STAYS, TYPES, Core
-from passes.axes import (
-    MOVES,
-    SCALED,
-    Place,
-    earliest_whole,
-    extent,
-    follow,
-    gather_axes,
-    group_size,
-    input_of,
-    overwritten_rows,
-)
+from passes.attention.latent import Latent, find_latent
+from passes.attention.spans import Span, spans_of
+from passes.axes import MOVES, SCALED, Place, earliest_whole, extent, follow, gather_axes, group_size
 from passes.builder import Builder
 from passes.log import Miss
 from runtime.graph import expr
 from runtime.graph.expr import Dim, Symbol
 from runtime.graph.inference import Analysis
-from runtime.graph.walk import cone
 
-_ASSEMBLED = SCALED | {"ScatterND"}
 NOT_SELF_ATTENTION = Miss("the keys are not the queries' own tokens after a past", STAYS)
 _NOT_BY_HEAD = Miss("queries, keys or values are not laid out by head", STAYS)
-
-
-@dataclass(frozen=True)
-class Span:
-    """A run of an axis."""
-
-    start: Dim
-    size: Dim
-
-    def of(self, place: Place, axis: Dim, name: str) -> tuple[Place, Dim]:
-        """`place` on this run of `axis` alone, and the variable that counts within the run."""
-        inner = expr.index(name, self.size)
-        return place.where(axis, self.start + inner), inner
 
 
 @dataclass(frozen=True)
@@ -66,27 +43,6 @@ class Operands:
     latent: Dim = 0
 
 
-def _spans(analysis: Analysis, place: Place, axis: Dim, is_whole: Callable[[Dim], bool]) -> list[Span]:
-    """The pieces that `place` is put together from along `axis`."""
-    end = follow(analysis, place, _ASSEMBLED)[-1]
-    size = extent(axis)
-    cuts = []
-    if end.op == "Concat" and not is_whole(size):
-        op = analysis.op(end.node)
-        if end.at[along := op.axis(op.attr("axis"))] == axis and analysis.shape(end.value)[along] == size:
-            cuts = list(accumulate(op.shape(slot)[along] for slot in range(len(op.inputs) - 1)))
-    elif end.op == "ScatterND" and end.at[0] == axis and (rows := overwritten_rows(analysis, end.node)):
-        cuts = [cut for cut in (rows.start, rows.stop) if isinstance(size, int) and 0 < cut < size]
-    spans = [Span(start, stop - start) for start, stop in pairwise([0, *cuts, size]) if stop != start]
-    if len(spans) < 2:
-        return [Span(0, size)]
-    return [
-        Span(span.start + inner.start, inner.size)
-        for span in spans
-        for inner in _spans(analysis, *span.of(place, axis, "piece"), is_whole)
-    ]
-
-
 def segments(analysis: Analysis, core: Core) -> list[Span]:
     """The caches that the keys are joined from. The last is the one that has a row for each token."""
 
@@ -96,7 +52,7 @@ def segments(analysis: Analysis, core: Core) -> list[Span]:
 
     keys = core.axes.lengths.keys
     sequence = core.axes.lengths.sequence
-    spans = _spans(analysis, core.key, core.axes.t, counts_tokens) if core.axes.t != 0 else [Span(0, keys)]
+    spans = spans_of(analysis, core.key, core.axes.t, counts_tokens) if core.axes.t != 0 else [Span(0, keys)]
     main = [span for span in spans if counts_tokens(span.size)]
     if len(main) == 1:
         return [span for span in spans if span is not main[0]] + main
@@ -152,10 +108,6 @@ class _Reader:
         layout = [[self.axes.b], [self.axes.s], heads, [self.axes.d]]
         return self.whole(follow(self.analysis, place, SCALED), layout, "query")
 
-    def widened(self, value: ir.Value, size: Dim) -> ir.Value:
-        spare = size - self.analysis.shape(value)[-1]
-        return self.build.op("Pad", value, self.build.vector([0] * 7 + [spare])) if spare else value
-
     def direct(self, spans: list[Span], value_row: Dim) -> Operands:
         build = self.build
         core = self.core
@@ -177,13 +129,13 @@ class _Reader:
                 self.whole([p.where(axes.h, kv * group) for p in chain], [[axes.b], [kv], [row], [d]], label)
                 for chain, row, d, label in zip(pair, rows, (axes.d, core.channel), ("keys", "values"), strict=True)
             )
-            keys.append(self.widened(key_rows, size))
-            values.append(self.widened(value_rows, size))
+            keys.append(build.widen(key_rows, size))
+            values.append(build.widen(value_rows, size))
             factors.add(key_factor)
         if len(factors) != 1:
             raise Miss("the caches that the keys come from are scaled differently", STAYS)
         return Operands(
-            self.widened(query, size),
+            build.widen(query, size),
             keys,
             values,
             core.scale * factor * factors.pop(),
@@ -191,78 +143,29 @@ class _Reader:
             self.sources,
         )
 
-    def _projection(self, place: Place, d: Dim) -> tuple[Place, Dim, ir.Value] | None:
-        """If each head reads columns of `latent @ weight`: the latent, its channel, and `[heads, latent, columns]`."""
-        if place.op != "MatMul" or expr.mentions(place.at[:-1], self.axes.h, d):
-            return None
+    def absorbed(self, latent: Latent) -> Operands:
         build = self.build
-        weight = input_of(place.node, 1)
-        shape = self.analysis.shape(weight)
-        stride, start = expr.divide(place.at[-1] - d, self.axes.h or 1)
-        constant = all(source.is_initializer() for source in cone([weight])[1])
-        if not constant or len(shape) != 2 or not isinstance(start, int) or shape[1] != stride * self.axes.heads:
-            return None
-        if start < 0 or not expr.nonnegative(stride - start - extent(d)):
-            return None
-        columns = build.slice(build.reshape(weight, (shape[0], self.axes.heads, stride)), 2, start, start + extent(d))
-        channel = expr.index("c", shape[0])
-        return Place(input_of(place.node, 0), (*place.at[:-1], channel)), channel, build.transpose(columns, (1, 0, 2))
-
-    def _by_head(self, rows: ir.Value, weight: ir.Value) -> ir.Value:
-        """`[batch, sequence, heads, n]` times `[heads, n, m]`."""
-        build = self.build
-        batch, sequence, heads, width = self.analysis.shape(rows)
-        stacked = build.transpose(build.reshape(rows, (batch * sequence, heads, width)), (1, 0, 2))
-        dtype = build.facts[weight].dtype or self.dtype
-        product = build.transpose(build.op("MatMul", build.cast(stacked, dtype), weight), (1, 0, 2))
-        return build.reshape(product, (batch, sequence, heads, self.analysis.shape(weight)[2]))
-
-    def absorbed(self) -> Operands | None:
-        """Keys and values that are projected from one latent cache: `q (c Wk) = (q Wk') c`, and `p (c Wv) = (p c) Wv`.
-
-        All heads then share the latent, followed by the key channels that they already share, as key and as value.
-        """
-        build = self.build
-        core = self.core
         axes = self.axes
-        projected = self._projection(follow(self.analysis, core.value)[-1], core.channel)
-        if projected is None or axes.lengths.keys == axes.lengths.sequence:
-            return None
-        latent, channel, value_weight = projected
-
-        def shared(place: Place, d: Dim, label: str) -> ir.Value:
-            return self.whole(follow(self.analysis, place), [[axes.b], [], [axes.t], [d]], label)[0]
-
         query, factor = self.query()
-        queries: list[ir.Value] = []
-        keys = [shared(latent, channel, "latents")]
-        factors = set()
-        for span in _spans(self.analysis, core.key, axes.d, lambda _: False):
-            place, d = span.of(core.key, axes.d, "e")
-            end = follow(self.analysis, place, _ASSEMBLED)[-1]
-            part = build.slice(query, 3, span.start, span.start + span.size)
-            projected = self._projection(end, d)
-            factors.add(end.factor)
-            if projected and projected[0] == latent:
-                queries.insert(0, self._by_head(part, build.transpose(projected[2], (0, 2, 1))))
-            elif projected or expr.mentions(end.at, axes.h):
-                return None
-            else:
-                queries.append(part)
-                keys.append(shared(end, d, "shared keys"))
-        if len(factors) != 1 or len(queries) != len(keys):
-            return None
-        dtype = build.facts[keys[0]].dtype or self.dtype
-        query, rows = (build.concat([build.cast(part, dtype) for part in parts], 3) for parts in (queries, keys))
-
-        def finish(output: ir.Value) -> ir.Value:
-            return self._by_head(build.slice(output, 3, 0, extent(channel)), value_weight)
-
+        parts = [
+            self.whole([part.place], [[axes.b], [], [axes.t], [part.channel]], "shared keys" if index else "latents")[0]
+            for index, part in enumerate(latent.parts)
+        ]
+        dtype = build.facts[parts[0]].dtype or self.dtype
+        rows = build.concat([build.cast(part, dtype) for part in parts], 3)
         return Operands(
-            query, [rows], [rows], core.scale * factor * factors.pop(), finish, self.sources, extent(channel)
+            latent.query(build, query, dtype),
+            [rows],
+            [rows],
+            self.core.scale * factor * latent.key_factor,
+            partial(latent.output, build),
+            self.sources,
+            latent.size,
         )
 
 
 def find_operands(build: Builder, core: Core, spans: list[Span], value_row: Dim) -> Operands:
-    absorbed = _Reader(build, core).absorbed() if len(spans) == 1 and value_row == core.axes.t else None
-    return absorbed or _Reader(build, core).direct(spans, value_row)
+    if len(spans) == 1 and value_row == core.axes.t:
+        with suppress(Miss):
+            return _Reader(build, core).absorbed(find_latent(build.analysis, core))
+    return _Reader(build, core).direct(spans, value_row)

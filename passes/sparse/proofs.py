@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from passes.attention.core import STAYS, Guard
 from passes.attention.mask_claims import Padding, any_score
+from passes.attention.spans import Span
 from passes.axes import extent, variables
 from passes.log import Miss, Record
 from passes.probing import Prober
@@ -22,7 +23,6 @@ from passes.proof.elements import Element, Elements
 from passes.proof.premises import FLOAT32_LENGTH, Premises, as_logged
 from passes.proof.prover import RULES, Failure, Prover
 from passes.sparse.claims import Selection, SelectionClaims
-from passes.sparse.operands import Span
 from passes.sparse.scores import Region, Scores
 from passes.sparse.selection import PER_HEAD
 from passes.sparse.witnesses import Witnesses

@@ -59,6 +59,11 @@ class DiskTensor(ir.ExternalTensor):
         return np.asarray(self._mapping[start : start + self.nbytes])
 
 
+def release(tensor: ir.TensorProtocol | None) -> None:
+    if isinstance(tensor, DiskTensor):
+        tensor.drop_pages()
+
+
 def weights(model: ir.Model) -> Iterator[ir.Value]:
     for graph in model.graphs():
         yield from graph.initializers.values()
