@@ -30,6 +30,7 @@ if TYPE_CHECKING:
         Pipeline,
         Result,
         optimize,
+        quantize,
     )
     from runtime import (
         BackendError,
@@ -67,6 +68,7 @@ __all__ = [
     "TooLargeError",
     "ToolCall",
     "optimize",
+    "quantize",
 ]
 
 _INSTALL_FOLDER = Path(__file__).parent

@@ -12,7 +12,6 @@ import numpy as np
 
 import compiler
 import runtime
-from benchmarks import int4
 from benchmarks.row import Measurement
 from benchmarks.timing import in_turns
 from models.shapes import SHAPES, DecoderShape, build
@@ -24,6 +23,7 @@ from runtime.ops.host import HostRegion, host_type
 
 PROMPT, NEW_TOKENS, REPEATS = 992, 64, 7  # the contexts of the timed tokens are centred on 1024
 LONG_PROMPT = 2048
+INT4_BYTES_PER_WEIGHT = 0.5 + 2 / 32  # with a 16-bit scale for each block
 _NODES_AT_ONCE = 300  # of the reference, whose float32 weights then need not all fit in memory
 
 
@@ -91,7 +91,9 @@ def measure(work: str, folder: Path) -> Measurement:
     shape, optimized, quantized = SHAPES[shape_name], folder / "model.opt.onnx", kind == "int4"
     length, steps = (LONG_PROMPT, 1) if kind == "prefill" else (PROMPT, NEW_TOKENS)
     original = build(shape, folder)
-    original = int4.with_int4_weights(original, folder / "int4.onnx") if quantized else original
+    if quantized:
+        compiler.quantize(original, calibration="none").save(folder / "model.int4.onnx")
+        original = folder / "model.int4.onnx"
     compiler.optimize(original).save(optimized)
     generator = runtime.Generator(optimized, backend, max_context=length + steps, strict=True)
     prompt = np.random.default_rng(0).integers(0, shape.vocabulary, length).tolist()
@@ -104,5 +106,5 @@ def measure(work: str, folder: Path) -> Measurement:
     ours, theirs = min(runs, key=lambda times: times[1])
     if kind == "prefill":
         return Measurement(ours, theirs, error, *least_work(shape, length, length, 2))
-    weight_bytes = int4.BYTES_PER_WEIGHT if quantized else 2
+    weight_bytes = INT4_BYTES_PER_WEIGHT if quantized else 2
     return Measurement(ours, theirs, error, *least_work(shape, 1, length + steps // 2, weight_bytes))

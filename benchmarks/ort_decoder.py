@@ -14,8 +14,8 @@ import onnx
 import onnxruntime
 from onnx import helper
 
-from benchmarks import int4
 from benchmarks.timing import Arrays, model_of, peer_session
+from compiler.quantization.blocks import Format, round_to_nearest
 from models.shapes import DecoderShape
 from runtime.graph.facts import MICROSOFT
 
@@ -35,10 +35,11 @@ def _graph(shape: DecoderShape, context: int, quantized: bool) -> tuple[bytes, A
         return nodes[-1].output[0]
 
     def linear(x: str, k: int, n: int) -> str:
+        weight = seeded(k, n, scale=k**-0.5)
         if not quantized:
-            return op("MatMul", x, seeded(k, n, scale=k**-0.5))
-        levels, scales, attributes = int4.seeded(len(nodes), n, k)
-        return op("MatMulNBits", x, levels, scales, domain=MICROSOFT, **attributes)
+            return op("MatMul", x, weight)
+        packed = round_to_nearest(weight.T, Format(bits=4, block=32), weight.dtype)
+        return op("MatMulNBits", x, *packed, domain=MICROSOFT, K=k, N=n, bits=4, block_size=32)
 
     def add_and_norm(x: str, added: str) -> tuple[str, str]:
         total = f"sum{len(nodes)}"

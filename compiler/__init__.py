@@ -1,4 +1,7 @@
-"""Fusewright's compiler: `optimize` fuses the attention in an ONNX model and logs each decision."""
+"""Fusewright's compiler: `optimize` fuses the attention in an ONNX model and logs each decision.
+
+`quantize` stores its weights in 4 or 8 bits.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from compiler.pipeline import Pipeline, optimize
+    from compiler.quantization.pipeline import quantize
     from compiler.result import Result
     from passes import FuseAttention, FuseExperts, FuseNorms, FuseRecurrence, FuseSparseAttention
 
@@ -19,8 +23,14 @@ __all__ = [
     "Pipeline",
     "Result",
     "optimize",
+    "quantize",
 ]
-_MODULES = {"optimize": "compiler.pipeline", "Pipeline": "compiler.pipeline", "Result": "compiler.result"}
+_MODULES = {
+    "optimize": "compiler.pipeline",
+    "Pipeline": "compiler.pipeline",
+    "Result": "compiler.result",
+    "quantize": "compiler.quantization.pipeline",
+}
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""Command line: `python -m compiler optimize`, `inspect`, `verify` and `estimate`."""
+"""Command line: `python -m compiler optimize`, `quantize`, `inspect`, `verify` and `estimate`."""
 
 from __future__ import annotations
 
@@ -29,6 +29,16 @@ def add_commands(commands: Any) -> str:
     optimize.add_argument(
         "--max-context", type=int, default=4096, metavar="N", help="for the recipes' bounds (default: 4096)"
     )
+
+    quantize = commands.add_parser("quantize", help="write MODEL.int4.onnx, with weights of 4 bits")
+    quantize.add_argument("model", type=Path)
+    quantize.add_argument("-o", "--output", type=Path, metavar="OUT")
+    quantize.add_argument("--weights", default="int4", metavar="int4|int8", help="default: int4")
+    quantize.add_argument("--block", type=int, default=32, metavar="N", help="weights to a scale (default: 32)")
+    quantize.add_argument(
+        "--calibration", default="auto", metavar="TEXT_FILE|none",
+        help="text like your own; none only rounds (default: text that the model samples itself)",
+    )  # fmt: skip
 
     inspect = commands.add_parser("inspect", help="show what was fused, what was missed, and why")
     inspect.add_argument("model", type=Path)

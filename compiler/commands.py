@@ -6,6 +6,7 @@ import json
 import sys
 from argparse import Namespace
 from collections.abc import Iterable
+from pathlib import Path
 
 from compiler.report import inspection
 from compiler.result import log_path
@@ -21,16 +22,22 @@ def _show(lines: Iterable[str]) -> None:
         print(printable(line))
 
 
+def _output_path(source: Path, given: Path | None, default_name: str) -> Path:
+    """Checked before the work starts."""
+    output = given or source.parent
+    if output.is_dir():
+        output /= default_name
+    refuse_overwrite([output], [source])
+    if source.is_file():
+        require_writable(output)
+    return output
+
+
 def optimize(args: Namespace) -> int:
     from compiler import pipeline
 
     source = model_file(args.model, optimized=False)
-    output = args.output or source.parent
-    if output.is_dir():
-        output /= f"{source.name.removesuffix('.onnx')}{OPTIMIZED}"
-    refuse_overwrite([output], [source])
-    if source.is_file():
-        require_writable(output)
+    output = _output_path(source, args.output, f"{source.name.removesuffix('.onnx')}{OPTIMIZED}")
     result = pipeline.optimize(
         source,
         skip=[part for part in args.skip.split(",") if part.strip()],
@@ -46,6 +53,20 @@ def optimize(args: Namespace) -> int:
     if args.require_fused and (complaint := unfused_complaint(result.model, result.log)):
         print(f"--require-fused: {complaint}", file=sys.stderr)
         return 1
+    return 0
+
+
+def quantize(args: Namespace) -> int:
+    from compiler.quantization import pipeline
+
+    source = model_file(args.model)
+    stem = source.name.removesuffix(OPTIMIZED).removesuffix(".onnx")
+    output = _output_path(source, args.output, f"{stem}.{args.weights}.onnx")
+    result = pipeline.quantize(
+        source, weights=args.weights, block=args.block, calibration=args.calibration, progress=True
+    )
+    result.save(output)
+    _show([result.log[-1]["reason"], f"wrote {output} and {log_path(output).name}"])
     return 0
 
 

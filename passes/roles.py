@@ -28,15 +28,29 @@ def table_rows(analysis: Analysis, value: ir.Value) -> int | None:
     dtype = analysis.facts[value].dtype
     if dtype is None or not dtype.is_integer():
         return None
-    for indices in ancestors(value, _adjusted):
-        for node, slot in indices.uses():
-            table = node.inputs[0]
-            if slot == 1 and node.op_type in _LOOKUPS and table is not None and table.is_initializer():
-                assert table.const_value is not None
-                shape = table.const_value.shape  # the table may belong to a branch, of which there are no facts
-                if len(shape) > 1 and isinstance(shape[0], int):
-                    return shape[0]
+    for node in lookups(value):
+        shape = _stored_shape(node.inputs[0])
+        if len(shape) > 1:
+            return shape[0]
     return None
+
+
+def lookups(value: ir.Value) -> list[ir.Node]:
+    """The gathers that `value` indexes, directly or with an offset."""
+    uses = (use for indices in ancestors(value, _adjusted) for use in indices.uses())
+    return [node for node, slot in uses if slot == 1 and node.op_type in _LOOKUPS]
+
+
+def _stored_shape(table: ir.Value | None) -> tuple[int, ...]:
+    """Empty unless it is a weight. The table may belong to a branch, of which there are no facts."""
+    node = table.producer() if table else None
+    if node is not None and op_name(node) == "Reshape" and _stored_shape(node.inputs[0]):  # as a tied table is
+        target = node.inputs[1].const_value if node.inputs[1] else None
+        shape = () if target is None else tuple(target.numpy().tolist())
+        return shape if shape and shape[0] > 0 else ()
+    if table is None or not table.is_initializer() or table.const_value is None:
+        return ()
+    return tuple(table.const_value.shape.numpy())
 
 
 def _adjusted(indices: ir.Value) -> list[ir.Value]:

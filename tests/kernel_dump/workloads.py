@@ -12,7 +12,6 @@ import numpy as np
 
 import compiler
 import runtime
-from benchmarks import int4
 from models import shapes
 from runtime.backends.described import DEVICES
 from runtime.graph.loading import load
@@ -184,6 +183,6 @@ def _optimized_shape(name, models):
         with tempfile.TemporaryDirectory() as scratch:
             original = shapes.build(replace(shape, layers=2 * (shape.recurrent_layers + 1)), Path(scratch, "model"))
             if name.endswith("int4"):
-                original = int4.with_int4_weights(original, Path(scratch, "int4.onnx"))
+                original = compiler.quantize(original, calibration="none").model
             compiler.optimize(original).save(path)
     return path

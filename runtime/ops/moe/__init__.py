@@ -3,6 +3,7 @@
 from runtime.ops.moe.geometry import (
     OP_TYPE,
     OP_TYPES,
+    QUANTIZED_LAYER_SLOTS,
     QUANTIZED_OP_TYPE,
     ROUTER_WEIGHTS,
     SCORES,
@@ -16,6 +17,7 @@ from runtime.ops.moe.geometry import (
 __all__ = [
     "OP_TYPE",
     "OP_TYPES",
+    "QUANTIZED_LAYER_SLOTS",
     "QUANTIZED_OP_TYPE",
     "ROUTER_WEIGHTS",
     "SCORES",

@@ -36,9 +36,10 @@ class LayerSlots(NamedTuple):
     zero_points: int | None = None
 
 
+QUANTIZED_LAYER_SLOTS = (LayerSlots(2, 4, 3, 11), LayerSlots(5, 7, 6, 12), LayerSlots(8, 10, 9, 13))
 _LAYER_SLOTS = {
     OP_TYPE: (LayerSlots(2, 3), LayerSlots(4, 5), LayerSlots(6, 7)),
-    QUANTIZED_OP_TYPE: (LayerSlots(2, 4, 3, 11), LayerSlots(5, 7, 6, 12), LayerSlots(8, 10, 9, 13)),
+    QUANTIZED_OP_TYPE: QUANTIZED_LAYER_SLOTS,
 }
 
 
