@@ -14,7 +14,11 @@ from runtime.graph.requirements import Requirement, spelled
 from runtime.io.sizes import shown_size
 
 # Facts that are sentences, and the words that introduce each.
-_REASONS = {"rotary_outside": "the rotary embedding stays outside", "bias_because": "the mask is passed as a bias"}
+_REASONS = {
+    "rotary_outside": "the rotary embedding stays outside",
+    "bias_because": "the mask is passed as a bias",
+    "expanded_because": "the cache is projected to heads in every call",
+}
 _PREMISES = {
     "binary": "input {input!r} holds only 0 and 1",
     "unpadded": "input {input!r} marks no token as padding",

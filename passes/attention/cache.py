@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from passes.attention.core import STAYS, Axes, Core
+from passes.attention.latent import Latent, Part
 from passes.axes import MOVES, SCALED, Place, earliest_whole, extent, follow, gather_axes, group_size, input_of
 from passes.builder import INT64, Builder
 from passes.log import Miss
@@ -16,15 +18,17 @@ from runtime.graph.views import with_axis
 from runtime.graph.walk import ancestors, operands
 
 _SCATTERS = ("ScatterND", "ScatterElements", "TensorScatter")
+_PRODUCTS = ("MatMul", "MatMulNBits", "MatMulInteger", "Einsum", "Gemm")
 
 
 @dataclass(frozen=True)
 class Stream:
-    """Keys or values. `new` is indexed by `(b, kv, s, d)`; `past` is `[batch, kv_heads, length, size]`.
+    """Keys, values, or a part of a latent's row. `new` is indexed by `(b, kv, s, channel)`.
 
-    `present`, indexed by `(b, kv, t, d)`, is the tensor of the graph that the fused node's output stands in for.
+    `past` is `[batch, kv_heads, length, size]`. `present`, indexed by `(b, kv, t, channel)`, is the updated cache.
     """
 
+    channel: Dim
     new: Place
     past: ir.Value | None = None
     present: Place | None = None
@@ -34,15 +38,33 @@ class Stream:
 
 @dataclass(frozen=True)
 class Cache:
+    """`streams` are the keys and the values. Those of a latent cache lie side by side, and then serve as both."""
+
     kind: str  # growing, static, none, or outside (the graph keeps the cache, and the node is handed slices of it)
     kv: Dim  # the index variable of key heads
-    key: Stream
-    value: Stream
+    streams: tuple[Stream, ...]
     key_factor: float
+    is_latent: bool = False
 
     @property
     def kv_heads(self) -> int:
         return expr.fixed([extent(self.kv)])[0]
+
+    @property
+    def slots(self) -> ir.Value | None:
+        return self.streams[0].slots
+
+    @property
+    def keys(self) -> tuple[Stream, ...]:
+        return self.streams if self.is_latent else self.streams[:1]
+
+    @property
+    def values(self) -> tuple[Stream, ...]:
+        return self.streams if self.is_latent else self.streams[1:]
+
+    @property
+    def names(self) -> list[str]:
+        return ["latent", *["shared key"] * (len(self.streams) - 1)] if self.is_latent else ["key", "value"]
 
 
 def find_cache(build: Builder, core: Core) -> Cache:
@@ -54,55 +76,74 @@ def find_cache(build: Builder, core: Core) -> Cache:
     group = group_size(axes.h, *(chain[0 if core.past else -1] for chain in chains))
     kv = expr.index("kv", axes.heads // group)
     chains = [[place.where(axes.h, kv * group) for place in chain] for chain in chains]
-    whole = (axes.b, kv, axes.t, axes.d)
+    channels = (axes.d, core.channel)
     if past := core.past:
         pairs = ((past.key, past.present_key), (past.value, past.present_value))
-        key, value = (
-            Stream(chain[0], old, Place(new, whole) if new else None, old)
-            for chain, (old, new) in zip(chains, pairs, strict=True)
+        streams = tuple(
+            Stream(d, chain[0], old, Place(new, (axes.b, kv, axes.t, d)) if new else None, old)
+            for chain, d, (old, new) in zip(chains, channels, pairs, strict=True)
         )
-        return Cache("growing", kv, key, value, 1.0)
-    stored = [earliest_whole(analysis, chain, whole) for chain in chains]
-    if stored[0] is None or stored[1] is None:
+        return Cache("growing", kv, streams, 1.0)
+    key, value = (
+        earliest_whole(analysis, chain, (axes.b, kv, axes.t, d)) for chain, d in zip(chains, channels, strict=True)
+    )
+    if key is None or value is None:
         raise Miss("keys or values are shared across the batch, or not laid out by head", "export with a plain cache")
-    factor = stored[0].factor
-    places = [replace(stored[0], factor=1.0), stored[1]]
-    if axes.lengths.keys == axes.lengths.sequence:
-        key, value = (Stream(place.where(axes.t, axes.s)) for place in places)
-        return Cache("none", kv, key, value, factor)
-    for kind, read in (("growing", _appended), ("static", _scattered)):
-        first, second = (read(build, place, axes, kv) for place in places)
-        if first and second and first.slots is second.slots:
-            return Cache(kind, kv, first, second, factor)
-    if not _ends_with_new_tokens(axes) and (miss := _static_obstacle(build, places, axes, kv)):
-        raise miss
-    key, value = (_sliced(build, place, axes, kv) for place in places)
-    return Cache("outside", kv, key, value, factor)
+    parts = [Part(replace(key, factor=1.0), axes.d), Part(value, core.channel)]
+    kind, streams = _updates(build, parts, axes, kv)
+    return Cache(kind, kv, streams, key.factor)
+
+
+def latent_cache(build: Builder, latent: Latent, axes: Axes) -> Cache:
+    kind, streams = _updates(build, latent.parts, axes, 0)
+    return Cache(kind, 0, streams, latent.key_factor, is_latent=True)
 
 
 def keep_outside(build: Builder, cache: Cache, axes: Axes) -> Cache:
     """The same attention with the graph's own cache update left in place."""
     if cache.kind == "static" and not _ends_with_new_tokens(axes):
         raise Miss("the attention's other inputs are computed from the static cache that it would update", STAYS)
-    key, value = (_sliced(build, stream.present or stream.new, axes, cache.kv) for stream in (cache.key, cache.value))
-    return replace(cache, kind="outside", key=key, value=value)
+    parts = [Part(stream.present or stream.new, stream.channel) for stream in cache.streams]
+    return replace(cache, kind="outside", streams=tuple(_sliced(build, part, axes, cache.kv) for part in parts))
 
 
-def _stream(build: Builder, place: Place, axes: Axes, kv: Dim, length: Dim, new: Place) -> Stream | None:
-    """The node at `place` updates its first input, which holds `length` tokens, with `new`."""
+def is_projected(build: Builder, core: Core) -> bool:
+    """Whether the values of earlier tokens are multiplied by a matrix on their way from the cache."""
+    lengths = core.axes.lengths
+    has_past = core.past is None and lengths.keys != lengths.sequence
+    return has_past and _nearest(build, core.value, core.axes, _PRODUCTS) is not None
+
+
+def _updates(build: Builder, parts: Sequence[Part], axes: Axes, kv: Dim) -> tuple[str, tuple[Stream, ...]]:
+    """The kind of cache that the parts are, and how each is updated."""
+    if axes.lengths.keys == axes.lengths.sequence:
+        return "none", tuple(Stream(part.channel, part.place.where(axes.t, axes.s)) for part in parts)
+    for kind, read in (("growing", _appended), ("static", _scattered)):
+        streams = tuple(filter(None, (read(build, part, axes, kv) for part in parts)))
+        if len(streams) == len(parts) and all(stream.slots is streams[0].slots for stream in streams):
+            return kind, streams
+    if not _ends_with_new_tokens(axes) and (miss := _static_obstacle(build, [parts[0], parts[-1]], axes, kv)):
+        raise miss
+    return "outside", tuple(_sliced(build, part, axes, kv) for part in parts)
+
+
+def _stream(build: Builder, part: Part, axes: Axes, kv: Dim, length: Dim, new: Place) -> Stream | None:
+    """The node that makes `part` updates its first input, which holds `length` tokens, with `new`."""
+    place = part.place
     old = expr.index("p", length)
-    layout = (axes.b, kv, old, axes.d)
+    layout = (axes.b, kv, old, part.channel)
     chain = follow(build.analysis, replace(place.where(axes.t, old), value=input_of(place.node, 0)))
     source = earliest_whole(build.analysis, [p for p in chain if _dtype(build, p) == _dtype(build, place)], layout)
     past = source and gather_axes(build, source, [[axis] for axis in layout])
-    return Stream(new, past, place, source.value) if source and past else None
+    return Stream(part.channel, new, past, place, source.value) if source and past else None
 
 
 def _dtype(build: Builder, place: Place) -> ir.DataType | None:
     return build.facts[place.value].dtype
 
 
-def _appended(build: Builder, place: Place, axes: Axes, kv: Dim) -> Stream | None:
+def _appended(build: Builder, part: Part, axes: Axes, kv: Dim) -> Stream | None:
+    place = part.place
     if place.op != "Concat" or len(place.node.inputs) != 2:
         return None
     op = build.analysis.op(place.node)
@@ -110,11 +151,12 @@ def _appended(build: Builder, place: Place, axes: Axes, kv: Dim) -> Stream | Non
     if place.at[axis] != axes.t or op.shape(1)[axis] != axes.lengths.sequence:
         return None
     return _stream(
-        build, place, axes, kv, op.shape(0)[axis], Place(input_of(place.node, 1), with_axis(place.at, axis, axes.s))
+        build, part, axes, kv, op.shape(0)[axis], Place(input_of(place.node, 1), with_axis(place.at, axis, axes.s))
     )
 
 
-def _scattered(build: Builder, place: Place, axes: Axes, kv: Dim) -> Stream | None:
+def _scattered(build: Builder, part: Part, axes: Axes, kv: Dim) -> Stream | None:
+    place = part.place
     if place.op not in _SCATTERS:
         return None
     node = place.node
@@ -138,7 +180,7 @@ def _scattered(build: Builder, place: Place, axes: Axes, kv: Dim) -> Stream | No
     written = next((value for value in found if value is not None), None)
     if written is None or (place.op != "TensorScatter" and build.analysis.shape(written)[1] != axes.lengths.sequence):
         return None
-    stream = _stream(build, place, axes, kv, axes.lengths.keys, Place(input_of(node, updates), at))
+    stream = _stream(build, part, axes, kv, axes.lengths.keys, Place(input_of(node, updates), at))
     return stream and replace(stream, slots=build.cast(written, INT64))
 
 
@@ -147,11 +189,12 @@ def _ends_with_new_tokens(axes: Axes) -> bool:
     return expr.nonnegative(axes.lengths.keys - axes.lengths.sequence)
 
 
-def _static_obstacle(build: Builder, places: list[Place], axes: Axes, kv: Dim) -> Miss | None:
+def _static_obstacle(build: Builder, parts: Sequence[Part], axes: Axes, kv: Dim) -> Miss | None:
     """Why the op cannot update the static cache from which the keys and values come, if they come from one."""
-    writes = [_cache_write(build, place, axes) for place in places]
-    for name, place, write in zip(("keys", "values"), places, writes, strict=True):
-        if write is None or _scattered(build, place, axes, kv):
+    writes = [_nearest(build, part.place, axes, _SCATTERS) for part in parts]
+    for name, part, write in zip(("keys", "values"), parts, writes, strict=True):
+        place = part.place
+        if write is None or _scattered(build, part, axes, kv):
             continue
         if write is place.node:
             return Miss(f"{_named(write)} writes the {name} to a static cache in a way that the op cannot", STAYS)
@@ -165,8 +208,8 @@ def _static_obstacle(build: Builder, places: list[Place], axes: Axes, kv: Dim) -
     return None
 
 
-def _cache_write(build: Builder, place: Place, axes: Axes) -> ir.Node | None:
-    """The nearest scatter that leads to `place` through tensors with an axis for the keys."""
+def _nearest(build: Builder, place: Place, axes: Axes, op_types: Collection[str]) -> ir.Node | None:
+    """The nearest such op that leads to `place` through tensors with an axis for the keys."""
 
     def sources(value: ir.Value) -> list[ir.Value]:
         node = value.producer()
@@ -174,18 +217,18 @@ def _cache_write(build: Builder, place: Place, axes: Axes) -> ir.Node | None:
         return [each for each in inputs if axes.lengths.keys in (build.facts[each].shape or ())]
 
     producers = (value.producer() for value in ancestors(place.value, sources))
-    return next((node for node in producers if node and node.op_type in _SCATTERS), None)
+    return next((node for node in producers if node and node.op_type in op_types), None)
 
 
 def _named(node: ir.Node) -> str:
     return f"{node.op_type} node {node.name!r}"
 
 
-def _sliced(build: Builder, place: Place, axes: Axes, kv: Dim) -> Stream:
+def _sliced(build: Builder, part: Part, axes: Axes, kv: Dim) -> Stream:
     past = axes.lengths.keys - axes.lengths.sequence
-    whole = gather_axes(build, place, [[axes.b], [kv], [axes.t], [axes.d]])
+    whole = gather_axes(build, part.place, [[axes.b], [kv], [axes.t], [part.channel]])
     if whole is None or not _ends_with_new_tokens(axes):
         reason = "the keys are not the queries' own tokens after a past, as in cross-attention"
         raise Miss(reason, "none needed: GroupQueryAttention on onnxruntime is self-attention only")
-    new = Place(build.slice(whole, 2, past, axes.lengths.keys), (axes.b, kv, axes.s, axes.d))
-    return Stream(new, build.slice(whole, 2, 0, past), past_source=place.value)
+    new = Place(build.slice(whole, 2, past, axes.lengths.keys), (axes.b, kv, axes.s, part.channel))
+    return Stream(part.channel, new, build.slice(whole, 2, 0, past), past_source=part.place.value)

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import ml_dtypes
 import onnx_ir as ir
 
-from passes.attention.cache import Cache
+from passes.attention.cache import Cache, Stream
 from passes.attention.core import Axes
+from passes.attention.latent import Latent
 from passes.attention.mask import Mask
 from passes.attention.mask_claims import Padding
-from passes.axes import Place, gather_axes
+from passes.axes import Place, extent, gather_axes
 from passes.builder import Builder, by_slot
 from passes.probing import Lengths
+from runtime.graph.expr import Dim
 from runtime.graph.facts import MICROSOFT
 from runtime.ops.gqa import OP_TYPE, Geometry, Slot
 
@@ -30,9 +34,26 @@ class Attention:
     cache: Cache
     mask: Mask
     output: Place
-    tables: tuple[ir.Value, ir.Value] | None
+    channel: Dim  # the index variable of the output's channels
     sink: ir.Value | None
+    latent: Latent | None = None
+    tables: tuple[ir.Value, ir.Value] | None = None
     rotary_outside: str | None = None  # why a rotary embedding stays outside the node
+    expanded_because: str | None = None  # why a cached latent is projected to heads in every call
+
+
+class Result(NamedTuple):
+    """`value`, stored in the order of `layout`, stands in for `place`."""
+
+    place: Place
+    value: ir.Value
+    layout: tuple[Dim, ...]
+
+
+def node_appends(cache: Cache, head_size: int) -> bool:
+    """Whether the node's own caches are the graph's. Growing ones that it takes joined or padded are not."""
+    is_as_stored = not cache.is_latent and all(extent(stream.channel) == head_size for stream in cache.streams)
+    return cache.kind == "static" or (cache.kind == "growing" and is_as_stored)
 
 
 def emit(build: Builder, attention: Attention) -> ir.Node:
@@ -43,28 +64,21 @@ def emit(build: Builder, attention: Attention) -> ir.Node:
     sequence = axes.lengths.sequence
     keys = axes.lengths.keys
     inputs: dict[Slot, ir.Value | None] = {Slot.SINK: attention.sink and build.cast(attention.sink, geometry.dtype)}
-    for slot, place, head in (
-        (Slot.QUERY, attention.query, axes.h),
-        (Slot.KEY, cache.key.new, cache.kv),
-        (Slot.VALUE, cache.value.new, cache.kv),
-    ):
-        value = gather_axes(build, place, [[axes.b], [axes.s], [head, axes.d]])
-        assert value is not None
-        inputs[slot] = build.cast(value, geometry.dtype)
+    inputs[Slot.QUERY] = _query(build, attention)
+    inputs[Slot.KEY] = _new_rows(build, attention, cache.keys)
+    inputs[Slot.VALUE] = _new_rows(build, attention, cache.values)
 
     last = build.vector([keys - 1])
-    if cache.key.slots is not None:
-        first = build.slice(cache.key.slots, 1, 0, 1)
+    if cache.slots is not None:
+        first = build.slice(cache.slots, 1, 0, 1)
         last = build.op("Add", build.reshape(first, build.analysis.shape(first)[:1]), build.vector([sequence - 1]))
     inputs[Slot.SEQLENS_K] = build.expand(build.cast(last, _INT32), [batch])
     inputs[Slot.TOTAL] = build.cast(build.scalar(keys), _INT32)
     if geometry.causal:
         # query_seqlens makes onnxruntime take batched chunks and read every position id. It needs a past, if empty.
         inputs[Slot.QUERY_SEQLENS] = build.expand(build.cast(build.vector([sequence]), _INT32), [batch])
-        for slot, stream in ((Slot.PAST_KEY, cache.key), (Slot.PAST_VALUE, cache.value)):
-            empty = (batch, geometry.kv_heads, 0, geometry.head_size)
-            past = stream.past or build.expand(build.constant(0, geometry.dtype), empty)
-            inputs[slot] = build.cast(past, geometry.dtype)
+        inputs[Slot.PAST_KEY] = _past_rows(build, attention, cache.keys)
+        inputs[Slot.PAST_VALUE] = _past_rows(build, attention, cache.values)
     if attention.tables is not None:
         inputs |= _rotary_inputs(build, attention, attention.tables)
     inputs[Slot.BIAS] = _bias(build, attention)
@@ -84,6 +98,80 @@ def emit(build: Builder, attention: Attention) -> ir.Node:
     if not geometry.causal:
         attributes["causal"] = 0
     return build.node(OP_TYPE, by_slot(inputs), domain=MICROSOFT, outputs=3, **attributes)
+
+
+def results(build: Builder, attention: Attention, node: ir.Node) -> list[Result]:
+    """The attention's output, and then the caches that the graph no longer updates itself."""
+    axes = attention.axes
+    cache = attention.cache
+    size = attention.geometry.head_size
+    output = node.outputs[0]
+    if attention.latent or extent(attention.channel) != size:
+        heads = build.reshape(output, (axes.lengths.batch, axes.lengths.sequence, axes.heads, size))
+        if attention.latent:
+            output = attention.latent.output(build, heads)
+        else:
+            output = build.slice(heads, 3, 0, extent(attention.channel))
+    found = [Result(attention.output, output, (axes.b, axes.s, axes.h, attention.channel))]
+    sides = [cache.streams] if cache.is_latent else [cache.keys, cache.values]
+    for streams, present in zip(sides, node.outputs[1:], strict=False):
+        end: Dim = 0
+        for stream in streams:
+            start = end
+            end = start + extent(stream.channel)
+            layout = (axes.b, cache.kv, axes.t, stream.channel)
+            if stream.present and node_appends(cache, size):
+                found.append(Result(stream.present, build.slice(present, 3, start, end), layout))
+            elif stream.present and stream.past and stream.present.op != "Concat":  # the old op appended by itself
+                new = _gathered(build, stream.new, [[axes.b], [cache.kv], [axes.s], [stream.channel]])
+                new = build.cast(new, build.facts[stream.past].dtype or attention.geometry.dtype)
+                found.append(Result(stream.present, build.concat([stream.past, new], 2), layout))
+    return found
+
+
+def _gathered(build: Builder, place: Place, layout: list[list[Dim]]) -> ir.Value:
+    value = gather_axes(build, place, layout)
+    assert value is not None
+    return value
+
+
+def _packed(build: Builder, attention: Attention, parts: Sequence[ir.Value]) -> ir.Value:
+    """Parts of `[batch, sequence, heads, channels]` as the node's `[batch, sequence, heads * head size]`."""
+    rows = _side_by_side(build, attention.geometry, parts)
+    batch, sequence, heads, size = build.analysis.shape(rows)
+    return build.reshape(rows, (batch, sequence, heads * size))
+
+
+def _side_by_side(build: Builder, geometry: Geometry, parts: Sequence[ir.Value]) -> ir.Value:
+    return build.widen(build.concat([build.cast(part, geometry.dtype) for part in parts], 3), geometry.head_size)
+
+
+def _query(build: Builder, attention: Attention) -> ir.Value:
+    axes = attention.axes
+    dtype = attention.geometry.dtype
+    if attention.latent is None and extent(axes.d) == attention.geometry.head_size:
+        return build.cast(_gathered(build, attention.query, [[axes.b], [axes.s], [axes.h, axes.d]]), dtype)
+    query = _gathered(build, attention.query, [[axes.b], [axes.s], [axes.h], [axes.d]])
+    return _packed(build, attention, [attention.latent.query(build, query, dtype) if attention.latent else query])
+
+
+def _new_rows(build: Builder, attention: Attention, streams: Sequence[Stream]) -> ir.Value:
+    axes = attention.axes
+    kv = attention.cache.kv
+    first = streams[0]
+    if extent(first.channel) == attention.geometry.head_size:
+        rows = _gathered(build, first.new, [[axes.b], [axes.s], [kv, first.channel]])
+        return build.cast(rows, attention.geometry.dtype)
+    parts = [_gathered(build, stream.new, [[axes.b], [axes.s], [kv], [stream.channel]]) for stream in streams]
+    return _packed(build, attention, parts)
+
+
+def _past_rows(build: Builder, attention: Attention, streams: Sequence[Stream]) -> ir.Value:
+    geometry = attention.geometry
+    if pasts := [stream.past for stream in streams if stream.past]:
+        return _side_by_side(build, geometry, pasts)
+    empty = (attention.axes.lengths.batch, geometry.kv_heads, 0, geometry.head_size)
+    return build.expand(build.constant(0, geometry.dtype), empty)
 
 
 def _rotary_inputs(build: Builder, attention: Attention, tables: tuple[ir.Value, ir.Value]) -> dict[Slot, ir.Value]:

@@ -5,6 +5,7 @@ A piece that does not fit the op (a rotary embedding, a cache update, a guard on
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -13,10 +14,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from passes.attention.cache import Cache, find_cache, keep_outside
+from passes.attention.cache import Cache, find_cache, is_projected, keep_outside, latent_cache
 from passes.attention.core import STAYS, TYPES, Core
-from passes.attention.emit import Attention, emit
+from passes.attention.emit import Attention, emit, node_appends, results
 from passes.attention.from_operator import OPERATORS
+from passes.attention.latent import Latent, find_latent
 from passes.attention.mask import MaskReader
 from passes.attention.reading import anchors, cores, first_fit, sink_of
 from passes.attention.rotary import RotaryFinder
@@ -27,6 +29,7 @@ from passes.log import Miss, Record
 from passes.outcomes import Outcomes, Rewrite
 from passes.padding.rows import Demand, FusedRows, fuse_as_demanded
 from passes.probing import SCENARIOS, Probe, Prober, Scenario
+from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.graph.facts import Unknown, op_name
 from runtime.graph.walk import ancestors, operands
@@ -35,6 +38,8 @@ from runtime.ops.heads import head_facts
 
 _FLOAT = ir.DataType.FLOAT
 _WIDEST_CHECKED = 1024  # a wider window rests on its proof alone, since a probe past it takes much memory
+_HEAD_MULTIPLE = 8
+_ROTARY_HEAD_MULTIPLE = 16
 _CACHES = {
     "none": "without a cache",
     "growing": "with a growing cache",
@@ -74,37 +79,39 @@ class AttentionFusion:
 
     def _fuse(self, anchor: ir.Node) -> Record:
         def fuse(exact: bool) -> Record:
-            complete = partial(self._complete, exact=exact)
-            return first_fit(cores(self._build, anchor), lambda core: self._replace(anchor, complete(core)))
+            return first_fit(cores(self._build, anchor), partial(self._fuse_core, anchor, exact=exact))
 
         try:
             return fuse_as_demanded(self._leaks.get(anchor.name or ""), fuse)
         except Miss as miss:
             return self._outcomes.missed(anchor, miss)
 
-    def _complete(self, core: Core, *, exact: bool) -> Attention:
-        build = self._build
-        axes = core.axes
-        size = extent(axes.d)
-        lengths = axes.lengths
-        if not build.can_compute(lengths.batch, lengths.sequence, lengths.keys):
+    def _fuse_core(self, anchor: ir.Node, core: Core, *, exact: bool) -> Record:
+        """A cached latent is absorbed if it can be. Otherwise the node reads the heads that are projected from it."""
+        lengths = core.axes.lengths
+        if not self._build.can_compute(lengths.batch, lengths.sequence, lengths.keys):
             raise Unknown
-        if core.channel != axes.d:
-            sizes = f"value heads ({extent(core.channel)}) and key heads ({size})"
-            raise Miss(f"{sizes} differ in size, and the op has one head size", STAYS)
         if core.inner_heads != 1:
             raise Miss("the queries lie between two axes of heads", STAYS)
-        if not isinstance(size, int) or size % 8:
-            raise Miss(f"head size {size} is not a multiple of 8, which onnxruntime's kernel needs", STAYS)
-        cache = find_cache(build, core)
+        try:
+            return self._replace(anchor, self._complete(core, find_latent(self._analysis, core), exact=exact))
+        except Miss as miss:
+            reason = miss.reason if is_projected(self._build, core) else None
+        return self._replace(anchor, replace(self._complete(core, None, exact=exact), expanded_because=reason))
+
+    def _complete(self, core: Core, latent: Latent | None, *, exact: bool) -> Attention:
+        build = self._build
+        axes = core.axes
+        cache = latent_cache(build, latent, axes) if latent else find_cache(build, core)
+        size = _head_size(cache)
         dtype = self._node_type(cache)
-        if not core.past and cache.kind in ("growing", "static") and self._feeds_itself(core, cache):
+        if not core.past and node_appends(cache, size) and self._feeds_itself(core, cache):
             cache = keep_outside(build, cache, axes)
-        mask = self._masks.read(axes, core.terms, core.guards, cache.key.slots, core.causal, dtype, exact=exact)
+        mask = self._masks.read(axes, core.terms, core.guards, cache.slots, core.causal, dtype, exact=exact)
         if dtype != _FLOAT and (mask.needs_float32 or not self._has_inputs_of(dtype, core)):
             dtype = _FLOAT
-            cache = self._for_float32(core, cache)
-            mask = self._masks.read(axes, core.terms, core.guards, cache.key.slots, core.causal, exact=exact)
+            cache = self._for_float32(core, cache, size)
+            mask = self._masks.read(axes, core.terms, core.guards, cache.slots, core.causal, exact=exact)
         if not mask.causal and cache.kind != "none":
             reason = (
                 "the mask may let queries see later keys, which onnxruntime's kernel refuses for a batch with a cache: "
@@ -114,15 +121,15 @@ class AttentionFusion:
         if self._assume_unpadded:
             mask = replace(mask, padding=None)
         geometry = Geometry(dtype, axes.heads, cache.kv_heads, size, 1.0, mask.causal, mask.window, core.softcap)
+        output = core.result(mask.idle_guards)
         attention = Attention(
-            axes, geometry, core.query, cache, mask, core.result(mask.idle_guards), None, sink_of(build, core)
+            axes, geometry, core.query, cache, mask, output, core.channel, sink_of(build, core), latent
         )
         return self._with_sources(attention, core.scale * cache.key_factor)
 
     def _node_type(self, cache: Cache) -> ir.DataType:
-        dtype = self._build.facts[cache.key.new.value].dtype
-        of_values = self._build.facts[cache.value.new.value].dtype
-        if dtype is None or dtype not in TYPES or (cache.kind != "none" and of_values != dtype):
+        dtype, *others = (self._build.facts[stream.new.value].dtype for stream in cache.streams)
+        if dtype is None or dtype not in TYPES or (cache.kind != "none" and set(others) - {dtype}):
             raise Miss("keys and values are not both float32, float16 or bfloat16", "export in one of these types")
         return dtype
 
@@ -130,17 +137,19 @@ class AttentionFusion:
         """Whether a node of the keys' type rounds neither the queries nor the values."""
         return all(dtype in types_along(self._analysis, place) for place in (core.query, core.value))
 
-    def _for_float32(self, core: Core, cache: Cache) -> Cache:
+    def _for_float32(self, core: Core, cache: Cache, head_size: int) -> Cache:
         """A node in float32 cannot update a 16-bit cache."""
+        if not node_appends(cache, head_size):
+            return cache
         if core.past or cache.kind == "static":
             reason = "the queries or the bias are more precise than the cache, and the op has one type"
             raise Miss(reason, "export the queries, the bias and the cache in one type")
-        return keep_outside(self._build, cache, core.axes) if cache.kind == "growing" else cache
+        return keep_outside(self._build, cache, core.axes)
 
-    def _earliest(self, attention: Attention, place: Place, head: Dim, through: frozenset[str]) -> Place:
+    def _earliest(self, attention: Attention, place: Place, head: Dim, d: Dim, through: frozenset[str]) -> Place:
         axes = attention.axes
         chain = follow(self._analysis, place, through, attention.geometry.dtype)
-        found = earliest_whole(self._analysis, chain, (axes.b, head, axes.s, axes.d))
+        found = earliest_whole(self._analysis, chain, (axes.b, head, axes.s, d))
         if found is None:
             raise Miss("queries, keys or values are not laid out by head", STAYS)
         return found
@@ -148,57 +157,59 @@ class AttentionFusion:
     def _with_sources(self, attention: Attention, scale: float) -> Attention:
         """Trace queries, keys and values back as far as they go, through the rotary embedding if it fits."""
         axes = attention.axes
+        attention = replace(attention, query=self._earliest(attention, attention.query, axes.h, axes.d, SCALED))
+        try:
+            attention = self._with_rotary(attention)
+        except Miss as miss:
+            attention = replace(attention, rotary_outside=miss.reason)
+        cache = attention.cache
+        streams = tuple(
+            replace(stream, new=self._earliest(attention, stream.new, cache.kv, stream.channel, MOVES))
+            for stream in cache.streams
+        )
+        geometry = replace(attention.geometry, scale=scale * attention.query.factor)
+        return replace(attention, geometry=geometry, cache=replace(cache, streams=streams))
+
+    def _with_rotary(self, attention: Attention) -> Attention:
+        axes = attention.axes
         cache = attention.cache
         geometry = attention.geometry
-        query = self._earliest(attention, attention.query, axes.h, SCALED)
-        key = cache.key.new
-        tables = None
-        rotary_outside = None
-        try:
-            rotary = self._rotary.find(replace(query, factor=1.0), key, axes, cache.kv, geometry)
-        except Miss as miss:
-            rotary = None
-            rotary_outside = miss.reason
-        if rotary is not None:
-            tables = rotary.cos, rotary.sin
-            query = self._earliest(attention, replace(rotary.query, factor=query.factor), axes.h, SCALED)
-            key = rotary.key
-            geometry = replace(geometry, rotary=rotary.channels, interleaved=rotary.interleaved)
-        keys, values = (
-            replace(stream, new=self._earliest(attention, place, cache.kv, MOVES))
-            for stream, place in ((cache.key, key), (cache.value, cache.value.new))
-        )
-        geometry = replace(geometry, scale=scale * query.factor)
+        if cache.is_latent:
+            return attention
+        key, value = cache.streams
+        rotary = self._rotary.find(replace(attention.query, factor=1.0), key.new, axes, cache.kv, geometry)
+        if rotary is None:
+            return attention
+        if cache.kind == "growing" and not node_appends(cache, geometry.head_size):
+            raise Miss("the graph appends the rotated keys to its cache itself", STAYS)
+        if geometry.head_size % _ROTARY_HEAD_MULTIPLE:
+            raise Miss(f"the padded head size is not a multiple of {_ROTARY_HEAD_MULTIPLE}", STAYS)
+        query = replace(rotary.query, factor=attention.query.factor)
         return replace(
             attention,
-            geometry=geometry,
-            query=query,
-            cache=replace(cache, key=keys, value=values),
-            tables=tables,
-            rotary_outside=rotary_outside,
+            geometry=replace(geometry, rotary=rotary.channels, interleaved=rotary.interleaved),
+            query=self._earliest(attention, query, axes.h, axes.d, SCALED),
+            cache=replace(cache, streams=(replace(key, new=rotary.key), value)),
+            tables=(rotary.cos, rotary.sin),
         )
 
     def _feeds_itself(self, core: Core, cache: Cache) -> bool:
         """Whether an input of the node is computed from the cache that the node would put out."""
-        presents = {stream.present.value for stream in (cache.key, cache.value) if stream.present}
+        presents = {stream.present.value for stream in cache.streams if stream.present}
         first = min(self._order.get(value.producer(), 0) for value in presents)  # type: ignore[arg-type]
 
         def earlier(value: ir.Value) -> list[ir.Value]:
             node = value.producer()
             return [] if node is None or self._order.get(node, first) < first else operands(node)
 
-        inputs = (core.query.value, cache.key.new.value, cache.value.new.value)
+        inputs = (core.query.value, *(stream.new.value for stream in cache.streams))
         return any(not presents.isdisjoint(ancestors(value, earlier)) for value in inputs)
 
     def _replace(self, anchor: ir.Node, attention: Attention) -> Record:
         build = self._build
-        axes = attention.axes
         cache = attention.cache
         node = emit(build, attention)
-        swaps = [(attention.output, node.outputs[0], (axes.b, axes.s, axes.h, axes.d))]
-        for stream, present in zip((cache.key, cache.value), node.outputs[1:], strict=True):
-            if stream.present is not None:
-                swaps.append((stream.present, present, (axes.b, cache.kv, axes.t, axes.d)))
+        swaps = results(build, attention, node)
         fresh = [scatter_axes(build, value, layout, place) for place, value, layout in swaps]
         old = []
         new = []
@@ -212,7 +223,8 @@ class AttentionFusion:
         verdict = self._check(attention, old, new, list(boundary))
         stand_ins = {place.value: value for (place, _, _), value in zip(swaps, fresh, strict=True)}
         requires = attention.mask.premises.requirements()
-        rewrite = Rewrite(node, stand_ins, boundary, list(stand_ins), node.outputs, _proved(attention), requires)
+        after = [swaps[0].value, *node.outputs[1:]]
+        rewrite = Rewrite(node, stand_ins, boundary, list(stand_ins), after, _proved(attention), requires)
         facts = _facts(attention)
         if not verdict.failure:
             self.fused_rows.append(_rows(node, anchor, attention))
@@ -236,12 +248,20 @@ class AttentionFusion:
         return self._checker.compare(old, new, boundary, attention.axes.lengths, scenarios, specified)
 
 
+def _head_size(cache: Cache) -> int:
+    """That of the node: the larger of a key's and a value's, up to a multiple that onnxruntime's kernel takes."""
+    sizes = [sum(extent(stream.channel) for stream in side) for side in (cache.keys, cache.values)]
+    if expr.symbols(*sizes):
+        raise Miss("the heads have no fixed size", "export with fixed heads")
+    return math.ceil(max(expr.fixed(sizes)) / _HEAD_MULTIPLE) * _HEAD_MULTIPLE
+
+
 def _rows(node: ir.Node, anchor: ir.Node, attention: Attention) -> FusedRows:
     return FusedRows(
         node=node,
         anchor=anchor.name or "",
         lengths=attention.axes.lengths,
-        slots=attention.cache.key.slots,
+        slots=attention.cache.slots,
         changes=attention.mask.left_out,
         hides=lambda padding: padding in attention.mask.hides,
         equal_pasts=attention.mask.equal_pasts,
@@ -251,7 +271,7 @@ def _rows(node: ir.Node, anchor: ir.Node, attention: Attention) -> FusedRows:
 def _boundary(attention: Attention) -> dict[ir.Value, str]:
     """The activations from which both the old region and the new one start, each with a label."""
     found = {attention.query.value: "query"}
-    for label, stream in (("key", attention.cache.key), ("value", attention.cache.value)):
+    for label, stream in zip(attention.cache.names, attention.cache.streams, strict=True):
         if stream.past_source:
             found[stream.past_source] = f"past {label}"
         if attention.cache.kind != "outside":
@@ -263,6 +283,8 @@ def _proved(attention: Attention) -> list[str]:
     proved = ["the graph computes softmax(scale * q k + bias) v, head by head", *attention.mask.proved]
     if attention.cache.kind == "static":
         proved.append("the new tokens are written to consecutive slots of the cache")
+    if attention.latent:
+        proved.append("keys and values are linear in one latent, so their projections move to the query and the output")
     if attention.tables is not None:
         proved.append("queries and keys are rotated by the same cosines and sines")
     if attention.mask.idle_guards:
@@ -275,8 +297,15 @@ def _facts(attention: Attention) -> dict[str, Any]:
     mask = attention.mask
     bias = "general" if mask.bias else None
     rotary = "interleaved" if geometry.interleaved else "half"
+    key_size = extent(attention.axes.d)
+    value_size = extent(attention.channel)
+    is_as_declared = attention.latent is None and key_size == value_size == geometry.head_size
     return {
         **head_facts(geometry),
+        "key_head_size": None if is_as_declared else key_size,
+        "value_head_size": None if is_as_declared else value_size,
+        "latent": attention.latent and attention.latent.size,
+        "expanded_because": attention.expanded_because,
         "mask": "causal" if mask.causal else "bidirectional",
         "window": mask.window,
         "bias": "key padding" if mask.padding else bias,

@@ -73,7 +73,7 @@ class KeyChooser:
         with suppress(Miss):
             cache = find_cache(self._build, over_rows)
             if cache.kind != "outside":
-                return replace(selection, slots=cache.key.slots)
+                return replace(selection, slots=cache.slots)
         return replace(selection, knows_padding=False)
 
     def _gathered(self, anchor: ir.Node, selection: Selection, bias: ir.Value, picks: Picks) -> Listing:

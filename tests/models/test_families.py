@@ -13,18 +13,18 @@ torch = pytest.importorskip("torch", reason="the export extra is not installed")
 transformers = pytest.importorskip("transformers", reason="the export extra is not installed")
 
 OPS = ("GroupQueryAttention", "GatedDeltaNet", "MoE")
-# How many layers of the tiny model become each of those. Latent attention does not fuse.
+# How many layers of the tiny model become each of those.
 FUSED = {
     "mixtral": (2, 0, 2),
     "qwen3_moe": (2, 0, 2),
     "gpt_oss": (2, 0, 2),
     "glm4_moe": (3, 0, 2),
     "llama4_text": (4, 0, 4),
-    "deepseek_v3": (0, 0, 1),
+    "deepseek_v3": (2, 0, 1),
     "qwen3_next": (1, 2, 3),
     "qwen3_5_moe_text": (1, 2, 3),
     "olmo_hybrid": (1, 2, 0),
-    "kimi_linear": (0, 2, 2),
+    "kimi_linear": (1, 2, 2),
     "lfm2": (1, 0, 0),
     "granitemoehybrid": (1, 2, 3),
     "nemotron_h": (1, 2, 1),

@@ -24,7 +24,7 @@ REJECTIONS = (
     ort_errors.RuntimeException,
 )
 _FORM_FACTS = ("bias", "rotary", "cache", "selection", "mode", "latent")  # those that decide on a fast route
-_WORDING_FACTS = ("rotary_outside", "bias_because", "form")
+_WORDING_FACTS = ("rotary_outside", "bias_because", "expanded_because", "form")
 _NUDGED_RUNS = 6
 
 

@@ -19,6 +19,7 @@ WIDTH = HEADS * SIZE
 LOWEST = float(np.finfo(np.float32).min)
 END = 2**62
 FLOAT = ir.DataType.FLOAT
+DOUBLE = ir.DataType.DOUBLE
 BOOL = ir.DataType.BOOL
 MARKS = np.array([[1] * 9, [0] * 3 + [1] * 6, [1, 1, 0, 0, 1, 1, 1, 0, 1]])  # none, on the left, and holes
 
@@ -56,12 +57,15 @@ class Net:
         self.presents.append(self.g.Concat(past, x, axis=2))
         return self.presents[-1]
 
-    def attend(self, x, *, padding=True, causal=True, own_key=False, slope=0.0, value_size=SIZE):
-        """With `own_key`, a query that is padding sees itself. Another `value_size` keeps the layer from fusing."""
+    def attend(self, x, *, padding=True, causal=True, own_key=False, slope=0.0, fuses=True):
+        """With `own_key`, a query that is padding sees itself. Keys in float64 keep the layer from fusing."""
         g = self.g
         q, k, v = (g.Transpose(self.heads(x), perm=[0, 2, 1, 3]) for _ in range(3))
         k = self.stored(k)
-        v = g.Slice(self.stored(v), [0], [value_size], [3])
+        v = self.stored(v)
+        if not fuses:
+            q = g.Cast(q, to=DOUBLE)
+            k = g.Mul(g.Cast(k, to=DOUBLE), np.linspace(1, 2, SIZE))
         keys = g.Squeeze(g.Shape(k, start=2, end=3), [0])
         key = g.Range(0, keys, 1)
         query = g.Unsqueeze(g.Range(g.Sub(keys, g.Squeeze(self.tokens, [0])), keys, 1), [1])
@@ -71,9 +75,10 @@ class Net:
         if own_key:
             seen = g.Or(seen, g.Equal(key, query))
         shown = g.Mul(g.Cast(g.Min(g.Abs(g.Sub(key, query)), 4), to=FLOAT), slope) if slope else 0.0
-        scores = g.Add(g.Mul(g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2])), 0.1), g.Where(seen, shown, LOWEST))
+        products = g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2]))
+        scores = g.Add(g.Mul(g.Cast(products, to=FLOAT), 0.1), g.Where(seen, shown, LOWEST))
         mixed = g.Transpose(g.MatMul(g.Softmax(scores, axis=-1), v), perm=[0, 2, 1, 3])
-        return g.Add(x, g.MatMul(g.Reshape(mixed, [0, 0, -1]), self.normal(HEADS * value_size, WIDTH) / 2))
+        return g.Add(x, g.MatMul(g.Reshape(mixed, [0, 0, -1]), self.normal(WIDTH, WIDTH) / 2))
 
     def optimize(self, **options):
         self.result = compiler.optimize(self.model, **options)
@@ -124,7 +129,7 @@ LEAKS = {
     "the first token": (lambda net, g, x: g.Slice(x, [0], [1], [1]), "MatMul"),
     "the tokens in reverse": (lambda net, g, x: g.Slice(x, [-1], [-END], [1], [-1]), "MatMul"),
     "an attention without a padding mask": (lambda net, g, x: net.attend(x, padding=False), "the attention"),
-    "one that stays unfused": (lambda net, g, x: net.attend(x, padding=False, value_size=4), "Softmax"),
+    "one that stays unfused": (lambda net, g, x: net.attend(x, padding=False, fuses=False), "Softmax"),
     "an attention to the token before": (lambda net, g, x: net.attend(shifted(g, x)), "the attention"),
     "a factor that only shrinks padding": (
         lambda net, g, x: convolved(net, g, g.Mul(x, g.Max(net.marks(), 0.5))),
@@ -143,7 +148,7 @@ CONTAINED = {
     "nothing": lambda net, g, x: x,
     "a second attention": lambda net, g, x: net.attend(x),
     "one with a bias": lambda net, g, x: net.attend(x, slope=-0.5),
-    "one that stays unfused": lambda net, g, x: net.attend(x, value_size=4),
+    "one that stays unfused": lambda net, g, x: net.attend(x, fuses=False),
     "a mean over channels": lambda net, g, x: g.Sub(x, g.ReduceMean(x, [2])),
     "the last token": lambda net, g, x: g.Slice(x, [-1], [END], [1]),
     "a mean over real tokens": lambda net, g, x: g.Add(x, g.ReduceMean(g.Mul(x, net.marks()), [1])),

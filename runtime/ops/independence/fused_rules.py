@@ -16,6 +16,7 @@ from runtime.graph.expr import Dim
 from runtime.graph.facts import MICROSOFT, Unknown, op_name
 from runtime.graph.views import with_axis
 from runtime.ops import dsa, gdn, gqa
+from runtime.ops.independence.cache_parts import cache_parts
 from runtime.ops.independence.dependence import (
     Carried,
     Claim,
@@ -70,11 +71,12 @@ class _Mixer:
         for slot in filter(self._read.op.has, slots):
             self.check(self._read.whole(slot))
 
-    def check_cache(self, slot: int, present: int) -> None:
-        """A KV cache: either this op extends it, or it has been extended already."""
+    def check_cache(self, slot: int, present: int, parts: Dependences = ()) -> None:
+        """A KV cache: this op extends it, it has been extended already, or it is made of `parts` that keep its rows."""
         if self._read.op.has(slot):
             key = expr.index("key", self._read.op.shape(slot)[_KEY_AXIS])
-            self.check(self._without_own_state(slot, present, self.of_request(slot, {_KEY_AXIS: key})), key)
+            found = self._without_own_state(slot, present, self.of_request(slot, {_KEY_AXIS: key}))
+            self.check(tuple(each for each in found if each not in parts), key)
 
     def check_state(self, slot: int, present: int) -> None:
         """The state of a recurrence or a convolution."""
@@ -174,8 +176,8 @@ def _group_query_attention(read: Reader) -> list[Dependences]:
     if not geometry.causal and not read.flow.ragged:
         mixer.refuse("is not causal", Claim.CHUNKS)
     mixer.check_tokens([slots.QUERY] if geometry.shares_kv else [slots.QUERY, slots.KEY, slots.VALUE])
-    mixer.check_cache(slots.PAST_KEY, 1)
-    mixer.check_cache(slots.PAST_VALUE, 2)
+    mixer.check_cache(slots.PAST_KEY, 1, cache_parts(read, slots.KEY, slots.PAST_KEY))
+    mixer.check_cache(slots.PAST_VALUE, 2, cache_parts(read, slots.VALUE, slots.PAST_VALUE))
     mixer.check_length(slots.SEQLENS_K, read.step.total - 1)
     mixer.check_length(slots.QUERY_SEQLENS, read.step.sequence)
     if geometry.rotary:

@@ -17,7 +17,7 @@ from runtime.ops.independence.flow import Reader, Rule
 def _concat(read: Reader) -> list[Dependences]:
     at = read.output_index()
     axis = read.op.axis(read.op.required("axis"), len(at))
-    cache = _appended_cache(read, axis)
+    cache = appended_cache(read, axis)
     found: Dependences = ()
     start: Dim = 0
     for slot in read.slots():
@@ -31,7 +31,7 @@ def _concat(read: Reader) -> list[Dependences]:
     return [tuple(each for each in found if each != cache)]
 
 
-def _appended_cache(read: Reader, axis: int) -> Carried | None:
+def appended_cache(read: Reader, axis: int) -> Carried | None:
     """The cache that this node extends by the new tokens. Its rows are those that the node was given earlier."""
     step = read.step
     extents = [read.op.shape(slot)[axis : axis + 1] for slot in read.slots()]
