@@ -41,6 +41,13 @@ def head_counts(op: Op) -> HeadCounts:
     return HeadCounts(heads, kv_heads)
 
 
+def are_same(op: Op, first: int, second: int) -> bool:
+    """Whether two inputs are one value, or are both absent."""
+    if not (op.has(first) and op.has(second)):
+        return op.has(first) == op.has(second)
+    return op.node.inputs[first] is op.node.inputs[second]
+
+
 def head_facts(geometry: HeadGeometry) -> dict[str, object]:
     """What the rewrite log says about a fused node's heads."""
     return {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import onnx_ir as ir
@@ -12,7 +12,7 @@ from runtime.graph import expr
 from runtime.graph.dims import Mismatch
 from runtime.graph.expr import Dim
 from runtime.graph.facts import Fact, Op, Unknown
-from runtime.ops.heads import head_counts
+from runtime.ops.heads import are_same, head_counts
 
 OP_TYPE = "DynamicSparseAttention"
 # The two valid pairs of `attention_mode` and `selected_kv_source`.
@@ -94,6 +94,7 @@ class Geometry:
     epsilon: float = 1e-6
     smooth: bool = False  # the softmax has an extra logit of 0, unless sinks are given
     has_qk_norm: bool = False
+    latent: bool = False  # all heads share one head of rows, which are keys and values as they are given
 
     @property
     def group(self) -> int:
@@ -154,7 +155,7 @@ def geometry_of(op: Op) -> Geometry:
     scale = op.attr("scale", head_size**-0.5)
     if not 0 <= scale < math.inf:
         raise Mismatch(f"the scale must be finite and not negative, not {scale}")
-    return Geometry(
+    geometry = Geometry(
         dtype=op.dtype(),
         cache_dtype=_cache_dtype(op),
         output_dtype=ir.DataType.BFLOAT16 if op.attr("output_bf16", 0) else op.dtype(),
@@ -170,6 +171,22 @@ def geometry_of(op: Op) -> Geometry:
         smooth=bool(op.attr("smooth_softmax", 0)),
         has_qk_norm=op.has(Slot.Q_NORM) or op.has(Slot.K_NORM),
     )
+    return replace(geometry, latent=_is_latent(op, geometry))
+
+
+def _is_latent(op: Op, geometry: Geometry) -> bool:
+    if geometry.kv_heads != 1 or geometry.rotary or geometry.has_qk_norm:
+        return False
+    if not (op.has(Slot.KEY) and op.has(Slot.PAST_KEY) and values_are_keys(op)):
+        return False
+    given = [op.dtype(slot) for slot in (Slot.KEY, Slot.PAST_KEY, Slot.AUXILIARY_KEY) if op.has(slot)]
+    return {*given, geometry.output_dtype} == {geometry.dtype}
+
+
+def values_are_keys(op: Op) -> bool:
+    """Whether the same inputs give both, before any norm or rotation of the keys."""
+    shares_auxiliary = not op.has(VALUES.auxiliary) or are_same(op, KEYS.auxiliary, VALUES.auxiliary)
+    return are_same(op, KEYS.new, VALUES.new) and are_same(op, KEYS.past, VALUES.past) and shares_auxiliary
 
 
 def _require_shapes(op: Op, geometry: Geometry, batch: Dim, sequence: Dim) -> None:

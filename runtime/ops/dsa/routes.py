@@ -9,23 +9,24 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from runtime.graph import expr
 from runtime.graph.expr import Dim
+from runtime.ops import latent
 from runtime.ops.dsa.geometry import Geometry
 from runtime.ops.gqa.routes import MAX_SPLITS, WORKGROUP_BYTES, head_norm_regions
+from runtime.ops.latent import LatentKernel
 from runtime.ops.routing import Region, Route, Target
 
 FEW_TOKENS = 8  # up to this many, a kernel that needs the status compares the tokens' faults itself, without a launch
 _TILE_ROWS = 64  # the candidates that a workgroup takes at once
-_MAX_SPLIT_TOKENS = 128  # more tokens than these occupy a device without being split
 _MAX_STAGED_INDICES = 4096  # that a validating block of the tensor-core kernel holds in shared memory
 _MAX_ACCUMULATORS = 160  # that a CUDA thread can keep in registers
 
 
 @dataclass(frozen=True, kw_only=True)
 class SparseRoute(Route[Geometry]):
-    on_tensor_cores: bool  # if so, it takes the new tokens in their own type, and heads in tiles of 16
+    on_tensor_cores: bool = False  # if so, it takes the new tokens in their own type, and heads in tiles of 16
     can_split: bool  # whether several workgroups may share a token's candidates, with a merge after them
+    latent: LatentKernel | None = None
 
 
 def tensor_core_heads(geometry: Geometry) -> int:
@@ -71,6 +72,7 @@ def _portable_obstacle(geometry: Geometry, _target: Target) -> str | None:
 
 
 ROUTES: tuple[SparseRoute, ...] = (
+    *(SparseRoute(each.route, each.backend, each.obstacle, can_split=True, latent=each) for each in latent.KERNELS),
     SparseRoute("split_decode", "cuda", _tensor_core_obstacle, max_rows=1, on_tensor_cores=True, can_split=True),
     SparseRoute("grouped_prefill", "cuda", _tensor_core_obstacle, on_tensor_cores=True, can_split=False),
     SparseRoute("generic", "cuda", _portable_obstacle, on_tensor_cores=False, can_split=True),
@@ -98,7 +100,7 @@ def max_splits(geometry: Geometry, selected: int) -> int:
 
 def split_count(route: SparseRoute, geometry: Geometry, target: Target, *, tokens: int, selected: int) -> int:
     """Enough splits of the candidates to occupy the device, but none shorter than a tile."""
-    if not route.can_split or tokens > _MAX_SPLIT_TOKENS:
+    if not route.can_split or tokens > latent.MAX_SPLIT_TOKENS:
         return 1
     # A single token is over sooner with one block on each multiprocessor, which leaves half as much to merge.
     per_multiprocessor = 1 if route.on_tensor_cores and tokens == 1 else 2
@@ -115,18 +117,16 @@ def recipe(
     `candidates` holds the call's first fault, each token's fault, each token's count, and each token's rows.
     """
     tokens = batch * sequence
+    candidates = Region("candidates", ir.DataType.INT32, 1 + tokens * (2 + selected + geometry.window), "preparation")
+    partials = latent.partials_regions(geometry, tokens, splits) if route.can_split else []
+    if route.latent:  # which reads the new tokens where they lie
+        return [candidates, *partials]
     new_channels = tokens * (geometry.heads + 2 * geometry.kv_heads) * geometry.head_size
     scales = 2 * geometry.kv_heads * geometry.head_size if geometry.quantized else 0
     prepared_dtype = geometry.dtype if route.on_tensor_cores else ir.DataType.FLOAT
-    regions = [
-        Region("prepared", prepared_dtype, new_channels + scales + geometry.heads, "preparation"),
-        Region("candidates", ir.DataType.INT32, 1 + tokens * (2 + selected + geometry.window), "preparation"),
-    ]
+    regions = [Region("prepared", prepared_dtype, new_channels + scales + geometry.heads, "preparation"), candidates]
     if geometry.has_qk_norm:
         regions += head_norm_regions(tokens, geometry.heads, geometry.kv_heads, geometry.head_size)
     if geometry.quantized:
         regions.append(Region("bad_scales", ir.DataType.INT32, 1, "preparation"))
-    if route.can_split and splits != 1:
-        rows = expr.minimum(tokens, _MAX_SPLIT_TOKENS) * geometry.heads * splits
-        regions.append(Region("partials", ir.DataType.FLOAT, rows * (geometry.head_size + 2)))
-    return regions
+    return regions + partials

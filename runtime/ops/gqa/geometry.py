@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import onnx_ir as ir
@@ -11,7 +11,7 @@ from runtime.graph import expr
 from runtime.graph.dims import Mismatch
 from runtime.graph.expr import Dim
 from runtime.graph.facts import Fact, Op, Unknown
-from runtime.ops.heads import head_counts
+from runtime.ops.heads import are_same, head_counts
 
 OP_TYPE = "GroupQueryAttention"
 
@@ -58,6 +58,8 @@ class Geometry:
     evicts: bool = False  # the cache holds only the latest tokens
     shares_kv: bool = False  # there are no new keys: the past already holds those of the queries' tokens
     qk_output: int = 0  # an output of the scores before (1) or after (2) the softmax
+    cache_outside: bool = False  # the graph grows the cache itself, and the node only reads the past and the new rows
+    latent: bool = False  # besides, all heads share one head of them, and the keys are the values
 
     @property
     def unsupported(self) -> str | None:
@@ -110,7 +112,7 @@ def geometry_of(op: Op) -> Geometry:
         raise Mismatch(f"a query of width {width} does not hold {packed_heads} heads with {rotary} rotated channels")
     window = op.attr("local_window_size", -1)
     cache_bits = _cache_bits(op)
-    return Geometry(
+    geometry = Geometry(
         dtype=op.dtype(),
         heads=heads,
         kv_heads=kv_heads,
@@ -128,6 +130,22 @@ def geometry_of(op: Op) -> Geometry:
         shares_kv=op.has(Slot.KEY) and op.shape(Slot.KEY)[1] == 0 and op.shape()[1] != 0,
         qk_output=op.attr("qk_output", 0) if len(op.node.outputs) > 3 else 0,
     )
+    if not _only_reads_cache(op, geometry):
+        return geometry
+    values_are_keys = are_same(op, Slot.KEY, Slot.VALUE) and are_same(op, Slot.PAST_KEY, Slot.PAST_VALUE)
+    return replace(geometry, cache_outside=True, latent=kv_heads == 1 and values_are_keys)
+
+
+def _only_reads_cache(op: Op, geometry: Geometry) -> bool:
+    """Whether nothing reads the presents, the past is not a plain cache, and rows are attended to as they are given."""
+    if not (op.has(Slot.KEY) and op.has(Slot.PAST_KEY)):
+        return False
+    if any(output.uses() or output.is_graph_output() for output in op.node.outputs[1:]):
+        return False
+    if geometry.rotary or geometry.has_qk_norm or geometry.cache_bits or geometry.evicts or geometry.shares_kv:
+        return False
+    pasts = op.node.inputs[Slot.PAST_KEY : Slot.PAST_VALUE + 1]
+    return are_same(op, Slot.PAST_KEY, Slot.PAST_VALUE) or any(past and past.producer() for past in pasts)
 
 
 def _require_pair(op: Op, first: Slot, second: Slot, shape: tuple[Dim, ...]) -> None:

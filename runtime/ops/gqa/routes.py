@@ -10,8 +10,10 @@ import onnx_ir as ir
 
 from runtime.graph import expr
 from runtime.graph.expr import Dim
+from runtime.ops import latent
 from runtime.ops.gqa import tiling
 from runtime.ops.gqa.geometry import Geometry
+from runtime.ops.latent import LatentKernel
 from runtime.ops.routing import Region, Route, Target
 
 MAX_SPLITS = 64
@@ -43,10 +45,11 @@ def _ticket_region(geometry: Geometry, batch: Dim, _sequence: Dim) -> Region:
 @dataclass(frozen=True, kw_only=True)
 class AttentionRoute(Route[Geometry]):
     # What the route needs besides the regions that `recipe` gives to all, from the batch and the sequence length.
-    own_region: Callable[[Geometry, Dim, Dim], Region] = _query_region
+    own_region: Callable[[Geometry, Dim, Dim], Region] | None = _query_region
     # Given if the route splits the KV cache between blocks, whose partial results are then merged.
     decode_tiling: Callable[[Geometry, Target], tiling.DecodeTiling] | None = None
     splits_short_prompts: bool = False  # it does the same for a few new tokens, which would not occupy the device
+    latent: LatentKernel | None = None
 
 
 def _vector_load_obstacle(geometry: Geometry) -> str | None:
@@ -92,7 +95,27 @@ def _hopper_obstacle(geometry: Geometry, target: Target) -> str | None:
     return "needs a head size that is a multiple of 64, and a positive scale"
 
 
+def _in_place_obstacle(geometry: Geometry, target: Target) -> str | None:
+    if not geometry.cache_outside:
+        return "the node appends to the cache"
+    return _portable_decode_obstacle(geometry, target)
+
+
+def _in_place_decode(backend: str) -> AttentionRoute:
+    return AttentionRoute(
+        "in_place_decode",
+        backend,
+        _in_place_obstacle,
+        max_rows=1,
+        own_region=None,
+        decode_tiling=tiling.portable_decode_tiling,
+    )
+
+
 ROUTES: tuple[AttentionRoute, ...] = (
+    *(AttentionRoute(each.route, each.backend, each.obstacle, own_region=None, latent=each) for each in latent.KERNELS),
+    _in_place_decode("cuda"),
+    _in_place_decode("webgpu"),
     AttentionRoute(
         "split_decode",
         "cuda",
@@ -163,7 +186,10 @@ def recipe(
         count = batch * geometry.kv_heads * (keys + sequence) * geometry.row_size
         regions.append(Region(STAGED_KEYS, geometry.stored_dtype, count, "preparation"))
         regions.append(Region(STAGED_VALUES, geometry.stored_dtype, count, "preparation"))
-    regions.append(route.own_region(geometry, batch, sequence))
+    if route.own_region:
+        regions.append(route.own_region(geometry, batch, sequence))
+    if route.latent:
+        regions += latent.partials_regions(geometry, tokens, splits)
     if route.decode_tiling:
         # For each head and split: the weighted sum of values, the maximum score and the softmax denominator.
         regions.append(Region("partials", _FLOAT, batch * geometry.heads * splits * (geometry.head_size + 2)))

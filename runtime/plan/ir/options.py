@@ -23,6 +23,11 @@ class Options:
         return 1
 
     @property
+    def fills_multiprocessor(self) -> bool:
+        """Whether a CUDA block has a multiprocessor, and all of its registers, to itself."""
+        return False
+
+    @property
     def starts_next_kernel(self) -> bool:
         """Whether a CUDA template calls `let_next_kernel_start` itself. Otherwise that is the first thing it does."""
         return False

@@ -16,7 +16,7 @@ from runtime.plan.lower.dsa.call import SparseCall
 from runtime.plan.lower.dsa.candidates import Candidates
 from runtime.plan.lower.dsa.kv_cache import KvCache
 from runtime.plan.lower.dsa.new_tokens import NewTokens
-from runtime.plan.lower.dsa.validation import add_check_and_preparation
+from runtime.plan.lower.dsa.validation import add_check
 from runtime.plan.lower.gqa.portable_options import MergeSplitsOptions
 
 
@@ -60,7 +60,7 @@ class SparseAttention:
     def prepare(self) -> NewTokens:
         """Add the launches that validate the call, list its candidates and store its new tokens."""
         new_tokens = NewTokens(self.call, prepared=True)
-        add_check_and_preparation(self.call, new_tokens)
+        add_check(self.call, prepared=new_tokens)
         self.candidates.add_status_reduction()
         return new_tokens
 

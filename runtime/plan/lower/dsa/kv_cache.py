@@ -8,14 +8,13 @@ from functools import partial
 
 from runtime.graph import expr
 from runtime.graph.expr import Dim
-from runtime.graph.facts import Index
-from runtime.graph.views import with_axis
 from runtime.ops.dsa import KEYS, OP_TYPE, VALUES, KvSlots, Slot
+from runtime.ops.dsa.geometry import values_are_keys
 from runtime.plan.ir import scalar
 from runtime.plan.ir.kernel import Function, Store, map_kernel, reader
-from runtime.plan.ir.program import Program
 from runtime.plan.ir.scalar import Scalar, apply
 from runtime.plan.ir.tensor import Tensor, pick
+from runtime.plan.lower.addresses import stored_element
 from runtime.plan.lower.dsa.call import SparseCall
 from runtime.plan.lower.dsa.candidates import Candidates
 from runtime.plan.lower.dsa.new_tokens import NewTokens
@@ -47,7 +46,7 @@ class KvCache:
         ctx = self.call.ctx
         if self.call.geometry.rotary or ctx.op.has(Slot.K_NORM) or not ctx.op.has(Slot.KEY):
             return False
-        return ctx.input(Slot.KEY) is ctx.input(Slot.VALUE) and self._sources(KEYS) == self._sources(VALUES)
+        return values_are_keys(ctx.op)
 
     def element_reader(self, kv: KvSlots, *, head_repeats: int) -> Function:
         """Reads one channel of a row. Each KV head is counted `head_repeats` times."""
@@ -82,7 +81,7 @@ class KvCache:
             def stored(tensor: Tensor | None, t: Dim) -> Scalar:
                 if tensor is None or tensor.count == 0:
                     return no_address
-                return _address(call.program, call.program.inline(tensor), (b, head, t, d))
+                return stored_element(call.program, call.program.inline(tensor), (b, head, t, d), as_address=True)
 
             def new(s: Dim) -> Scalar:
                 if not self.new_tokens.prepared:
@@ -132,31 +131,3 @@ class KvCache:
         if call.capacity != 0:
             call.program.steps.append(map_kernel(f"{OP_TYPE} (append)", new.count, stores))
         return present.tensor
-
-
-def _is_addressable(tensor: Tensor) -> bool:
-    """Whether every run of 8 channels is 16 aligned bytes of a buffer, or zeros."""
-    at = tuple(expr.index(f"i{axis}", size) for axis, size in enumerate(tensor.shape))
-    element = tensor.at(at)
-    if element.op != "load":
-        return element is scalar.constant(0)
-    buffer, offset = element.data
-    channel = at[-1]
-    row_start = offset - channel
-    is_aligned = all(coefficient % _VECTOR == 0 for coefficient in expr.terms(row_start).values())
-    return is_aligned and not expr.mentions([row_start], channel) and buffer.dtype == tensor.dtype
-
-
-def _address(program: Program, tensor: Tensor, at: Index) -> Scalar:
-    """Where 8 channels lie. A piece that is computed, or is not aligned, goes to memory first."""
-    axis, parts = tensor.parts or (0, ())
-    cuts_vectors = axis == len(at) - 1 and any(part.shape[-1] % _VECTOR != 0 for part in parts)
-    if parts and not cuts_vectors:
-
-        def inside(part: Tensor, position: Dim) -> Scalar:
-            return _address(program, part, with_axis(at, axis, position))
-
-        return pick(at[axis], [(part.shape[axis], partial(inside, part)) for part in parts if part.count != 0])
-    if not _is_addressable(tensor):
-        program.materialize(tensor)
-    return scalar.address(tensor.at(at))

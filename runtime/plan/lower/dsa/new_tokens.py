@@ -14,7 +14,7 @@ from runtime.ops.dsa import KEYS, NORM_GAINS, OP_TYPE, VALUES, KvSlots, Slot
 from runtime.ops.gqa.routes import NORMED
 from runtime.plan.ir import scalar
 from runtime.plan.ir.kernel import Function, Store, reader
-from runtime.plan.ir.scalar import Scalar, apply
+from runtime.plan.ir.scalar import Buffer, Scalar, apply
 from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower.dsa.call import SparseCall
 from runtime.plan.lower.rotary import rotated
@@ -33,7 +33,6 @@ class NewTokens:
 
     def __init__(self, call: SparseCall, *, prepared: bool) -> None:
         self.prepared = prepared
-        self.buffer = call.regions["prepared"]
         self._call = call
         self.tensors = {slot: _new_tensor(call, slot) for slot in (Slot.QUERY, Slot.KEY, Slot.VALUE)}
         for slot in (Slot.K_SCALE, Slot.V_SCALE, Slot.SINK):
@@ -44,6 +43,10 @@ class NewTokens:
         for slot, tensor in self.tensors.items():
             self._starts[slot] = start
             start += tensor.count
+
+    @property
+    def buffer(self) -> Buffer:
+        return self._call.regions["prepared"]
 
     def read(self, slot: Slot, *at: Dim) -> Scalar:
         tensor = self.tensors[slot]

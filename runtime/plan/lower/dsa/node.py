@@ -12,6 +12,7 @@ from runtime.plan.lower.dsa.attention import SparseAttention
 from runtime.plan.lower.dsa.call import SparseCall
 from runtime.plan.lower.dsa.candidates import Candidates
 from runtime.plan.lower.dsa.registry import ROUTE_LOWERINGS
+from runtime.plan.lower.latent.attention import latent_splits
 from runtime.plan.lower.routing import choose_route, region_buffers
 
 
@@ -22,8 +23,14 @@ def _lower(ctx: LoweringContext) -> list[Tensor | None]:
     selected = ctx.op.shape(Slot.INDICES)[1]
     route = choose_route(ctx, routes.ROUTES, geometry, sequence)
     assert isinstance(route, routes.SparseRoute)
-    max_tokens = program.total_bound(batch * sequence)
-    splits = routes.split_count(route, geometry, program.target, tokens=max_tokens, selected=program.bound(selected))
+    tokens = batch * sequence
+    if route.latent:
+        max_keys = selected + geometry.window
+        splits = latent_splits(ctx, route.latent, heads=geometry.heads, lists=tokens, tokens=1, max_keys=max_keys)
+    else:
+        splits = routes.split_count(
+            route, geometry, program.target, tokens=program.total_bound(tokens), selected=program.bound(selected)
+        )
     recipe = routes.recipe(route, geometry, batch=batch, sequence=sequence, selected=selected, splits=splits)
     regions = region_buffers(ctx, recipe)
     result, out = program.result(ctx.shape, ctx.dtype)

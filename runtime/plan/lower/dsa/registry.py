@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from runtime.plan.lower.dsa import portable, tensor_cores
+from runtime.ops.latent import KERNELS
+from runtime.plan.lower.dsa import latent, portable, tensor_cores
 from runtime.plan.lower.dsa.attention import SparseAttention
 from runtime.plan.lower.dsa.kv_cache import KvCache
 
 # A lowering adds its route's launches, and returns the KV cache with the new tokens that are to be appended to it.
 ROUTE_LOWERINGS: dict[tuple[str, str], Callable[[SparseAttention], KvCache]] = {
+    **{(each.backend, each.route): latent.lower for each in KERNELS},
     ("cuda", "split_decode"): tensor_cores.lower,
     ("cuda", "grouped_prefill"): tensor_cores.lower,
     ("cuda", "generic"): portable.lower,

@@ -48,21 +48,21 @@ class SparseCheckOptions(Options):
     check: IndexCheck
 
 
-def add_check_and_preparation(call: SparseCall, new_tokens: NewTokens) -> None:
-    """Fill the regions `candidates` and `prepared`. Where the bindings allow it, that is one launch."""
+def add_check(call: SparseCall, *, prepared: NewTokens | None) -> None:
+    """Fill the region `candidates`, and store any `prepared` tokens. If the bindings allow it, in one launch."""
     program = call.program
     max_selected = program.bound(call.selected)
     threads = min(_MAX_THREADS[program.target.backend], max(-(-max_selected // 64) * 64, 128))
     check = IndexCheck(window=call.geometry.window, bitmap_words=bitmap_words(call), lists_rows=True)
     functions = check_functions(call)
     groups = call.tokens
-    if call.can_bind_all_inputs:
+    if prepared and call.can_bind_all_inputs:
         check = replace(check, prepares=True)
-        preparing_groups = expr.ceil_div(new_tokens.tensors[Slot.QUERY].count, threads)
-        functions["prepare"] = writer({"i": preparing_groups * threads}, new_tokens.stores, kinds="")
+        preparing_groups = expr.ceil_div(prepared.tensors[Slot.QUERY].count, threads)
+        functions["prepare"] = writer({"i": preparing_groups * threads}, prepared.stores, kinds="")
         groups += preparing_groups
-    else:
-        new_tokens.add_copies()
+    elif prepared:
+        prepared.add_copies()
     passes = _max_index(call) // check.bitmap_bits + 1
     pass_iterations = passes * (check.bitmap_words + max_selected) // threads
     repeat_search_iterations = max_selected * (max_selected // threads + 1)

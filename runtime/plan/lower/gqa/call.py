@@ -36,6 +36,7 @@ class AttentionCall:
     def __init__(
         self, ctx: LoweringContext, geometry: Geometry, *, route_name: str, splits: int, regions: Mapping[str, Buffer]
     ) -> None:
+        self.ctx = ctx
         self.program = ctx.program
         self.geometry = geometry
         self.splits = splits  # of the KV cache
@@ -117,6 +118,10 @@ class AttentionCall:
     def score_extents(self) -> dict[str, Dim]:
         return {"b": self.batch, "h": self.geometry.heads, "s": self.sequence, "t": self.lengths.max_keys}
 
+    @property
+    def cache_extents(self) -> dict[str, Dim]:
+        return {"b": self.batch, "h": self.geometry.kv_heads, "t": self.lengths.max_keys, "d": self.geometry.head_size}
+
     def decode_extents(self, heads: int) -> dict[str, Dim]:
         """Of the queries, keys or values of a single new token."""
         return {"b": self.batch, "h": heads, "d": self.geometry.head_size}
@@ -146,8 +151,7 @@ class AttentionCall:
 
     def cache_readers(self) -> dict[str, Function]:
         """The KV cache as functions, which take any type and layout."""
-        geometry = self.geometry
-        extents = {"b": self.batch, "h": geometry.kv_heads, "t": self.lengths.max_keys, "d": geometry.head_size}
+        extents = self.cache_extents
         return {"key": reader(extents, self.cache.keys.read), "value": reader(extents, self.cache.values.read)}
 
     def output_writer(self) -> Function:
@@ -201,13 +205,18 @@ class AttentionCall:
             operations=work.operations,
         )
 
-    def _work(self) -> Work:
-        """Reading the visible keys and values and the queries once, writing the output, and two matmuls."""
+    def visible_keys(self) -> tuple[Dim, Dim]:
+        """Those that any query of a request sees, and those that an average one does."""
         geometry = self.geometry
         max_keys = self.lengths.max_keys
         keys_read = expr.minimum(max_keys, self.sequence + geometry.window - 1) if geometry.window else max_keys
         later_keys = self.sequence // 2 if geometry.causal else 0  # which an average query does not see
-        keys_per_query = expr.minimum(max_keys - later_keys, geometry.window or max_keys)
+        return keys_read, expr.minimum(max_keys - later_keys, geometry.window or max_keys)
+
+    def _work(self) -> Work:
+        """Reading the visible keys and values and the queries once, writing the output, and two matmuls."""
+        geometry = self.geometry
+        keys_read, keys_per_query = self.visible_keys()
         row_bytes = geometry.row_size * (self.cache.keys.buffer.dtype.bitwidth // 8)
         cache_bytes = 2 * self.batch * geometry.kv_heads * keys_read * row_bytes
         query_elements = self.batch * self.sequence * geometry.heads * geometry.head_size

@@ -9,6 +9,7 @@ from runtime.plan.lower.context import Lowering, LoweringContext
 from runtime.plan.lower.gqa.call import AttentionCall
 from runtime.plan.lower.gqa.qk_output import qk_output
 from runtime.plan.lower.gqa.registry import ROUTE_LOWERINGS
+from runtime.plan.lower.latent.attention import latent_splits
 from runtime.plan.lower.routing import choose_route, region_buffers
 
 
@@ -20,10 +21,13 @@ def _lower(ctx: LoweringContext) -> list[Tensor | None]:
     assert isinstance(route, routes.AttentionRoute)
     max_tokens = ctx.op.values(Slot.TOTAL)[0]
     keys = ctx.op.shape(Slot.PAST_KEY)[2] if geometry.evicts else max_tokens
-    requests = program.total_bound(batch)
-    splits = routes.split_count(
-        route, geometry, program.target, batch=requests, keys=program.bound(keys), sequence=program.bound(sequence)
-    )
+    if route.latent:
+        splits = latent_splits(ctx, route.latent, heads=geometry.heads, lists=batch, tokens=sequence, max_keys=keys)
+    else:
+        requests = program.total_bound(batch)
+        splits = routes.split_count(
+            route, geometry, program.target, batch=requests, keys=program.bound(keys), sequence=program.bound(sequence)
+        )
     recipe = routes.recipe(route, geometry, batch=batch, sequence=sequence, keys=keys, splits=splits)
     call = AttentionCall(ctx, geometry, route_name=route.name, splits=splits, regions=region_buffers(ctx, recipe))
 

@@ -19,9 +19,9 @@ def lower(call: AttentionCall) -> None:
     has_room = tiling.portable_decode_shared_bytes(geometry, appends=True) <= routes.WORKGROUP_BYTES
     if geometry.qk_output or not has_room or not call.program.can_bind(kernel):
         call.add_rotate_and_append()
-        kernel = _split_kernel(call, {"query": call.decode_reader(call.query, geometry.heads)})
+        kernel = split_kernel(call, {"query": call.decode_reader(call.query, geometry.heads)})
     call.program.steps.append(kernel)
-    call.program.steps.append(_merge_kernel(call))
+    call.program.steps.append(merge_kernel(call))
 
 
 def _appending_kernel(call: AttentionCall) -> Kernel:
@@ -32,11 +32,14 @@ def _appending_kernel(call: AttentionCall) -> Kernel:
         "query": call.decode_reader(call.new_tokens.query, call.geometry.heads),
         "append": writer(call.decode_extents(call.geometry.kv_heads), append, kinds=""),
     }
-    return _split_kernel(call, new_token_functions)
+    return split_kernel(call, new_token_functions)
 
 
-def _split_kernel(call: AttentionCall, new_token_functions: Mapping[str, Function]) -> Kernel:
-    """It reads the new token with `query`, and stores it if there is an `append`."""
+def split_kernel(call: AttentionCall, new_token_functions: Mapping[str, Function]) -> Kernel:
+    """It reads the new token with `query`, and stores it if there is an `append`.
+
+    A `key` and a `value` among those functions take the place of the node's own cache.
+    """
     geometry = call.geometry
     functions = {**call.common_functions, **call.cache_readers(), **new_token_functions}
     functions.pop("sink", None)  # the merge applies it
@@ -60,7 +63,7 @@ def _split_kernel(call: AttentionCall, new_token_functions: Mapping[str, Functio
     )
 
 
-def _merge_kernel(call: AttentionCall) -> Kernel:
+def merge_kernel(call: AttentionCall) -> Kernel:
     geometry = call.geometry
     functions = {**call.common_functions, "put": call.output_writer()}
     functions.pop("bias", None)  # the splits have added it

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from runtime.plan.lower.gqa import flash_prefill, hopper_prefill, portable_decode, split_decode, tiled_prefill
+from functools import partial
+
+from runtime.ops import latent
+from runtime.plan.lower.gqa import flash_prefill, hopper_prefill, in_place, portable_decode, split_decode, tiled_prefill
 from runtime.plan.lower.gqa.call import RouteLowering
 
 ROUTE_LOWERINGS: dict[tuple[str, str], RouteLowering] = {
+    **{(each.backend, each.route): partial(in_place.lower_latent, each) for each in latent.KERNELS},
+    ("cuda", "in_place_decode"): in_place.lower_decode,
+    ("webgpu", "in_place_decode"): in_place.lower_decode,
     ("cuda", "split_decode"): split_decode.lower,
     ("cuda", "generic_decode"): portable_decode.lower,
     ("cuda", "hopper_prefill"): hopper_prefill.lower,

@@ -1,0 +1,162 @@
+{# What the two tensor-core kernels of latent attention share. It is included after `take_work`, and after
+   `place(tile, row, piece)`, which says where 8 channels lie in shared memory. A tile has KEYS rows, which COPIERS
+   threads copy, eight to a row. A thread holds the sums of two queries: `own_query`, and the one 8 after it. #}
+{% from "portable/macros.wgsl" import score, HIDDEN, FLOOR %}
+{% from "portable/latent_macros.wgsl" import token_of, head_of, exists, output_row, output_scale %}
+  constexpr int PASSES = KEYS * 8 / COPIERS,  // the rows of a tile in which a thread has a part
+                RUNS = {{ runs | length }};
+  struct Sources { integer at[PASSES][RUNS]; };
+  auto copied_row = [&](int pass) { return pass * (COPIERS / 8) + thread / 8; };
+  auto find_queries = [&] {
+    Sources found;
+#pragma unroll
+    for (int pass = 0; pass < PASSES; pass++) {
+      const int query = copied_row(pass),
+                s = {{ token_of(tiling, "query") }},
+                h = {{ head_of(geometry, tiling, "query") }};
+      const bool is_real = {{ exists(geometry, tiling, "query") }};
+{% for run in runs %}
+      found.at[pass][{{ loop.index0 }}] = is_real ? query{{ loop.index0 }}(b, s, h) : 0;
+{% endfor %}
+    }
+    return found;
+  };
+  // Rows past the end arrive as zeros, since a weight of zero would not hide a NaN.
+  auto find_rows = [&](int start) {
+    Sources found;
+#pragma unroll
+    for (int pass = 0; pass < PASSES; pass++) {
+      const int slot = start + copied_row(pass),
+{% if listed %}
+                t = entry(b, min(slot, end - 1));
+{% else %}
+                t = min(slot, end - 1);
+{% endif %}
+{% for run in runs %}
+      found.at[pass][{{ loop.index0 }}] = select(integer(0), row{{ loop.index0 }}(b, t), slot < end);
+{% endfor %}
+    }
+    return found;
+  };
+  // Starts copying a tile. The instruction needs a valid address even where it copies nothing.
+  auto copy_rows = [&](u32 tile, const Sources& sources) {
+#pragma unroll
+    for (int pass = 0; pass < PASSES; pass++) {
+{% for run in runs %}
+#pragma unroll
+      for (int first = 0; first < {{ run.width // 8 }}; first += 8) {
+        const integer from = sources.at[pass][{{ loop.index0 }}];
+        const int piece = first + thread % 8;
+        if (first + 8 <= {{ run.width // 8 }} || piece < {{ run.width // 8 }})
+          asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                       :: "r"(place(tile, copied_row(pass), {{ run.start // 8 }} + piece)),
+                          "l"((from ? from : integer({{ result_array }})) + 16 * piece), "r"(from ? 16 : 0)
+                       : "memory");
+      }
+{% endfor %}
+    }
+  };
+
+  const int column = lane % 4 * 2;
+  int own_token[2], own_head[2], low[2], high[2];
+#pragma unroll
+  for (int half = 0; half < 2; half++)
+    own_token[half] = {{ token_of(tiling, "own_query + 8 * half") }},
+    own_head[half] = {{ head_of(geometry, tiling, "own_query + 8 * half") }},
+    low[half] = first_key(b, own_token[half]),
+    high[half] = end_key(b, own_token[half]);
+  f32 max_score[2] = { {{ FLOOR }}, {{ FLOOR }} },
+      weight_sum[2] = {},  // of this thread's keys
+      factor[2];           // by which the sums so far shrink
+
+  // Turns the dot products of a tile into weights, by the online softmax.
+  auto softmax = [&](f32 (*scores)[4], int start) {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+#pragma unroll
+      for (int i = 0; i < KEYS / 4; i++) {
+        f32& x = scores[i / 2][2 * half + i % 2];
+        x = {{ score("x", geometry, has_bias,
+                     "b, own_head[half], own_token[half], min(start + i / 2 * 8 + column + i % 2, end - 1)") }};
+      }
+      if (start < low[half] || start + KEYS > high[half])
+#pragma unroll
+        for (int i = 0; i < KEYS / 4; i++) {
+          const int t = start + i / 2 * 8 + column + i % 2;
+          if (t < low[half] || t >= high[half]) scores[i / 2][2 * half + i % 2] = {{ HIDDEN }};
+        }
+    }
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      f32 new_max = max_score[half];
+#pragma unroll
+      for (int i = 0; i < KEYS / 8; i++) new_max = max(new_max, max(scores[i][2 * half], scores[i][2 * half + 1]));
+      new_max = max(new_max, __shfl_xor_sync(~0u, new_max, 1));
+      new_max = max(new_max, __shfl_xor_sync(~0u, new_max, 2));
+      auto weight_of = [&](f32 x) {
+        x = (x - new_max) * 1.44269504f;
+        asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+        return x;
+      };
+      factor[half] = weight_of(max_score[half]),
+      max_score[half] = new_max,
+      weight_sum[half] *= factor[half];
+#pragma unroll
+      for (int i = 0; i < KEYS / 4; i++) {
+        f32& x = scores[i / 2][2 * half + i % 2];
+        x = weight_of(x),
+        weight_sum[half] += x;
+      }
+    }
+  };
+  auto rescale = [&](f32 (*sums)[4], int count) {
+#pragma unroll
+    for (int i = 0; i < 4 * count; i++) sums[i / 4][i % 4] *= factor[i % 4 / 2];
+  };
+
+  auto result_row = [&](int half) {
+    const integer row = {{ output_row(geometry, tiling, "own_query + 8 * half") }};
+{% if is_split %}
+    return partials + (row * {{ splits }} + split) * {{ value_size + 2 }};
+{% else %}
+    return out + row * {{ geometry.head_size }};
+{% endif %}
+  };
+  auto is_stored = [&](int half) { return {{ exists(geometry, tiling, "own_query + 8 * half") }}; };
+  // Sets `factor` to what the sums are multiplied by before they are stored.
+  auto finish_softmax = [&](bool stores_totals) {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const f32 total = over_warp(weight_sum[half], 4);
+{% if is_split %}
+      if (stores_totals && column == 0 && is_stored(half))
+        *(float2*)(result_row(half) + {{ value_size }}) = make_float2(max_score[half], total);
+      factor[half] = 1.0f;
+{% else %}
+{{ output_scale(has_sink, "max_score[half]", "total", "own_head[half]") }}
+      factor[half] = scale;
+{% endif %}
+    }
+  };
+  // Stores the 16 channels from `channel` on.
+  auto store = [&](const f32 (*sums)[4], int channel) {
+    if (channel >= {{ value_size }}) return;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const f32 *const first = sums[0] + 2 * half,
+                *const second = sums[1] + 2 * half;
+{% if is_split %}
+      if (!is_stored(half)) continue;
+      *(float2*)(result_row(half) + channel + column) = make_float2(first[0], first[1]);
+      *(float2*)(result_row(half) + channel + column + 8) = make_float2(second[0], second[1]);
+{% else %}
+      // Neighbors trade, so that four threads write 32 contiguous bytes.
+      const u32 even = pack(first[0] * factor[half], first[1] * factor[half]),
+                odd = pack(second[0] * factor[half], second[1] * factor[half]),
+                traded = __shfl_xor_sync(~0u, lane % 2 ? even : odd, 1);
+      if (is_stored(half))
+        *(uint2*)(result_row(half) + channel + lane % 2 * 8 + lane % 4 / 2 * 4) =
+            lane % 2 ? make_uint2(traded, odd) : make_uint2(even, traded);
+{% endif %}
+    }
+  };

@@ -1,0 +1,93 @@
+"""Reading a tensor where it lies, also when it is made of several pieces. Its last axis holds the channels of a row."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from runtime.graph import expr
+from runtime.graph.expr import Dim
+from runtime.graph.facts import Index
+from runtime.graph.views import with_axis
+from runtime.plan.ir import scalar
+from runtime.plan.ir.program import Program
+from runtime.plan.ir.scalar import Scalar
+from runtime.plan.ir.tensor import Tensor, pick
+from runtime.plan.ir.vectors import LANES
+
+
+class Run(NamedTuple):
+    """Neighboring channels that come from one piece."""
+
+    start: int
+    width: int
+
+
+def _cuts(tensor: Tensor) -> set[int]:
+    """The channels at which a piece starts."""
+    axis, parts = tensor.parts or (0, ())
+    starts = [0] * len(parts)
+    if axis == len(tensor.shape) - 1:
+        starts = list(accumulate(expr.fixed(part.shape[-1] for part in parts), initial=0))
+    return {0, *(start + cut for start, part in zip(starts, parts, strict=False) for cut in _cuts(part))}
+
+
+def runs_of(tensors: Iterable[Tensor], channels: int) -> tuple[Run, ...]:
+    """The channels, cut wherever one of the tensors is, unless that is inside a vector."""
+    cuts = {cut for tensor in tensors for cut in _cuts(tensor) if cut % LANES == 0}
+    return tuple(Run(start, end - start) for start, end in pairwise(sorted({0, *cuts, channels})))
+
+
+def narrowed(tensor: Tensor, run: Run) -> Tensor:
+    """Those channels of a tensor."""
+    if run.width == tensor.shape[-1]:
+        return tensor
+    axis, parts = tensor.parts or (0, ())
+    if axis == len(tensor.shape) - 1:
+        start = run.start
+        for part, width in zip(parts, expr.fixed(part.shape[-1] for part in parts), strict=True):
+            if 0 <= start <= width - run.width:
+                return narrowed(part, Run(start, run.width))
+            start -= width
+        parts = ()
+    shape = (*tensor.shape[:-1], run.width)
+    view = Tensor(shape, tensor.dtype, lambda at: tensor.at((*at[:-1], run.start + at[-1])), (tensor,))
+    view.label = tensor.label
+    view.parts = (axis, tuple(narrowed(part, run) for part in parts)) if parts else None
+    return view
+
+
+def _is_addressable(program: Program, tensor: Tensor) -> bool:
+    """Whether each row lies in one buffer, from a multiple of 16 bytes on, or is zeros."""
+    at = tuple(expr.index(f"i{axis}", size) for axis, size in enumerate(tensor.shape))
+    element = tensor.at(at)
+    if element.op != "load":
+        return element is scalar.constant(0)
+    buffer, offset = element.data
+    if buffer.dtype != program.target.storage(tensor.dtype):
+        return False
+    if program.stacking and not program.stacking.is_aligned(buffer):
+        return False
+    channel = at[-1]
+    row_start = offset - channel
+    is_aligned = all(coefficient % LANES == 0 for coefficient in expr.terms(row_start).values())
+    return is_aligned and not expr.mentions([row_start], channel)
+
+
+def stored_element(program: Program, tensor: Tensor, at: Index, *, as_address: bool) -> Scalar:
+    """An element, or where it lies, which is 0 for zeros. A computed or unaligned piece goes to memory first."""
+    axis, parts = tensor.parts or (0, ())
+    cuts_vectors = axis == len(at) - 1 and any(part.shape[-1] % LANES != 0 for part in parts)
+    if parts and not cuts_vectors:
+
+        def inside(part: Tensor, position: Dim) -> Scalar:
+            return stored_element(program, part, with_axis(at, axis, position), as_address=as_address)
+
+        return pick(at[axis], [(part.shape[axis], partial(inside, part)) for part in parts if part.count != 0])
+    if not _is_addressable(program, tensor):
+        stored, buffer = program.result(tensor.shape, tensor.dtype)
+        program.copy(program.inline(tensor), buffer)
+        tensor.read_from(stored)
+    return scalar.address(tensor.at(at)) if as_address else tensor.at(at)

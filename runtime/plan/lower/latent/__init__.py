@@ -1,0 +1,1 @@
+"""The kernels of latent attention, which GroupQueryAttention and DynamicSparseAttention share."""
