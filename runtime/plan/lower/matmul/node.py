@@ -14,6 +14,7 @@ from runtime.plan.ir.scalar import Scalar, Unsupported
 from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower.context import Lowering, LoweringContext
 from runtime.plan.lower.matmul.activations import multiply_activations
+from runtime.plan.lower.matmul.by_head import multiply_by_head, weight_by_head
 from runtime.plan.lower.matmul.projection import find_siblings, project
 from runtime.plan.lower.matmul.quantized import WeightSlots, input_at, quantized_weight
 
@@ -29,7 +30,8 @@ def _matmul(ctx: LoweringContext) -> Tensor:
         raise Unsupported("no kernel multiplies integer matrices")
     weight = _constant_weight(ctx, ctx.node)
     if weight is None:
-        result = multiply_activations(ctx)
+        by_head = weight_by_head(ctx)
+        result = multiply_activations(ctx) if by_head is None else multiply_by_head(ctx, by_head)
     else:
         if ctx.node not in ctx.values.projections:
             _project_dense(ctx, weight)
