@@ -38,21 +38,21 @@
     }
     return found;
   };
-  // Starts copying a tile. The instruction needs a valid address even where it copies nothing.
+  // Starts copying the thread's pieces of a run. The instruction needs a valid address even where it copies nothing.
+  auto copy_run = [&](u32 tile, int pass, int first_piece, int pieces, integer source) {
+    const u32 to = place(tile, thread / 8, first_piece + thread % 8) + place(0, pass * (COPIERS / 8), 0);
+    const integer from = (source ? source : integer({{ result_array }})) + thread % 8 * 16;
+#pragma unroll
+    for (int piece = 0; piece < pieces; piece += 8)
+      if (piece + 8 <= pieces || piece + thread % 8 < pieces)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                     :: "r"(to + place(0, 0, piece)), "l"(from + 16 * piece), "r"(source ? 16 : 0) : "memory");
+  };
   auto copy_rows = [&](u32 tile, const Sources& sources) {
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
 {% for run in runs %}
-#pragma unroll
-      for (int first = 0; first < {{ run.width // 8 }}; first += 8) {
-        const integer from = sources.at[pass][{{ loop.index0 }}];
-        const int piece = first + thread % 8;
-        if (first + 8 <= {{ run.width // 8 }} || piece < {{ run.width // 8 }})
-          asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                       :: "r"(place(tile, copied_row(pass), {{ run.start // 8 }} + piece)),
-                          "l"((from ? from : integer({{ result_array }})) + 16 * piece), "r"(from ? 16 : 0)
-                       : "memory");
-      }
+      copy_run(tile, pass, {{ run.start // 8 }}, {{ run.width // 8 }}, sources.at[pass][{{ loop.index0 }}]);
 {% endfor %}
     }
   };
@@ -114,23 +114,31 @@
     for (int i = 0; i < 4 * count; i++) sums[i / 4][i % 4] *= factor[i % 4 / 2];
   };
 
-  auto result_row = [&](int half) {
-    const integer row = {{ output_row(geometry, tiling, "own_query + 8 * half") }};
+  // Where the thread's two queries have their results, or null for one that does not exist.
+  struct Results { decltype({{ result_array }}) at[2]; };
+  auto find_results = [&] {
+    Results found;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const int query = own_query + 8 * half;
+      const integer row = {{ output_row(geometry, tiling, "query") }};
 {% if is_split %}
-    return partials + (row * {{ splits }} + split) * {{ value_size + 2 }};
+      found.at[half] = partials + (row * {{ splits }} + split) * {{ value_size + 2 }};
 {% else %}
-    return out + row * {{ geometry.head_size }};
+      found.at[half] = out + row * {{ geometry.head_size }};
 {% endif %}
+      if (!{{ exists(geometry, tiling, "query") }}) found.at[half] = nullptr;
+    }
+    return found;
   };
-  auto is_stored = [&](int half) { return {{ exists(geometry, tiling, "own_query + 8 * half") }}; };
   // Sets `factor` to what the sums are multiplied by before they are stored.
-  auto finish_softmax = [&](bool stores_totals) {
+  auto finish_softmax = [&](const Results& results, bool stores_totals) {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       const f32 total = over_warp(weight_sum[half], 4);
 {% if is_split %}
-      if (stores_totals && column == 0 && is_stored(half))
-        *(float2*)(result_row(half) + {{ value_size }}) = make_float2(max_score[half], total);
+      if (stores_totals && column == 0 && results.at[half])
+        *(float2*)(results.at[half] + {{ value_size }}) = make_float2(max_score[half], total);
       factor[half] = 1.0f;
 {% else %}
 {{ output_scale(has_sink, "max_score[half]", "total", "own_head[half]") }}
@@ -139,24 +147,24 @@
     }
   };
   // Stores the 16 channels from `channel` on.
-  auto store = [&](const f32 (*sums)[4], int channel) {
+  auto store = [&](const Results& results, const f32 (*sums)[4], int channel) {
     if (channel >= {{ value_size }}) return;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       const f32 *const first = sums[0] + 2 * half,
                 *const second = sums[1] + 2 * half;
+      auto* const row = results.at[half];
 {% if is_split %}
-      if (!is_stored(half)) continue;
-      *(float2*)(result_row(half) + channel + column) = make_float2(first[0], first[1]);
-      *(float2*)(result_row(half) + channel + column + 8) = make_float2(second[0], second[1]);
+      if (row)
+        *(float2*)(row + column + channel) = make_float2(first[0], first[1]),
+        *(float2*)(row + column + channel + 8) = make_float2(second[0], second[1]);
 {% else %}
       // Neighbors trade, so that four threads write 32 contiguous bytes.
       const u32 even = pack(first[0] * factor[half], first[1] * factor[half]),
                 odd = pack(second[0] * factor[half], second[1] * factor[half]),
                 traded = __shfl_xor_sync(~0u, lane % 2 ? even : odd, 1);
-      if (is_stored(half))
-        *(uint2*)(result_row(half) + channel + lane % 2 * 8 + lane % 4 / 2 * 4) =
-            lane % 2 ? make_uint2(traded, odd) : make_uint2(even, traded);
+      const uint2 four = make_uint2(lane % 2 ? traded : even, lane % 2 ? odd : traded);
+      if (row) *(uint2*)(row + (lane % 2 * 8 + lane % 4 / 2 * 4) + channel) = four;
 {% endif %}
     }
   };

@@ -107,11 +107,12 @@
       hold(sums, 8 * FIRST_PANELS);
       release_tile(n);
     }
-    finish_softmax(true);
+    const Results results = find_results();
+    finish_softmax(results, true);
     wait_until(READ);
     hand_over_factors();
 #pragma unroll
-    for (int i = 0; i < 8 * FIRST_PANELS; i += 2) store(sums + i, 8 * i);
+    for (int i = 0; i < 8 * FIRST_PANELS; i += 2) store(results, sums + i, 8 * i);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 200;");
     f32 sums[8 * SECOND_PANELS][4] = {};
@@ -138,7 +139,8 @@
       hold(sums, 8 * SECOND_PANELS);
       release_tile(n);
     }
+    const Results results = find_results();
     take_factors();
 #pragma unroll
-    for (int i = 0; i < 8 * SECOND_PANELS; i += 2) store(sums + i, 64 * FIRST_PANELS + 8 * i);
+    for (int i = 0; i < 8 * SECOND_PANELS; i += 2) store(results, sums + i, 64 * FIRST_PANELS + 8 * i);
   }

@@ -77,6 +77,7 @@
     }
   }
 
-  finish_softmax(warp % 4 == 0);
+  const Results results = find_results();
+  finish_softmax(results, warp % 4 == 0);
 #pragma unroll
-  for (int own = 0; own < WARP_STEPS; own++) store(sums + 2 * own, channel_of(own));
+  for (int own = 0; own < WARP_STEPS; own++) store(results, sums + 2 * own, channel_of(own));
