@@ -43,6 +43,8 @@ ROWS = {
     "cuda-dsa-decode-8k": ("cuda", "sparse", "cuda-decode-8k"),
     "cuda-dsa-decode-128k": ("cuda", "sparse", "cuda-decode-128k"),
     "cuda-dsa-prefill": ("cuda", "sparse", "cuda-prefill"),
+    **{f"cuda-latent-{work}": ("cuda", "latent", work) for work in ("b32", "32k")},
+    "cuda-prefill-v32": ("cuda", "sparse_prefill", "16000"),
     **{f"cuda-experts-{work}": ("cuda", "experts", f"cuda-{work}") for work in ("1", "32", "2k", "oss-2k")},
     "cuda-decode-moe": ("cuda", "experts_decode", "cuda qwen3-30b-a3b 8"),
     "webgpu-decode-135m": ("webgpu", "decode", "webgpu decode smollm2-135m"),

@@ -21,6 +21,26 @@
   constexpr bool VALUES_ARE_KEYS = {{ values_are_keys | lower }};
   using T = {{ element_type }};
 {{ tensor_cores(element_type) }}
+  // Neighboring blocks read one KV head, whose rows then stay in the L2 cache.
+  const int block = group{% if check %} - BATCH{% endif %},
+            split = block % SPLITS,
+            head_block = block / SPLITS % HEAD_BLOCKS;
+  const int b = block / (SPLITS * HEAD_BLOCKS) % BATCH,
+            kv = block / (SPLITS * HEAD_BLOCKS) / BATCH;
+{% if prefetches_rows %}
+  // The indices are probably written by now, so their rows are called into the L2 cache. That is only a hint: they are
+  // read past the L1 cache, and again after the wait.
+  if (block >= 0 && group < GROUPS)
+    for (int slot = (split + thread / 64 * SPLITS) * 64 + thread % 64; slot < SELECTED; slot += 128 * SPLITS) {
+      const int t = __ldcg((const int*)index_address(b, slot));
+      if (t < 0 || t >= CAPACITY) continue;
+#pragma unroll
+      for (int piece = 0; piece < D / 8; piece += {{ prefetch_stride }}) {
+        if (const integer at = key(b, kv, t, piece)) asm volatile("prefetch.global.L2 [%0];" :: "l"(at));
+        if (const integer at = value(b, kv, t, piece)) asm volatile("prefetch.global.L2 [%0];" :: "l"(at));
+      }
+    }
+{% endif %}
   wait_for_inputs();
   if (group >= GROUPS) return;
   extern __shared__ __align__(16) unsigned char tiles[];
@@ -44,12 +64,6 @@
   }
 {% endif %}
 
-  // Neighboring blocks read one KV head, whose rows then stay in the L2 cache.
-  const int block = group{% if check %} - BATCH{% endif %},
-            split = block % SPLITS,
-            head_block = block / SPLITS % HEAD_BLOCKS;
-  const int b = block / (SPLITS * HEAD_BLOCKS) % BATCH,
-            kv = block / (SPLITS * HEAD_BLOCKS) / BATCH;
   const int first_head = kv * GROUP + head_block * HEADS,
             heads = min(HEADS, GROUP - head_block * HEADS),
             column = lane % 4 * 2;

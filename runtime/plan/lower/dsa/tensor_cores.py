@@ -6,11 +6,15 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from runtime.graph.expr import Dim
 from runtime.ops.dsa import Geometry, Slot, routes
-from runtime.plan.ir.kernel import Array, Kernel
+from runtime.plan.ir import scalar
+from runtime.plan.ir.kernel import Array, Function, Kernel, reader
 from runtime.plan.ir.options import Options
+from runtime.plan.ir.scalar import Scalar
 from runtime.plan.lower.dsa import validation
 from runtime.plan.lower.dsa.attention import SparseAttention
+from runtime.plan.lower.dsa.call import SparseCall
 from runtime.plan.lower.dsa.kv_cache import KvCache
 from runtime.plan.lower.dsa.new_tokens import NewTokens
 
@@ -28,6 +32,8 @@ class SparseAttentionOptions(Options):
     values_are_keys: bool
     check: validation.IndexCheck | None = None  # if set, a further block for each token validates it
     indices_per_thread: int = 0  # that such a block stages in shared memory
+    prefetches_rows: bool = False  # before the previous kernel has ended, by the indices at `index_address(b, slot)`
+    prefetch_stride: int = 8
 
     @property
     def is_split(self) -> bool:
@@ -93,6 +99,21 @@ def _prepared_kernel(attention: SparseAttention, cache: KvCache) -> Kernel:
     )
 
 
+def _early_indices(call: SparseCall) -> dict[str, Function]:
+    """Where the indices lie, unless the previous kernel writes them. They may be fed, or shared with an earlier layer."""
+    program = call.program
+    buffer = program.existing_buffer(call.inputs[Slot.INDICES], exact=True)
+    if buffer is None or call.geometry.window or program.target.architecture < 90:
+        return {}
+    if any(buffer in step.writes() for step in program.steps[-1:]):
+        return {}
+
+    def address(token: Dim, slot: Dim) -> Scalar:
+        return scalar.address(scalar.load(buffer, token * call.selected + slot))
+
+    return {"index_address": reader({"token": call.tokens, "slot": call.selected}, address, wide=True)}
+
+
 def _checking_kernel(attention: SparseAttention, cache: KvCache) -> Kernel:
     """Attention that computes the new tokens itself, with a further block for each token that validates it."""
     call = attention.call
@@ -102,11 +123,13 @@ def _checking_kernel(attention: SparseAttention, cache: KvCache) -> Kernel:
         "new_key": cache.new_tokens.reader(Slot.KEY),
         "new_value": cache.new_tokens.reader(Slot.VALUE),
     }
+    early_indices = _early_indices(call)
     bitmap_words = min(validation.bitmap_words(call), _MAX_BITMAP_WORDS)
     options = replace(
         _options(attention, cache),
         check=validation.IndexCheck(window=call.geometry.window, bitmap_words=bitmap_words, lists_rows=False),
         indices_per_thread=-(-call.program.bound(call.selected) // _THREADS),
+        prefetches_rows=bool(early_indices),
     )
     check_bytes = 4 * (options.staged_indices + bitmap_words)
     return Kernel(
@@ -114,7 +137,7 @@ def _checking_kernel(attention: SparseAttention, cache: KvCache) -> Kernel:
         options=options,
         groups=attention.groups + call.tokens,
         threads=_THREADS,
-        functions=token_functions | check_functions,
+        functions=token_functions | check_functions | early_indices,
         arrays=validation.check_arrays(call),
         sizes={"BATCH": call.tokens, **validation.check_sizes(call)},
         shared_bytes=max(routes.tensor_core_shared_bytes(call.geometry), check_bytes),
