@@ -26,6 +26,7 @@ from runtime.plan.fuse.heads import fuse_heads
 from runtime.plan.fuse.maps import merge_maps
 from runtime.plan.fuse.matmuls import fuse_matmuls
 from runtime.plan.fuse.register_norms import fuse_register_norms
+from runtime.plan.fuse.side_by_side import join_maps, join_norms
 from runtime.plan.fuse.stacked_matmuls import stacked_matmul
 from runtime.plan.fuse.vectorize import vectorized
 from runtime.plan.ir import scalar
@@ -144,7 +145,9 @@ class Planner(ValueTable):
         steps = fuse_matmuls(steps, outputs, target)
         steps = fuse_heads(steps, outputs, program)
         steps = merge_maps(steps, target)
+        steps = join_norms(steps, program, self.lengths)
         steps = fuse_register_norms(steps, target)
+        steps = join_maps(steps, program, self.lengths)
         kernels: list[Kernel | Gemm] = []
         for step in steps:
             if isinstance(step, MatmulStep):

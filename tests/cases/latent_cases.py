@@ -127,3 +127,51 @@ BY_HEAD = [
     ByHeadCase(F32, 4, (1, 3), 133, 68),
     ByHeadCase(F16, 2, (2,), 7, 5),
 ]
+
+
+class SideBySideCase:
+    """Two norms of parts of one row, and a map of each result, as a latent and an index key are made."""
+
+    dtype = F32
+
+    def build(self):
+        random = np.random.default_rng(0)
+        x, gain, bias = (random.standard_normal(shape, F32) for shape in ((2, 700), 600, 100))
+        g = Graph()
+        wide, narrow = g.Split(g.like("x", x, dynamic=0), [600, 100], axis=1, outputs=2)
+        first = g.Neg(g.SimplifiedLayerNormalization(wide, gain, epsilon=1e-3))
+        second = g.Abs(g.LayerNormalization(narrow, gain[:100], bias, epsilon=0.5))
+        wide, narrow = np.split(x.astype(np.float64), [600], axis=1)
+        narrow = (narrow - narrow.mean(1, keepdims=True)) / np.sqrt(narrow.var(1, keepdims=True) + 0.5)
+        wide = wide / np.sqrt((wide**2).mean(1, keepdims=True) + 1e-3)
+        return g.model(first, second), {"x": x}, [-wide * gain, np.abs(narrow * gain[:100] + bias)]
+
+
+@dataclass(frozen=True)
+class NarrowValuesCase:
+    """A token's GroupQueryAttention over caches that the graph grows, whose values are padded to the keys' size."""
+
+    dtype: type
+
+    def build(self):
+        random, pasts, (heads, kv_heads, size, value_size) = np.random.default_rng(0), (150, 7), (6, 3, 48, 32)
+        shapes = {"q": (2, 1, heads * size), "k": (2, 1, kv_heads * size), "v": (2, 1, kv_heads * size)}
+        shapes |= {"past_k": (2, kv_heads, 150, size), "past_v": (2, kv_heads, 150, value_size)}
+        feeds = {name: random.standard_normal(shape, F32).astype(self.dtype) for name, shape in shapes.items()}
+        feeds["past_k"][1, :, 7:] = feeds["past_v"][1, :, 7:] = np.nan
+        g = Graph()
+        for name, array in feeds.items():
+            g.like(name, array, dynamic=0)
+        padded = g.Pad("past_v", [0] * 7 + [size - value_size])
+        inputs = ["q", "k", "v", "past_k", padded, np.int32(pasts), np.int32(151)]
+        output = g.GroupQueryAttention(*inputs, outputs=3, domain="com.microsoft", num_heads=heads, kv_num_heads=3)[0]
+        geometry = Geometry(ir.DataType.FLOAT, heads, kv_heads, size, size**-0.5)
+        values = np.pad(feeds["past_v"], [(0, 0)] * 3 + [(0, size - value_size)])
+        wanted = [
+            attend(
+                geometry, query=feeds["q"][row], key=feeds["k"][row], value=feeds["v"][row],
+                past_key=feeds["past_k"][row, :, :length], past_value=values[row, :, :length],
+            )[0]
+            for row, length in enumerate(pasts)
+        ]  # fmt: skip
+        return g.model(output), feeds, [np.array(wanted)]

@@ -101,7 +101,8 @@
       hold(sums, 8 * FIRST_PANELS),
       begin_products();
 #pragma unroll
-      for (int step = 0; step < KEYS / 16; step++) add_first_values(sums, weights[step], along_rows(tile, KEYS, step), 1);
+      for (int step = 0; step < KEYS / 16; step++)
+        add_first_values(sums, weights[step], along_rows(tile, KEYS, step), 1);
       end_products();
       {{ wait_for_wgmma(0) }}
       hold(sums, 8 * FIRST_PANELS);
@@ -131,8 +132,8 @@
 {% for panels in second_matmuls %}
 #pragma unroll
       for (int step = 0; step < KEYS / 16; step++)
-        add_values{{ panels.first }}(sums + {{ 8 * (panels.first - first_panels) }}, along_channels(weight_tile, 64, step),
-                    along_rows(tile + {{ panels.first }} * PANEL_BYTES, KEYS, step), 1);
+        add_values{{ panels.first }}(sums + {{ 8 * (panels.first - first_panels) }},
+                    along_channels(weight_tile, 64, step), along_rows(tile + {{ panels.first }} * PANEL_BYTES, KEYS, step), 1);
 {% endfor %}
       end_products();
       {{ wait_for_wgmma(0) }}

@@ -36,7 +36,7 @@
   ((b * SEQUENCE + {{ token_of(tiling, query) }}) * {{ geometry.heads }} + {{ head_of(geometry, tiling, query) }})
 {%- endmacro %}
 
-{# Sets `scale` to what turns a query's weighted values into its output, given its maximum score and its weights' sum. #}
+{# Sets `scale` to what turns a query's weighted values into its output, from its maximum and its weights' sum. #}
 {% macro output_scale(has_sink, max_score, weight_sum, head) %}
 {% if has_sink %}
     let greatest = max({{ max_score }}, sink({{ head }}));

@@ -41,6 +41,31 @@
 {# The slot of invocation number `lane` in this invocation's run. #}
 {% macro lane_slot(lanes, lane) %}scratch[thread - thread % {{ lanes }} + {{ lane }}]{% endmacro %}
 
+{# Finds the `mean` and the `scale` of a norm of row `row`, which a run of `lanes` invocations shares. #}
+{% macro row_statistics(element, width, lanes, centered, epsilon, shuffles) %}
+  var mean = 0.0f;
+{% if centered %}
+  for (var column = thread % {{ lanes }}; column < {{ width }}; column += {{ lanes }}) {
+    mean += {{ element }}(row, column);
+  }
+{{ all_reduce("mean", add, lanes, shuffles) }}
+  mean = mean / f32({{ width }});
+{% endif %}
+  var squares = 0.0f;
+  for (var column = thread % {{ lanes }}; column < {{ width }}; column += {{ lanes }}) {
+    let x = {{ element }}(row, column) - mean;
+    squares += x * x;
+  }
+{{ all_reduce("squares", add, lanes, shuffles) }}
+  let scale = 1.0f / sqrt(squares / f32({{ width }}) + {{ epsilon | f32 }});
+{% endmacro %}
+
+{% macro put_normalized(put, element, width, lanes) %}
+  for (var column = thread % {{ lanes }}; column < {{ width }}; column += {{ lanes }}) {
+    {{ put }}(row, column, ({{ element }}(row, column) - mean) * scale);
+  }
+{% endmacro %}
+
 {# A float as an unsigned integer that sorts as the float does. #}
 {% macro ordered_bits(x) -%}
   select(~to_bits({{ x }}), to_bits({{ x }}) | 0x80000000u, to_bits({{ x }}) < 0x80000000u)

@@ -100,7 +100,7 @@ def _prepared_kernel(attention: SparseAttention, cache: KvCache) -> Kernel:
 
 
 def _early_indices(call: SparseCall) -> dict[str, Function]:
-    """Where the indices lie, unless the previous kernel writes them. They may be fed, or shared with an earlier layer."""
+    """Where the indices lie, unless the previous kernel writes them. They may be fed, or be an earlier layer's."""
     program = call.program
     buffer = program.existing_buffer(call.inputs[Slot.INDICES], exact=True)
     if buffer is None or call.geometry.window or program.target.architecture < 90:

@@ -10,6 +10,7 @@ import runtime
 from tests.cases import op_cases
 from tests.cases.expert_cases import ExpertsCase, group_router
 from tests.cases.kernel_cases import ATTENTION, F16, F32, MATMULS, NORMS, MatmulCase
+from tests.cases.latent_cases import BY_HEAD, LATENT, SPARSE_LATENT, SideBySideCase
 from tests.cases.recurrence_cases import RECURRENCES
 from tests.cases.schema_cases import WITH_ONNXRUNTIME, WITH_REFERENCE
 from tests.cases.sparse_cases import SELECTIONS
@@ -26,6 +27,7 @@ def run_kernel_cases(cases):
 def test_every_template_compiles(described, nvrtc, exports):
     card = described(90)
     run_kernel_cases([*ATTENTION, *MATMULS, *RECURRENCES, *SELECTIONS, *WITH_ONNXRUNTIME[5::2], *WITH_REFERENCE])
+    run_kernel_cases([LATENT[0], LATENT[6], LATENT[9], SPARSE_LATENT[2], BY_HEAD[1], BY_HEAD[4], SideBySideCase()])
     run_kernel_cases([ExpertsCase(dtype, tokens) for dtype in (F16, F32) for tokens in (1, 40)])
     run_kernel_cases([ExpertsCase(F16, 9, bits=4, block=32, hidden=64)])
     runtime.InferenceSession(group_router(np.zeros(24, F32)), strict=True).run(None, {"z": np.zeros((1, 2, 24), F32)})

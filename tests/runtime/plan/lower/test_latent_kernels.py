@@ -5,7 +5,7 @@ import pytest
 import runtime
 from runtime.errors import BackendError
 from runtime.ops.accuracy import relative_error
-from tests.cases.latent_cases import BY_HEAD, F32, LATENT, SPARSE_LATENT
+from tests.cases.latent_cases import BY_HEAD, F16, F32, LATENT, SPARSE_LATENT, NarrowValuesCase, SideBySideCase
 from tests.conftest import need
 from tests.support import TOLERANCES, on_onnxruntime, run_twice
 
@@ -55,3 +55,15 @@ def test_the_reference_agrees_with_onnxruntime():
 @pytest.mark.sweep(every=3)
 def test_products_by_head(case, gpu):
     assert assert_matches(case, gpu).endswith("_by_head")
+
+
+def test_a_cache_that_the_graph_grows_is_read_in_place(gpu):
+    assert assert_matches(NarrowValuesCase(F16), gpu) == "in_place_decode"
+
+
+def test_independent_norms_share_a_launch_and_so_do_maps(gpu):
+    model, feeds, wanted = SideBySideCase().build()
+    session = runtime.InferenceSession(model, gpu, strict=True)
+    for actual, exact in zip(run_twice(session, feeds), wanted, strict=True):
+        assert relative_error(actual, exact) < TOLERANCES[F32]
+    assert session.report()["launches"] == 2

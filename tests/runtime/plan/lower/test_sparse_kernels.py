@@ -30,7 +30,10 @@ def test_matches_float64(case, backend):
     assert_matches(first, wanted, case)
     generic = backend == "cuda" and (case.dtype is F32 or "int8" in case.features or "output" in case.features)
     route = "generic" if generic else "split_decode" if case.tokens == 1 else "grouped_prefill"
-    assert list(session.report()["routes"].values()) == ["numpy" if backend == "cpu" else route]
+    if "same" in case.features and case.heads[1] == 1:
+        route = "latent"  # on CUDA, the kernel's name comes before that
+    (taken,) = session.report()["routes"].values()
+    assert taken.endswith("numpy" if backend == "cpu" else route)
 
 
 @pytest.mark.parametrize(
