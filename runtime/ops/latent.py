@@ -18,6 +18,7 @@ from runtime.ops.hopper import PANEL_ROW_BYTES, RING_SPARE_BYTES
 from runtime.ops.routing import Region, Target
 
 TILE_KEYS = 64  # the splits of a list of rows take turns at this many
+TOTALS = 8  # floats after a split's sums: its maximum score, its softmax denominator, and padding to 32 bytes
 _MAX_SPLITS = 64
 MAX_SPLIT_TOKENS = 128  # more tokens than these occupy a device without being split
 _MAX_TENSOR_CORE_CHANNELS = 576  # whose sums fit in registers
@@ -140,9 +141,9 @@ TENSOR_CORES = LatentKernel(
 KERNELS = (HOPPER, TENSOR_CORES, _portable("generic_latent", "cuda"), _portable("latent", "webgpu"))
 
 
-def partials_regions(geometry: HeadGeometry, tokens: Dim, splits: Dim) -> list[Region]:
-    """For each head and split: the weighted sum of values, the maximum score and the softmax denominator."""
+def partials_regions(geometry: HeadGeometry, tokens: Dim, splits: Dim, *, totals: int = TOTALS) -> list[Region]:
+    """For each head and split: the weighted sum of values, and room for its `totals`."""
     if splits == 1:
         return []
     rows = expr.minimum(tokens, MAX_SPLIT_TOKENS) * geometry.heads * splits
-    return [Region("partials", ir.DataType.FLOAT, rows * (geometry.head_size + 2))]
+    return [Region("partials", ir.DataType.FLOAT, rows * (geometry.head_size + totals))]

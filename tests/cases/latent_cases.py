@@ -50,11 +50,25 @@ class LatentCase:
         feeds |= ({"bias": bias} if "bias" in has else {}) | ({"counts": counts} if "ragged" in has else {})
 
         g = Graph()
+        new_rows = g.Identity(feeds.pop("new")) if "constant" in has else "new"
         for name, array in feeds.items():
             g.like(name, array, dynamic={"bias": 4, "lengths": 1, "counts": 1}.get(name))
         joined = g.Concat(*(f"past{n}" for n in range(len(pieces))), axis=3)
         total = g.Cast(g.Add(g.Shape("q", start=1, end=2), g.Shape("past0", start=2, end=3)), to=6)
-        inputs = ["q", "new", "new", joined, joined, "lengths", total, None, None, None, "bias" * ("bias" in has), sink]
+        inputs = [
+            "q",
+            new_rows,
+            new_rows,
+            joined,
+            joined,
+            "lengths",
+            total,
+            None,
+            None,
+            None,
+            "bias" * ("bias" in has),
+            sink,
+        ]
         inputs += [None] * 4 + ["counts"] if "ragged" in has else []
         attributes = {"num_heads": self.heads, "kv_num_heads": 1, "scale": scale, "softcap": softcap}
         attributes |= {"local_window_size": self.window or -1, "causal": int(causal)}
@@ -86,6 +100,7 @@ LATENT = [
     LatentCase(F16, 2, (20, 12), 1, (100,), "whole"),
     LatentCase(F32, 6, (264, 8), 133, (70,), "bias sink", window=90),
     LatentCase(F32, 17, (32, 8), 1, (300, 12), "softcap"),
+    LatentCase(F16, 1, (112, 16), 1, (5,), "constant"),
 ]
 SPARSE_LATENT = [
     SparseCase(F16, (128, 1, 576), 1, (2500,), 2048, 0, "same"),

@@ -26,11 +26,14 @@
             ring = query_tile + TILE_BYTES,
             weight_tile = ring + STAGES * TILE_BYTES,
             full = weight_tile + PANEL_BYTES + 4 * 64,
-            empty = full + 8 * STAGES;
+            empty = full + 8 * STAGES,
+            written = empty + 8 * STAGES,  // the second warpgroup has left a tile's weights and factors for the third
+            taken = written + 8;           // which has then used them
   f32* const factors = (f32*)__cvta_shared_to_generic(weight_tile + PANEL_BYTES);
   if (thread < STAGES)
     start_barrier(full + 8 * thread, COPIERS),
     start_barrier(empty + 8 * thread, 8);
+  if (thread == 0) start_barrier(written, 128), start_barrier(taken, 128);
   __syncthreads();
   wait_for_inputs();
   if (group >= GROUPS) return;
@@ -39,11 +42,6 @@
   auto place = [&](u32 tile, int row, int piece) { return swizzled(tile, KEYS, row, piece); };
 {% include "cuda/latent.cu" %}
 
-  // The second warpgroup hands a tile's weights and factors to the third, and learns when it has read them.
-  constexpr int WRITTEN = 1,
-                READ = 2;
-  auto tell = [](int barrier) { asm volatile("bar.arrive %0, 256;" :: "r"(barrier) : "memory"); };
-  auto wait_until = [](int barrier) { asm volatile("bar.sync %0, 256;" :: "r"(barrier) : "memory"); };
   auto take_tile = [&](int n) {
     await(full + 8 * (n % STAGES), n / STAGES);
     publish_tiles();
@@ -52,12 +50,13 @@
   auto release_tile = [&](int n) {
     if (lane == 0) signal(empty + 8 * (n % STAGES));
   };
-  const int warpgroup = __shfl_sync(~0u, thread / 128, 0);
+  const int warpgroup = __shfl_sync(~0u, thread / 128, 0),
+            count = (end - begin + STRIDE - 1) / STRIDE;  // of the block's tiles
 
   if (warpgroup == 0) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
-    if (begin < end) copy_rows(query_tile, find_queries());  // they arrive with the first tile
-    for (int n = 0; begin + n * STRIDE < end; n++) {
+    if (count > 0) copy_rows(query_tile, find_queries());  // they arrive with the first tile
+    for (int n = 0; n < count; n++) {
       const Sources rows = find_rows(begin + n * STRIDE);
       await(empty + 8 * (n % STAGES), n / STAGES + 1);
       copy_rows(ring + n % STAGES * TILE_BYTES, rows);
@@ -70,9 +69,9 @@
         scores[KEYS / 8][4] = {};
     auto hand_over_factors = [&] {
       if (column == 0) factors[own_query] = factor[0], factors[own_query + 8] = factor[1];
-      tell(WRITTEN);
+      signal(written);
     };
-    for (int n = 0; begin + n * STRIDE < end; n++) {
+    for (int n = 0; n < count; n++) {
       const u32 tile = take_tile(n);
       hold(scores, KEYS / 8),
       begin_products();
@@ -85,7 +84,7 @@
       softmax(scores, begin + n * STRIDE);
 
       u32 weights[KEYS / 16][4];
-      wait_until(READ);
+      await(taken, n + 1);
 #pragma unroll
       for (int step = 0; step < KEYS / 16; step++) {
         as_left(weights[step], scores + 2 * step);
@@ -110,21 +109,20 @@
     }
     const Results results = find_results();
     finish_softmax(results, true);
-    wait_until(READ);
+    await(taken, count + 1);
     hand_over_factors();
 #pragma unroll
     for (int i = 0; i < 8 * FIRST_PANELS; i += 2) store(results, sums + i, 8 * i);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 200;");
     f32 sums[8 * SECOND_PANELS][4] = {};
-    auto take_factors = [&] {
-      tell(READ);
-      wait_until(WRITTEN);
+    auto take_factors = [&](int n) {
+      await(written, n);
       factor[0] = factors[own_query],
       factor[1] = factors[own_query + 8];
     };
-    for (int n = 0; begin + n * STRIDE < end; n++) {
-      take_factors();
+    for (int n = 0; n < count; n++) {
+      take_factors(n);
       const u32 tile = take_tile(n);
       rescale(sums, 8 * SECOND_PANELS);
       hold(sums, 8 * SECOND_PANELS),
@@ -133,15 +131,17 @@
 #pragma unroll
       for (int step = 0; step < KEYS / 16; step++)
         add_values{{ panels.first }}(sums + {{ 8 * (panels.first - first_panels) }},
-                    along_channels(weight_tile, 64, step), along_rows(tile + {{ panels.first }} * PANEL_BYTES, KEYS, step), 1);
+                    along_channels(weight_tile, 64, step),
+                    along_rows(tile + {{ panels.first }} * PANEL_BYTES, KEYS, step), 1);
 {% endfor %}
       end_products();
       {{ wait_for_wgmma(0) }}
       hold(sums, 8 * SECOND_PANELS);
+      signal(taken);
       release_tile(n);
     }
     const Results results = find_results();
-    take_factors();
+    take_factors(count);
 #pragma unroll
     for (int i = 0; i < 8 * SECOND_PANELS; i += 2) store(results, sums + i, 64 * FIRST_PANELS + 8 * i);
   }

@@ -121,7 +121,7 @@
     weight_sum += parts[{{ part }} + thread];
 {% endfor %}
 {% if is_split %}
-    let at = ({{ output_row(geometry, tiling, "thread") }} * {{ splits }} + split) * {{ value_size + 2 }};
+    let at = ({{ output_row(geometry, tiling, "thread") }} * {{ splits }} + split) * {{ partial_size }};
     partials[at + {{ value_size }}] = max_score;
     partials[at + {{ value_size + 1 }}] = weight_sum;
 {% else %}
@@ -136,7 +136,7 @@
 {% for chunk in value_chunks %}
     if (thread < {{ chunk.size }}) {
 {% if is_split %}
-      partials[(at * {{ splits }} + split) * {{ value_size + 2 }} + {{ chunk.channel }} + thread] =
+      partials[(at * {{ splits }} + split) * {{ partial_size }} + {{ chunk.channel }} + thread] =
         sum{{ query }}_{{ loop.index0 }};
 {% else %}
       out[at * {{ geometry.head_size }} + {{ chunk.channel }} + thread] =

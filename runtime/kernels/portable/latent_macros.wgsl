@@ -1,6 +1,6 @@
 {# What the three kernels of latent attention share. A workgroup's queries are a few heads of a few tokens of one list.
-   out is [lists, tokens, heads, head size]. partials is [lists, tokens, heads, splits, value size + 2], as
-   merge_splits.wgsl reads it: the weighted values, the maximum score and the sum of the weights. #}
+   out is [lists, tokens, heads, head size]. partials is [lists, tokens, heads, splits, value size + 8]: the
+   weighted values, the maximum score, the sum of the weights, and padding. #}
 
 {# Finds the workgroup's list `b`, its first token and head, and its keys: every `splits`-th tile of 64 from `begin` up
    to `end`. The last tokens, which see the most keys, come first. #}

@@ -118,9 +118,8 @@ def recipe(
     """
     tokens = batch * sequence
     candidates = Region("candidates", ir.DataType.INT32, 1 + tokens * (2 + selected + geometry.window), "preparation")
-    partials = latent.partials_regions(geometry, tokens, splits) if route.can_split else []
     if route.latent:  # which reads the new tokens where they lie
-        return [candidates, *partials]
+        return [candidates, *latent.partials_regions(geometry, tokens, splits)]
     new_channels = tokens * (geometry.heads + 2 * geometry.kv_heads) * geometry.head_size
     scales = 2 * geometry.kv_heads * geometry.head_size if geometry.quantized else 0
     prepared_dtype = geometry.dtype if route.on_tensor_cores else ir.DataType.FLOAT
@@ -129,4 +128,6 @@ def recipe(
         regions += head_norm_regions(tokens, geometry.heads, geometry.kv_heads, geometry.head_size)
     if geometry.quantized:
         regions.append(Region("bad_scales", ir.DataType.INT32, 1, "preparation"))
-    return regions + partials
+    if route.can_split:
+        regions += latent.partials_regions(geometry, tokens, splits, totals=2)
+    return regions

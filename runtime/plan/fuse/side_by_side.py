@@ -9,7 +9,7 @@ from typing import NamedTuple
 from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import Kernel, Store, call_substitution, map_kernel
+from runtime.plan.ir.kernel import Function, Kernel, Store, call_substitution, map_kernel
 from runtime.plan.ir.options import NormOptions, Options
 from runtime.plan.ir.program import Program, Step
 from runtime.plan.ir.scalar import Buffer
@@ -67,7 +67,7 @@ def _label(kernels: list[Kernel]) -> str:
 def _one_norm(norms: list[Kernel]) -> Kernel:
     """A workgroup for each row of each."""
     parts = []
-    functions = {}
+    functions: dict[str, Function] = {}
     groups = 0
     for number, norm in enumerate(norms):
         assert isinstance(norm.options, NormOptions)

@@ -59,9 +59,13 @@ def narrowed(tensor: Tensor, run: Run) -> Tensor:
     return view
 
 
+def _any_index(tensor: Tensor) -> Index:
+    return tuple(expr.index(f"i{axis}", size) for axis, size in enumerate(tensor.shape))
+
+
 def _is_addressable(program: Program, tensor: Tensor) -> bool:
     """Whether each row lies in one buffer, from a multiple of 16 bytes on, or is zeros."""
-    at = tuple(expr.index(f"i{axis}", size) for axis, size in enumerate(tensor.shape))
+    at = _any_index(tensor)
     element = tensor.at(at)
     if element.op != "load":
         return element is scalar.constant(0)
@@ -90,4 +94,9 @@ def stored_element(program: Program, tensor: Tensor, at: Index, *, as_address: b
         stored, buffer = program.result(tensor.shape, tensor.dtype)
         program.copy(program.inline(tensor), buffer)
         tensor.read_from(stored)
-    return scalar.address(tensor.at(at)) if as_address else tensor.at(at)
+    if not as_address:
+        return tensor.at(at)
+    # A constant would give the number itself for an index that is known, so its load is made first.
+    variables = _any_index(tensor)
+    position = scalar.Substitution(dict(zip(map(expr.as_atom, variables), at, strict=True)), lambda *_: None)
+    return scalar.address(position.scalar(tensor.at(variables)))

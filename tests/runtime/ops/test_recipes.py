@@ -26,9 +26,10 @@ from runtime.session.sample_feeds import sample_feeds
 from runtime.session.workspace import Workspace
 from tests.cases.expert_cases import EXPERTS, ExpertsCase
 from tests.cases.kernel_cases import ATTENTION, F16, F32, MATMULS, AttentionCase
+from tests.cases.latent_cases import LatentCase, NarrowValuesCase
 from tests.cases.recurrence_cases import RECURRENCES, RecurrenceCase
 from tests.cases.schema_cases import WITH_ONNXRUNTIME, WITH_REFERENCE, SchemaCase, evicting
-from tests.cases.sparse_cases import SELECTIONS
+from tests.cases.sparse_cases import SELECTIONS, SparseCase
 from tests.null_device import null_device
 from tests.support import LLAMA, on_onnxruntime
 
@@ -61,10 +62,18 @@ def drawn_experts(chance):
     return ExpertsCase(dtype, tokens, hidden=32, bits=chance.choice((0, 4))), 1, tokens
 
 
+def drawn_latent(chance):
+    dtype, tokens, past = chance.choice((F16, F32)), chance.choice((1, 3, 70)), chance.choice((30, 129))
+    heads, size = chance.choice((2, 70)), chance.choice((48, 128))
+    dense = LatentCase(dtype, heads, (size - 16, 16), tokens, (past,))
+    sparse = SparseCase(dtype, (heads, 1, size), tokens, (past,), 99, 0, "same")
+    return chance.choice((dense, dense, sparse, sparse, NarrowValuesCase(dtype))), 2, 151 + past + tokens
+
+
 def test_the_bound_holds_for_every_route_and_shape():
     """What the planner allocates on described devices, against the metadata for limits that cover the call."""
     chance, seen = random.Random(0), set()
-    for draw in [drawn] * 260 + [drawn_experts] * 110:
+    for draw in [drawn] * 260 + [drawn_experts] * 110 + [drawn_latent] * 70:
         case, batch, length = draw(chance)
         target, (model, feeds, _) = chance.choice(list(DEVICES.values())), case.build()
         loaded = load(model)
@@ -90,7 +99,7 @@ def test_the_bound_holds_for_every_route_and_shape():
 def test_split_counts_stay_under_their_limit_at_every_length():
     from runtime.ops.gqa import Geometry, routes, tiling
 
-    route = replace(routes.ROUTES[0], decode_tiling=lambda *_: tiling.DecodeTiling(tile_keys=16))
+    route = replace(routes.ROUTES[-1], decode_tiling=lambda *_: tiling.DecodeTiling(tile_keys=16))
     geometry, counts = Geometry(ir.DataType.FLOAT16, 8, 2, 64, 1.0), []
     for batch, keys in ((batch, keys) for batch in (1, 2, 3, 9) for keys in range(1, 3000, 7)):
         counts.append(routes.split_count(route, geometry, DEVICES["a100"], batch=batch, keys=keys))
@@ -201,7 +210,7 @@ def test_an_ineligible_pin_is_refused_with_its_condition(described, exports):
         runtime.InferenceSession(half)
     with pytest.raises(ValueError, match="tensor cores need float16"):
         runtime.Generator(exports(LLAMA)[1], routes={"gqa": "flash_prefill"})
-    with pytest.raises(ValueError, match="no route 'tiled_prefill' on cuda; it has split_decode"):
+    with pytest.raises(ValueError, match=r"no route 'tiled_prefill' on cuda; it has .*split_decode"):
         runtime.InferenceSession(exports(LLAMA)[1], routes={"gqa": "tiled_prefill"})
 
 

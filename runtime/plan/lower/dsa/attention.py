@@ -17,7 +17,7 @@ from runtime.plan.lower.dsa.candidates import Candidates
 from runtime.plan.lower.dsa.kv_cache import KvCache
 from runtime.plan.lower.dsa.new_tokens import NewTokens
 from runtime.plan.lower.dsa.validation import add_check
-from runtime.plan.lower.gqa.portable_options import MergeSplitsOptions
+from runtime.plan.lower.split_options import MergeSplitsOptions
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from runtime.ops.gqa.routes import portable_decode_iterations
 from runtime.plan.ir.kernel import Kernel
 from runtime.plan.lower.dsa.attention import SparseAttention
 from runtime.plan.lower.dsa.kv_cache import KvCache
-from runtime.plan.lower.gqa.portable_options import SPLIT_DECODE_THREADS, SplitDecodeOptions
+from runtime.plan.lower.split_options import SPLIT_DECODE_THREADS, SplitDecodeOptions
 
 
 def lower(attention: SparseAttention) -> KvCache:

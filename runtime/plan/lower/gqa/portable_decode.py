@@ -9,7 +9,7 @@ from runtime.graph.expr import Dim
 from runtime.ops.gqa import OP_TYPE, routes, tiling
 from runtime.plan.ir.kernel import MAP_THREADS, Array, Function, Kernel, Store, writer
 from runtime.plan.lower.gqa.call import AttentionCall
-from runtime.plan.lower.gqa.portable_options import SPLIT_DECODE_THREADS, MergeSplitsOptions, SplitDecodeOptions
+from runtime.plan.lower.split_options import SPLIT_DECODE_THREADS, MergeSplitsOptions, SplitDecodeOptions
 
 
 def lower(call: AttentionCall) -> None:

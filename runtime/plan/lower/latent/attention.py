@@ -11,20 +11,21 @@ from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.graph.facts import Index, op_name
 from runtime.ops import gqa, latent
-from runtime.plan.ir.kernel import MAP_THREADS, Array, Function, Kernel, Store, Work, reader, writer
+from runtime.plan.ir.kernel import Array, Function, Kernel, Work, reader
 from runtime.plan.ir.scalar import Buffer, Scalar
 from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower.addresses import Run, narrowed, runs_of, stored_element
 from runtime.plan.lower.context import LoweringContext
-from runtime.plan.lower.gqa.portable_options import MergeSplitsOptions
 from runtime.plan.lower.latent.options import (
     PORTABLE_THREADS,
     HopperLatentOptions,
+    LatentMergeOptions,
     PortableLatentOptions,
     TensorLatentOptions,
 )
 
 ReadRow = Callable[[Tensor, Index], Scalar]  # takes a tensor of rows, and an index without the channel
+STREAMS = True
 _HOPPER_THREADS = 3 * 128  # one warpgroup fetches, and two multiply
 _STORED_TOGETHER = 16  # channels of the output
 
@@ -142,6 +143,7 @@ class LatentAttention:
             "runs": runs,
             "value_size": self._value_size,
             "splits": self.splits,
+            "streams": STREAMS and self.splits > 1,
             "listed": "entry" in functions,
             "has_bias": "bias" in functions,
             "has_sink": "sink" in functions,
@@ -185,8 +187,6 @@ class LatentAttention:
         return Work(elements * (geometry.dtype.bitwidth // 8), 2 * queries * self.keys_per_token * channels)
 
     def _merge_kernel(self, partials: Buffer) -> Kernel:
-        """To this kernel each token is a request, whose keys are all those that its workgroup has gone through."""
-        geometry = replace(self.geometry, head_size=self._value_size, window=None)
         all_tokens = self.lists * self.tokens
         together = self._tiling.tokens
 
@@ -195,19 +195,15 @@ class LatentAttention:
             first = s // together * together
             return self.end_key(b, expr.clamp(first + together - 1, self.tokens)) - self.first_key(b, first)
 
-        def stores(token: Dim, _s: Dim, h: Dim, d: Dim, x: Scalar) -> list[Store]:
-            return [Store(self.out, expr.ravel((token, h, d), (all_tokens, *self._shape[2:])), x)]
-
-        functions = {
-            "total": reader({"b": all_tokens}, keys_of_workgroup),
-            "put": writer({"b": all_tokens, "s": 1, "h": geometry.heads, "d": geometry.head_size}, stores),
-        }
+        options = LatentMergeOptions(
+            geometry=self.geometry, value_size=self._value_size, splits=self.splits, has_sink=self.sink is not None
+        )
+        functions = {"total": reader({"token": all_tokens}, keys_of_workgroup)}
         return Kernel(
             label=f"{self.ctx.node.op_type} (merge)",
-            options=MergeSplitsOptions(geometry=geometry, splits=self.splits, has_sink=self.sink is not None),
-            groups=expr.ceil_div(all_tokens * geometry.heads * geometry.head_size, MAP_THREADS),
-            threads=MAP_THREADS,
+            options=options,
+            groups=all_tokens * self.geometry.heads * options.workgroups_per_query,
+            threads=options.slices * options.lanes,
             functions=functions | ({"sink": self.sink} if self.sink else {}),
-            arrays={"partials": Array(partials)},
-            sizes={"BATCH": all_tokens},
+            arrays={"partials": Array(partials, width=4), "out": Array(self.out, written=True)},
         )

@@ -28,12 +28,17 @@ class LatentOptions(Options):
     value_size: int  # the channels of the output that are read later, and so written
     splits: int
     listed: bool  # whether key `t` is row `entry(b, t)`, or else row `t`
+    streams: bool = False
     has_bias: bool  # whether `bias(b, h, s, t)` is added to the scores
     has_sink: bool  # whether the softmax has the extra logit `sink(h)`. With splits, the merge applies it
 
     @property
     def is_split(self) -> bool:
         return self.splits > 1
+
+    @property
+    def partial_size(self) -> int:
+        return self.value_size + latent.TOTALS
 
     @property
     def result_array(self) -> str:
@@ -106,3 +111,41 @@ class PortableLatentOptions(LatentOptions):
             for start in range(0, width, PORTABLE_THREADS):
                 chunks.append(ValueChunk(number, start, run.start + start, min(width - start, PORTABLE_THREADS)))
         return chunks
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentMergeOptions(Options):
+    """`total(token)` gives the keys that the token's workgroups have gone through."""
+
+    template = "portable/latent_merge.wgsl"
+
+    geometry: gqa.Geometry
+    value_size: int
+    splits: int
+    has_sink: bool
+
+    @property
+    def slices(self) -> int:
+        """The runs of invocations that share the splits, so that each takes at most eight."""
+        return 1 << (-(-self.splits // 8) - 1).bit_length()
+
+    @property
+    def splits_per_slice(self) -> int:
+        return -(-self.splits // self.slices)
+
+    @property
+    def lanes(self) -> int:
+        """The invocations of a slice."""
+        return PORTABLE_THREADS // max(self.slices, 4)
+
+    @property
+    def vectors(self) -> int:
+        return self.value_size // 4
+
+    @property
+    def row_vectors(self) -> int:
+        return (self.value_size + latent.TOTALS) // 4
+
+    @property
+    def workgroups_per_query(self) -> int:
+        return -(-self.vectors // self.lanes)

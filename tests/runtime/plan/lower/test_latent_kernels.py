@@ -35,7 +35,7 @@ def test_attention_on_cuda(case, route):
     try:
         assert assert_matches(case, need("cuda"), routes={"gqa": route, "dsa": route}) == route
     except BackendError as error:
-        if route == "generic_latent" or "cannot serve it here" not in str(error):
+        if route == "generic_latent" or "cannot serve node" not in str(error):
             raise
         pytest.skip(str(error))
 
