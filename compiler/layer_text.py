@@ -18,6 +18,7 @@ _REASONS = {
     "rotary_outside": "the rotary embedding stays outside",
     "bias_because": "the mask is passed as a bias",
     "expanded_because": "the cache is projected to heads in every call",
+    "indexer_unfused_because": "the indexer's scores are computed node by node",
 }
 _PREMISES = {
     "binary": "input {input!r} holds only 0 and 1",

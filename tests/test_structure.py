@@ -97,7 +97,8 @@ def test_heavy_libraries_stay_in_their_homes():
 
 
 @pytest.mark.parametrize(
-    ("op", "contract"), [*((op, f"{op}.routes") for op in ("gqa", "dsa", "gdn", "moe")), ("matmul", "matmul")]
+    ("op", "contract"),
+    [*((op, f"{op}.routes") for op in ("gqa", "dsa", "gdn", "moe", "indexer")), ("matmul", "matmul")],
 )
 def test_each_route_has_a_lowering_under_its_name(op, contract):
     routes = import_module(f"runtime.ops.{contract}").ROUTES

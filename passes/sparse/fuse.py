@@ -30,6 +30,7 @@ from runtime.graph.facts import MICROSOFT, Unknown
 from runtime.graph.walk import cone
 from runtime.ops.dsa import OP_TYPE, Slot, geometry_of
 from runtime.ops.heads import head_facts
+from runtime.ops.indexer import indexer_facts
 
 _ENDLESS = 1 << 20  # tokens: a list that still grows at this length has no fixed size
 
@@ -163,6 +164,7 @@ class SparseFusion:
             "caches": len(operands.keys),
             "latent": operands.latent or None,
             "sinks": self._analysis.op(node).has(Slot.SINK),
+            **indexer_facts(self._analysis, listing.indices),
         }
 
 

@@ -122,8 +122,10 @@ class _Lowering:
         read = (value for node in tail for value in operands(node) if value not in inside)
         shapes = {value: planner.fact(value).shape or () for value in read if not planner.graph.is_constant(value)}
         if max(map(len, shapes.values()), default=0) == 3:
-            for value in (value for value, shape in shapes.items() if len(shape) > 1 and shape[-2] != 1):
-                planner.bind(value, _last_position(planner.tensor(value)))
+            long = [value for value, shape in shapes.items() if len(shape) > 1 and shape[-2] != 1]
+            tensors = list(map(planner.tensor, long))  # a deferred node must still read whole tensors
+            for value, tensor in zip(long, tensors, strict=True):
+                planner.bind(value, _last_position(tensor))
 
     def _carry(self, states: list[tuple[StateBuffer, Port]]) -> None:
         """Copy back the state that was not updated in place, once nothing reads the old state any more."""

@@ -282,6 +282,8 @@ def _floordiv(value: Dim, divisor: Dim) -> Dim:
         if _only_decreases(rest):
             return quotient - ceil_div(-rest, divisor)
     if not nonnegative(rest):
+        if isinstance(divisor, Expr) and nonnegative(-1 - rest) and nonnegative(rest + divisor):
+            return quotient - 1
         quotient = 0
         rest = value
     elif rest == 0 or nonnegative(divisor - 1 - rest):

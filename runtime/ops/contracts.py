@@ -15,6 +15,7 @@ from runtime.ops import dsa, gdn, gqa, matmul, moe
 from runtime.ops.dsa import routes as dsa_routes
 from runtime.ops.gdn import routes as gdn_routes
 from runtime.ops.gqa import routes as gqa_routes
+from runtime.ops.indexer import routes as indexer
 from runtime.ops.moe import routes as moe_routes
 from runtime.ops.routing import ALIGNMENT, METADATA_VERSION, Region, Route, Target, decide, recipe_bytes, sort_routes
 
@@ -144,10 +145,11 @@ def checked_pins(routes: Mapping[str, str] | None, backend: str | None = None) -
         return {}
     if not isinstance(routes, Mapping):
         raise FeedError(f"routes maps ops to routes, such as {{'gqa': 'generic'}}, not {routes!r}")
-    pinnable_ops = FUSED_OPS | {"qmoe": moe.QUANTIZED_OP_TYPE, "matmul": matmul.OP_TYPE}
+    pinnable_ops = FUSED_OPS | {"qmoe": moe.QUANTIZED_OP_TYPE, "matmul": matmul.OP_TYPE, "indexer": indexer.OP_TYPE}
+    other_routes: dict[str, Sequence[Route[Any]]] = {matmul.OP_TYPE: matmul.ROUTES, indexer.OP_TYPE: indexer.ROUTES}
     pins = {op_named(name, pinnable_ops): pinned for name, pinned in routes.items()}
     for op_type, pinned in pins.items():
-        op_routes = CONTRACTS[op_type].routes if op_type in CONTRACTS else matmul.ROUTES
+        op_routes = CONTRACTS[op_type].routes if op_type in CONTRACTS else other_routes[op_type]
         names = dict.fromkeys(route.name for route in op_routes if backend in (None, route.backend))
         if pinned not in names:
             where = f" on {backend}" if backend else ""

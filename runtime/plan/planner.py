@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -39,6 +40,7 @@ from runtime.plan.ir.stacking import Stacking
 from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower import elementwise
 from runtime.plan.lower.context import LoweringContext
+from runtime.plan.lower.indexer.node import IndexerLowering
 from runtime.plan.lower.matmul.registry import matmul_kernels
 from runtime.plan.lower.registry import DATA_MOVEMENT_OPS, EMPTY_INPUT_OPS, LOWERINGS
 from runtime.plan.lower.values import ValueTable
@@ -65,31 +67,43 @@ class Planner(ValueTable):
         self._stacking = stacking
         self._can_shrink = stacking is not None or dict(limits) != dict(example)  # the caller has smaller plans to try
         self.lengths = stacking.table if stacking else Buffer(ir.DataType.INT32, len(limits), "external", LENGTHS)
+        self._indexers = IndexerLowering(self, graph.indexers)
 
     def lower(self, node: ir.Node) -> None:
         """Raises `Unsupported` if the node must run on the host."""
         known = {value: self.fact(value) for value in node.inputs if value is not None and value.name}
         op = Op(node, known, self.program.dims, self.graph.opset)
-        name = op_name(node)
-        try:
-            with blaming(op, FeedError):
-                ctx = LoweringContext(self, op, apply_rule(op, self.graph.analysis.rules))
-                tensors = [] if all(fact.contents is not None for fact in ctx.results) else self._lower(ctx, name)
-        except Unknown:
-            raise Unsupported(_why_no_shapes(name)) from None
+        with _explained(op):
+            ctx = LoweringContext(self, op, apply_rule(op, self.graph.analysis.rules))
+            is_known = all(fact.contents is not None for fact in ctx.results)
+            tensors = [] if is_known or self._indexers.defer(ctx) else self._lower(ctx)
         self.facts.update(zip(node.outputs, ctx.results, strict=False))
-        for value, tensor in zip(node.outputs, tensors, strict=False):
+        self._bind_results(node, zip(node.outputs, tensors, strict=False))
+
+    def tensor(self, value: ir.Value) -> Tensor:
+        """A node that was deferred is lowered when its value is first read."""
+        node = value.producer()
+        if node is not None and node in self._indexers.deferred and not self.is_bound(value):
+            ctx = self._indexers.deferred[node]
+            with _explained(ctx.op):
+                fused = self._indexers.fused(value)
+                self._bind_results(node, fused.items() or zip(node.outputs, self._lower(ctx), strict=False))
+        return super().tensor(value)
+
+    def _bind_results(self, node: ir.Node, results: Iterable[tuple[ir.Value, Tensor | None]]) -> None:
+        for value, tensor in results:
             if tensor is not None:
                 tensor.label = node.op_type
-                self.bind(value, tensor, self.facts[value])
+                self.bind(value, tensor, self.facts.get(value))
 
-    def _lower(self, ctx: LoweringContext, name: str) -> list[Tensor | None]:
+    def _lower(self, ctx: LoweringContext) -> list[Tensor | None]:
+        name = op_name(ctx.node)
         if ctx.dtype not in STORABLE:
             raise Unsupported(f"no kernel takes {ctx.dtype.numpy().name}")
         if ctx.results[0].view is not None:
             if name in ("Flatten", "Reshape") and self.program.bound(ctx.input(0).count) > MAX_ELEMENTS:
                 self.program.materialize(ctx.input(0))  # its index counts all elements, so it must be seen as vast
-            return [self._view(ctx.input(0), fact) for fact in ctx.results]
+            return [_view(ctx, fact) for fact in ctx.results]
         if 0 in ctx.shape and name not in EMPTY_INPUT_OPS:
             if any(ctx.is_used(slot) and 0 not in (fact.shape or ()) for slot, fact in enumerate(ctx.results)):
                 raise Unsupported("no kernel carries state past an empty input")
@@ -104,11 +118,6 @@ class Planner(ValueTable):
         else:
             raise Unsupported("it has no kernel")
         return result if isinstance(result, list) else [result]
-
-    def _view(self, source: Tensor, fact: Fact) -> Tensor:
-        view = fact.view
-        assert view is not None and fact.shape is not None
-        return self.program.lazy(fact.shape, source.dtype, lambda at: source.at(view(at)), [source], computes=False)
 
     def finish(self, inputs: Collection[Buffer], outputs: Collection[Buffer]) -> Plan:
         """`inputs` are filled before a run and `outputs` read after it."""
@@ -191,6 +200,23 @@ class Planner(ValueTable):
     def _size(self, buffer: Buffer) -> int:
         """The most bytes of a buffer, aligned."""
         return max(-(-self.program.max_bytes(buffer) // ALIGNMENT), 1) * ALIGNMENT
+
+
+def _view(ctx: LoweringContext, fact: Fact) -> Tensor:
+    source = ctx.input(0)
+    view = fact.view
+    assert view is not None and fact.shape is not None
+    return ctx.lazy(fact.shape, lambda at: source.at(view(at)), [source], computes=False)
+
+
+@contextmanager
+def _explained(op: Op) -> Iterator[None]:
+    """Turn what goes wrong with a node into an error that names the cause."""
+    try:
+        with blaming(op, FeedError):
+            yield
+    except Unknown:
+        raise Unsupported(_why_no_shapes(op_name(op.node))) from None
 
 
 def _why_no_shapes(op: str) -> str:

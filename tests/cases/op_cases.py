@@ -82,7 +82,17 @@ def _floor_division(g):
     return [g.Mul(g.Range(0, blocks, 1), g.Gather(g.Gather("i", 0), 0)), inexact]
 
 
+def _searches(g):
+    """Counts in tables that are sorted, with equal entries, and in some that are not."""
+    steps = g.Reshape(g.Cast("x", to=7), [-1, 231, 1])
+    numbers = g.Mul(g.Reshape(steps, [-1, 1, 231]), 31)
+    ascending = g.CumSum(g.Abs(steps), 1)
+    below = (g.LessOrEqual(ascending, numbers), g.Greater(numbers, ascending), g.Less(steps, g.Div(numbers, 40)))
+    return [g.ReduceSum(g.Cast(each, to=7), [1]) for each in below]
+
+
 CASES = {
+    "searches": _searches,
     **{name: _row(name) for name in ELEMENTWISE},
     **{name: _reduction(name) for name in REDUCTIONS},
     "special values": _special,

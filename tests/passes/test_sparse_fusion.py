@@ -93,6 +93,7 @@ def test_what_is_fused(name, exports):
     count, facts = EXPORTS[name]
     assert [(entry["op"], entry["status"]) for entry in entries(log)] == [("DynamicSparseAttention", "fused")] * count
     assert facts.items() <= entries(log)[0]["facts"].items()
+    assert [entry["facts"]["indexer"] for entry in entries(log)] == ["fused"] * count
     assert all("no later key is shown" in entry["proved"] for entry in entries(log))
     assert not any(entry["pass"] in ("shapes", "interface") for entry in log)
     marks = [
@@ -128,6 +129,7 @@ def test_spellings_fuse(form):
     entry = optimized_and_equal(SparseLayer(form, Spelling()))
     assert entry["status"] == "fused", entry["reason"]
     assert entry["facts"]["selected"] == FORMS[form]
+    assert "not a sum over heads" in entry["facts"]["indexer_unfused_because"]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -137,7 +139,7 @@ def test_the_attention_around_a_selection_may_be_spelled_in_any_way(seed):
     assert entry["status"] == "fused", (entry["reason"], spelling)
 
 
-@pytest.mark.parametrize("form", ["blocks", "threshold", "narrow values"])
+@pytest.mark.parametrize("form", ["blocks", "threshold", "narrow values", "window"])
 @pytest.mark.sweep(only="threshold")
 def test_lists_are_made_on_the_device(form, gpu):
     assert optimized_and_equal(SparseLayer(form, Spelling()), gpu)["status"] == "fused"

@@ -157,7 +157,9 @@ extern "C" __global__ void {{ attributes }} kernel({{ parameters }}) {
 {% if not starts_next_kernel %}
   let_next_kernel_start();
 {% endif %}
-{% if stacked %}
+{% if stacked and cluster_size > 1 %}
+  const int launched = blockIdx.x / {{ cluster_size }}, thread = threadIdx.x;  // a cluster's blocks serve one request
+{% elif stacked %}
   const int launched = blockIdx.x, thread = threadIdx.x;
 {% else %}
   const int group = blockIdx.x, thread = threadIdx.x;
@@ -168,7 +170,9 @@ extern "C" __global__ void {{ attributes }} kernel({{ parameters }}) {
 {% for name, value in lengths.items() %}
   const int {{ name }} = {{ value }};
 {% endfor %}
-{% if stacked %}
+{% if stacked and cluster_size > 1 %}
+  const int group = launched / num_requests * {{ cluster_size }} + blockIdx.x % {{ cluster_size }};
+{% elif stacked %}
   const int group = launched / num_requests;
 {% endif %}
 {% for name, start in pointer_moves.items() %}

@@ -2,12 +2,11 @@
 // An element's key is unsigned words that sort as it should, with its column last, so that no two are equal. The K-th
 // key is found a byte at a time by counting; the keys that reach it are then sorted by a bitonic network.
 // `kept` holds those keys as [word, slot] in workgroup memory or, if they do not fit, as [row, word, slot] in a buffer.
+{% from "portable/top_k_macros.wgsl" import float_key, take_digit %}
 {% macro load_key() %}
       let x = element(group, column);
 {% if is_float %}
-      // Both zeros get one key, and so do all NaNs.
-      let bits = select(select(to_bits(x), 0u, to_bits(x) == 0x80000000u), 0x7fc00000u, is_nan(x));
-      let key0 = {{ value_flip }}select(bits | 0x80000000u, ~bits, bits >= 0x80000000u);
+{{ float_key("key0", "x", value_flip) }}
 {% elif is_int64 %}
       let key0 = {{ value_flip }}(u32(x >> 32) ^ 0x80000000u);
       let key1 = {{ value_flip }}u32(x);
@@ -43,25 +42,7 @@
         atomicAdd(&counts[(key{{ word.index }} >> u32(shift)) & 255u], 1);
       }
     }
-    workgroupBarrier();
-    if (thread < 16) {
-      sums[thread] = atomicLoad(&counts[thread * 16 + 0])
-{% for i in range(1, 16) %}
-        + atomicLoad(&counts[thread * 16 + {{ i }}])
-{% endfor %}
-      ;
-    }
-    workgroupBarrier();
-    var digit = 255;
-    for (; sums[digit / 16] < remaining; digit -= 16) {
-      remaining -= sums[digit / 16];
-    }
-    for (; atomicLoad(&counts[digit]) < remaining; digit--) {
-      remaining -= atomicLoad(&counts[digit]);
-    }
-    threshold{{ word.index }} |= u32(digit) << u32(shift);
-    undecided = atomicLoad(&counts[digit]) > remaining;
-    workgroupBarrier();
+{{ take_digit("threshold" ~ word.index) }}
   }
 {% endfor %}
 

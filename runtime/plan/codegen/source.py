@@ -130,6 +130,7 @@ def _cuda_frame(kernel: Kernel, bindings: Bindings, writable: tuple[bool, ...], 
         attributes=" ".join(attributes),
         parameters=", ".join(parameters),
         warps=kernel.threads // 32,
+        cluster_size=kernel.options.cluster_size,
         starts_next_kernel=kernel.options.starts_next_kernel,
         is_portable=kernel.options.template.startswith("portable/"),
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from runtime.graph.inference import Analysis
 from runtime.graph.loading import literal
 from runtime.graph.views import RESHAPES
 from runtime.graph.walk import cone, operands
+from runtime.ops.indexer import Indexers, find_indexers
 from runtime.ops.shape_rules import analyse
 
 
@@ -38,6 +40,10 @@ class Graph:
         self.nodes = [node for node in graph if node in live and not self._fold(node)]
         read = (value for node in self.nodes if node.op_type not in ("Shape", "Size") for value in operands(node))
         self.uses = Counter([*read, *self.outputs])
+
+    @cached_property
+    def indexers(self) -> Indexers:
+        return find_indexers(self.analysis, self.nodes)
 
     def subgraph(self, graph: ir.Graph, analysis: Analysis) -> Graph:
         """The body of one of this graph's nodes, given the facts inside it."""

@@ -278,6 +278,11 @@ def walk(*roots: Scalar, indices: bool = True) -> Iterator[Scalar]:
                 pending.append(child)
 
 
+def mentions(root: Scalar, variable: Dim) -> bool:
+    """Whether an expression depends on an index variable."""
+    return expr.mentions((offset for value in walk(root) for offset in offsets_of(value)), variable)
+
+
 def buffers_of(*roots: Scalar) -> set[Buffer]:
     return {value.data[0] for value in walk(*roots) if value.op == "load"}
 

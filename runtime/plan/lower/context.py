@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache
 
 import onnx_ir as ir
 
@@ -22,6 +23,7 @@ class LoweringContext:
     values: ValueTable
     op: Op
     results: list[Fact]
+    may_store_inputs: bool = True  # of a lazy result, if its expression would grow large
 
     @property
     def program(self) -> Program:
@@ -62,11 +64,18 @@ class LoweringContext:
 
     def computed(self, at: Callable[[Index], Scalar], sources: Iterable[Tensor | None]) -> Tensor:
         """The node's result as a lazy tensor that does arithmetic on `sources`."""
-        return self.program.lazy(self.shape, self.dtype, at, filter(None, sources), computes=True)
+        return self.lazy(self.shape, at, sources, computes=True)
 
     def moved(self, at: Callable[[Index], Scalar], sources: Iterable[Tensor | None]) -> Tensor:
         """The node's result as a lazy tensor that only moves elements of `sources`."""
-        return self.program.lazy(self.shape, self.dtype, at, filter(None, sources), computes=False)
+        return self.lazy(self.shape, at, sources, computes=False)
+
+    def lazy(
+        self, shape: Shape, at: Callable[[Index], Scalar], sources: Iterable[Tensor | None], *, computes: bool
+    ) -> Tensor:
+        if self.may_store_inputs:
+            return self.program.lazy(shape, self.dtype, at, filter(None, sources), computes=computes)
+        return Tensor(shape, self.dtype, cache(at), tuple(filter(None, sources)), computes)
 
 
 Lowering = Callable[[LoweringContext], Tensor | list[Tensor | None]]

@@ -13,6 +13,7 @@ from runtime.plan.ir.scalar import Scalar, kind_of
 from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower.context import Lowering, LoweringContext
 from runtime.plan.lower.rows import Rows, accumulator_type, add_reduce, invocation_per_row, workgroup_per_row
+from runtime.plan.lower.sorted_search import search_kernel
 
 _MAX_SERIAL_SCAN = 64  # one invocation takes the cumulative sum of a row up to this long
 
@@ -54,6 +55,9 @@ def _reduce(ctx: LoweringContext) -> Tensor:
         total = fill * scalar.dim(rows.width)
         return ctx.computed(lambda _: epilogue(total), [])
     result, out = program.result(ctx.shape, ctx.dtype)
+    if ctx.node.op_type == "ReduceSum" and (search := search_kernel(program, rows, term, out)):
+        program.steps.append(search)
+        return result
     add_reduce(program, rows, label=ctx.node.op_type, element=element, out=out, epilogue=epilogue, reduction=reduction)
     return result
 

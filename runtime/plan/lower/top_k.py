@@ -179,15 +179,15 @@ def _radix_kernel(program: Program, top_k: _TopK) -> Kernel:
     )
 
 
-def _values_and_indices(
-    ctx: LoweringContext, *, axis: int, k: Dim, largest: bool, last_wins_ties: bool = False
+def ranked(
+    program: Program, source: Tensor, *, label: str, axis: int, k: Dim, largest: bool, last_wins_ties: bool = False
 ) -> tuple[Tensor, Tensor]:
-    program = ctx.program
-    source = program.inline(ctx.input(0), cheap=True)
+    """The `k` best along an axis, in order, and their indices."""
+    program.inline(source, cheap=True)
     rows = Rows(source.shape, [axis])
     result_rows = Rows(with_axis(source.shape, axis, k), [axis])
-    values, value_buffer = program.result(ctx.shape, source.dtype)
-    indices, index_buffer = program.result(ctx.shape, ir.DataType.INT64)
+    values, value_buffer = program.result(result_rows.shape, source.dtype)
+    indices, index_buffer = program.result(result_rows.shape, ir.DataType.INT64)
 
     def stores(row: Dim, rank: Dim, column: Dim) -> list[Store]:
         offset = expr.ravel(result_rows.index(row, rank), result_rows.shape)
@@ -197,7 +197,7 @@ def _values_and_indices(
         ]
 
     top_k = _TopK(
-        label=ctx.node.op_type,
+        label=label,
         rows=rows,
         k=k,
         dtype=source.dtype,
@@ -215,13 +215,15 @@ def _values_and_indices(
 
 def _top_k(ctx: LoweringContext) -> list[Tensor | None]:
     axis = ctx.op.axis(ctx.op.attr("axis", -1))
-    values, indices = _values_and_indices(ctx, axis=axis, k=ctx.shape[axis], largest=bool(ctx.op.attr("largest", 1)))
-    return [values, indices]
+    largest = bool(ctx.op.attr("largest", 1))
+    return [*ranked(ctx.program, ctx.input(0), label="TopK", axis=axis, k=ctx.shape[axis], largest=largest)]
 
 
 def _arg_max_or_min(ctx: LoweringContext) -> Tensor:
-    _, indices = _values_and_indices(
-        ctx,
+    _, indices = ranked(
+        ctx.program,
+        ctx.input(0),
+        label=ctx.node.op_type,
         axis=ctx.op.axis(ctx.op.attr("axis", 0)),
         k=1,
         largest=ctx.node.op_type == "ArgMax",

@@ -28,6 +28,9 @@ class ValueTable:
         self._tensors[value] = tensor
         self.facts[value] = fact or Fact(tensor.dtype, tensor.shape)
 
+    def is_bound(self, value: ir.Value) -> bool:
+        return value in self._tensors
+
     def fact(self, value: ir.Value) -> Fact:
         if value not in self.facts:
             self.facts[value] = self.graph.constant_fact(value)

@@ -9,6 +9,7 @@ import pytest
 import runtime
 from tests.cases import op_cases
 from tests.cases.expert_cases import ExpertsCase, group_router
+from tests.cases.indexer_cases import INDEXERS
 from tests.cases.kernel_cases import ATTENTION, F16, F32, MATMULS, NORMS, MatmulCase
 from tests.cases.latent_cases import BY_HEAD, LATENT, SPARSE_LATENT, SideBySideCase
 from tests.cases.recurrence_cases import RECURRENCES
@@ -31,6 +32,9 @@ def test_every_template_compiles(described, nvrtc, exports):
     run_kernel_cases([ExpertsCase(dtype, tokens) for dtype in (F16, F32) for tokens in (1, 40)])
     run_kernel_cases([ExpertsCase(F16, 9, bits=4, block=32, hidden=64)])
     runtime.InferenceSession(group_router(np.zeros(24, F32)), strict=True).run(None, {"z": np.zeros((1, 2, 24), F32)})
+    for case in INDEXERS[1:4]:
+        runtime.InferenceSession(case.model().SerializeToString(), strict=True).run(None, case.feeds())
+    runtime.Generator(exports("dsa-deepseek-v32-mask")[1], max_context=64).generate_batch([[1]], 1)
     for name in op_cases.CASES:
         runtime.InferenceSession(op_cases.build(name), strict=True).run(None, op_cases.FEEDS)
     runtime.Generator(exports(LLAMA)[1]).generate_batch([[1, 2, 3], [4]], 2, 1.0, top_k=3)
