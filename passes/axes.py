@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -46,6 +47,12 @@ class Place:
         """The same place with `position` put in for an index variable."""
         mapping: Mapping[object, Dim] = {expr.as_atom(variable): position} if variable != 0 else {}
         return replace(self, at=tuple(expr.substitute(dim, mapping) for dim in self.at))
+
+
+class Run(NamedTuple):
+    axis: int
+    start: Dim
+    stop: Dim
 
 
 def variables(shape: Shape) -> Index:
@@ -111,22 +118,46 @@ def step_back(
             if expr.nonnegative(position) and expr.nonnegative(size - 1 - position):
                 return Place(input_of(node, slot), with_axis(place.at, axis, position), place.factor)
             position = position - size
-    if place.op == "ScatterND" and (rows := overwritten_rows(analysis, node)):
-        if expr.nonnegative(place.at[0] - rows.start) and expr.nonnegative(rows.stop - 1 - place.at[0]):
-            return Place(input_of(node, 2), with_axis(place.at, 0, place.at[0] - rows.start), place.factor)
-        if expr.nonnegative(rows.start - 1 - place.at[0]) or expr.nonnegative(place.at[0] - rows.stop):
+    if place.op == "ScatterND" and (run := overwritten_run(analysis, node)):
+        position = place.at[run.axis]
+        if expr.nonnegative(position - run.start) and expr.nonnegative(run.stop - 1 - position):
+            return Place(input_of(node, 2), with_axis(place.at, run.axis, position - run.start), place.factor)
+        if expr.nonnegative(run.start - 1 - position) or expr.nonnegative(position - run.stop):
             return replace(place, value=input_of(node, 0))
     return None
 
 
-def overwritten_rows(analysis: Analysis, scatter: ir.Node) -> range | None:
-    """The rows that a ScatterND assigns, if they are one run: that is how PyTorch exports `x[a:b] = y`."""
+def overwritten_run(analysis: Analysis, scatter: ir.Node) -> Run | None:
+    """What a ScatterND assigns, if that is a run of one axis and all of the others, as in `x[..., a:b] = y`."""
     op = analysis.op(scatter)
-    rows = op.fact(1).constant
-    if rows is None or rows.shape[1:] != (1,) or not rows.size or op.attr("reduction", "none") != "none":
+    *block, depth = op.shape(1)
+    if depth != len(block) or op.attr("reduction", "none") != "none":
         return None
-    run = range(rows.item(0), rows.item(0) + rows.size)
-    return run if run.start >= 0 and rows[:, 0].tolist() == list(run) else None
+    at = variables(tuple(block))
+    runs = []
+    for axis, (position, size) in enumerate(zip(at, block, strict=True)):
+        target = _counted(analysis, Place(input_of(scatter, 1), (*at, axis)))
+        start = None if target is None else target - position
+        if not isinstance(start, int) or start < 0:
+            return None
+        if start or size != op.shape()[axis]:
+            runs.append(Run(axis, start, start + size))
+    if len(runs) > 1 or not block:
+        return None
+    return runs[0] if runs else Run(0, 0, block[0])
+
+
+def _counted(analysis: Analysis, place: Place) -> Dim | None:
+    """An element of a Range, or of a constant that counts up by 1."""
+    end = follow(analysis, place)[-1]
+    array = analysis.facts[end.value].constant
+    if array is not None:
+        counts = array.size and array.reshape(-1).tolist() == list(range(array.item(0), array.item(0) + array.size))
+        return array.item(0) + expr.ravel(end.at, array.shape) if counts else None
+    if end.op == "Range" and scalar_of(analysis, end.node.inputs[2]) == 1:
+        first = scalar_of(analysis, end.node.inputs[0])
+        return None if first is None else int(first) + end.at[0]
+    return None
 
 
 def follow(

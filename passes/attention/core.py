@@ -16,6 +16,7 @@ from runtime.graph.expr import Dim
 MASKED = -1e4  # a bias this low hides a key: exp(-1e4) is 0 in float32 by a margin that no real score closes
 HIDDEN = 0.99 * MASKED  # as bfloat16 rounds it, and a little less
 STAYS = "none needed: the attention stays as it is"
+REEXPORT = "export this attention as plain eager or SDPA attention, if the model allows it"
 TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
@@ -74,6 +75,14 @@ class Past:
 
 
 @dataclass(frozen=True)
+class Joined:
+    """Queries or keys that the original has only in `parts`, since it adds up one product for each."""
+
+    value: ir.Value
+    parts: tuple[ir.Value, ...]
+
+
+@dataclass(frozen=True)
 class Core:
     """With `past`, `key` and `value` hold only the new tokens, and are indexed by `s` instead of `t`.
 
@@ -94,6 +103,11 @@ class Core:
     causal: bool = False  # whatever the terms say
     past: Past | None = None
     inner_heads: int = 1  # of scores laid out as `[batch, heads / inner_heads, queries, inner_heads, keys]`
+    joined: tuple[Joined, ...] = ()
+
+    def sources_of(self, value: ir.Value) -> tuple[ir.Value, ...]:
+        """The values of the original that stand for `value`."""
+        return next((each.parts for each in self.joined if each.value is value), (value,))
 
     def result(self, idle_guards: Collection[int]) -> Place:
         """The value to replace: after the guards that change no specified result."""

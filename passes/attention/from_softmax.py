@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from passes.attention.core import HIDDEN, Axes, Core, Guard, Term
+from passes.attention.core import HIDDEN, REEXPORT, Axes, Core, Guard, Term
+from passes.attention.products import CONTRACTIONS, element_at, factors_of, only_new_letter, subscripts
 from passes.axes import (
     SCALED,
     Place,
@@ -31,13 +32,11 @@ from runtime.graph.inference import Analysis
 from runtime.graph.views import RESHAPES, reshaped
 from runtime.graph.walk import ancestors, operands
 
-_CONTRACTIONS = ("MatMul", "Einsum")
-_REEXPORT = "export this attention as plain eager or SDPA attention, if the model allows it"
 _NEAR = 96  # values searched on either side of a Softmax for a product
 
 
 def _is_contraction(node: ir.Node | None) -> bool:
-    return node is not None and op_name(node) in _CONTRACTIONS and not any(v.is_initializer() for v in operands(node))
+    return node is not None and op_name(node) in CONTRACTIONS and not any(v.is_initializer() for v in operands(node))
 
 
 def looks_like_attention(analysis: Analysis, softmax: ir.Node) -> bool:
@@ -45,7 +44,7 @@ def looks_like_attention(analysis: Analysis, softmax: ir.Node) -> bool:
 
     def earlier(value: ir.Value) -> list[ir.Value]:
         node = value.producer()
-        if node is None or op_name(node) in (*_CONTRACTIONS, "Gemm"):
+        if node is None or op_name(node) in (*CONTRACTIONS, "Gemm"):
             return []
         rank = len(analysis.facts[value].shape or ())
         return [
@@ -54,7 +53,7 @@ def looks_like_attention(analysis: Analysis, softmax: ir.Node) -> bool:
 
     def later(value: ir.Value) -> list[ir.Value]:
         node = value.producer()
-        done = node is not None and op_name(node) in (*_CONTRACTIONS, "Gemm")
+        done = node is not None and op_name(node) in (*CONTRACTIONS, "Gemm")
         return [] if done else [user.outputs[0] for user in value.consumers()]
 
     sides = (ancestors(input_of(softmax, 0), earlier), ancestors(softmax.outputs[0], later))
@@ -65,17 +64,17 @@ def readings(analysis: Analysis, softmax: ir.Node) -> Iterator[Core | Miss]:
     """The attention under each way to read the score rows as batch, heads and queries, the likeliest first."""
     op = analysis.op(softmax)
     if op.axis(op.attr("axis", -1 if op.opset >= 13 else 1)) != len(op.shape()) - 1 or len(op.shape()) < 2:
-        raise Miss("the Softmax is not over the last axis", _REEXPORT)
+        raise Miss("the Softmax is not over the last axis", REEXPORT)
     logits = _split_sink(analysis, input_of(softmax, 0))
     shape = analysis.shape(logits.scores)
     if 0 in shape:
-        raise Miss("the scores are always empty", _REEXPORT)
+        raise Miss("the scores are always empty", REEXPORT)
     forward = _forward(analysis, softmax, shape[-1], has_sink=logits.sink is not None)
     values = input_of(forward.product, 1 - forward.product.inputs.index(forward.probabilities))
     storage = types_along(analysis, Place(values, variables(analysis.shape(values))))[-1]
     for cast in (*logits.casts, *forward.casts):
         if not holds(analysis.facts[cast.outputs[0]].dtype, storage):
-            raise Miss(f"Cast node {cast.name!r} rounds to a type that is narrower than the values'", _REEXPORT)
+            raise Miss(f"Cast node {cast.name!r} rounds to a type that is narrower than the values'", REEXPORT)
     for batch, heads, sequence, inner_heads in _row_layouts(shape[:-1]):
         axes = Axes.of(batch, heads, sequence, shape[-1], 1)
         try:
@@ -177,7 +176,7 @@ def _forward(analysis: Analysis, softmax: ir.Node, keys: Dim, *, has_sink: bool)
             casts.append(node)
         elif op_name(node) not in RESHAPES or analysis.shape(result)[-1] != analysis.shape(value)[-1]:
             raise Miss(
-                f"{node.op_type} node {node.name!r} changes the probabilities before they weigh the values", _REEXPORT
+                f"{node.op_type} node {node.name!r} changes the probabilities before they weigh the values", REEXPORT
             )
         value = result
 
@@ -191,36 +190,6 @@ def _drops_last_column(analysis: Analysis, value: ir.Value, result: ir.Value) ->
     return fact.view(at) == at
 
 
-def _subscripts(analysis: Analysis, node: ir.Node) -> list[str]:
-    """A letter for each axis of a contraction's two operands and its result."""
-    ranks = [len(analysis.shape(value)) for value in (*operands(node), node.outputs[0])]
-    if node.op_type == "MatMul":
-        parts = ["...ik", "...kj", "...ij"]
-    else:
-        parts = analysis.op(node).attr("equation").replace(" ", "").replace("->", ",").split(",")
-    if len(parts) != 3 or len(ranks) != 3 or min(ranks) < 2:
-        raise Miss(f"{node.op_type} node {node.name!r} is not a product of two matrices", _REEXPORT)
-    digits = "0123456789"
-    return [
-        part.replace("...", digits[len(digits) - (rank - len(part) + 3) :])
-        for part, rank in zip(parts, ranks, strict=True)
-    ]
-
-
-def _at(analysis: Analysis, value: ir.Value, letters: str, known: dict[str, Dim]) -> Place:
-    sizes = analysis.shape(value)
-    if any(size != 1 and letter not in known for letter, size in zip(letters, sizes, strict=True)):
-        raise Miss(f"a product sums {value.name!r} over more than one axis", _REEXPORT)
-    return Place(value, tuple(0 if size == 1 else known[letter] for letter, size in zip(letters, sizes, strict=True)))
-
-
-def _only_new_letter(node: ir.Node, letters: str, known: dict[str, Dim]) -> str:
-    new = [letter for letter in letters if letter not in known]
-    if len(new) != 1:
-        raise Miss(f"{node.op_type} node {node.name!r} does not contract over one axis", _REEXPORT)
-    return new[0]
-
-
 def _read(walk: _Walk, axes: Axes, inner_heads: int, logits: _Logits, forward: _Forward) -> Core:
     analysis = walk.analysis
     order = (axes.b, axes.h // inner_heads, axes.s, axes.h % inner_heads)
@@ -230,22 +199,17 @@ def _read(walk: _Walk, axes: Axes, inner_heads: int, logits: _Logits, forward: _
         return (*reshaped(order, extents, analysis.shape(value)[:-1]), axes.t)
 
     found = _backward(walk, Place(logits.scores, located(logits.scores)))
-    *letters, result = _subscripts(analysis, found.product.node)
-    known = dict(zip(result, found.product.at, strict=True))
-    channel = _only_new_letter(found.product.node, letters[0], known)
-    size = analysis.shape(input_of(found.product.node, 0))[letters[0].index(channel)]
-    axes = replace(axes, d=expr.index("d", size))
-    known[channel] = axes.d
-    factors = [_at(analysis, input_of(found.product.node, slot), letters[slot], known) for slot in (0, 1)]
-    query, key = factors[::-1] if expr.mentions(factors[0].at, axes.t) else factors
+    left, right, d = factors_of(analysis, found.product, "d")
+    axes = replace(axes, d=d)
+    query, key = (right, left) if expr.mentions(left.at, axes.t) else (left, right)
 
     slot = forward.product.inputs.index(forward.probabilities)
-    *letters, result = _subscripts(analysis, forward.product)
+    *letters, result = subscripts(analysis, forward.product)
     known = dict(zip(letters[slot], located(forward.probabilities), strict=True))
-    channel = _only_new_letter(forward.product, letters[1 - slot], known)
+    channel = only_new_letter(forward.product, letters[1 - slot], known)
     values = input_of(forward.product, 1 - slot)
     known[channel] = expr.index("d", analysis.shape(values)[letters[1 - slot].index(channel)])
-    output = _at(analysis, forward.product.outputs[0], result, known)
+    output = element_at(analysis, forward.product.outputs[0], result, known)
     guards = [_guard(analysis, Place(node.outputs[0], located(node.outputs[0]))) for node in forward.guards]
     users = output.value.consumers()
     if len(users) == 1 and not output.value.is_graph_output() and _zeroing(analysis, users[0], output.value):
@@ -253,12 +217,12 @@ def _read(walk: _Walk, axes: Axes, inner_heads: int, logits: _Logits, forward: _
         guards.append(replace(_guard(analysis, after), result=after))
     guards = [replace(each, scores=found.product.value, probabilities=forward.softmax.outputs[0]) for each in guards]
     sink_place = None if logits.sink is None else Place(logits.sink, (*located(logits.scores)[:-1], 0))
-    value = _at(analysis, values, letters[1 - slot], known)
+    value = element_at(analysis, values, letters[1 - slot], known)
     core = Core(axes, query, key, value, output, found.scale, known[channel], found.terms, tuple(guards))
     core = replace(core, softcap=found.softcap, sink=sink_place, inner_heads=inner_heads % axes.heads or 1)
     split, heads = core.split_heads(output)
     if earliest_whole(analysis, [split], (axes.b, *heads, axes.s, core.channel)) is None:
-        raise Miss("the probabilities are not summed over the keys", _REEXPORT)
+        raise Miss("the probabilities are not summed over the keys", REEXPORT)
     return core
 
 
@@ -333,7 +297,7 @@ def _backward(walk: _Walk, place: Place) -> _Scores:
     if _is_contraction(place.value.producer()):
         return _Scores(place, place.factor)
     if not place.op:
-        raise Miss("the scores do not come from a product of queries and keys", _REEXPORT)
+        raise Miss("the scores do not come from a product of queries and keys", REEXPORT)
     node = place.node
     if place.op == "Tanh" and place.factor > 0:
         inner = _backward(replace(walk, may_shift=False), replace(operand(analysis, place, 0), factor=1.0))
@@ -353,4 +317,4 @@ def _backward(walk: _Walk, place: Place) -> _Scores:
             signed = replace(term, factor=-term.factor) if place.op == "Sub" else term
             return replace(inner, terms=(*inner.terms, Term(signed)))
         raise misses[0]
-    raise Miss(f"{node.op_type} node {node.name!r} changes the scores in a way that the op cannot express", _REEXPORT)
+    raise Miss(f"{node.op_type} node {node.name!r} changes the scores in a way that the op cannot express", REEXPORT)

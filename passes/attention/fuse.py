@@ -94,10 +94,16 @@ class AttentionFusion:
         if core.inner_heads != 1:
             raise Miss("the queries lie between two axes of heads", STAYS)
         try:
-            return self._replace(anchor, self._complete(core, find_latent(self._analysis, core), exact=exact))
+            absorbed = self._replace(anchor, core, self._complete(core, find_latent(self._build, core), exact=exact))
+            if absorbed["status"] == "fused":
+                return absorbed
+            reason = f"with the projections absorbed, {absorbed['reason']}"
         except Miss as miss:
-            reason = miss.reason if is_projected(self._build, core) else None
-        return self._replace(anchor, replace(self._complete(core, None, exact=exact), expanded_because=reason))
+            reason = miss.reason
+        attention = self._complete(core, None, exact=exact)
+        if is_projected(self._build, core):
+            attention = replace(attention, expanded_because=reason)
+        return self._replace(anchor, core, attention)
 
     def _complete(self, core: Core, latent: Latent | None, *, exact: bool) -> Attention:
         build = self._build
@@ -205,7 +211,7 @@ class AttentionFusion:
         inputs = (core.query.value, *(stream.new.value for stream in cache.streams))
         return any(not presents.isdisjoint(ancestors(value, earlier)) for value in inputs)
 
-    def _replace(self, anchor: ir.Node, attention: Attention) -> Record:
+    def _replace(self, anchor: ir.Node, core: Core, attention: Attention) -> Record:
         build = self._build
         cache = attention.cache
         node = emit(build, attention)
@@ -216,7 +222,7 @@ class AttentionFusion:
         for (place, _, layout), value in zip(swaps, fresh, strict=True):
             old.append(gather_axes(build, place, [[axis] for axis in layout]) or place.value)
             new.append(gather_axes(build, replace(place, value=value), [[axis] for axis in layout]) or value)
-        boundary = _boundary(attention)
+        boundary = {each: label for value, label in _boundary(attention).items() for each in core.sources_of(value)}
         for value in list(boundary):
             if (add := value.producer()) and add.op_type == "Add" and add not in self._order:
                 boundary[operands(add)[0]] = boundary.pop(value)  # the old op adds this projection bias itself
@@ -284,7 +290,7 @@ def _proved(attention: Attention) -> list[str]:
     if attention.cache.kind == "static":
         proved.append("the new tokens are written to consecutive slots of the cache")
     if attention.latent:
-        proved.append("keys and values are linear in one latent, so their projections move to the query and the output")
+        proved.append("all heads' keys and values are linear in one row for each token")
     if attention.tables is not None:
         proved.append("queries and keys are rotated by the same cosines and sines")
     if attention.mask.idle_guards:

@@ -6,6 +6,7 @@ value: the latent, followed by the key channels that they already share.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -33,60 +34,84 @@ class Part(NamedTuple):
 class Latent:
     parts: tuple[Part, ...]  # side by side, they are the shared rows
     key_factor: float
-    projected: Span  # the channels of a key that `to_keys` makes
-    shared: tuple[Span, ...]  # the others, in the order of the rows
-    to_keys: Projection
-    to_values: Projection
-
-    @property
-    def size(self) -> Dim:
-        return extent(self.to_values.channel)
+    size: Dim
+    spans: tuple[Span, ...]  # of a key's channels: those that come from the latent, and then the shared ones
+    to_keys: Projection | None  # None where the export has absorbed it already
+    to_values: Projection | None
 
     def query(self, build: Builder, query: ir.Value, dtype: ir.DataType) -> ir.Value:
         """From the original's `[batch, sequence, heads, size]`, the one that meets the shared rows."""
-        spans = (self.projected, *self.shared)
-        first, *others = (build.slice(query, 3, span.start, span.start + span.size) for span in spans)
-        absorbed = times_by_head(build, first, self.to_keys.by_head(build, transposed=True))
-        return build.concat([build.cast(part, dtype) for part in (absorbed, *others)], 3)
+        parts = [build.slice(query, 3, span.start, span.start + span.size) for span in self.spans]
+        if self.to_keys:
+            parts[0] = times_by_head(build, parts[0], self.to_keys.by_head(build, transposed=True))
+        return build.concat([build.cast(part, dtype) for part in parts], 3)
 
     def output(self, build: Builder, mixed: ir.Value) -> ir.Value:
         """From each head's weighted sum of the shared rows, the original's `[batch, sequence, heads, size]`."""
-        return times_by_head(build, build.slice(mixed, 3, 0, self.size), self.to_values.by_head(build))
+        latents = build.slice(mixed, 3, 0, self.size)
+        return times_by_head(build, latents, self.to_values.by_head(build)) if self.to_values else latents
 
 
-def find_latent(analysis: Analysis, core: Core) -> Latent:
+def find_latent(build: Builder, core: Core) -> Latent:
     """Raises `Miss` with the reason why the heads have to stay expanded."""
+    analysis = build.analysis
     axes = core.axes
-    if core.past or axes.lengths.keys == axes.lengths.sequence:
-        raise Miss("no latent is cached", STAYS)
-    values = follow(analysis, core.value)[-1]
-    to_values = find_projection(analysis, values, axes.h, core.channel)
-    if to_values is None:
-        raise Miss(f"the values come from {_origin(values)}, not from a plain MatMul with a weight", STAYS)
-    latent = Part(to_values.source, to_values.channel)
-    parts = [latent]
-    projected = []
-    shared = []
+    if core.past:
+        raise Miss("the op caches heads", STAYS)
+    values = _end(analysis, core.value)
+    to_values = find_projection(build, values, axes.h, core.channel)
+    if to_values is None and (expr.mentions(values.at, axes.h) or axes.d == core.channel):
+        raise Miss(f"the values come from {_origin(values)}, not from a product with a weight alone", STAYS)
+    if to_values and axes.lengths.keys == axes.lengths.sequence:
+        raise Miss("without a cache, expanded heads are cheaper", STAYS)
+    latent = Part(to_values.source, to_values.channel) if to_values else Part(core.value, core.channel)
+    from_latent = []
+    shared = {}
     factors = set()
-    for span in spans_of(analysis, core.key, axes.d):
-        place, d = span.of(core.key, axes.d, "e")
-        end = follow(analysis, place, ASSEMBLED)[-1]
+    for span in _key_spans(analysis, core, latent):
+        end, d = _key_part(analysis, core, span)
         factors.add(end.factor)
-        to_keys = find_projection(analysis, end, axes.h, d)
-        if to_keys and _end(analysis, to_keys.source) == _end(analysis, latent.place):
-            projected.append((span, to_keys))
+        to_keys = find_projection(build, end, axes.h, d)
+        part = Part(to_keys.source, to_keys.channel) if to_keys else Part(replace(end, factor=1.0), d)
+        if _is_same(analysis, part, latent):
+            from_latent.append((span, to_keys))
         elif expr.mentions(end.at, axes.h):
             raise Miss(f"each head has key channels of its own from {_origin(end)}", STAYS)
         else:
-            shared.append(span)
-            parts.append(Part(replace(end, factor=1.0), d))
-    if len(projected) != 1:
-        raise Miss("the keys are not one projection of the latent that the values come from", STAYS)
+            shared[span] = Part(replace(end, factor=1.0), d)
+    if len(from_latent) != 1:
+        raise Miss("the keys do not read the latent of the values exactly once", STAYS)
     if len(factors) != 1:
         raise Miss("the parts of a key are scaled differently", STAYS)
-    ((span, to_keys),) = projected
+    ((span, to_keys),) = from_latent
+    parts = [latent, *shared.values()]
     stored = _as_one(analysis, parts, axes) or [_whole(analysis, part, axes) for part in parts]
-    return Latent(tuple(stored), factors.pop(), span, tuple(shared), to_keys, to_values)
+    return Latent(tuple(stored), factors.pop(), extent(latent.channel), (span, *shared), to_keys, to_values)
+
+
+def _key_spans(analysis: Analysis, core: Core, latent: Part) -> Iterator[Span]:
+    """A piece of the keys that begins with the latent itself is cut after it."""
+    size = extent(latent.channel)
+    for span in spans_of(analysis, core.key, core.axes.d):
+        first = Span(span.start, size)
+        if expr.nonnegative(span.size - size - 1) and _is_same(analysis, _key_part(analysis, core, first), latent):
+            yield first
+            yield Span(span.start + size, span.size - size)
+        else:
+            yield span
+
+
+def _key_part(analysis: Analysis, core: Core, span: Span) -> Part:
+    place, d = span.of(core.key, core.axes.d, "e")
+    return Part(follow(analysis, place, ASSEMBLED)[-1], d)
+
+
+def _is_same(analysis: Analysis, part: Part, other: Part) -> bool:
+    """Whether both are the same elements, whatever their factors."""
+    if extent(part.channel) != extent(other.channel):
+        return False
+    place = replace(part.place.where(part.channel, other.channel), factor=1.0)
+    return _end(analysis, place) == _end(analysis, other.place)
 
 
 def _origin(place: Place) -> str:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from passes.attention.core import STAYS, Core
 from passes.attention.from_operator import OPERATORS, read_operator
 from passes.attention.from_softmax import looks_like_attention, readings
+from passes.attention.summed_scores import with_one_product
 from passes.axes import follow, gather_axes
 from passes.builder import Builder
 from passes.log import Miss, Record
@@ -28,7 +29,11 @@ def is_anchor(analysis: Analysis, node: ir.Node) -> bool:
 
 def cores(build: Builder, anchor: ir.Node) -> Iterator[Core | Miss]:
     try:
-        yield from readings(build.analysis, anchor) if anchor.op_type == "Softmax" else [read_operator(build, anchor)]
+        if anchor.op_type == "Softmax":
+            for core in readings(build.analysis, anchor):
+                yield with_one_product(build, core) if isinstance(core, Core) else core
+        else:
+            yield read_operator(build, anchor)
     except Miss as miss:
         yield miss
     except Unknown:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from passes.axes import SCALED, Place, extent, follow, overwritten_rows
+from passes.axes import SCALED, Place, extent, follow, overwritten_run
 from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.graph.inference import Analysis
@@ -38,8 +38,9 @@ def spans_of(
         op = analysis.op(end.node)
         if end.at[along := op.axis(op.attr("axis"))] == axis and analysis.shape(end.value)[along] == size:
             cuts = list(accumulate(op.shape(slot)[along] for slot in range(len(op.inputs) - 1)))
-    elif end.op == "ScatterND" and end.at[0] == axis and (rows := overwritten_rows(analysis, end.node)):
-        cuts = [cut for cut in (rows.start, rows.stop) if isinstance(size, int) and 0 < cut < size]
+    elif end.op == "ScatterND" and (run := overwritten_run(analysis, end.node)) and end.at[run.axis] == axis:
+        ends = (run.start, run.stop)
+        cuts = [cut for cut in ends if isinstance(size, int) and isinstance(cut, int) and 0 < cut < size]
     spans = [Span(start, stop - start) for start, stop in pairwise([0, *cuts, size]) if stop != start]
     if len(spans) < 2:
         return [Span(0, size)]

@@ -102,7 +102,7 @@ class SparseFusion:
         output = operands.finish(build.reshape(node.outputs[0], self._analysis.shape(operands.query)))
         fresh = scatter_axes(build, output, [axis for group in layout for axis in group], place)
         old, new = (gather_axes(build, replace(place, value=value), layout) or value for value in (place.value, fresh))
-        boundary = dict.fromkeys(listing.scores, "index scores") | self._sources(anchor, operands)
+        boundary = dict.fromkeys(listing.scores, "index scores") | self._sources(anchor, core, operands)
         facts = self._facts(node, operands, listing)
         lengths = replace(axes.lengths, keys=spans[-1].size)
         scenarios = self._scenarios(lengths, 2 * (facts["selected"] or 0) + (listing.window or 0))
@@ -142,12 +142,12 @@ class SparseFusion:
         has_cache = lengths.keys != lengths.sequence
         return [*usual, Scenario("past the selection", 1, 2 if has_cache else keys, keys)]
 
-    def _sources(self, anchor: ir.Node, operands: Operands) -> dict[ir.Value, str]:
+    def _sources(self, anchor: ir.Node, core: Core, operands: Operands) -> dict[ir.Value, str]:
         """Where the old region and the new one both start. An op's own cache update and bias lie inside them."""
         found: dict[ir.Value, str] = {}
         for source, label in operands.sources.items():
             spelled_out = anchor.op_type != "Softmax" and source.producer() not in self._outcomes.original
-            starts = cone([source], set(filter(None, anchor.inputs)))[1] if spelled_out else [source]
+            starts = cone([source], set(filter(None, anchor.inputs)))[1] if spelled_out else core.sources_of(source)
             found |= {each: label for each in starts if not each.is_initializer()}
         return found
 

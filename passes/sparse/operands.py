@@ -167,5 +167,5 @@ class _Reader:
 def find_operands(build: Builder, core: Core, spans: list[Span], value_row: Dim) -> Operands:
     if len(spans) == 1 and value_row == core.axes.t:
         with suppress(Miss):
-            return _Reader(build, core).absorbed(find_latent(build.analysis, core))
+            return _Reader(build, core).absorbed(find_latent(build, core))
     return _Reader(build, core).direct(spans, value_row)
