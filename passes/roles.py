@@ -44,6 +44,8 @@ def lookups(value: ir.Value) -> list[ir.Node]:
 def _stored_shape(table: ir.Value | None) -> tuple[int, ...]:
     """Empty unless it is a weight. The table may belong to a branch, of which there are no facts."""
     node = table.producer() if table else None
+    if node is not None and node.op_type == "DequantizeLinear":
+        return _stored_shape(node.inputs[0])
     if node is not None and op_name(node) == "Reshape" and _stored_shape(node.inputs[0]):  # as a tied table is
         target = node.inputs[1].const_value if node.inputs[1] else None
         shape = () if target is None else tuple(target.numpy().tolist())

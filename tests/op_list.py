@@ -4,19 +4,24 @@ from collections import defaultdict
 
 from runtime.graph.bodies import BODY_RULES
 from runtime.graph.op_table import ELEMENTWISE, REDUCTIONS
+from runtime.graph.quantized.operators import EXPANSIONS
 from runtime.graph.views import VIEWS
+from runtime.plan.lower.quantized import conversions, integer_matmul
 from runtime.plan.lower.registry import DATA_MOVEMENT_OPS, LOWERINGS
 
 _KINDS = {"f": "floats", "i": "integers", "b": "bool"}
 _ROWS_ONLY = ("Fmod", "GeluTanh")  # forms of Mod and Gelu
 _ANY = {*VIEWS, *BODY_RULES, *DATA_MOVEMENT_OPS, "Cast", "CastLike", "ConcatFromSequence", "Shape", "Size"}
 _NUMBERS = {*REDUCTIONS, "ArgMax", "ArgMin", "Clip", "CumSum", "Range", "Sum", "TopK"}
-OPS = sorted({*ELEMENTWISE, *LOWERINGS, *_ANY, *_NUMBERS} - set(_ROWS_ONLY))
+_LEVELS = {*conversions.LOWERINGS, *integer_matmul.LOWERINGS, *EXPANSIONS, "com.microsoft.MatMulBnb4"}
+OPS = sorted({*ELEMENTWISE, *LOWERINGS, *_ANY, *_NUMBERS, *_LEVELS} - set(_ROWS_ONLY))
 
 
 def _types(op):
     if op in ELEMENTWISE:
         return ", ".join(name for kind, name in _KINDS.items() if ELEMENTWISE[op].snippet(kind))
+    if op in _LEVELS:
+        return "levels"
     if op in _NUMBERS:
         return "floats, integers"
     return "floats, integers, bool" if op in _ANY else "floats"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from array import array
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -16,7 +15,7 @@ from runtime.generation.engine.driver import Batch, Driver
 from runtime.generation.engine.limits import token_shape
 from runtime.generation.sampling import Sampling
 from runtime.graph.interface import Interface
-from runtime.graph.loading import load, model_path
+from runtime.graph.loading import ModelSource, load, model_path
 from runtime.ops.independence import with_independence
 from runtime.plan.integers import for_generation
 from runtime.plan.ir.graph import Graph
@@ -41,7 +40,7 @@ class Generator:
     @keeps_interrupts
     def __init__(
         self,
-        model: str | os.PathLike[str],
+        model: ModelSource,
         backend: str = "auto",
         max_context: int = 4096,
         *,
@@ -52,7 +51,7 @@ class Generator:
     ) -> None:
         context = arguments.whole("max_context", max_context, 1)
         device = open_device(backend, adapter_limits)
-        graph = Graph(load(model))
+        graph = Graph.to_run(load(model), on_device=device is not None)
         interface = with_independence(graph.model, Interface.read(graph.model))
         token_shape(interface)  # which raises for a model that cannot generate
         options = resolve_options(graph, device, strict=strict, routes=routes, memory_budget=memory_budget)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from runtime.graph import attention_rules, hybrid_rules, value_rules
+from runtime.graph import attention_rules, hybrid_rules, quantization_rules, value_rules
 from runtime.graph.dims import Mismatch
 from runtime.graph.expr import Dim, Shape
 from runtime.graph.facts import MICROSOFT, Fact, Op, Rules, Unknown, op_name
@@ -54,6 +54,10 @@ def _matmul(op: Op) -> list[Fact]:
     rows = left[-2:-1]  # a vector has none
     columns = right[-1:] if right_is_matrix else ()
     return [Fact(op.dtype(), (*op.dims.broadcast(left[:-2], right[:-2]), *rows, *columns))]
+
+
+def _matmul_integer(op: Op) -> list[Fact]:
+    return [Fact(ir.DataType.INT32, _matmul(op)[0].shape)]
 
 
 def swapped(shape: Shape, transposed: bool) -> Shape:
@@ -146,6 +150,7 @@ RULES: Rules = {
     "LogSoftmax": _along_axis,
     "LpNormalization": _along_axis,
     "MatMul": _matmul,
+    "MatMulInteger": _matmul_integer,
     "OneHot": _one_hot,
     "Pad": _pad,
     "RMSNormalization": _norm,
@@ -165,6 +170,7 @@ RULES: Rules = {
     f"{MICROSOFT}.SkipSimplifiedLayerNormalization": _skip_norm,
     **attention_rules.RULES,
     **hybrid_rules.RULES,
+    **quantization_rules.RULES,
     **value_rules.RULES,
 }
 

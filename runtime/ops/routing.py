@@ -20,6 +20,12 @@ MAX_ELEMENTS = 2**31 - 1  # that a kernel can index in 32 bits
 MAX_WEIGHT_ELEMENTS = 4 * MAX_ELEMENTS  # of a weight that it reads in vectors
 
 Geometry = TypeVar("Geometry")
+_WIDER_ON_CUDA = {
+    ir.DataType.INT4: ir.DataType.INT8,
+    ir.DataType.UINT4: ir.DataType.UINT8,
+    ir.DataType.INT16: ir.DataType.INT32,
+    ir.DataType.UINT16: ir.DataType.INT32,
+}
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,9 @@ class Target:
     def storage(self, dtype: ir.DataType) -> ir.DataType:
         """The type in which a buffer holds `dtype`."""
         offered = {ir.DataType.FLOAT16: self.float16, ir.DataType.INT64: self.int64}
-        if self.backend == "cuda" or offered.get(dtype):
+        if self.backend == "cuda":
+            return _WIDER_ON_CUDA.get(dtype, dtype)
+        if offered.get(dtype):
             return dtype
         return ir.DataType.FLOAT if dtype.is_floating_point() else ir.DataType.INT32
 

@@ -42,7 +42,7 @@ from runtime.plan.lower import elementwise
 from runtime.plan.lower.context import LoweringContext
 from runtime.plan.lower.indexer.node import IndexerLowering
 from runtime.plan.lower.matmul.registry import matmul_kernels
-from runtime.plan.lower.registry import DATA_MOVEMENT_OPS, EMPTY_INPUT_OPS, LOWERINGS
+from runtime.plan.lower.registry import EMPTY_INPUT_OPS, LEVEL_OPS, LOWERINGS
 from runtime.plan.lower.values import ValueTable
 from runtime.plan.plan import LENGTHS, Plan
 from runtime.plan.reach import check_reach
@@ -109,7 +109,7 @@ class Planner(ValueTable):
                 raise Unsupported("no kernel carries state past an empty input")
             zero = scalar.constant(0, scalar.kind_of(ctx.dtype))
             return [Tensor(f.shape or (), f.dtype or ctx.dtype, lambda _: zero) for f in ctx.results]
-        if ctx.dtype in scalar.BYTES and name not in DATA_MOVEMENT_OPS:
+        if ctx.dtype in scalar.LEVELS and name not in LEVEL_OPS:
             raise Unsupported(f"no kernel computes in {ctx.dtype.numpy().name}")
         if name in LOWERINGS:
             result = LOWERINGS[name](ctx)

@@ -46,7 +46,7 @@ class InferenceSession:
         device = open_device(backend, adapter_limits)
 
         def open_model(loaded: ir.Model) -> Executor:
-            graph = Graph(loaded)
+            graph = Graph.to_run(loaded, on_device=device is not None)
             options = resolve_options(graph, device, strict=strict, routes=routes, memory_budget=memory_budget)
             return open_executor(graph, device, options)
 

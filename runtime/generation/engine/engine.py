@@ -75,7 +75,7 @@ class Engine:
         if max_requests is not None and arguments.whole("max_requests", max_requests, 1) > MAX_REQUESTS:
             raise FeedError(f"max_requests can be at most {MAX_REQUESTS}, not {max_requests}; further requests wait")
         device = open_device(backend, adapter_limits)
-        graph = Graph(load(model))
+        graph = Graph.to_run(load(model), on_device=device is not None)
         self._interface = with_independence(graph.model, Interface.read(graph.model))
         token_shape(self._interface)  # which raises for a model that cannot generate
         options = resolve_options(graph, device, strict=strict, routes=routes, memory_budget=memory_budget)

@@ -75,6 +75,7 @@ DEVICE vec4f operator*(f32 a, vec4f b) { return vec4f(a * b.x, a * b.y, a * b.z,
 DEVICE vec4f operator*(vec4f a, vec4f b) { return vec4f(a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w); }
 DEVICE void operator+=(vec4f& a, vec4f b) { a.x += b.x, a.y += b.y, a.z += b.z, a.w += b.w; }
 DEVICE f32 dot(vec4f a, vec4f b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
+DEVICE u32 dot4U8Packed(u32 a, u32 b) { return __dp4a(a, b, 0u); }
 
 // The numbers in one 16-byte load.
 template <class T> DEVICE void unpack(uint4 raw, f32* numbers) {

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from runtime.graph.levels import unpack_fields
 from runtime.ops.moe.geometry import Geometry
 from runtime.ops.moe.group_router import MIN_WEIGHT, GroupRouter
 
@@ -74,12 +75,6 @@ def mix(
             gate, up = np.split(gate, 2, axis=1)
         output[tokens] += picks.weights[tokens, slots, None] * fc2.apply(expert, activate(geometry, gate, up))
     return output
-
-
-def unpack_fields(packed: np.ndarray, bits: int) -> np.ndarray:
-    """The unsigned fields of each byte along the last axis, the lowest first."""
-    fields = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
-    return np.asarray(fields.reshape(*packed.shape[:-1], -1))
 
 
 def dequantize(bits: int, levels: np.ndarray, scales: np.ndarray, zero_points: np.ndarray | None = None) -> np.ndarray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from runtime.graph.facts import Fact, op_name
 from runtime.graph.folding import fold
 from runtime.graph.inference import Analysis
 from runtime.graph.loading import literal
+from runtime.graph.quantized import restated
 from runtime.graph.views import RESHAPES
 from runtime.graph.walk import cone, operands
 from runtime.ops.indexer import Indexers, find_indexers
@@ -36,6 +38,7 @@ class Graph:
         self.outputs = list(graph.outputs)
         self.opset = model.opset_imports.get("", 0)
         self._arrays: dict[ir.Value, np.ndarray] = dict(body.outer_constants) if body else {}
+        self._derived: dict[tuple[ir.Value, object], np.ndarray] = {}
         live = set(cone(self.outputs)[0])
         self.nodes = [node for node in graph if node in live and not self._fold(node)]
         read = (value for node in self.nodes if node.op_type not in ("Shape", "Size") for value in operands(node))
@@ -44,6 +47,10 @@ class Graph:
     @cached_property
     def indexers(self) -> Indexers:
         return find_indexers(self.analysis, self.nodes)
+
+    @classmethod
+    def to_run(cls, model: ir.Model, *, on_device: bool) -> Graph:
+        return cls(restated(model) if on_device else model)
 
     def subgraph(self, graph: ir.Graph, analysis: Analysis) -> Graph:
         """The body of one of this graph's nodes, given the facts inside it."""
@@ -54,6 +61,14 @@ class Graph:
         if value is not None and value not in self._arrays and value.is_initializer() and value.const_value is not None:
             self._arrays[value] = value.const_value.numpy()
         return None if value is None else self._arrays.get(value)
+
+    def derived(self, value: ir.Value, layout: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """A constant in another layout. It too is the same array on every call, so all plans share one upload."""
+        if (value, layout) not in self._derived:
+            array = self.array(value)
+            assert array is not None
+            self._derived[value, layout] = layout(array)
+        return self._derived[value, layout]
 
     def is_constant(self, value: ir.Value) -> bool:
         return value.is_initializer() or value in self._arrays

@@ -16,13 +16,15 @@ from runtime.graph import expr, folding
 from runtime.graph.dims import Dims
 from runtime.graph.expr import Atom, Dim, Shape, Symbol
 from runtime.graph.facts import Index, Unknown
+from runtime.graph.levels import LEVEL_TYPES
 from runtime.graph.op_table import ELEMENTWISE
 
 _NUMPY = {"f": np.float32, "i": np.int64, "b": np.bool_}
-BYTES = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.FLOAT8E4M3FN)  # which are moved, but not computed in
+# The types of quantized levels, which are moved and converted, but not computed in.
+LEVELS = (*LEVEL_TYPES, ir.DataType.INT16, ir.DataType.UINT16, ir.DataType.FLOAT8E4M3FN)
 STORABLE = frozenset(
     (
-        *BYTES,
+        *LEVELS,
         ir.DataType.FLOAT,
         ir.DataType.FLOAT16,
         ir.DataType.BFLOAT16,

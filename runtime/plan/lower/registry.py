@@ -19,9 +19,11 @@ from runtime.plan.lower.gqa import node as gqa
 from runtime.plan.lower.matmul import node as matmul
 from runtime.plan.lower.moe import group_router
 from runtime.plan.lower.moe import node as moe
+from runtime.plan.lower.quantized import conversions, integer_matmul
 
 LOWERINGS = {
     **concat.LOWERINGS,
+    **conversions.LOWERINGS,
     **convolution.LOWERINGS,
     **dsa.LOWERINGS,
     **elementwise.LOWERINGS,
@@ -29,6 +31,7 @@ LOWERINGS = {
     **gdn.LOWERINGS,
     **gqa.LOWERINGS,
     **group_router.LOWERINGS,
+    **integer_matmul.LOWERINGS,
     **matmul.LOWERINGS,
     **moe.LOWERINGS,
     **norms.LOWERINGS,
@@ -40,8 +43,10 @@ LOWERINGS = {
     **top_k.LOWERINGS,
 }
 
-# Ops that only place elements, and so also take the 8-bit types that no kernel computes in.
+# Ops that only place elements, and so take any type.
 DATA_MOVEMENT_OPS = frozenset((*concat.LOWERINGS, *gather.LOWERINGS, *positional.LOWERINGS, *scatter.LOWERINGS))
+# Ops whose results may be quantized levels, which no kernel computes in.
+LEVEL_OPS = DATA_MOVEMENT_OPS.union(conversions.LOWERINGS)
 
 # Ops that are lowered even for an input with no tokens, because they still hand on their state.
 EMPTY_INPUT_OPS = frozenset(convolution.STATEFUL_OPS)

@@ -56,7 +56,7 @@ def _scatter(
     program = ctx.program
     label = ctx.node.op_type
     reduction = ctx.op.attr("reduction", "none")
-    if ctx.op.attr("mode", "linear") != "linear" or (reduction != "none" and ctx.dtype in scalar.BYTES):
+    if ctx.op.attr("mode", "linear") != "linear" or (reduction != "none" and ctx.dtype in scalar.LEVELS):
         raise Unsupported("no kernel scatters in a circle, or reduces bytes")
     if reduction not in ("none", "add", "mul", "max", "min"):
         raise Unsupported(f"no kernel scatters with the reduction {reduction!r}")

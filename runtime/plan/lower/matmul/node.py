@@ -17,6 +17,7 @@ from runtime.plan.lower.matmul.activations import multiply_activations
 from runtime.plan.lower.matmul.by_head import multiply_by_head, weight_by_head
 from runtime.plan.lower.matmul.projection import find_siblings, project
 from runtime.plan.lower.matmul.quantized import WeightSlots, input_at, quantized_weight
+from runtime.plan.lower.quantized.conversions import gather_levels
 
 _GEMM_BIAS = 2
 _NBITS_WEIGHT = WeightSlots(levels=1, scales=2, zero_points=3)
@@ -94,7 +95,7 @@ def _scale_and_add(
 
 def _matmul_nbits(ctx: LoweringContext) -> Tensor:
     if ctx.op.has(_NBITS_GROUP_INDEX) or ctx.op.attr("weight_prepacked", 0):
-        raise Unsupported("no kernel takes g_idx or prepacked weights")
+        raise Unsupported("no kernel takes prepacked weights, or a g_idx that is fed or has uneven groups")
     if ctx.node not in ctx.values.projections:
         _project_quantized(ctx)
     result = Tensor(ctx.shape, ctx.dtype, ctx.values.projections[ctx.node])
@@ -142,6 +143,8 @@ def _quantized_layout(ctx: LoweringContext, node: ir.Node) -> Hashable:
 
 def _gather_quantized(ctx: LoweringContext) -> Tensor:
     op = ctx.op
+    if op.dtype() != ir.DataType.UINT8:
+        return gather_levels(ctx)
     indices = ctx.input(1)
     rows = op.shape()[0]
     width = ctx.shape[-1]

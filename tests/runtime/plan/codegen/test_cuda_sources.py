@@ -12,6 +12,7 @@ from tests.cases.expert_cases import ExpertsCase, group_router
 from tests.cases.indexer_cases import INDEXERS
 from tests.cases.kernel_cases import ATTENTION, F16, F32, MATMULS, NORMS, MatmulCase
 from tests.cases.latent_cases import BY_HEAD, LATENT, SPARSE_LATENT, SideBySideCase
+from tests.cases.level_cases import EXACT, ROUNDED
 from tests.cases.recurrence_cases import RECURRENCES
 from tests.cases.schema_cases import WITH_ONNXRUNTIME, WITH_REFERENCE
 from tests.cases.sparse_cases import SELECTIONS
@@ -30,6 +31,7 @@ def test_every_template_compiles(described, nvrtc, exports):
     run_kernel_cases([*ATTENTION, *MATMULS, *RECURRENCES, *SELECTIONS, *WITH_ONNXRUNTIME[5::2], *WITH_REFERENCE])
     run_kernel_cases([LATENT[0], LATENT[6], LATENT[9], SPARSE_LATENT[2], BY_HEAD[1], BY_HEAD[4], SideBySideCase()])
     run_kernel_cases([ExpertsCase(dtype, tokens) for dtype in (F16, F32) for tokens in (1, 40)])
+    run_kernel_cases([*EXACT[:3], ROUNDED[0]])
     run_kernel_cases([ExpertsCase(F16, 9, bits=4, block=32, hidden=64)])
     runtime.InferenceSession(group_router(np.zeros(24, F32)), strict=True).run(None, {"z": np.zeros((1, 2, 24), F32)})
     for case in INDEXERS[1:4]:

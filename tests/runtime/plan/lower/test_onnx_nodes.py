@@ -13,6 +13,15 @@ from tests.op_list import OPS
 
 WITHOUT_CASES = ("ConcatFromSequence", "SimplifiedLayerNormalization")
 TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL)
+LEVELS = (
+    TensorProto.INT4,
+    TensorProto.UINT4,
+    TensorProto.INT8,
+    TensorProto.UINT8,
+    TensorProto.INT16,
+    TensorProto.UINT16,
+)
+LEVEL_OPS = ("DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger", "QLinearMatMul", "QuantizeLinear")
 
 
 @cache
@@ -28,8 +37,13 @@ def _cases():
         and not any(
             a.name == "reduction" and a.s == b"mean" for a in case.model.graph.node[0].attribute
         )  # a stated limit
-        and all(v.type.tensor_type.elem_type in TYPES for v in (*case.model.graph.input, *case.model.graph.output))
+        and _has_known_types(case.model.graph)
     ]
+
+
+def _has_known_types(graph):
+    known = (*TYPES, *LEVELS) if graph.node[0].op_type in LEVEL_OPS else TYPES
+    return all(value.type.tensor_type.elem_type in known for value in (*graph.input, *graph.output))
 
 
 def _array(value):

@@ -1,0 +1,1 @@
+"""The lowerings of the ops that make levels, read them, and multiply them as integers."""
