@@ -39,7 +39,7 @@ def _graph(shape: DecoderShape, context: int, quantized: bool) -> tuple[bytes, A
         if not quantized:
             return op("MatMul", x, weight)
         packed = round_to_nearest(weight.T, Format(bits=4, block=32), weight.dtype)
-        return op("MatMulNBits", x, *packed, domain=MICROSOFT, K=k, N=n, bits=4, block_size=32)
+        return op("MatMulNBits", x, packed.levels, packed.scales, domain=MICROSOFT, K=k, N=n, bits=4, block_size=32)
 
     def add_and_norm(x: str, added: str) -> tuple[str, str]:
         total = f"sum{len(nodes)}"

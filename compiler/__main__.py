@@ -39,6 +39,7 @@ def add_commands(commands: Any) -> str:
         "--calibration", default="auto", metavar="TEXT_FILE|none",
         help="text like your own; none only rounds (default: text that the model samples itself)",
     )  # fmt: skip
+    add_backend_option(quantize)
 
     inspect = commands.add_parser("inspect", help="show what was fused, what was missed, and why")
     inspect.add_argument("model", type=Path)

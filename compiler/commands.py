@@ -58,15 +58,22 @@ def optimize(args: Namespace) -> int:
 
 def quantize(args: Namespace) -> int:
     from compiler.quantization import pipeline
+    from compiler.quantization.summary import summary as decisions
 
     source = model_file(args.model)
     stem = source.name.removesuffix(OPTIMIZED).removesuffix(".onnx")
     output = _output_path(source, args.output, f"{stem}.{args.weights}.onnx")
+    refuse_overwrite([output], [Path(args.calibration)])
     result = pipeline.quantize(
-        source, weights=args.weights, block=args.block, calibration=args.calibration, progress=True
+        source,
+        weights=args.weights,
+        block=args.block,
+        calibration=args.calibration,
+        backend=args.backend,
+        progress=True,
     )
     result.save(output)
-    _show([result.log[-1]["reason"], f"wrote {output} and {log_path(output).name}"])
+    _show([*decisions(result.log), f"wrote {output} and {log_path(output).name}"])
     return 0
 
 

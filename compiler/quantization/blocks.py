@@ -1,7 +1,7 @@
 """The format of a quantized matrix, and rounding to it.
 
-A matrix is `[rows, depth]`, and each row is cut into blocks. A weight is `(level - middle) * scale`, with a scale of
-either sign for each block. There are no zero points, so kernels read as few bytes as they can.
+A matrix is `[rows, depth]`, and each row is cut into blocks. A weight is `(level - zero point) * scale`, with one scale
+and one zero point for each block. Plain rounding stores no zero points, which means the middle level.
 """
 
 from __future__ import annotations
@@ -34,9 +34,9 @@ class Format:
         return cls(BITS[weights], int(block))
 
     @property
-    def middle(self) -> int:
-        """The level that stands for 0."""
-        return 1 << (self.bits - 1)
+    def top(self) -> int:
+        """The greatest level."""
+        return (1 << self.bits) - 1
 
     @property
     def block_bytes(self) -> int:
@@ -49,6 +49,7 @@ class Format:
 class Packed(NamedTuple):
     levels: np.ndarray  # [rows, blocks, bytes of a block], the lowest bits first
     scales: np.ndarray  # [rows, blocks]
+    zero_points: np.ndarray | None = None  # [rows, bytes], packed as the levels are
 
 
 def round_to_nearest(matrix: np.ndarray, form: Format, dtype: np.dtype) -> Packed:

@@ -27,6 +27,10 @@ class Experts:
         return cls(op.node, moe.geometry_of(op), moe.layer_slots(op)[:2])
 
     @property
+    def depth(self) -> int:
+        return self.geometry.hidden_size
+
+    @property
     def depths(self) -> tuple[int, int]:
         return self.geometry.hidden_size, self.geometry.width
 
@@ -56,13 +60,14 @@ class Experts:
             return f"no block divides both {geometry.hidden_size} and {geometry.width}"
         return None
 
-    def has_blocks(self, form: Format) -> bool:
-        return not any(depth % form.block for depth in self.depths)
+    def block(self, form: Format) -> int:
+        """The op's `block_size`, which is 0 if a row has one scale."""
+        return 0 if any(depth % form.block for depth in self.depths) else form.block
 
     def format(self, wanted: Format) -> Format | None:
         """QMoE's blocks must divide both depths. Where none does, a short row is one block."""
         smaller = [replace(wanted, block=block) for block in reversed(BLOCKS) if block <= wanted.block]
-        if dividing := next(filter(self.has_blocks, smaller), None):
+        if dividing := next(filter(self.block, smaller), None):
             return dividing
         fills_bytes = not any(depth * wanted.bits % 8 for depth in self.depths)
         return replace(wanted, block=BLOCKS[-1]) if fills_bytes and max(self.depths) <= BLOCKS[-1] else None

@@ -12,9 +12,12 @@ import onnx_ir as ir
 from passes.roles import lookups
 from runtime.graph.facts import op_name
 from runtime.graph.interface import Interface
+from runtime.graph.walk import ancestors
 
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _PIECE_WEIGHTS = 1 << 22
+_VIEWS = ("Cast", "Identity", "Transpose")
+_WEIGHT_SLOTS = {"Gather": (0,), "GatherND": (0,), "Gemm": (1,), "MatMul": (1,), "MoE": (2, 4, 6)}
 
 
 class Stored(NamedTuple):
@@ -34,8 +37,12 @@ class Matrix:
     gathers: list[ir.Node] = field(default_factory=list)
 
     @property
-    def name(self) -> str:
-        return self.stored.value.name or ""
+    def readers(self) -> list[ir.Node]:
+        return [*self.matmuls, *self.gathers]
+
+    @property
+    def depth(self) -> int:
+        return self.shape[1]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -67,7 +74,7 @@ def stored_matrix(value: ir.Value | None) -> Stored | None:
         tensor = value.const_value if value.is_initializer() else None
         is_matrix = tensor is not None and len(tensor.shape) == 2 and tensor.size > 0 and tensor.dtype in FLOATS
         return Stored(value, False, tensor_of(value).dtype) if is_matrix else None
-    source = stored_matrix(node.inputs[0]) if op_name(node) in ("Cast", "Identity", "Transpose") else None
+    source = stored_matrix(node.inputs[0]) if op_name(node) in _VIEWS else None
     if source is None or node.op_type == "Identity":
         return source
     if node.op_type == "Cast":
@@ -83,6 +90,22 @@ def matmul_weight(node: ir.Node) -> Stored | None:
     if stored is None or node.attributes.get_int("transB"):
         return stored
     return stored._replace(is_transposed=not stored.is_transposed)
+
+
+def uses_of(weight: ir.Value) -> list[tuple[ir.Node, int]]:
+    """Through transposes and casts."""
+
+    def views(value: ir.Value) -> list[ir.Value]:
+        return [node.outputs[0] for node in value.consumers() if node.op_type in _VIEWS]
+
+    return [use for value in ancestors(weight, views) for use in value.uses()]
+
+
+def is_matrix_or_stack(weight: ir.Value) -> bool:
+    """Whether it is the weight of a matmul, a table, or the weights of experts."""
+    tensor = tensor_of(weight)
+    is_read = any(slot in _WEIGHT_SLOTS.get(node.op_type, ()) for node, slot in uses_of(weight))
+    return is_read and tensor.dtype in FLOATS and len(tensor.shape) in (2, 3)
 
 
 def _embeddings(model: ir.Model, interface: Interface) -> Iterator[tuple[ir.Node, Stored]]:

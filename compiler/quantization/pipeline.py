@@ -3,38 +3,33 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
-from dataclasses import dataclass, field
+from pathlib import Path
 
 import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedNodesPass
-from tqdm import tqdm
 
 from compiler.log_file import read_log
-from compiler.pipeline import Pipeline
-from compiler.quantization.blocks import Format, round_to_nearest
-from compiler.quantization.experts import Experts
-from compiler.quantization.matrices import Matrix, find_matrices, row_pieces, tensor_of
+from compiler.pipeline import Pipeline, optimize
+from compiler.quantization import figures
+from compiler.quantization.blocks import Format
+from compiler.quantization.calibration import Calibration
+from compiler.quantization.conversion import Converter
+from compiler.quantization.matrices import is_matrix_or_stack, tensor_of
+from compiler.quantization.progress import Progress
 from compiler.quantization.refusals import refuse_not_finite, refuse_quantized
-from compiler.quantization.rewriting import Rewriter
-from compiler.quantization.sensitive import Sensitivity
-from compiler.quantization.spill import Spill
+from compiler.quantization.samples import Samples, own_samples, read_text
+from compiler.quantization.selection import Selection, note, remaining, select
 from compiler.result import Result, log_path
 from passes.context import Context, Options
-from passes.experts.weights import release
 from passes.finish import StandardNorms
-from passes.interface import describe
-from passes.log import Record, record
-from runtime.errors import ModelError
+from passes.log import Record
+from runtime.backends.names import backend_named
+from runtime.errors import FeedError, ModelError, TooLargeError
+from runtime.graph import weight_data
 from runtime.graph.defaults import feedable_weights, for_any_feed, with_weights_as_constants
-from runtime.graph.facts import Unknown
 from runtime.graph.interface import KEY, Interface
 from runtime.graph.loading import ModelSource, load, model_path
-from runtime.graph.weight_data import weight_files, weights
-from runtime.ops import metadata, moe
-from runtime.ops.shape_rules import analyse
-
-PASS = "quantize"
+from runtime.io.sizes import shown_size
+from runtime.ops import moe
 
 
 def quantize(
@@ -43,34 +38,64 @@ def quantize(
     weights: str = "int4",
     block: int = 32,
     calibration: str | os.PathLike[str] | None = "auto",
+    backend: str = "auto",
     progress: bool = False,
 ) -> Result:
-    """Store a model's matmuls, experts and embeddings in few bits. The model that is passed in stays as it is."""
+    """Store a model's matmuls, experts and embeddings in few bits. The model that is passed in stays as it is.
+
+    The last record of the result's log has the sizes and, after calibration, the distance from the original.
+
+    Args:
+        model: A path, the file's bytes, an `onnx.ModelProto` or an `onnx_ir.Model`. It may be optimized.
+        weights: `int4` or `int8`.
+        block: How many weights share a scale: 16, 32, 64, 128 or 256.
+        calibration: A text file; `"auto"` for text that the model samples itself; `"none"` or None to only round.
+        backend: Where calibration runs the model.
+        progress: Show progress bars on a terminal.
+    """
     form = Format.checked(weights, block)
+    backend_named(backend)
+    bars = Progress(progress)
     path = model_path(model)
+    only_rounds = calibration in (None, "none")
+    text = None if calibration is None or calibration in ("auto", "none") else Path(calibration)
     loaded = load(path or model)
-    data_files = weight_files(loaded)
+    data_files = weight_data.weight_files(loaded)
+    samples = read_text(text, path) if text else None
     refuse_quantized(loaded)
     refuse_not_finite(loaded)
     log = read_log(log_path(path)) if path and KEY in loaded.metadata_props else []
-    before = _size(loaded)
-    loaded = _with_experts_fused(_with_constant_weights(loaded), log, progress)
-    choice = _choose(loaded, form, log)
-    _convert(loaded, choice, form, log, progress)
-    after = _size(loaded)
-    log.append(record(PASS, "note", f"weights of {before} bytes became {after}"))
-    input_files = (path, *data_files) if path else tuple(data_files)
-    return Result(loaded, log, _inputs=input_files, _external=bool(data_files))
+    bytes_before = _size(loaded)
+
+    loaded = _with_experts_fused(_with_constant_weights(loaded, log), log, progress)
+    selection = select(loaded, form)
+    if not selection.matrices and not selection.experts:
+        cause = f"; its first is {selection.log[0]['reason']}" if selection.log else ""
+        raise ModelError(f"the model has no weight that can be quantized{cause}")
+    try:
+        calibrated = None if only_rounds else _calibrate(loaded, selection, samples, path, backend, bars, log)
+    except TooLargeError as error:
+        raise TooLargeError(f"{error}; calibrate with --backend cpu, or pass --calibration none") from error
+    with for_any_feed(loaded):
+        log += Converter(form, calibrated, only_rounds=only_rounds).convert(loaded, selection, bars)
+        log += [*selection.log, *remaining(loaded, selection.log)]
+        StandardNorms(Context(loaded, Options()))(loaded)
+    log.append(_conclusion(bytes_before, _size(loaded), calibrated.measure(loaded, bars) if calibrated else {}))
+    inputs = (*filter(None, (path, text)), *data_files)
+    return Result(loaded, log, _inputs=inputs, _external=bool(data_files))
 
 
 def _size(model: ir.Model) -> int:
-    return sum(tensor_of(value).nbytes for value in weights(model))
+    return sum(tensor_of(value).nbytes for value in weight_data.weights(model))
 
 
-def _with_constant_weights(model: ir.Model) -> ir.Model:
+def _with_constant_weights(model: ir.Model, log: list[Record]) -> ir.Model:
     """A matrix that is also an input cannot be fed once it is quantized."""
-    names = [value.name or "" for value in feedable_weights(model) if len(tensor_of(value).shape) > 1]
-    return with_weights_as_constants(model, names) if names else model
+    names = [value.name or "" for value in feedable_weights(model) if is_matrix_or_stack(value)]
+    if not names:
+        return model
+    log.append(note(f"{len(names)} weights that were also inputs can no longer be fed", fixed_defaults=names))
+    return with_weights_as_constants(model, names)
 
 
 def _with_experts_fused(model: ir.Model, log: list[Record], progress: bool) -> ir.Model:
@@ -78,60 +103,50 @@ def _with_experts_fused(model: ir.Model, log: list[Record], progress: bool) -> i
     may_have_experts = any(node.op_type in ("ArgMax", "TopK", moe.OP_TYPE) for node in model.graph)
     if KEY in model.metadata_props or not may_have_experts:
         return model
-    fused = model.clone()
+    fused = _with_all_inputs(model)
     pipeline = Pipeline(skip=("gqa", "dsa"), progress=progress)
     pipeline(fused)
     if not any(entry["op"] == moe.OP_TYPE and entry["status"] == "fused" for entry in pipeline.log):
         return model
     log += [entry for entry in pipeline.log if entry["status"] == "fused"]
-    del fused.metadata_props[KEY]
+    del fused.metadata_props[KEY]  # so that the commands still optimize it on first use
     return load(fused)
 
 
-@dataclass
-class _Choice:
-    matrices: list[Matrix] = field(default_factory=list)
-    experts: list[Experts] = field(default_factory=list)
+def _with_all_inputs(model: ir.Model) -> ir.Model:
+    """A copy of a loaded model that declares its inputs as the file did, so that it can be loaded again."""
+    copy = with_weights_as_constants(model, ())
+    with for_any_feed(copy):
+        return copy
 
 
-def _choose(model: ir.Model, form: Format, log: list[Record]) -> _Choice:
-    analysis = analyse(model)
-    interface = Interface.read_if_stored(model) or describe(analysis, {})
-    sensitivity = Sensitivity(model)
-    choice = _Choice()
-    for matrix in find_matrices(model, interface):
-        if not sensitivity.reason_to_keep(matrix, form):
-            choice.matrices.append(matrix)
-    for node in model.graph:
-        if node.op_type == moe.OP_TYPE:
-            with suppress(Unknown):
-                experts = Experts.of(analysis.op(node))
-                if not experts.reason_to_keep(form):
-                    choice.experts.append(experts)
-    if not choice.matrices and not choice.experts:
-        raise ModelError("the model has no weight that can be quantized")
-    return choice
+def _calibrate(
+    model: ir.Model,
+    selection: Selection,
+    samples: Samples | None,
+    path: Path | None,
+    backend: str,
+    progress: Progress,
+    log: list[Record],
+) -> Calibration | None:
+    """None if the model cannot be fed tokens."""
+    if KEY not in model.metadata_props:
+        model = optimize(model, progress=progress.is_wanted).model
+    interface = Interface.read(model)
+    if obstacle := interface.obstacle():
+        if samples is not None:
+            raise FeedError(f"the model cannot be calibrated on a text: {obstacle}")
+        log.append(note(f"not calibrated, because {obstacle}"))
+        return None
+    samples = samples or own_samples(model, interface, path, backend, progress)
+    calibration = Calibration(model, selection, samples, backend, progress)
+    log.append(note(f"calibrated on {calibration.tokens} tokens: {samples.origin}"))
+    return calibration
 
 
-def _convert(model: ir.Model, choice: _Choice, form: Format, log: list[Record], progress: bool) -> None:
-    new_nodes = []
-    with Spill() as spill:
-        rewriter = Rewriter(model, spill)
-        for matrix in tqdm(choice.matrices, "quantizing", disable=None if progress else True, leave=False):
-            dtype = matrix.stored.dtype.numpy()
-            rewriter.matrix(matrix, form, (round_to_nearest(rows, form, dtype) for rows in row_pieces(matrix.array())))
-            release(matrix.stored.value.const_value)
-        for experts in choice.experts:
-            own = experts.format(form)
-            assert own is not None
-            dtype = experts.geometry.dtype.numpy()
-            layers = [[round_to_nearest(rows, own, dtype) for rows in experts.matrices(layer)] for layer in range(2)]
-            new_nodes.append(rewriter.experts(experts, own, layers))
-    rewriter.register_weights()
-    RemoveUnusedNodesPass()(model)
-    if new_nodes:
-        analysis = analyse(model)
-        for node in new_nodes:
-            metadata.write(node, metadata.current(analysis, node))
-    with for_any_feed(model):
-        StandardNorms(Context(model, Options()))(model)
+def _conclusion(bytes_before: int, bytes_after: int, measured: dict[str, float]) -> Record:
+    sizes = f"weights of {shown_size(bytes_before)} became {shown_size(bytes_after)}"
+    distance = "KL divergence and top-1 agreement are not measured, as the model was not run"
+    if measured:
+        distance = figures.sentence(measured)
+    return note(f"{sizes}; {distance}", None, bytes_before=bytes_before, bytes_after=bytes_after, **measured)

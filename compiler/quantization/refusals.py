@@ -5,11 +5,9 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from compiler.quantization.matrices import FLOATS, row_pieces
-from passes.experts.weights import release
+from compiler.quantization.matrices import FLOATS, row_pieces, uses_of
 from runtime.errors import ModelError
-from runtime.graph.walk import ancestors
-from runtime.graph.weight_data import weights
+from runtime.graph.weight_data import release, weights
 
 _QUANTIZED_OPS = (
     *("ConvInteger", "DynamicQuantizeMatMul", "GatherBlockQuantized", "MatMulBnb4", "MatMulFpQ4", "MatMulInteger"),
@@ -49,8 +47,5 @@ def _is_finite(array: np.ndarray, exponent: int) -> bool:
 
 
 def _must_be_finite(weight: ir.Value) -> bool:
-    def views(value: ir.Value) -> list[ir.Value]:
-        return [node.outputs[0] for node in value.consumers() if node.op_type in ("Cast", "Identity", "Transpose")]
-
-    readers = [node.op_type for value in ancestors(weight, views) for node in value.consumers()]
+    readers = [node.op_type for node, _ in uses_of(weight)]
     return any(op in (*_MULTIPLYING, "Gather") or op.endswith("Normalization") for op in readers)

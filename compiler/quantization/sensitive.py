@@ -8,6 +8,8 @@ import onnx_ir as ir
 
 from compiler.quantization.blocks import BLOCKS, Format
 from compiler.quantization.matrices import Matrix, matmul_weight
+from passes.axes import input_of
+from runtime.graph.views import VIEWS
 from runtime.graph.walk import ancestors, operands
 from runtime.ops import gdn, moe
 
@@ -44,12 +46,30 @@ class Sensitivity:
         for node in matrix.matmuls:
             if node in self._reasons:
                 return self._reasons[node]
+            if _expands_cache(node):
+                return "it expands a latent cache, and `optimize` turns such a weight into float ones by head"
         if rows < _FEW_OUTPUTS and rows * _NARROW <= depth:
             return f"it has only {rows} outputs, as a gate or a router has"
         padded_bytes = form.blocks(depth) * form.block_bytes
         if depth < BLOCKS[0] or padded_bytes >= depth * matrix.stored.dtype.itemsize:
             return f"its {depth} inputs are too few for blocks of {form.block}"
         return None
+
+
+def _expands_cache(matmul: ir.Node) -> bool:
+    """Whether its input is one of the model's, with new rows joined to it."""
+
+    def sources(value: ir.Value) -> list[ir.Value]:
+        node = value.producer()
+        return operands(node)[:1] if node is not None and node.op_type in (*VIEWS, "Cast", "Concat") else []
+
+    path = list(ancestors(input_of(matmul, 0), sources))
+    joins = [value for value in path if (node := value.producer()) is not None and node.op_type == "Concat"]
+    return path[-1].is_graph_input() and any(user.is_graph_output() for join in joins for user in _views_of(join))
+
+
+def _views_of(value: ir.Value) -> Iterator[ir.Value]:
+    return ancestors(value, lambda each: [node.outputs[0] for node in each.consumers() if node.op_type in VIEWS])
 
 
 def _last_matmuls(value: ir.Value) -> Iterator[ir.Node]:
