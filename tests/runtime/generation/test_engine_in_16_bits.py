@@ -45,21 +45,30 @@ class Decoder:
     def layer(self, x, tokens):
         return x
 
+    def add_attention(self, g, x, last, total):
+        shape = ["batch", KV_HEADS, "past", self.geometry.head_size]
+        window = self.geometry.window or -1
+        pasts = [g.input(name, np.float16, shape) for name in ("past_key", "past_value")]
+        return g.GroupQueryAttention(
+            *(g.MatMul(x, self.weights[name]) for name in ("query", "key", "value")), *pasts, last, total, outputs=3,
+            domain="com.microsoft", num_heads=HEADS, kv_num_heads=KV_HEADS, local_window_size=window,
+        )  # fmt: skip
+
+    def attention(self, w, earlier, x):
+        past = {}
+        for name in ("key", "value"):
+            past[f"past_{name}"] = (earlier @ w[name]).reshape(len(earlier), KV_HEADS, -1).swapaxes(0, 1)
+        return attend(self.geometry, **{name: x @ w[name] for name in ("query", "key", "value")}, **past)[0]
+
     def model(self):
         g = support.Graph()
         w = self.weights
         g.input("ids", np.int64, ["batch", "sequence"])
         g.input("mask", np.int64, ["batch", "total"])
-        shape = ["batch", KV_HEADS, "past", self.geometry.head_size]
-        pasts = [g.input(name, np.float16, shape) for name in ("past_key", "past_value")]
         x = g.Gather(w["embedding"], "ids")
         total = g.Cast(g.Squeeze(g.Shape("mask", start=1)), to=6)
         last = g.Expand(g.Sub(total, np.int32(1)), g.Shape("ids", end=1))
-        window = self.geometry.window or -1
-        mixed, *presents = g.GroupQueryAttention(
-            *(g.MatMul(x, w[name]) for name in ("query", "key", "value")), *pasts, last, total, outputs=3,
-            domain="com.microsoft", num_heads=HEADS, kv_num_heads=KV_HEADS, local_window_size=window,
-        )  # fmt: skip
+        mixed, *presents = self.add_attention(g, x, last, total)
         x = self.add_layer(g, g.Add(x, g.MatMul(mixed, w["out"])))
         gated = g.Mul(g.Sigmoid(g.MatMul(x, w["gate"])), g.MatMul(x, w["up"]))
         return compiler.optimize(g.model(g.MatMul(gated, w["head"]), *presents)).model
@@ -67,20 +76,74 @@ class Decoder:
     def logprobs(self, past_tokens, tokens):
         w = {name: weight.astype(np.float64) for name, weight in self.weights.items()}
         x = w["embedding"][tokens]
-        past = {}
-        for name in ("key", "value"):
-            rows = w["embedding"][past_tokens] @ w[name]
-            past[f"past_{name}"] = rows.reshape(len(rows), KV_HEADS, -1).swapaxes(0, 1)
-        new = {name: x @ w[name] for name in ("query", "key", "value")}
-        x = self.layer(x + attend(self.geometry, **new, **past)[0] @ w["out"], tokens)
+        x = self.layer(x + self.attention(w, w["embedding"][past_tokens], x) @ w["out"], tokens)
         logits = (x @ w["up"]) / (1 + np.exp(-x @ w["gate"])) @ w["head"]
         return logits - np.logaddexp.reduce(logits, -1, keepdims=True)
 
 
-@pytest.mark.parametrize(("head_size", "window"), [(64, None), (64, 150), (128, 70), (256, None)])
+class LatentDecoder(Decoder):
+    """Its attention is absorbed, over two caches. With a window it is sparse, and selects the latest keys."""
+
+    SIZE = 32  # of a head's output, of its query's plain part, and of the shared key
+
+    def __init__(self, latent, window):
+        super().__init__(self.SIZE, window)
+        random = np.random.default_rng(latent)
+        self.latent = latent
+        self.geometry = Geometry(ir.DataType.FLOAT, HEADS, 1, latent + self.SIZE, (latent / 2) ** -0.5, True, window)
+        shapes = {"query": (WIDTH, 2 * HEADS * self.SIZE), "key": (WIDTH, latent), "value": (WIDTH, self.SIZE)}
+        shapes |= {"absorb": (HEADS, self.SIZE, latent), "expand": (HEADS, latent, self.SIZE)}
+        self.weights |= {
+            n: random.normal(0, shape[-2] ** -0.5, shape).astype(np.float16) for n, shape in shapes.items()
+        }
+
+    def add_attention(self, g, x, last, total):
+        w, size, window = self.weights, self.geometry.head_size, self.geometry.window
+        pasts = [
+            g.input(f"past{n}", np.float16, ["batch", 1, "past", d]) for n, d in enumerate((self.latent, self.SIZE))
+        ]
+        parts = [g.MatMul(x, w[name]) for name in ("key", "value")]
+        presents = [g.Concat(past, g.Unsqueeze(part, [1]), axis=2) for past, part in zip(pasts, parts, strict=True)]
+
+        def by_head(rows, name):
+            return g.Transpose(g.MatMul(g.Transpose(rows, perm=[0, 2, 1, 3]), w[name]), perm=[0, 2, 1, 3])
+
+        heads = g.Reshape(g.MatMul(x, w["query"]), [0, 0, HEADS, -1])
+        plain, shared = g.Split(heads, axis=3, num_outputs=2, outputs=2)
+        query = g.Reshape(g.Concat(by_head(plain, "absorb"), shared, axis=3), [0, 0, -1])
+        new, cache = g.Concat(*parts, axis=2), g.Concat(*(presents if window else pasts), axis=3)
+        attributes = {"domain": "com.microsoft", "num_heads": HEADS, "kv_num_heads": 1, "scale": self.geometry.scale}
+        if window:
+            positions = g.Range(g.Cast(g.Squeeze(g.Shape(pasts[0], start=2, end=3)), to=6), total, np.int32(1))
+            positions = g.Reshape(g.Expand(positions, g.Shape("ids")), [-1])
+            indices = g.Max(g.Sub(g.Unsqueeze(positions, [1]), np.arange(window, dtype=np.int32)), np.int32(-1))
+            counts = g.Min(g.Add(positions, np.int32(1)), np.int32(window))
+            inputs = query, new, new, cache, cache, None, None, indices, counts, last, total
+            mixed = g.DynamicSparseAttention(*inputs, **attributes)
+        else:
+            mixed = g.GroupQueryAttention(query, new, new, cache, cache, last, total, outputs=3, **attributes)[0]
+        latents = g.Slice(g.Reshape(mixed, [0, 0, HEADS, size]), [0], [self.latent], [3])
+        return g.Reshape(by_head(latents, "expand"), [0, 0, -1]), *presents
+
+    def attention(self, w, earlier, x):
+        past, new = (rows @ np.hstack([w["key"], w["value"]]) for rows in (earlier[None], x))
+        plain, shared = np.split((x @ w["query"]).reshape(len(x), HEADS, -1), 2, axis=2)
+        query = np.concatenate([np.einsum("shk,hkn->shn", plain, w["absorb"]), shared], 2).reshape(len(x), -1)
+        mixed = attend(self.geometry, query=query, key=new, value=new, past_key=past, past_value=past)[0]
+        latents = mixed.reshape(len(x), HEADS, -1)[..., : self.latent]
+        return np.einsum("shk,hkn->shn", latents, w["expand"]).reshape(len(x), -1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "window"),
+    [
+        *((Decoder, *sizes) for sizes in ((64, None), (64, 150), (128, 70), (256, None))),
+        *((LatentDecoder, *sizes) for sizes in ((512, None), (32, None), (128, 99))),
+    ],
+)
 @pytest.mark.sweep(only="64-150")
-def test_requests_of_awkward_lengths_that_share_a_prefix(head_size, window, gpu):
-    decoder = Decoder(head_size, window)
+def test_requests_of_awkward_lengths_that_share_a_prefix(kind, size, window, gpu):
+    decoder = kind(size, window)
     random = np.random.default_rng(0)
     count = 140 if gpu == "cuda" else 4
     shared = random.integers(0, VOCABULARY, 260).tolist()
@@ -106,3 +169,15 @@ def test_they_are_hoppers_own_kernels(described):
     runtime.Engine(Decoder(64, None).model(), max_context=CONTEXT, max_requests=70).close()
     labels = {launch.label for plan in card.plans for launch in plan}
     assert {"GroupQueryAttention (hopper_prefill)", "GroupQueryAttention (merge)", "MatMul (hopper_matvec)"} <= labels
+
+
+@pytest.mark.parametrize("window", [None, 99])
+def test_latents_are_paged_once_and_never_copied(window, described):
+    card = described(90)
+    with runtime.Engine(LatentDecoder(512, window).model(), max_context=CONTEXT, cache_tokens=128 * 400) as engine:
+        assert engine.report()["memory"]["state"] < 1.1 * 128 * 400 * 2 * (512 + 32)
+    for plan in card.plans:
+        labels = " ".join(launch.label for launch in plan)
+        assert "(hopper_latent)" in labels
+        assert labels.count("(tensor_by_head)") == 2
+        assert "copy of the cache" not in labels
