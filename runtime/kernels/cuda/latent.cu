@@ -45,13 +45,7 @@
 #pragma unroll
     for (int piece = 0; piece < pieces; piece += 8)
       if (piece + 8 <= pieces || piece + thread % 8 < pieces)
-{% if streams %}
-        // The rows are the first to leave the L2 cache, so that the partials stay there.
-        asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
-                     "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, policy; }"
-{% else %}
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-{% endif %}
                      :: "r"(to + place(0, 0, piece)), "l"(from + 16 * piece), "r"(source ? 16 : 0) : "memory");
   };
   auto copy_rows = [&](u32 tile, const Sources& sources) {

@@ -25,7 +25,6 @@ from runtime.plan.lower.latent.options import (
 )
 
 ReadRow = Callable[[Tensor, Index], Scalar]  # takes a tensor of rows, and an index without the channel
-STREAMS = True
 _HOPPER_THREADS = 3 * 128  # one warpgroup fetches, and two multiply
 _STORED_TOGETHER = 16  # channels of the output
 
@@ -143,7 +142,6 @@ class LatentAttention:
             "runs": runs,
             "value_size": self._value_size,
             "splits": self.splits,
-            "streams": STREAMS and self.splits > 1,
             "listed": "entry" in functions,
             "has_bias": "bias" in functions,
             "has_sink": "sink" in functions,

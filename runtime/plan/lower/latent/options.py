@@ -28,7 +28,6 @@ class LatentOptions(Options):
     value_size: int  # the channels of the output that are read later, and so written
     splits: int
     listed: bool  # whether key `t` is row `entry(b, t)`, or else row `t`
-    streams: bool = False
     has_bias: bool  # whether `bias(b, h, s, t)` is added to the scores
     has_sink: bool  # whether the softmax has the extra logit `sink(h)`. With splits, the merge applies it
 
