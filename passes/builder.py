@@ -24,6 +24,7 @@ from runtime.graph.walk import cone, subgraphs
 MIN_OPSET = 11
 PREFIX = "fusewright."  # of the name of every new node and value
 INT64 = ir.DataType.INT64
+_ALLOWZERO_OPSET = 14
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
@@ -49,6 +50,10 @@ def by_slot(inputs: Mapping[Any, ir.Value | None]) -> list[ir.Value | None]:
     """A node's inputs in order, up to the last that is given."""
     last = max(slot for slot, value in inputs.items() if value is not None)
     return [inputs.get(slot) for slot in range(last + 1)]
+
+
+def _maybe_empty(shape: Sequence[Dim]) -> list[int]:
+    return [axis for axis, dim in enumerate(shape) if not expr.nonnegative(dim - 1)]
 
 
 class _Writer(BuilderBase):
@@ -192,6 +197,10 @@ class Builder:
     def scalar(self, dim: Dim) -> ir.Value:
         return self.reshape(self.vector([dim]), ())
 
+    def can_reshape(self, shape: Sequence[Dim]) -> bool:
+        """Whether `reshape` is right for an empty tensor too, whatever its shape was."""
+        return self.opset >= _ALLOWZERO_OPSET or len(_maybe_empty(shape)) <= 1
+
     def reshape(self, value: ir.Value, shape: Sequence[Dim]) -> ir.Value:
         source = self.analysis.shape(value)
         if tuple(shape) == source:
@@ -199,11 +208,14 @@ class Builder:
         copied = [isinstance(dim, expr.Expr) and source[axis : axis + 1] == (dim,) for axis, dim in enumerate(shape)]
         target = [0 if copy else dim for dim, copy in zip(shape, copied, strict=True)]
         dynamic = [axis for axis, dim in enumerate(target) if not isinstance(dim, int)]
-        maybe_empty = [axis for axis, dim in enumerate(shape) if not expr.nonnegative(dim - 1)]
+        maybe_empty = _maybe_empty(shape)
         if len(dynamic) == 1 and set(maybe_empty) <= set(dynamic):
             target[dynamic[0]] = -1
-        elif not all(copied[axis] for axis in maybe_empty) and self.opset >= 14:
-            return self.op("Reshape", value, self.vector(shape), allowzero=1)
+        elif not all(copied[axis] for axis in maybe_empty):
+            if self.opset >= _ALLOWZERO_OPSET:
+                return self.op("Reshape", value, self.vector(shape), allowzero=1)
+            if len(maybe_empty) == 1:  # a 0 there would copy another axis
+                target[maybe_empty[0]] = -1
         return self.op("Reshape", value, self.vector(target))
 
     def concat(self, values: Sequence[ir.Value], axis: int) -> ir.Value:

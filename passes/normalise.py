@@ -171,7 +171,7 @@ def _simplify(build: Builder, node: ir.Node, value: ir.Value) -> ir.Value | None
         match = first_match(build, [_cast_like_rule(fact.dtype)], node)
         return None if match is None else match.new.outputs[0]
     if node.op_type in _LAYOUT and is_resolved(fact.shape) and build.can_compute(*fact.shape) and 0 not in fact.shape:
-        return _shorter_layout(build, node, value)
+        return _shorter_layout(build, node, value) if build.can_reshape(fact.shape) else None
     return None
 
 

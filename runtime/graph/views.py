@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from runtime.graph import expr
-from runtime.graph.dims import Mismatch
+from runtime.graph.dims import Mismatch, is_resolved
 from runtime.graph.expr import Dim, Shape
 from runtime.graph.facts import Index, Op, Unknown
 
@@ -70,6 +70,8 @@ def _reshape(op: Op) -> list[View]:
         if any(dim == 0 for dim in dims[len(source) :]):
             raise Mismatch(f"cannot reshape {list(source)} to {dims}")
         dims = [source[axis] if dim == 0 else dim for axis, dim in enumerate(dims)]
+        if -1 in dims:
+            dims = [_copied_if_zero(dim, source, axis) for axis, dim in enumerate(dims)]
     known_size = expr.product(dim for dim in dims if dim != -1)
     is_ambiguous = dims.count(-1) > 1 or (-1 in dims and known_size == 0)
     if is_ambiguous or any(isinstance(dim, int) and dim < -1 for dim in dims):
@@ -77,6 +79,14 @@ def _reshape(op: Op) -> list[View]:
     dims = [expr.product(source) // known_size if dim == -1 else dim for dim in dims]
     _require_same_size(op, dims, source)
     return _reshape_to(op, dims)
+
+
+def _copied_if_zero(dim: Dim, source: Shape, axis: int) -> Dim:
+    """A computed size of 0 copies the input's too. Beside a -1 that runs, even if the input is not empty then."""
+    if isinstance(dim, int) or axis >= len(source) or expr.nonnegative(dim - 1) or not is_resolved((dim, *source)):
+        return dim
+    is_empty_with_it = expr.divide(expr.product(source), dim)[1] == 0
+    return dim if is_empty_with_it else dim + source[axis] * (1 - expr.minimum(dim, 1))
 
 
 def _require_same_size(op: Op, shape: Sequence[Dim], source: Shape) -> None:
