@@ -36,7 +36,7 @@ def cache_parts(read: Reader, new_slot: int, past_slot: int) -> Dependences:
         return ()
     step = read.step
     batch, heads, length, size = read.op.shape(past_slot)
-    if read.op.shape(new_slot)[2] != heads * size:
+    if read.op.shape(new_slot) != (batch, step.sequence, heads * size):
         return ()
     row = expr.index("row", batch)
     head = expr.index("head", heads)
