@@ -112,6 +112,8 @@ SELECTIONS = [
     SparseCase(F16, (8, 1, 64), 1, (5000,), 2500, 70, "packed norm rotary sink committed"),
     SparseCase(BFLOAT16, (6, 2, 256), 1, (190, 7), 191, 0, "same smooth"),
     SparseCase(F16, (2, 2, 72), 1, (), 130),
+    SparseCase(F16, (20, 2, 64), 1, (), 130, 0, "packed"),
+    SparseCase(BFLOAT16, (6, 1, 256), 1, (190,), 260, 0, "norm rotary smooth"),
     SparseCase(F16, (6, 2, 72), 1, (0, 90, 41), 50, 17, "sink committed"),
     SparseCase(BFLOAT16, (12, 1, 256), 1, (200, 150), 130, 0, "packed norm rotary smooth"),
     SparseCase(F16, (40, 1, 576), 1, (150,), 140, 0, "same"),

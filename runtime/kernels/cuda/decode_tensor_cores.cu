@@ -4,12 +4,16 @@
 {% from "portable/macros.wgsl" import score, HIDDEN, FLOOR %}
 {% from "cuda/tensor_cores.cu" import tensor_cores %}
 
-{% macro define_load_tile(type, paged) %}
-{{ tensor_cores(type) }}
+{% macro define_tile() %}
   uint4 k[2][D / 32],
         v[4][D / 64];
   auto key_at = [&](int start, int i) { return start + warp * 16 + i * 8 + lane / 4; };
   auto value_at = [&](int start, int i) { return start + warp * 16 + i / 2 * 8 + lane % 4 * 2 + i % 2; };
+{% endmacro %}
+
+{% macro define_load_tile(type, paged) %}
+{{ tensor_cores(type) }}
+{{ define_tile() }}
 {% if paged %}
   // Loads return in order, so a look at the page table would wait for the rows before it. Instead a warp looks up many
   // tiles at once: lane n has the rows of the warp's first key and value in the nth tile from `looked_up` on.
@@ -70,7 +74,8 @@
   };
 {% endmacro %}
 
-{% macro attend(geometry, has_bias) %}
+{% macro attend(geometry, has_bias, listed=false) %}
+{% set is_new = "row_at(%s(start, %s)) == CAPACITY" if listed else "%s(start, %s) == num_cached" %}
   const int head = min(lane / 4, heads - 1);
   u32 q[D / 8];
   auto load_query = [&](int i) {
@@ -87,14 +92,19 @@
   f32 sums[D / 8][2] = {},
       max_score = {{ FLOOR }},
       weight_sum = 0.0f;
+  // The new token comes from shared memory, not from the cache.
+{% if listed %}
+  if (const int start = split * TILE; start < length) {
+    if (__any_sync(~0u, listed_row == CAPACITY)) {
+{% else %}
   for (int start = low + split * TILE; start < length; start += SPLITS * TILE) {
-    // The new token comes from shared memory, not from the cache.
     if (num_cached < length && start + TILE > num_cached) {
+{% endif %}
 #pragma unroll
       for (int i = 0; i < D / 16; i++) {
-        if (key_at(start, i / (D / 32)) == num_cached)
+        if ({{ is_new % ("key_at", "i / (D / 32)") }})
           k[i / (D / 32)][i % (D / 32)] = ((const uint4*)new_kv[0])[i % (D / 32) * 4 + lane % 4];
-        if (value_at(start, i / (D / 64)) == num_cached)
+        if ({{ is_new % ("value_at", "i / (D / 64)") }})
           v[i / (D / 64)][i % (D / 64)] = ((const uint4*)new_kv[1])[i % (D / 64) * 8 + lane / 4];
       }
     }
@@ -112,7 +122,9 @@
       multiply_half(dots[i % 2], first, k[i % 2][i / 2].x, k[i % 2][i / 2].y);
       multiply_half(dots[i % 2], second, k[i % 2][i / 2].z, k[i % 2][i / 2].w);
     }
+{% if not listed %}
     load_keys(start + SPLITS * TILE);
+{% endif %}
 
     // The online softmax.
 #pragma unroll
@@ -147,7 +159,9 @@
       sums[i][0] = sum[0],
       sums[i][1] = sum[1];
     }
+{% if not listed %}
     load_values(start + SPLITS * TILE);
+{% endif %}
   }
 
   weight_sum += __shfl_xor_sync(~0u, weight_sum, 1);

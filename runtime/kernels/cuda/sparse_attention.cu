@@ -3,8 +3,6 @@
 // A warp scores 16 rows of a tile, and then sums every fourth run of 16 channels over all 64.
 // key and value give the address of 8 channels, or 0 for zeros. prepared and out begin with [tokens, heads, D].
 // partials is [tokens, heads, SPLITS, D + 2], as merge_splits.wgsl reads it.
-// With a `check`, the first blocks validate while the others attend to rows that they clamp, and compute the new
-// token's queries, key and value themselves. The merge then drops the sums of an invalid call.
 {% from "portable/macros.wgsl" import HIDDEN, FLOOR %}
 {% from "cuda/tensor_cores.cu" import tensor_cores %}
   constexpr int D = {{ geometry.head_size }},
@@ -21,72 +19,19 @@
   constexpr bool VALUES_ARE_KEYS = {{ values_are_keys | lower }};
   using T = {{ element_type }};
 {{ tensor_cores(element_type) }}
-  // Neighboring blocks read one KV head, whose rows then stay in the L2 cache.
-  const int block = group{% if check %} - BATCH{% endif %},
-            split = block % SPLITS,
-            head_block = block / SPLITS % HEAD_BLOCKS;
-  const int b = block / (SPLITS * HEAD_BLOCKS) % BATCH,
-            kv = block / (SPLITS * HEAD_BLOCKS) / BATCH;
-{% if prefetches_rows %}
-  // The indices are probably written by now, so their rows are called into the L2 cache. That is only a hint: they are
-  // read past the L1 cache, and again after the wait.
-  if (block >= 0 && group < GROUPS)
-    for (int slot = (split + thread / 64 * SPLITS) * 64 + thread % 64; slot < SELECTED; slot += 128 * SPLITS) {
-      const int t = __ldcg((const int*)index_address(b, slot));
-      if (t < 0 || t >= CAPACITY) continue;
-#pragma unroll
-      for (int piece = 0; piece < D / 8; piece += {{ prefetch_stride }}) {
-        if (const integer at = key(b, kv, t, piece)) asm volatile("prefetch.global.L2 [%0];" :: "l"(at));
-        if (const integer at = value(b, kv, t, piece)) asm volatile("prefetch.global.L2 [%0];" :: "l"(at));
-      }
-    }
-{% endif %}
   wait_for_inputs();
   if (group >= GROUPS) return;
   extern __shared__ __align__(16) unsigned char tiles[];
-{% if check %}
 
-  // A validating block stages its token's indices in shared memory, with all their loads in flight together.
-  if (group < BATCH) {
-    int* const staged = (int*)tiles;
-    u32* const seen = (u32*)staged + {{ staged_indices }};
-    int own[{{ indices_per_thread }}];
-#pragma unroll
-    for (int iteration = 0; iteration < {{ indices_per_thread }}; iteration++)
-      own[iteration] = index(group, max(min(iteration * 128 + thread, SELECTED - 1), 0));
-#pragma unroll
-    for (int iteration = 0; iteration < {{ indices_per_thread }}; iteration++)
-      staged[iteration * 128 + thread] = own[iteration];
-    auto index = [&](int, int slot) { return staged[slot]; };
-{% include "portable/sparse_check.wgsl" %}
-
-    return;
-  }
-{% endif %}
-
+  // Neighboring blocks read one KV head, whose rows then stay in the L2 cache.
+  const int split = group % SPLITS,
+            head_block = group / SPLITS % HEAD_BLOCKS;
+  const int b = group / (SPLITS * HEAD_BLOCKS) % BATCH,
+            kv = group / (SPLITS * HEAD_BLOCKS) / BATCH;
   const int first_head = kv * GROUP + head_block * HEADS,
             heads = min(HEADS, GROUP - head_block * HEADS),
             column = lane % 4 * 2;
-{% if check %}
-  // The rows are not listed yet, so work them out as sparse_check.wgsl does. Row CAPACITY is the new token.
-  const int past_length = total_length(b) - 1,
-            window_rows = max(min(past_length + 1, {{ geometry.window }}), 0),
-            count = window_rows + max(min(chosen(b), SELECTED), 0);
-  auto entry = [&](int, int slot) {
-{% if geometry.window %}
-    const int picked = index(b, max(min(slot - window_rows, SELECTED - 1), 0)),
-{% else %}
-    const int picked = index(b, max(min(slot - 0, SELECTED - 1), 0)),
-{% endif %}
-              t = slot < window_rows ? past_length - slot : picked;
-{% if geometry.window %}
-    if (slot >= window_rows) return AUXILIARY > 0 ? CAPACITY + 1 + max(min(picked, AUXILIARY - 1), 0) : -1;
-{% endif %}
-    return t >= past_length ? CAPACITY : min(t, CAPACITY);
-  };
-{% else %}
   const int count = total(b);
-{% endif %}
   const u32 query_tile = __cvta_generic_to_shared(tiles);
   u32 key_tile = query_tile + 2 * HEADS * PITCH,
       value_tile = key_tile + 128 * PITCH;
@@ -95,7 +40,7 @@
   // Starts a copy of 16 bytes, or of zeros if `from` is 0. The instruction needs a valid address even then.
   auto copy = [&](u32 to, integer from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 :: "r"(to), "l"(from ? (const void*)from : (const void*){{ bound_array }}), "r"(from ? 16 : 0)
+                 :: "r"(to), "l"(from ? (const void*)from : (const void*)prepared), "r"(from ? 16 : 0)
                  : "memory");
   };
   // Eight threads copy a row, so a thread has a part in four rows of each tile. Row -1 is past the end of the list.
@@ -105,12 +50,7 @@
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const int slot = start + 16 * i + thread / 8;
-{% if check %}
-      const int row = entry(b, slot);  // outside the condition, so that its load does not wait for the count
-      found[i] = slot < count ? row : -1;
-{% else %}
       found[i] = slot < count ? entry(b, slot) : -1;
-{% endif %}
     }
   };
 {% for name in ("key", "value") %}
@@ -119,54 +59,26 @@
     for (int i = 0; i < 4 * WARP_STEPS; i++) {
       const int piece = i / 4 * 8 + thread % 8,
                 row = listed[i % 4];
-      if (piece < 2 * STEPS{% if check %} && (row != CAPACITY || 8 * piece >= D){% endif %})
+      if (piece < 2 * STEPS)
         copy(tile + 2 * ((i % 4 * 16 + thread / 8) * PITCH + 8 * piece),
              row >= 0 && 8 * piece < D ? {{ name }}(b, kv, row, piece) : 0);
     }
-{% if check %}
-    // The new token has no address, so the threads of its row compute it.
-    const int newest = listed[0] == CAPACITY ? 0
-                     : listed[1] == CAPACITY ? 1
-                     : listed[2] == CAPACITY ? 2
-                     : listed[3] == CAPACITY ? 3
-                     : -1;
-    if (newest < 0) return;
-#pragma unroll 16
-    for (int d = 0; d < D; d += 8)
-      ((T*)(tiles + (tile - query_tile)))[(newest * 16 + thread / 8) * PITCH + d + thread % 8] =
-          T(new_{{ name }}(b, kv, d + thread % 8));
-{% endif %}
   };
 {% endfor %}
 
   // Start the copies of the first tile and of the queries.
   look_up(rows, split * 64);
-{% if check %}
-  f32 channels[(GROUP * D + 127) / 128];
-#pragma unroll
-  for (int i = 0; i < GROUP * D; i += 128)
-    channels[i / 128] = query(b, first_head + min((i + thread) / D, GROUP - 1), (i + thread) % D);
-{% endif %}
   if (SPLITS > 1 && split * 64 >= count) return;
   copy_keys(key_tile, rows);
   if (!VALUES_ARE_KEYS) copy_values(value_tile, rows);
   for (int i = thread; i < HEADS * 2 * STEPS; i += 128) {
     const int head = i / (2 * STEPS),
               channel = i % (2 * STEPS) * 8;
-{% if check %}
-    if (head >= GROUP || channel >= D) copy(query_tile + 2 * (head * PITCH + channel), 0);
-{% else %}
     copy(query_tile + 2 * (head * PITCH + channel),
          head < heads && channel < D
              ? integer(prepared + (b * {{ geometry.heads }} + first_head + head) * D + channel)
              : 0);
-{% endif %}
   }
-{% if check %}
-#pragma unroll
-  for (int i = 0; i < GROUP * D; i += 128)
-    if (i + thread < GROUP * D) ((T*)tiles)[(i + thread) / D * PITCH + (i + thread) % D] = T(channels[i / 128]);
-{% endif %}
 
   f32 sums[HEAD_TILES][2 * WARP_STEPS][4] = {},
       max_score[HEAD_TILES][2],

@@ -4,6 +4,7 @@
 // and the softmax denominator. The block that finishes last merges them, always in the same order.
 {% from "portable/macros.wgsl" import first_key, FLOOR %}
 {% from main_loop import define_load_tile, attend %}
+{% from "cuda/decode_listed.cu" import prefetch_rows, look_up_row %}
 {# The indices of the query channel that a thread loads in pass `i`. #}
 {% macro query_indices(i) -%}
   b, first_head + min(query_head({{ i }}), heads - 1), min(query_channel({{ i }}), D - 1)
@@ -45,19 +46,29 @@
                 TILE = {{ tile_keys }},
                 SPLITS = {{ splits }};
   if (group >= GROUPS) return;
+{% if listed %}
+  const int split = (group + SPLITS) % (SPLITS + 1),  // the first block of the heads validates
+            head_block = group / (SPLITS + 1),
+{% else %}
   const int split = group % SPLITS,
             head_block = group / SPLITS,  // the same for all blocks that serve the same heads of a request
+{% endif %}
             head_tile = head_block % HEAD_TILES;
   const int kv = head_block / HEAD_TILES % {{ geometry.kv_heads }},
             b = head_block / (HEAD_TILES * {{ geometry.kv_heads }});
   const int first_head = kv * GROUP + head_tile * HEADS,
             heads = min(HEADS, GROUP - head_tile * HEADS);
-{% if not paged %}
+{% if listed and prefetches_rows %}
+{{ prefetch_rows() }}
+{% elif not paged and not listed %}
   auto* const key_rows = keys + size_t(b * {{ geometry.kv_heads }} + kv) * KEY_CAPACITY * D;
   auto* const value_rows = values + size_t(b * {{ geometry.kv_heads }} + kv) * VALUE_CAPACITY * D;
 {% endif %}
 {% if not loads_cache_early %}
   wait_for_inputs();
+{% endif %}
+{% if listed %}
+{{ look_up_row(check.window) }}
 {% endif %}
   const int length = total(b),
             num_cached = length - num_new_tokens(b),
@@ -68,7 +79,29 @@
   const int low = first_visible;
 {% endif %}
   const int active_splits = max(min((length - low + TILE - 1) / TILE, SPLITS), 1);
+{% if listed %}
+  const int arrivals = active_splits + 1;
+  if (split == SPLITS) {
+    // The indices are staged in shared memory, with all their loads in flight together.
+    extern __shared__ int staged[];
+    u32* const seen = (u32*)staged + {{ indices_per_thread }} * THREADS;
+    int own[{{ indices_per_thread }}];
+#pragma unroll
+    for (int i = 0; i < {{ indices_per_thread }}; i++)
+      own[i] = index(0, max(min(i * THREADS + thread, SELECTED - 1), 0));
+#pragma unroll
+    for (int i = 0; i < {{ indices_per_thread }}; i++) staged[i * THREADS + thread] = own[i];
+    auto index = [&](int, int slot) { return staged[slot]; };
+    const int group = 0;
+{% include "portable/sparse_check.wgsl" %}
+
+  } else if (split >= active_splits) {
+    return;
+  }
+{% else %}
+  const int arrivals = active_splits;
   if (split >= active_splits) return;
+{% endif %}
 
 {{ define_load_tile(keys_type, paged) }}
   load_tile(low + split * TILE);
@@ -163,9 +196,9 @@
   }
 
   // Merge the splits. Each block stores its rows and draws a ticket, and only the one with the last ticket goes on.
-  if (active_splits > 1) {
+  if (arrivals > 1) {
     f32* const rows = partials + (b * {{ geometry.heads }} + first_head + own_head) * SPLITS * (D + 2);
-    if (has_output) {
+    if (has_output{% if listed %} && split < SPLITS{% endif %}) {
 #pragma unroll
       for (int i = 0; i < OUTPUTS; i += 2)
         *(float2*)(rows + split * (D + 2) + d + i) = make_float2(results[i], results[i + 1]);
@@ -175,8 +208,11 @@
     int ticket = 0;
     if (thread == 0)  // the last increment wraps around, which leaves the counter at zero for the next launch
       asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                   : "=r"(ticket) : "l"(tickets + head_block), "r"(active_splits - 1) : "memory");
-    if (!__syncthreads_or(thread == 0 && ticket == active_splits - 1) || !has_output) return;
+                   : "=r"(ticket) : "l"(tickets + head_block), "r"(arrivals - 1) : "memory");
+    if (!__syncthreads_or(thread == 0 && ticket == arrivals - 1) || !has_output) return;
+{% if listed %}
+    const bool is_valid = __ldcg(candidates + 1) % 16 == {{ check.status.VALID.value }};
+{% endif %}
     merged_max = {{ FLOOR }},
     weight = {% for i in range(outputs_per_thread) %}results[{{ i }}] = {% endfor %}0.0f;
     constexpr int MERGE_BATCH = SPLITS < 16 ? SPLITS : 16;
@@ -184,6 +220,11 @@
 {{ merge(batch="MERGE_BATCH", count="active_splits - base",
          row="rows + min(base + j, active_splits - 1) * (D + 2)", load="__ldcg") }}
     }
+{% if listed %}
+    if (!is_valid)
+      merged_max = {{ FLOOR }},
+      weight = {% for i in range(outputs_per_thread) %}results[{{ i }}] = {% endfor %}0.0f;
+{% endif %}
   }
 
   if (!has_output) return;

@@ -10,9 +10,10 @@
   let slice = thread / {{ lanes }};
   let vector = group % {{ workgroups_per_query }} * {{ lanes }} + thread % {{ lanes }};
   let used_splits = min((total(query / {{ geometry.heads }}) + 63) / 64, {{ splits }});
+  let last_loaded = {{ splits - 1 if listed else "max(used_splits - 1, 0)" }};  // a list's count is a load too
   var max_score = {{ FLOOR }};
 {% for j in range(splits_per_slice) %}
-  let at{{ j }} = (query * {{ splits }} + min(slice + {{ j * slices }}, max(used_splits - 1, 0))) * {{ row_vectors }};
+  let at{{ j }} = (query * {{ splits }} + min(slice + {{ j * slices }}, last_loaded)) * {{ row_vectors }};
   let sum{{ j }} = {{ quad("partials", "at%d + min(vector, %d)" % (j, vectors - 1), cuda) }};
   let totals{{ j }} = {{ quad("partials", "at%d + %d" % (j, vectors), cuda) }};
   max_score = select(max_score, max(max_score, totals{{ j }}.x), slice + {{ j * slices }} < used_splits);

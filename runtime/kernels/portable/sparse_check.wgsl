@@ -3,7 +3,7 @@
 // candidates is int32: the call's fault, a fault for each token, a count for each token, then [tokens, rows].
 // A fault is (token + 1) * 16 + code, so that the minimum over the tokens is the call's.
 // Repeats are found in a bitmap with a bit for each possible index, in several passes if they do not all fit.
-// Unless it `lists_rows`, this is a part of sparse_attention.cu, which declares `seen`, and only validates and counts.
+// Unless it `lists_rows`, this is a part of split_decode.cu, which declares `seen`, and only validates and counts.
 {% if check.lists_rows %}
   {{ shared("seen", "atomic<u32>", check.bitmap_words) }}
 {% endif %}

@@ -12,13 +12,14 @@ import onnx_ir as ir
 from runtime.graph.expr import Dim
 from runtime.ops import latent
 from runtime.ops.dsa.geometry import Geometry
-from runtime.ops.gqa.routes import MAX_SPLITS, WORKGROUP_BYTES, head_norm_regions
+from runtime.ops.gqa.routes import MAX_SPLITS, WORKGROUP_BYTES, head_norm_regions, ticket_region
+from runtime.ops.gqa.tiling import DECODE_THREADS
 from runtime.ops.latent import LatentKernel
 from runtime.ops.routing import Region, Route, Target
 
 FEW_TOKENS = 8  # up to this many, a kernel that needs the status compares the tokens' faults itself, without a launch
 _TILE_ROWS = 64  # the candidates that a workgroup takes at once
-_MAX_STAGED_INDICES = 4096  # that a validating block of the tensor-core kernel holds in shared memory
+_MAX_STAGED_INDICES = 4096  # that a validating block of the decode kernel holds in shared memory
 _MAX_ACCUMULATORS = 160  # that a CUDA thread can keep in registers
 
 
@@ -81,10 +82,11 @@ ROUTES: tuple[SparseRoute, ...] = (
 )
 
 
-def can_check_while_attending(geometry: Geometry, *, tokens: int, selected: int) -> bool:
-    """Whether validation can run beside a split attention on tensor cores, whose blocks then compute the queries."""
-    queries_fit = geometry.group <= 16 and geometry.group * geometry.head_size <= 3072
-    return queries_fit and tokens <= FEW_TOKENS and 0 < selected <= _MAX_STAGED_INDICES
+def one_launch_splits(geometry: Geometry, *, tokens: int, selected: int) -> int | None:
+    """A split for each tile of GroupQueryAttention's decode kernel, if that can validate the call beside them."""
+    splits = -(-(selected + geometry.window) // (DECODE_THREADS // 2))
+    fits = geometry.head_size in (64, 128, 256) and 0 < selected <= _MAX_STAGED_INDICES and 1 < splits <= MAX_SPLITS
+    return splits if fits and tokens <= FEW_TOKENS else None
 
 
 def workgroups_per_token(route: SparseRoute, geometry: Geometry) -> int:
@@ -102,6 +104,8 @@ def split_count(route: SparseRoute, geometry: Geometry, target: Target, *, token
     """Enough splits of the candidates to occupy the device, but none shorter than a tile."""
     if not route.can_split or tokens > latent.MAX_SPLIT_TOKENS:
         return 1
+    if route.on_tensor_cores and (splits := one_launch_splits(geometry, tokens=tokens, selected=selected)):
+        return splits
     # A single token is over sooner with one block on each multiprocessor, which leaves half as much to merge.
     per_multiprocessor = 1 if route.on_tensor_cores and tokens == 1 else 2
     unsplit_workgroups = max(tokens, 1) * workgroups_per_token(route, geometry)
@@ -128,6 +132,8 @@ def recipe(
         regions += head_norm_regions(tokens, geometry.heads, geometry.kv_heads, geometry.head_size)
     if geometry.quantized:
         regions.append(Region("bad_scales", ir.DataType.INT32, 1, "preparation"))
+    if route.can_split and route.on_tensor_cores:
+        regions.append(ticket_region(batch, geometry.kv_heads, geometry.group))
     if route.can_split:
         regions += latent.partials_regions(geometry, tokens, splits, totals=2)
     return regions

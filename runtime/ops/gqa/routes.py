@@ -36,9 +36,9 @@ def _query_region(geometry: Geometry, batch: Dim, sequence: Dim) -> Region:
     return Region("query", geometry.dtype, batch * sequence * geometry.heads * geometry.head_size, "preparation")
 
 
-def _ticket_region(geometry: Geometry, batch: Dim, _sequence: Dim) -> Region:
+def ticket_region(batch: Dim, kv_heads: int, group: int) -> Region:
     """Counters of finished splits, by which the last block knows that it is to merge them."""
-    count = batch * geometry.kv_heads * tiling.max_head_tiles(geometry)
+    count = batch * kv_heads * tiling.max_head_tiles(group)
     return Region("tickets", ir.DataType.INT32, count, lifetime="persistent", zeroed=True)
 
 
@@ -121,7 +121,7 @@ ROUTES: tuple[AttentionRoute, ...] = (
         "cuda",
         _cuda_decode_obstacle,
         max_rows=1,
-        own_region=_ticket_region,
+        own_region=lambda geometry, batch, _sequence: ticket_region(batch, geometry.kv_heads, geometry.group),
         decode_tiling=tiling.cuda_decode_tiling,
     ),
     AttentionRoute(

@@ -55,9 +55,9 @@ def decodes_on_tensor_cores(geometry: Geometry, target: Target) -> bool:
     return geometry.dtype.bitwidth == 16 and target.architecture >= 80 and geometry.head_size % 64 == 0
 
 
-def max_head_tiles(geometry: Geometry) -> int:
+def max_head_tiles(group: int) -> int:
     """An upper bound on `head_tiles` over all devices: a block takes at least four heads of a group."""
-    return math.ceil(geometry.group / 4)
+    return math.ceil(group / 4)
 
 
 def cuda_decode_tiling(geometry: Geometry, target: Target) -> DecodeTiling:
@@ -65,10 +65,10 @@ def cuda_decode_tiling(geometry: Geometry, target: Target) -> DecodeTiling:
     if not decodes_on_tensor_cores(geometry, target):
         lanes_per_key = 1 << math.ceil(math.log2(geometry.head_size / 8))
         tile_keys = DECODE_THREADS // lanes_per_key * 64 // geometry.dtype.bitwidth
-        return DecodeTiling(tile_keys=tile_keys, head_tiles=max_head_tiles(geometry))
+        return DecodeTiling(tile_keys=tile_keys, head_tiles=max_head_tiles(geometry.group))
     return DecodeTiling(
         tile_keys=DECODE_THREADS // 2,
-        head_tiles=math.ceil(geometry.group / 8) if geometry.head_size <= 128 else max_head_tiles(geometry),
+        head_tiles=math.ceil(geometry.group / 8) if geometry.head_size <= 128 else max_head_tiles(geometry.group),
         # With the registers that large heads take, a multiprocessor holds one block.
         blocks_per_multiprocessor=1 if geometry.head_size > 64 else 2,
     )

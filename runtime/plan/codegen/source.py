@@ -120,8 +120,11 @@ def _cuda_frame(kernel: Kernel, bindings: Bindings, writable: tuple[bool, ...], 
         parameters.append(f"{qualifier}{STORAGE_TYPES[binding.buffer.dtype]}* {binding.name}")
     tensor_maps = [name for name, array in kernel.arrays.items() if array.tile]
     parameters += [f"const __grid_constant__ TensorMap {name}_map" for name in tensor_maps]
-    is_alone = tensor_maps or kernel.options.fills_multiprocessor  # as every kernel that uses the copy engine is
-    attributes = [f"__launch_bounds__({kernel.threads}, 1)" if is_alone else f"__launch_bounds__({kernel.threads})"]
+    # A kernel that uses the copy engine has a multiprocessor, and all of its registers, to itself.
+    blocks = kernel.options.resident_blocks or (1 if tensor_maps else None)
+    attributes = [
+        f"__launch_bounds__({kernel.threads}, {blocks})" if blocks else f"__launch_bounds__({kernel.threads})"
+    ]
     if kernel.options.cluster_size > 1:
         attributes.append(f"__cluster_dims__({kernel.options.cluster_size})")
     template = _templates().get_template("cuda/frame.cu")

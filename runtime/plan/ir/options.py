@@ -28,6 +28,11 @@ class Options:
         return False
 
     @property
+    def resident_blocks(self) -> int | None:
+        """How many CUDA blocks are to share a multiprocessor's registers, if that is not left to the compiler."""
+        return 1 if self.fills_multiprocessor else None
+
+    @property
     def starts_next_kernel(self) -> bool:
         """Whether a CUDA template calls `let_next_kernel_start` itself. Otherwise that is the first thing it does."""
         return False

@@ -103,19 +103,19 @@ class SparseAttention:
                 break
             program.materialize(tensor)
             complete = with_row_readers()
-        operations = 4 * self.out.count * self.call.max_candidates
-        program.steps.append(replace(complete, bytes_moved=self._bytes_moved(cache), operations=operations))
+        program.steps.append(self.with_work(complete, cache))
         if self.is_split:
             program.steps.append(self._merge_kernel(cache.new_tokens))
 
-    def _bytes_moved(self, cache: KvCache) -> Dim:
+    def with_work(self, kernel: Kernel, cache: KvCache) -> Kernel:
         """The queries, the output, and each row that can be a candidate, once."""
         call = self.call
         geometry = call.geometry
         tensors = 1 if cache.values_are_keys() else 2
         row_bytes = tensors * geometry.kv_heads * geometry.head_size * geometry.cache_dtype.bitwidth // 8
         rows = expr.minimum(call.tokens * call.max_candidates, call.batch * (call.capacity + call.auxiliary_rows))
-        return rows * row_bytes + 2 * self.out.size
+        moved = rows * row_bytes + 2 * self.out.size
+        return replace(kernel, bytes_moved=moved, operations=4 * self.out.count * call.max_candidates)
 
     def _merge_kernel(self, new_tokens: NewTokens) -> Kernel:
         geometry = self.as_dense(kv_heads=self.call.geometry.kv_heads)

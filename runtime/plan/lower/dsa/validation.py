@@ -27,7 +27,7 @@ _MAX_BITMAP_WORDS = {"cuda": 8192, "webgpu": 4064}
 
 @dataclass(frozen=True, kw_only=True)
 class IndexCheck:
-    """What sparse_check.wgsl is filled in with, as a kernel of its own or inside sparse_attention.cu."""
+    """What sparse_check.wgsl is filled in with, as a kernel of its own or inside split_decode.cu."""
 
     status: ClassVar[type[Status]] = Status
 

@@ -26,6 +26,11 @@ class CudaDecodeOptions(AttentionOptions, HeadOptions):
     loads_cache_early: bool  # before the previous kernel has ended
 
     @property
+    def listed(self) -> bool:
+        """Whether the keys are a DynamicSparseAttention's list of rows."""
+        return False
+
+    @property
     def main_loop(self) -> str:
         """The template whose macros load the tiles and attend to them."""
         return "cuda/decode_tensor_cores.cu" if self.uses_tensor_cores else "cuda/decode_lanes.cu"

@@ -194,7 +194,11 @@ class LatentAttention:
             return self.end_key(b, expr.clamp(first + together - 1, self.tokens)) - self.first_key(b, first)
 
         options = LatentMergeOptions(
-            geometry=self.geometry, value_size=self._value_size, splits=self.splits, has_sink=self.sink is not None
+            geometry=self.geometry,
+            value_size=self._value_size,
+            splits=self.splits,
+            has_sink=self.sink is not None,
+            listed=self.entry is not None,
         )
         functions = {"total": reader({"token": all_tokens}, keys_of_workgroup)}
         return Kernel(

@@ -65,8 +65,8 @@ class HopperLatentOptions(LatentOptions):
     template = "cuda/latent_hopper.cu"
 
     @property
-    def fills_multiprocessor(self) -> bool:
-        return True
+    def resident_blocks(self) -> int:
+        return 1
 
     @property
     def stages(self) -> int:
@@ -122,6 +122,7 @@ class LatentMergeOptions(Options):
     value_size: int
     splits: int
     has_sink: bool
+    listed: bool  # if so, all splits are loaded, so that no load waits for the count
 
     @property
     def slices(self) -> int:
