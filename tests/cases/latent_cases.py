@@ -53,10 +53,16 @@ class LatentCase:
         new_rows = g.Identity(feeds.pop("new")) if "constant" in has else "new"
         for name, array in feeds.items():
             g.like(name, array, dynamic={"bias": 4, "lengths": 1, "counts": 1}.get(name))
+        if "halves" in has:  # the last piece of each query is joined from two, as a rotated one is
+            *front, last = g.Split(g.Reshape("q", [0, 0, self.heads, size]), self.pieces, axis=3, outputs=len(pieces))
+            halves = [g.Neg(g.Neg(half)) for half in g.Split(last, axis=3, num_outputs=2, outputs=2)]
+            queries = g.Reshape(g.Concat(*front, g.Concat(*halves, axis=3), axis=3), [0, 0, -1])
+        else:
+            queries = "q"
         joined = g.Concat(*(f"past{n}" for n in range(len(pieces))), axis=3)
         total = g.Cast(g.Add(g.Shape("q", start=1, end=2), g.Shape("past0", start=2, end=3)), to=6)
         inputs = [
-            "q",
+            queries,
             new_rows,
             new_rows,
             joined,
@@ -72,7 +78,7 @@ class LatentCase:
         inputs += [None] * 4 + ["counts"] if "ragged" in has else []
         attributes = {"num_heads": self.heads, "kv_num_heads": 1, "scale": scale, "softcap": softcap}
         attributes |= {"local_window_size": self.window or -1, "causal": int(causal)}
-        output = g.GroupQueryAttention(*inputs, outputs=3, domain="com.microsoft", **attributes)[0]
+        output, present, _ = g.GroupQueryAttention(*inputs, outputs=3, domain="com.microsoft", **attributes)
         kept = size if "whole" in has else self.pieces[0]
         output = g.Slice(g.Reshape(output, [0, 0, self.heads, size]), [0], [kept], [3])
         output = g.Slice(output, [0], [counts[-1].item()], [1])
@@ -86,21 +92,23 @@ class LatentCase:
                 bias=bias[row, :, :count, : length + count], sink=sink,
             )  # fmt: skip
             wanted.append(exact[0].reshape(count, self.heads, size)[: counts[-1], :, :kept])
+        if "present" in has:
+            return g.model(output, present), feeds, [np.array(wanted), np.concatenate([cache, new[:, None]], 2)]
         return g.model(output), feeds, [np.array(wanted)]
 
 
 LATENT = [
-    LatentCase(F16, 16, (512, 64), 1, (700, 0, 65)),
+    LatentCase(F16, 16, (512, 64), 1, (700, 0, 65), "halves"),
     LatentCase(BFLOAT16, 70, (512, 64), 1, (9000,), "sink"),
     LatentCase(F16, 16, (512, 64), 131, (270, 3), "bias"),
     LatentCase(F16, 5, (256, 32), 29, (333, 140), "ragged sink", window=150),
     LatentCase(BFLOAT16, 3, (512, 64), 150, (0,), "whole sink"),
     LatentCase(F16, 40, (88, 24, 32), 3, (200,), "softcap acausal"),
-    LatentCase(F16, 4, (32, 16), 7, (77, 130), "bias"),
+    LatentCase(F16, 4, (32, 16), 7, (77, 130), "bias halves"),
     LatentCase(F16, 2, (20, 12), 1, (100,), "whole"),
     LatentCase(F32, 6, (264, 8), 133, (70,), "bias sink", window=90),
     LatentCase(F32, 17, (32, 8), 1, (300, 12), "softcap"),
-    LatentCase(F16, 1, (112, 16), 1, (5,), "constant"),
+    LatentCase(F16, 1, (112, 16), 1, (5,), "constant present"),
 ]
 SPARSE_LATENT = [
     SparseCase(F16, (128, 1, 576), 1, (2500,), 2048, 0, "same"),

@@ -7,19 +7,27 @@
                 RUNS = {{ runs | length }};
   struct Sources { integer at[PASSES][RUNS]; };
   auto copied_row = [&](int pass) { return pass * (COPIERS / 8) + thread / 8; };
-  auto find_queries = [&] {
-    Sources found;
+  // Starts copying the thread's pieces of a run. The instruction needs a valid address even where it copies nothing.
+  auto copy_run = [&](u32 tile, int pass, int first_piece, int pieces, integer source) {
+    const u32 to = place(tile, thread / 8, first_piece + thread % 8) + place(0, pass * (COPIERS / 8), 0);
+    const integer from = (source ? source : integer({{ result_array }})) + thread % 8 * 16;
+#pragma unroll
+    for (int piece = 0; piece < pieces; piece += 8)
+      if (piece + 8 <= pieces || piece + thread % 8 < pieces)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                     :: "r"(to + place(0, 0, piece)), "l"(from + 16 * piece), "r"(source ? 16 : 0) : "memory");
+  };
+  auto copy_queries = [&](u32 tile) {
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
       const int query = copied_row(pass),
                 s = {{ token_of(tiling, "query") }},
                 h = {{ head_of(geometry, tiling, "query") }};
       const bool is_real = {{ exists(geometry, tiling, "query") }};
-{% for run in runs %}
-      found.at[pass][{{ loop.index0 }}] = is_real ? query{{ loop.index0 }}(b, s, h) : 0;
+{% for run in query_runs %}
+      copy_run(tile, pass, {{ run.start // 8 }}, {{ run.width // 8 }}, is_real ? query{{ loop.index0 }}(b, s, h) : 0);
 {% endfor %}
     }
-    return found;
   };
   // Rows past the end arrive as zeros, since a weight of zero would not hide a NaN.
   auto find_rows = [&](int start) {
@@ -37,16 +45,6 @@
 {% endfor %}
     }
     return found;
-  };
-  // Starts copying the thread's pieces of a run. The instruction needs a valid address even where it copies nothing.
-  auto copy_run = [&](u32 tile, int pass, int first_piece, int pieces, integer source) {
-    const u32 to = place(tile, thread / 8, first_piece + thread % 8) + place(0, pass * (COPIERS / 8), 0);
-    const integer from = (source ? source : integer({{ result_array }})) + thread % 8 * 16;
-#pragma unroll
-    for (int piece = 0; piece < pieces; piece += 8)
-      if (piece + 8 <= pieces || piece + thread % 8 < pieces)
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                     :: "r"(to + place(0, 0, piece)), "l"(from + 16 * piece), "r"(source ? 16 : 0) : "memory");
   };
   auto copy_rows = [&](u32 tile, const Sources& sources) {
 #pragma unroll

@@ -55,7 +55,7 @@
 
   if (warpgroup == 0) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
-    if (count > 0) copy_rows(query_tile, find_queries());  // they arrive with the first tile
+    if (count > 0) copy_queries(query_tile);  // they arrive with the first tile
     for (int n = 0; n < count; n++) {
       const Sources rows = find_rows(begin + n * STRIDE);
       await(empty + 8 * (n % STAGES), n / STAGES + 1);

@@ -28,7 +28,7 @@
   auto channel_of = [&](int own) { return 16 * (4 * own + warp % 4); };
 
   // The queries pass through the second tile's memory.
-  copy_rows(ring + TILE_BYTES, find_queries());
+  copy_queries(ring + TILE_BYTES);
   if (begin < end) copy_rows(ring, find_rows(begin));
   arrive();
   u32 queries[WARP_STEPS][4] = {};

@@ -59,7 +59,7 @@ class Geometry:
     shares_kv: bool = False  # there are no new keys: the past already holds those of the queries' tokens
     qk_output: int = 0  # an output of the scores before (1) or after (2) the softmax
     cache_outside: bool = False  # the graph grows the cache itself, and the node only reads the past and the new rows
-    latent: bool = False  # besides, all heads share one head of them, and the keys are the values
+    latent: bool = False  # all heads share one head of rows, which are keys and values as they are given
 
     @property
     def unsupported(self) -> str | None:
@@ -130,22 +130,20 @@ def geometry_of(op: Op) -> Geometry:
         shares_kv=op.has(Slot.KEY) and op.shape(Slot.KEY)[1] == 0 and op.shape()[1] != 0,
         qk_output=op.attr("qk_output", 0) if len(op.node.outputs) > 3 else 0,
     )
-    if not _only_reads_cache(op, geometry):
+    if not _takes_rows_as_given(op, geometry):
         return geometry
     values_are_keys = are_same(op, Slot.KEY, Slot.VALUE) and are_same(op, Slot.PAST_KEY, Slot.PAST_VALUE)
-    return replace(geometry, cache_outside=True, latent=kv_heads == 1 and values_are_keys)
+    gives_presents = any(output.uses() or output.is_graph_output() for output in op.node.outputs[1:])
+    has_computed_past = any(past and past.producer() for past in op.node.inputs[Slot.PAST_KEY : Slot.PAST_VALUE + 1])
+    return replace(
+        geometry, cache_outside=has_computed_past and not gives_presents, latent=kv_heads == 1 and values_are_keys
+    )
 
 
-def _only_reads_cache(op: Op, geometry: Geometry) -> bool:
-    """Whether nothing reads the presents, the past is not a plain cache, and rows are attended to as they are given."""
-    if not (op.has(Slot.KEY) and op.has(Slot.PAST_KEY)):
-        return False
-    if any(output.uses() or output.is_graph_output() for output in op.node.outputs[1:]):
-        return False
-    if geometry.rotary or geometry.has_qk_norm or geometry.cache_bits or geometry.evicts or geometry.shares_kv:
-        return False
-    pasts = op.node.inputs[Slot.PAST_KEY : Slot.PAST_VALUE + 1]
-    return are_same(op, Slot.PAST_KEY, Slot.PAST_VALUE) or any(past and past.producer() for past in pasts)
+def _takes_rows_as_given(op: Op, geometry: Geometry) -> bool:
+    """Whether it attends to a past and to new rows just as they are, and gives no scores."""
+    changes_rows = geometry.rotary or geometry.has_qk_norm or geometry.cache_bits or geometry.evicts
+    return op.has(Slot.KEY) and op.has(Slot.PAST_KEY) and not (changes_rows or geometry.shares_kv or geometry.qk_output)
 
 
 def _require_pair(op: Op, first: Slot, second: Slot, shape: tuple[Dim, ...]) -> None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 from runtime.graph import expr
@@ -25,19 +25,32 @@ class Run(NamedTuple):
     width: int
 
 
-def _cuts(tensor: Tensor) -> set[int]:
-    """The channels at which a piece starts."""
-    axis, parts = tensor.parts or (0, ())
-    starts = [0] * len(parts)
-    if axis == len(tensor.shape) - 1:
-        starts = list(accumulate(expr.fixed(part.shape[-1] for part in parts), initial=0))
-    return {0, *(start + cut for start, part in zip(starts, parts, strict=False) for cut in _cuts(part))}
+def _any_index(tensor: Tensor) -> Index:
+    return tuple(expr.index(f"i{axis}", size) for axis, size in enumerate(tensor.shape))
 
 
-def runs_of(tensors: Iterable[Tensor], channels: int) -> tuple[Run, ...]:
+def _cuts(tensor: Tensor) -> Iterator[int]:
+    """The channels at which an element's expression turns from one piece to the next."""
+    at = _any_index(tensor)
+    for value in scalar.walk(tensor.at(at)):
+        if value.op != "Less":
+            continue
+        position, length = map(scalar.as_dim, value.args)
+        if position is not None and length is not None and isinstance(cut := length - position + at[-1], int):
+            yield cut
+
+
+def runs_of(tensors: Sequence[Tensor], channels: int) -> tuple[Run, ...]:
     """The channels, cut wherever one of the tensors is, unless that is inside a vector."""
-    cuts = {cut for tensor in tensors for cut in _cuts(tensor) if cut % LANES == 0}
-    return tuple(Run(start, end - start) for start, end in pairwise(sorted({0, *cuts, channels})))
+    cuts = {cut for tensor in tensors if tensor.count != 0 for cut in _cuts(tensor)}
+    inner = sorted(cut for cut in cuts if 0 < cut < channels and cut % LANES == 0)
+    if not inner:
+        return (Run(0, channels),)
+    runs: list[Run] = []
+    for start, end in pairwise([0, *inner, channels]):  # a piece may itself be joined from pieces
+        pieces = [narrowed(tensor, Run(start, end - start)) for tensor in tensors]
+        runs += [Run(start + run.start, run.width) for run in runs_of(pieces, end - start)]
+    return tuple(runs)
 
 
 def narrowed(tensor: Tensor, run: Run) -> Tensor:
@@ -57,10 +70,6 @@ def narrowed(tensor: Tensor, run: Run) -> Tensor:
     view.label = tensor.label
     view.parts = (axis, tuple(narrowed(part, run) for part in parts)) if parts else None
     return view
-
-
-def _any_index(tensor: Tensor) -> Index:
-    return tuple(expr.index(f"i{axis}", size) for axis, size in enumerate(tensor.shape))
 
 
 def _is_addressable(program: Program, tensor: Tensor) -> bool:

@@ -51,7 +51,7 @@ def applies(attention: SparseAttention) -> bool:
     tokens = program.total_bound(call.tokens)
     splits = routes.one_launch_splits(call.geometry, tokens=tokens, selected=program.bound(call.selected))
     caches = [call.ctx.optional(slot) for kv in (KEYS, VALUES) for slot in (kv.past, kv.auxiliary)]
-    has_whole_rows = len(runs_of(filter(None, caches), call.geometry.head_size)) == 1
+    has_whole_rows = len(runs_of([cache for cache in caches if cache], call.geometry.head_size)) == 1
     return call.tokens == 1 and splits == attention.splits and has_whole_rows
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.ops.gqa import Slot
 from runtime.ops.latent import LatentKernel
 from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import Function, reader
+from runtime.plan.ir.kernel import Function, map_kernel, reader
 from runtime.plan.ir.scalar import Scalar, apply
 from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower.gqa import portable_decode
@@ -96,3 +97,7 @@ def lower_latent(kernel: LatentKernel, call: AttentionCall) -> None:
         keys_per_token=keys_per_query,
     )
     attention.add_launches()
+    if call.ctx.is_used(1) or call.ctx.is_used(2):  # the presents, through which a static cache is updated
+        shape = (call.batch, call.sequence, 1, geometry.head_size)
+        append = partial(call.cache.append, call.new_tokens)
+        call.program.steps.append(map_kernel("append", expr.product(shape), lambda i: append(expr.unravel(i, shape))))

@@ -96,6 +96,10 @@ class LatentAttention:
         return _channels_read(self.ctx, self.geometry.head_size)
 
     @property
+    def _on_tensor_cores(self) -> bool:
+        return self.kernel in (latent.HOPPER, latent.TENSOR_CORES)
+
+    @property
     def _shape(self) -> tuple[Dim, Dim, int, int]:
         return self.lists, self.tokens, self.geometry.heads, self.geometry.head_size
 
@@ -105,41 +109,49 @@ class LatentAttention:
         if self.partials:
             self.ctx.program.steps.append(self._merge_kernel(self.partials))
 
-    def _readers(self, runs: Sequence[Run], *, as_address: bool) -> dict[str, Function]:
-        program = self.ctx.program
-        by_head = Tensor(self._shape, self.queries.dtype, partial(self.queries.reshaped, shape=self._shape))
-        by_head.label = "queries"
-        functions = {}
-        for number, run in enumerate(runs):
-            channel = {} if as_address else {"d": run.width}
+    def _readers(
+        self, name: str, extents: dict[str, Dim], runs: Sequence[Run], read: Callable[..., Scalar]
+    ) -> dict[str, Function]:
+        """A function for each run. `read` takes the indices, and then what reads that run of a row."""
+        indices = [expr.index(*extent) for extent in extents.items()]
+        as_address = self._on_tensor_cores
+
+        def function(run: Run) -> Function:
             d = 0 if as_address else expr.index("d", run.width)
 
-            def read(tensor: Tensor, at: Index, run: Run = run, d: Dim = d) -> Scalar:
-                return stored_element(program, narrowed(tensor, run), (*at, d), as_address=as_address)
+            def read_run(tensor: Tensor, at: Index) -> Scalar:
+                return stored_element(self.ctx.program, narrowed(tensor, run), (*at, d), as_address=as_address)
 
-            query_extents = {"b": self.lists, "s": self.tokens, "h": self.geometry.heads}
-            query = read(by_head, tuple(map(expr.index, query_extents, query_extents.values())))
-            row = self.row(expr.index("b", self.lists), expr.index("t", self.max_row), read)
-            functions[f"query{number}"] = Function((*query_extents, *channel), result=query, wide=as_address)
-            functions[f"row{number}"] = Function(("b", "t", *channel), result=row, wide=as_address)
-        return functions
+            names = tuple(extents) if as_address else (*extents, "d")
+            return Function(names, result=read(*indices, read_run), wide=as_address)
+
+        return {f"{name}{number}": function(run) for number, run in enumerate(runs)}
 
     def _attention_kernel(self) -> Kernel:
         geometry = self.geometry
-        runs = runs_of(self.caches, geometry.head_size)
-        on_tensor_cores = self.kernel in (latent.HOPPER, latent.TENSOR_CORES)
+        by_head = partial(self.queries.reshaped, shape=self._shape)
+        queries = Tensor(self._shape, self.queries.dtype, by_head, label="queries")
+        query_runs = runs_of([queries, *self.caches], geometry.head_size)
+        runs = runs_of(self.caches, geometry.head_size) if self._on_tensor_cores else query_runs
         token_extents = {"b": self.lists, "s": self.tokens}
         optional = {"entry": self.entry, "bias": self.bias, "sink": None if self.partials else self.sink}
         functions = {
             "first_key": reader(token_extents, self.first_key),
             "end_key": reader(token_extents, self.end_key),
             **{name: function for name, function in optional.items() if function},
-            **self._readers(runs, as_address=on_tensor_cores),
+            **self._readers(
+                "query",
+                {**token_extents, "h": geometry.heads},
+                query_runs,
+                lambda b, s, h, read: read(queries, (b, s, h)),
+            ),
+            **self._readers("row", {"b": self.lists, "t": self.max_row}, runs, self.row),
         }
         settings: dict[str, Any] = {
             "geometry": geometry,
             "tiling": self._tiling,
             "runs": runs,
+            "query_runs": query_runs,
             "value_size": self._value_size,
             "splits": self.splits,
             "listed": "entry" in functions,

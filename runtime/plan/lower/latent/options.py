@@ -24,7 +24,8 @@ class LatentOptions(Options):
 
     geometry: gqa.Geometry
     tiling: latent.Tiling
-    runs: tuple[Run, ...]
+    runs: tuple[Run, ...]  # of the rows
+    query_runs: tuple[Run, ...]  # which only the tensor-core kernels take apart from those
     value_size: int  # the channels of the output that are read later, and so written
     splits: int
     listed: bool  # whether key `t` is row `entry(b, t)`, or else row `t`

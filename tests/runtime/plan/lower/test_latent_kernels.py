@@ -16,9 +16,9 @@ def assert_matches(case, backend, **options):
     """Returns the route."""
     model, feeds, wanted = case.build()
     session = runtime.InferenceSession(model, backend, strict=True, **options)
-    actual = run_twice(session, feeds)[0]
-    assert actual.dtype == case.dtype
-    assert relative_error(actual, wanted[0]) < TOLERANCES[case.dtype]
+    for actual, exact in zip(run_twice(session, feeds)[:2], wanted, strict=False):
+        assert actual.dtype == case.dtype
+        assert relative_error(actual, exact) < TOLERANCES[case.dtype]
     (route,) = session.report()["routes"].values()
     return route
 
