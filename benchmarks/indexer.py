@@ -35,8 +35,13 @@ def _operands(tokens: int, context: int, calls: int) -> Arrays:
     random = np.random.default_rng(0)
     shapes = {"query": (1, tokens, HEADS, SIZE), "weights": (1, tokens, 1, HEADS)}
     shapes |= {f"keys{call}": (1, 1, context, SIZE) for call in range(calls)}
-    given = {name: random.standard_normal(shape, np.float32).astype(np.float16) for name, shape in shapes.items()}
-    return given | {"own": np.arange(context - tokens, context)[:, None]}
+    return {name: random.standard_normal(shape, np.float32).astype(np.float16) for name, shape in shapes.items()}
+
+
+def _visible(given: Arrays) -> np.ndarray:
+    """The keys that each query sees."""
+    tokens = given["query"].shape[1]
+    return given["keys0"].shape[2] - tokens + 1 + np.arange(tokens)
 
 
 def _nodes(call: int) -> list[onnx.NodeProto]:
@@ -52,7 +57,9 @@ def _nodes(call: int) -> list[onnx.NodeProto]:
         ("MatMul", "w# rectified#", "summed#", {}),
         ("Squeeze", "summed# axis", "scores#", {}),
         ("Range", "zero context one", "key#", {}),
-        ("LessOrEqual", "key# own", "seen#", {}),
+        ("Range", "past context one", "own#", {}),
+        ("Unsqueeze", "own# last", "column#", {}),
+        ("LessOrEqual", "key# column#", "seen#", {}),
         ("Where", "seen# scores# hidden", "masked#", {}),
         ("TopK", "masked# k", "best# picks#", {"sorted": 0}),
         ("Equal", "best# hidden", "unseen#", {}),
@@ -71,13 +78,15 @@ def _nodes(call: int) -> list[onnx.NodeProto]:
 
 def model(given: Arrays, calls: int) -> bytes:
     """Its outputs are each call's indices and counts."""
-    numbers = {"zero": 0, "one": 1, "none": -1, "axis": [2], "k": [SELECTED], "context": given["keys0"].shape[2]}
+    visible = _visible(given)
+    numbers = {"zero": 0, "one": 1, "none": -1, "axis": [2], "last": [-1], "k": [SELECTED]}
+    numbers |= {"past": visible[0] - 1, "context": visible[-1]}
     constants = {name: np.array(number) for name, number in numbers.items()}
     constants |= {"scale": np.array(SCALE, np.float32), "hidden": np.array(-np.inf, np.float32)}
     nodes = [node for call in range(calls) for node in _nodes(call)]
     lists = [f"list{call}" for call in range(calls)]
     listing = ir.from_proto(onnx.load_from_string(model_of(nodes, constants, lists, given)))
-    lister = Lister(Builder(analyse(listing)), Lengths(sequence=len(given["own"])))
+    lister = Lister(Builder(analyse(listing)), Lengths(sequence=len(visible)))
     results = [value for keys in listing.graph.outputs for value in lister.compacted(keys)]
     listing.graph.outputs.clear()
     listing.graph.outputs.extend(results)
@@ -92,7 +101,7 @@ def error_of(given: Arrays, indices: np.ndarray, counts: np.ndarray) -> float:
     keys = given["keys0"][0, 0].astype(np.float64)
     errors = []
     for token in np.unique(np.linspace(0, len(indices) - 1, 8).astype(int)):
-        products = given["query"][0, token].astype(np.float64) @ keys[: given["own"][token, 0] + 1].T
+        products = given["query"][0, token].astype(np.float64) @ keys[: _visible(given)[token]].T
         scores = given["weights"][0, token, 0].astype(np.float64) @ np.maximum(SCALE * products, 0)
         picks = np.intersect1d(indices[token], np.arange(len(scores)))
         if not counts[token] == len(picks) == SELECTED:
@@ -121,6 +130,6 @@ def measure(work: str, _folder: Path) -> Measurement:
     session = runtime.InferenceSession(model(given, calls), "cuda", strict=True)
     indices, counts, *_ = session.run(None, given)
     moved = given["keys0"].nbytes + given["query"].nbytes + given["weights"].nbytes + indices.nbytes
-    operations = 2 * HEADS * SIZE * int((given["own"] + 1).sum())
+    operations = 2 * HEADS * SIZE * int(_visible(given).sum())
     error = error_of(given, indices, counts)
     return Measurement(replayed(session, calls), _peer(given, calls), error, moved, operations)

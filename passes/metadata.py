@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from passes.log import Record, record
 from passes.stage import Stage
 from runtime.errors import FeedError
 from runtime.ops import matmul
+from runtime.ops.indexer import routes as indexer
 from runtime.ops.metadata import derive, fused_nodes, write
 from runtime.ops.routing import METADATA_VERSION, ROUTE_KEY
 
 
 class Annotate(Stage):
-    """A matmul has metadata only if its route is pinned."""
+    """A matmul or a TopK has metadata only if its route is pinned."""
 
     def run(self) -> Iterator[Record]:
         yield from self._annotate_fused_nodes()
-        self._pin_matmuls()
+        self._pin(matmul.OP_TYPE, matmul.OP_TYPES)
+        self._pin(indexer.OP_TYPE, [indexer.OP_TYPE])
 
     def _annotate_fused_nodes(self) -> Iterator[Record]:
         analysis = self.context.analysis
@@ -37,10 +39,10 @@ class Annotate(Stage):
                 raise FeedError(f"route {pinned} cannot serve node {node.name!r}: {reason}")
             write(node, metadata)
 
-    def _pin_matmuls(self) -> None:
-        pinned = self.context.options.pins.get(matmul.OP_TYPE)
+    def _pin(self, op_type: str, node_types: Collection[str]) -> None:
+        pinned = self.context.options.pins.get(op_type)
         for node in self.context.model.graph.all_nodes():
-            if node.op_type not in matmul.OP_TYPES:
+            if node.op_type not in node_types:
                 continue
             node.metadata_props.pop(ROUTE_KEY, None)
             if pinned:

@@ -20,13 +20,15 @@
             first_query = group / SPLITS % bands * QUERIES,
             queries = min(SEQUENCE - first_query, QUERIES);
   int first_key = group % SPLITS * 256 + warp * 32;
+  // Sends for the keys of a later tile. The L2 cache sees later writes, so the first may be sent for at once.
+  auto prefetch = [&](int tiles_ahead) {
 {% if prefetches %}
-  // The L2 cache sees later writes, so the first keys may be sent for at once.
-  if (first_key + lane < WIDTH)
-#pragma unroll
-    for (int line = 0; line < (SIZE + 63) / 64; line++)
-      asm volatile("prefetch.global.L2 [%0];" :: "l"(key_address(b, first_key + lane) + 128 * line));
+    const int t = first_key + tiles_ahead * SPLITS * 256 + lane;
+    if (t < WIDTH)
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(key_address(b, t)), "n"(2 * SIZE));
 {% endif %}
+  };
+  prefetch(0), prefetch(1);
   wait_for_inputs();
   int end = 0;
   for (int i = 0; i < queries; i++) end = max(end, needed(b, first_query + i));
@@ -45,10 +47,10 @@
   load_keys();
 
   // A lane keeps its channels from one head to the next, so whatever rotates them is loaded once.
+#pragma unroll 1
   for (int i = 0; i < queries; i++) {
     const int s = first_query + i;
-    for (int h = thread; h < PADDED_HEADS; h += {{ threads }})
-      weights[i * PADDED_HEADS + h] = h < HEADS ? weight(b, s, h) : 0.0f;
+    const f32 own_weight = weight(b, s, min(thread, HEADS - 1));
 #pragma unroll 8
     for (int turn = 0; turn < PADDED_HEADS / 8; turn++) {
       const int h = 8 * turn + warp;
@@ -59,14 +61,16 @@
         heads[(i * PADDED_HEADS + h) * PITCH + d] = T(h < HEADS && d < SIZE ? x : 0.0f);
       }
     }
+    if (thread < PADDED_HEADS) weights[i * PADDED_HEADS + thread] = thread < HEADS ? own_weight : 0.0f;
   }
   __syncthreads();
 
   while (first_key < end) {
+    prefetch(2);
 #pragma unroll 1
     for (int i = 0; i < queries; i++) {
       f32 totals[4] = {};
-#pragma unroll 4
+#pragma unroll {{ 8 if fills_multiprocessor else 4 }}
       for (int first_head = i * PADDED_HEADS; first_head < (i + 1) * PADDED_HEADS; first_head += 8) {
         f32 sums[2][4] = {};
 #pragma unroll

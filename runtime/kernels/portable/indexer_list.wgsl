@@ -2,4 +2,4 @@
 {% from "portable/indexer_macros.wgsl" import make_lists %}
   {{ shared("scanned", "i32", threads) }}
   let row = group;
-{{ make_lists(drops_repeats, threads, cuda) }}
+{{ make_lists(drops_repeats, threads) }}

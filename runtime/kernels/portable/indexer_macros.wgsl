@@ -2,11 +2,12 @@
 {% from "portable/macros.wgsl" import add, maximum %}
 
 {# Defines `before`, the integers `value` of the invocations before this one combined, and `total`, those of all.
-   Both are at least `least`, which is neutral. It needs a workgroup array `scanned` with a slot for each. #}
-{% macro scan(before, total, value, combine, least, threads, cuda) %}
+   Both are at least `least`, which is neutral. It needs a workgroup array `scanned` with a slot for each.
+   `by_warps` needs CUDA and compute capability 8.0, and only a slot for each warp. #}
+{% macro scan(before, total, value, combine, least, threads, by_warps=false) %}
     var {{ before }} = {{ value }};
     var {{ total }} = {{ least }};
-{% if cuda %}
+{% if by_warps %}
     {
 #pragma unroll
       for (int distance = 1; distance < 32; distance *= 2) {
@@ -17,11 +18,11 @@
       {{ before }} = __shfl_up_sync(~0u, {{ before }}, 1);
       if (thread % 32 == 0) {{ before }} = {{ least }};
       __syncthreads();
-#pragma unroll
-      for (int other = 0; other < {{ threads // 32 }}; other++) {
-        {{ total }} = {{ combine(total, "scanned[other]") }};
-        if (other < thread / 32) {{ before }} = {{ combine(before, "scanned[other]") }};
-      }
+{% set reduce = "__reduce_add_sync" if combine == add else "__reduce_max_sync" %}
+      const int of_warp = thread % 32 < {{ threads // 32 }} ? scanned[thread % 32] : {{ least }},
+                earlier = {{ reduce }}(~0u, thread % 32 < thread / 32 ? of_warp : {{ least }});
+      {{ total }} = {{ reduce }}(~0u, of_warp);
+      {{ before }} = {{ combine(before, "earlier") }};
     }
 {% else %}
     scanned[thread] = {{ before }};
@@ -40,7 +41,7 @@
 {% endmacro %}
 
 {# Makes the indices and the count of `row`, as ListOptions says. In each round an invocation has four slots. #}
-{% macro make_lists(drops_repeats, threads, cuda) %}
+{% macro make_lists(drops_repeats, threads, by_warps=false) %}
   var slots_done = 0;
   var keys_done = 0;
 {% for is_distinct in drops_repeats %}
@@ -57,7 +58,7 @@
 {% if is_distinct %}
     // A key above all before it is new, and one that equals the greatest of them is not. Only others are searched for.
 {{ scan("greatest", "greatest_of_round", "max(max(entry0, entry1), max(entry2, max(entry3, -1)))", maximum, -1,
-        threads, cuda) }}
+        threads, by_warps) }}
     greatest = max(greatest, {{ greatest_done }});
     {{ greatest_done }} = max({{ greatest_done }}, greatest_of_round);
 {% for i in range(4) %}
@@ -73,7 +74,7 @@
 {% endfor %}
 {% endif %}
 {{ scan("place", "keys_of_round", "i32(entry0 >= 0) + i32(entry1 >= 0) + i32(entry2 >= 0) + i32(entry3 >= 0)", add, 0,
-        threads, cuda) }}
+        threads, by_warps) }}
     place += keys_done;
     keys_done += keys_of_round;
 {% for i in range(4) %}

@@ -14,7 +14,7 @@
   let row = group;
   let columns = contenders(row);
   if (columns <= K || K == 0) {
-    for (var column = thread; column < K; column += {{ threads }}) { put(row, column, column); }
+    for (var column = thread; column < K; column += {{ threads }}) { put(row, column, column, element(row, column)); }
   } else {
     var remaining = K;
     var undecided = true;
@@ -41,18 +41,18 @@
       own_above += i32((key & known) > threshold);
       own_equal += i32((key & known) == threshold);
     }
-{{ scan("above", "all_above", "own_above", add, 0, threads, cuda) }}
-{{ scan("equal", "all_equal", "own_equal", add, 0, threads, cuda) }}
+{{ scan("above", "all_above", "own_above", add, 0, threads) }}
+{{ scan("equal", "all_equal", "own_equal", add, 0, threads) }}
     for (var column = thread * run; column < end; column++) {
 {{ load_key() }}
       let is_above = (key & known) > threshold;
       let is_equal = (key & known) == threshold;
-      if (is_above || (is_equal && equal < remaining)) { put(row, above + min(equal, remaining), column); }
+      if (is_above || (is_equal && equal < remaining)) { put(row, above + min(equal, remaining), column, x); }
       above += i32(is_above);
       equal += i32(is_equal);
     }
   }
 {% if drops_repeats %}
   storageBarrier();
-{{ make_lists(drops_repeats, threads, cuda) }}
+{{ make_lists(drops_repeats, threads) }}
 {% endif %}

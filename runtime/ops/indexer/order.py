@@ -68,7 +68,7 @@ def slotwise_uses(analysis: Analysis, top_k: ir.Node, listings: Mapping[ir.Node,
     prover = _Prover(analysis, top_k, set(values))
     try:
         for part in (part for listing in reached for part in listing.parts):
-            prover.prove(part.source, 0, analysis.shape(part.source)[-1], _MAX_CUTS)
+            prover.prove(part.source)
     except (_OrderMatters, Unknown):
         return None
     return Uses(nodes=frozenset(nodes), listings=tuple(reached))
@@ -102,7 +102,10 @@ class _Prover:
         self._rank: Dim | None = None
         self._seen: set[tuple[ir.Value, Index]] = set()
 
-    def prove(self, keys: ir.Value, first: Dim, end: Dim, cuts: int) -> None:
+    def prove(self, keys: ir.Value) -> None:
+        self._prove_run(keys, 0, self._analysis.shape(keys)[-1], _MAX_CUTS)
+
+    def _prove_run(self, keys: ir.Value, first: Dim, end: Dim, cuts: int) -> None:
         """For the slots of a list from `first` up to `end`."""
         try:
             try:
@@ -117,8 +120,8 @@ class _Prover:
             cut = straddle.slot
             if not cuts or cut in (first, end) or not expr.nonnegative(cut - first) or not expr.nonnegative(end - cut):
                 raise _OrderMatters from None
-            self.prove(keys, first, cut, cuts // 2)
-            self.prove(keys, cut, end, cuts // 2)
+            self._prove_run(keys, first, cut, cuts // 2)
+            self._prove_run(keys, cut, end, cuts // 2)
 
     def _follow(self, keys: ir.Value, slot: Dim, rank: Dim | None) -> None:
         batch, sequence, _ = self._analysis.shape(keys)
@@ -145,9 +148,19 @@ class _Prover:
                 raise _OrderMatters
         elif node is None:
             raise _OrderMatters
+        elif self._is_extreme_of_list(node) and not expr.mentions(at, self._slot):
+            keys = input_of(node, 0)
+            _Prover(self._analysis, self._top_k, self._dependent).prove(keys)
         else:
             for slot, index in self._reads(node, value, at):
                 self._visit(input_of(node, slot), index)
+
+    def _is_extreme_of_list(self, node: ir.Node) -> bool:
+        """Whether it is the greatest or the least slot of a list, which no order changes."""
+        if op_name(node) not in ("ReduceMax", "ReduceMin") or node.inputs[0] not in self._dependent:
+            return False
+        op = self._analysis.op(node)
+        return len(op.shape()) == 3 and op.reduced_axes() == [2] and op.shape()[:2] == tuple(self._row_shape)
 
     def _reads(self, node: ir.Node, value: ir.Value, at: Index) -> Sequence[tuple[int, Index]]:
         """The operands that go into `value[at]`, each with its index."""

@@ -13,6 +13,7 @@ UNFUSED = "unfused"  # stands for the route of an indexer whose scores are compu
 _ROW_ALIGNMENT = 32  # in scores
 _MAX_HOPPER_HEADS = 128
 _MAX_HOPPER_HEAD_SIZE = 128
+_MAX_HEADS = 256  # one for each thread
 _MAX_HEAD_SIZE = 256  # of which a warp can keep 32 keys in registers
 
 
@@ -38,6 +39,8 @@ def _tensor_core_obstacle(geometry: Geometry, target: Target) -> str | None:
         return "needs compute capability 8.0"
     if geometry.head_size % 8 or geometry.head_size > _MAX_HEAD_SIZE:
         return f"head size {geometry.head_size} is not a multiple of 8 up to {_MAX_HEAD_SIZE}"
+    if geometry.heads > _MAX_HEADS:
+        return f"takes up to {_MAX_HEADS} heads"
     if query_bytes(geometry) > target.shared_bytes:
         return "a query does not fit in shared memory"
     return None

@@ -119,12 +119,15 @@ class IndexerLowering:
         )
         if indexer.masking is not None and indexer.top_k in self._scores:
             rankings = self._without_hidden_keys(indexer, rankings)
-        picks = from_buffer(add_select(program, rankings), ctx.shape, ir.DataType.INT64)
+        stored = add_select(program, rankings)
+        picks = from_buffer(stored.columns, ctx.shape, ir.DataType.INT64)
 
         def best(at: Index) -> Scalar:
             return rankings.element(expr.ravel(at[:-1], row_shape), scalar.as_index(picks.at(at), width))
 
-        values = Tensor(ctx.shape, source.dtype, best)
+        values = from_buffer(stored.values, ctx.shape, source.dtype)
+        if indexer.reads_scores:
+            values = Tensor(ctx.shape, source.dtype, best)
         if indexer.is_ordered:
             return _best_first(self._program, values, picks)
         select = program.steps[-1]

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import Kernel, Store, reader, writer
+from runtime.plan.ir.kernel import Array, Kernel, Store, reader, writer
 from runtime.plan.ir.program import Program
 from runtime.plan.ir.scalar import Buffer, Scalar, apply
 from runtime.plan.lower.indexer.lists import ListOptions
 
 _PORTABLE_THREADS = 256
 _CUDA_THREADS = 512
-_KEYS_PER_LOAD = 4
 _MAX_CLUSTER = 8
-_MAX_KEPT_KEYS = 32768  # in the shared memory of a block
-_STATIC_BYTES = 16 << 10  # of shared memory, which is enough for a block's counts
+_MIN_SEGMENT = 8 * _CUDA_THREADS  # for fewer keys another block in the cluster does not pay
+_MAX_SEGMENT = 32 * _CUDA_THREADS
+_BINS = 4096
+_STATIC_BYTES = 1 << 10  # of shared memory, at most
 _MAX_WHOLE_WIDTH = 32768  # without clusters, a few longer rows are cut into parts, in a launch of their own
 _PASSES = 6  # over a row: one for each byte of a key, and two that collect
 
@@ -42,7 +44,7 @@ class Rankings:
 
 @dataclass(frozen=True, kw_only=True)
 class PortableSelectOptions(ListOptions):
-    """`put(row, rank, column)` is told the picks. Then the lists are made, if there are any."""
+    """`put(row, rank, column, value)` is told the picks. Then the lists are made, if there are any."""
 
     template = "portable/indexer_select.wgsl"
 
@@ -52,20 +54,33 @@ class CudaSelectOptions(PortableSelectOptions):
     template = "cuda/indexer_select.cu"
 
     blocks_per_row: int
-    kept_rounds: int  # of four keys for each thread, which stay in shared memory
+    segment: int  # the keys that a block stages at once
+    max_k: int
+    stores_columns: bool = True  # `put` stores its column as it is, in the array `picks`
+
+    @property
+    def shared_bytes(self) -> int:
+        return 4 * (2 * _BINS + self.segment + 3 * self.max_k)
 
     @property
     def cluster_size(self) -> int:
         return self.blocks_per_row
 
 
-def add_select(program: Program, rankings: Rankings) -> Buffer:
-    """Returns the picks, as int32 `[rows, k]`. The last launch writes them."""
+class Picks(NamedTuple):
+    """Each is `[rows, k]`. A value may differ from its element in the sign of a zero, or the bits of a NaN."""
+
+    columns: Buffer
+    values: Buffer
+
+
+def add_select(program: Program, rankings: Rankings) -> Picks:
+    """The last launch writes the picks."""
     max_width = program.bound(rankings.width)
     parts = math.isqrt(max_width // max(program.bound(rankings.k), 1))
     parts = min(parts, _idle_share(program, rankings))
     if _has_clusters(program) or max_width <= _MAX_WHOLE_WIDTH or parts < 2:
-        return _add_kernel(program, rankings, lambda _row, column: scalar.dim(column))
+        return _add_kernel(program, rankings)
     return _add_in_parts(program, rankings, parts)
 
 
@@ -78,7 +93,7 @@ def _idle_share(program: Program, rankings: Rankings) -> int:
     return 2 * program.target.multiprocessors // max(program.total_bound(rankings.rows), 1)
 
 
-def _add_in_parts(program: Program, whole: Rankings, parts: int) -> Buffer:
+def _add_in_parts(program: Program, whole: Rankings, parts: int) -> Picks:
     """The best of a row are the best of those of its parts. Columns past its end lose even a tie."""
     part_width = expr.maximum(expr.ceil_div(whole.width, parts), whole.k)
 
@@ -103,56 +118,59 @@ def _add_in_parts(program: Program, whole: Rankings, parts: int) -> Buffer:
     survivors = _add_kernel(program, each_part, column_of)
 
     def survivor(row: Dim, position: Dim) -> Scalar:
-        return scalar.load(survivors, row * parts * whole.k + position)
+        return scalar.load(survivors.columns, row * parts * whole.k + position)
 
     final = Rankings(
         rows=whole.rows,
         width=parts * whole.k,
         k=whole.k,
-        element=lambda row, position: padded(row, survivor(row, position)),
+        element=lambda row, position: scalar.load(survivors.values, row * parts * whole.k + position),
         length=lambda row: unless_settled(row, parts * whole.k),
     )
     return _add_kernel(program, final, survivor)
 
 
-def _cuda_options(program: Program, rankings: Rankings) -> CudaSelectOptions:
-    round_keys = _KEYS_PER_LOAD * _CUDA_THREADS
-    rounds = max(-(-program.bound(rankings.width) // round_keys), 1)
-    most = min(_MAX_CLUSTER, rounds // 2, _idle_share(program, rankings)) if _has_clusters(program) else 1
-    blocks = 1 << (max(most, 1).bit_length() - 1)
-    room = min(_MAX_KEPT_KEYS, (program.target.shared_bytes - _STATIC_BYTES) // 4) // round_keys
-    return CudaSelectOptions(blocks_per_row=blocks, kept_rounds=min(-(-rounds // blocks), room))
+def _cuda_options(program: Program, rankings: Rankings) -> CudaSelectOptions | None:
+    """None before compute capability 8.0, or if the picks would not fit in a block's shared memory."""
+    max_width = max(program.bound(rankings.width), 1)
+    most = min(_MAX_CLUSTER, max_width // _MIN_SEGMENT, _idle_share(program, rankings))
+    blocks = 1 << (max(most, 1).bit_length() - 1) if _has_clusters(program) else 1
+    keys = 1 << (-(-max_width // blocks) - 1).bit_length()
+    segment = min(max(keys, _MIN_SEGMENT), _MAX_SEGMENT)
+    options = CudaSelectOptions(blocks_per_row=blocks, segment=segment, max_k=program.bound(rankings.k))
+    target = program.target
+    fits = options.shared_bytes + _STATIC_BYTES <= target.shared_bytes
+    return options if target.backend == "cuda" and target.architecture >= 80 and fits else None
 
 
-def _add_kernel(program: Program, rankings: Rankings, picked: Callable[[Dim, Dim], Scalar]) -> Buffer:
-    """`picked(row, column)` is what is stored for a pick."""
+def _add_kernel(program: Program, rankings: Rankings, picked: Callable[[Dim, Dim], Scalar] | None = None) -> Picks:
+    """`picked(row, column)` is stored in place of the column, if it is given."""
     rows = rankings.rows
-    picks = program.scratch(ir.DataType.INT32, rows * rankings.k)
+    picks = Picks(*(program.scratch(dtype, rows * rankings.k) for dtype in (ir.DataType.INT32, ir.DataType.FLOAT)))
 
-    def stores(row: Dim, rank: Dim, column: Dim) -> list[Store]:
-        return [Store(picks, row * rankings.k + rank, picked(row, column))]
+    def stores(row: Dim, rank: Dim, column: Dim, value: Scalar) -> list[Store]:
+        offset = row * rankings.k + rank
+        stored = picked(row, column) if picked else scalar.dim(column)
+        return [Store(picks.columns, offset, stored), Store(picks.values, offset, value)]
 
-    options = PortableSelectOptions()
-    threads = _PORTABLE_THREADS
-    shared_bytes = 0
-    if program.target.backend == "cuda":
-        options = _cuda_options(program, rankings)
-        threads = _CUDA_THREADS
-        shared_bytes = 4 * _KEYS_PER_LOAD * threads * options.kept_rounds
+    on_cuda = _cuda_options(program, rankings)
+    threads = _CUDA_THREADS if on_cuda else _PORTABLE_THREADS
+    arrays = {"picks": Array(picks.columns, written=True), "best": Array(picks.values, written=True)}
     kernel = Kernel(
         label="Indexer (select)",
-        options=options,
-        groups=rows * options.cluster_size,
+        options=replace(on_cuda, stores_columns=picked is None) if on_cuda else PortableSelectOptions(),
+        groups=rows * (on_cuda.blocks_per_row if on_cuda else 1),
         threads=threads,
         functions={
             "contenders": reader({"row": rows}, rankings.length),
             "element": reader({"row": rows, "column": rankings.width}, rankings.element),
-            "put": writer({"row": rows, "rank": rankings.k, "column": rankings.width}, stores, kinds=""),
+            "put": writer({"row": rows, "rank": rankings.k, "column": rankings.width}, stores),
         },
+        arrays=arrays if on_cuda else {},
         sizes={"K": rankings.k},
-        shared_bytes=shared_bytes,
+        shared_bytes=on_cuda.shared_bytes if on_cuda else 0,
         loop_iterations=_PASSES * (program.bound(rankings.width) // threads + 40),
-        bytes_moved=4 * rows * (rankings.width + rankings.k),
+        bytes_moved=4 * rows * (rankings.width + 2 * rankings.k),
     )
     program.steps.append(kernel)
     return picks

@@ -13,8 +13,7 @@ _THREADS = 256
 _TILE_KEYS = 256  # 32 for each warp
 _MAX_QUERIES = 16  # of a block
 _QUERY_BYTES = 96 << 10  # of shared memory, up to which a block takes several queries
-_BLOCKS_PER_MULTIPROCESSOR = 2
-_MIN_SPLITS = 8  # a plan for many queries also serves few
+_MIN_SPLITS = 16  # a plan for many queries also serves few
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +26,11 @@ class TensorScoresOptions(ScoresOptions):
     block_queries: int
     splits: int  # the blocks that share the keys of the same queries
     prefetches: bool  # where the keys lie is known before the kernels before this one have ended
+    is_alone: bool  # no two blocks need share a multiprocessor, which would hold both up
+
+    @property
+    def fills_multiprocessor(self) -> bool:
+        return self.is_alone
 
 
 def lower(call: ScoresCall) -> ScoresLaunch:
@@ -38,10 +42,11 @@ def lower(call: ScoresCall) -> ScoresLaunch:
     if call.sequence != 1:
         program.inline(call.queries, cheap=True)
     query_groups = call.batch * expr.ceil_div(call.sequence, block_queries)
-    wanted = _BLOCKS_PER_MULTIPROCESSOR * program.target.multiprocessors // max(program.total_bound(query_groups), 1)
-    splits = max(min(max(wanted, _MIN_SPLITS), -(-call.max_width // _TILE_KEYS)), 1)
+    idle_share = program.target.multiprocessors // max(program.total_bound(query_groups), 1)
+    splits = max(min(max(idle_share, _MIN_SPLITS), -(-call.max_width // _TILE_KEYS)), 1)
     key_address = call.address_reader(call.keys)
     looked_up = scalar.buffers_of(*key_address.scalars())
+    knows_places = len(looked_up - {program.stacking and program.stacking.table}) == 1
     options = TensorScoresOptions(
         heads=geometry.heads,
         head_size=geometry.head_size,
@@ -51,7 +56,8 @@ def lower(call: ScoresCall) -> ScoresLaunch:
         query_pitch=routes.query_pitch(geometry),
         block_queries=block_queries,
         splits=splits,
-        prefetches=call.sequence == 1 and len(looked_up - {program.stacking and program.stacking.table}) == 1,
+        prefetches=call.sequence == 1 and knows_places and program.target.architecture >= 90,
+        is_alone=splits <= idle_share,
     )
     return ScoresLaunch(
         options=options,

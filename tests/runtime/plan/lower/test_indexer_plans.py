@@ -66,6 +66,14 @@ def test_a_chunk_needs_memory_for_its_scores_and_little_else(described):
         assert scores < executable.plan.arena_bytes < scores + (128 << 20)
 
 
+def test_a_route_is_pinned_in_the_file(described):
+    described(90)
+    case = IndexerCase(F16, 2, 40, 4, ending="sorted")
+    session = runtime.InferenceSession(compiler.optimize(case.model(), routes={"indexer": "generic_indexer"}).model)
+    session.run(None, case.feeds())
+    assert list(session.report()["routes"].values()) == ["generic_indexer"]
+
+
 def test_the_report_says_why_scores_are_not_fused(described):
     described(90)
     session = runtime.InferenceSession(compiler.optimize(SparseLayer("scatter", Spelling()).model).model)
