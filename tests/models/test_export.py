@@ -63,6 +63,17 @@ def test_experts_in_bfloat16_are_valid_onnx_and_fuse(tmp_path):
     assert compare(path, tmp_path / "model.opt.onnx", backend="cpu", inputs=None, tolerance=None).passed
 
 
+def test_a_sparse_latent_layer_decodes_in_14_launches(tmp_path, described):
+    card = described(90)
+    full = SHAPES["deepseek-v3.2"]
+    latent = replace(full.latent, query_rank=256)
+    shape = replace(full, layers=2, hidden=512, intermediate=256, heads=16, vocabulary=256, latent=latent)
+    compiler.optimize(build(shape, tmp_path)).save(tmp_path / "model.opt.onnx")
+    list(runtime.Generator(tmp_path / "model.opt.onnx", max_context=32768, strict=True).generate([1, 2, 3], 2))
+    first, second = (at for at, launch in enumerate(card.plans[-1]) if launch.label == "Indexer (select, list)")
+    assert second - first <= 14
+
+
 @pytest.mark.parametrize(("name", "layers"), [("tiny", 0), ("tiny", 4), ("qwen3.5-0.8b", 3)])
 def test_a_shape_refuses_layers_that_it_does_not_have(name, layers, tmp_path, capsys):
     assert main(["shape", name, "--layers", str(layers), "-o", str(tmp_path)]) == 2

@@ -70,7 +70,7 @@
 #pragma unroll 1
     for (int i = 0; i < queries; i++) {
       f32 totals[4] = {};
-#pragma unroll {{ 8 if fills_multiprocessor else 4 }}
+#pragma unroll {{ 8 if is_alone else 4 }}
       for (int first_head = i * PADDED_HEADS; first_head < (i + 1) * PADDED_HEADS; first_head += 8) {
         f32 sums[2][4] = {};
 #pragma unroll

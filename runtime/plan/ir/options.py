@@ -23,14 +23,9 @@ class Options:
         return 1
 
     @property
-    def fills_multiprocessor(self) -> bool:
-        """Whether a CUDA block has a multiprocessor, and all of its registers, to itself."""
-        return False
-
-    @property
     def resident_blocks(self) -> int | None:
         """How many CUDA blocks are to share a multiprocessor's registers, if that is not left to the compiler."""
-        return 1 if self.fills_multiprocessor else None
+        return None
 
     @property
     def starts_next_kernel(self) -> bool:

@@ -24,8 +24,8 @@ class HopperScoresOptions(ScoresOptions):
     stages: int
 
     @property
-    def fills_multiprocessor(self) -> bool:
-        return True
+    def resident_blocks(self) -> int:
+        return 1
 
     @property
     def padded_heads(self) -> int:

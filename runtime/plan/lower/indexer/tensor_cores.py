@@ -29,8 +29,8 @@ class TensorScoresOptions(ScoresOptions):
     is_alone: bool  # no two blocks need share a multiprocessor, which would hold both up
 
     @property
-    def fills_multiprocessor(self) -> bool:
-        return self.is_alone
+    def resident_blocks(self) -> int | None:
+        return 1 if self.is_alone else None
 
 
 def lower(call: ScoresCall) -> ScoresLaunch:
