@@ -10,7 +10,7 @@ from runtime.plan.lower.quantized import conversions, integer_matmul
 from runtime.plan.lower.registry import DATA_MOVEMENT_OPS, LOWERINGS
 
 _KINDS = {"f": "floats", "i": "integers", "b": "bool"}
-_ROWS_ONLY = ("Fmod", "GeluTanh")  # forms of Mod and Gelu
+_ROWS_ONLY = ("Fmod", "GeluTanh", "Saturate")  # forms of Mod, Gelu and Clip
 _ANY = {*VIEWS, *BODY_RULES, *DATA_MOVEMENT_OPS, "Cast", "CastLike", "ConcatFromSequence", "Shape", "Size"}
 _NUMBERS = {*REDUCTIONS, "ArgMax", "ArgMin", "Clip", "CumSum", "Range", "Sum", "TopK"}
 _LEVELS = {*conversions.LOWERINGS, *integer_matmul.LOWERINGS, *EXPANSIONS, "com.microsoft.MatMulBnb4"}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ try:
     from runtime.backends.cublas import Cublas
     from runtime.backends.cuda_kernels import BoundKernel, address, bind_gemm, load_function
     from runtime.backends.cuda_runner import BoundLaunch, CudaRunner
-    from runtime.backends.nvrtc import compile_all
+    from runtime.backends.nvrtc import CompileError, check_architecture, compile_all
 except ImportError as error:
     raise BackendError(
         "the cuda backend needs cupy; install the extra: pip install '.[cuda13]' or '.[cuda12]'"
@@ -40,7 +41,8 @@ def _is_column_major(array: np.ndarray) -> bool:
 class CudaDevice(Device):
     """The current card is a setting of each thread, so every entry point selects this one's."""
 
-    def __init__(self) -> None:
+    def __init__(self, stands_in_for: Target | None = None) -> None:
+        """With `stands_in_for`, it takes the routes, the instructions and the shared memory of that older card."""
         try:
             self.card = cupy.cuda.Device()
             properties = cupy.cuda.runtime.getDeviceProperties(self.card.id)
@@ -51,17 +53,28 @@ class CudaDevice(Device):
             ) from error
         self.name = properties["name"].decode()
         architecture = 10 * properties["major"] + properties["minor"]
+        check_architecture(architecture)
+        self._architecture = architecture  # which machine code is made for
         self.target = Target(
             "cuda",
             architecture=architecture,
             multiprocessors=properties["multiProcessorCount"],
             shared_bytes=properties["sharedMemPerBlockOptin"],
         )
+        if stands_in_for:
+            self._stand_in_for(stands_in_for)
         self.cublas: Cublas | None = None
         if architecture in _OPERATIONS_PER_CLOCK:
             operations_per_clock = _OPERATIONS_PER_CLOCK[architecture] * self.target.multiprocessors
             kilohertz = self.card.attributes["ClockRate"]
             self.matmul_rate = operations_per_clock * kilohertz / 1e3
+
+    def _stand_in_for(self, older: Target) -> None:
+        if older.architecture > self._architecture or older.architecture == 90 != self._architecture:
+            raise BackendError(f"{self.name} cannot run the routes of compute capability {older.architecture / 10}")
+        shared_bytes = min(older.shared_bytes, self.target.shared_bytes)
+        self.target = replace(self.target, architecture=older.architecture, shared_bytes=shared_bytes)
+        self.name += f" as sm{older.architecture}"
 
     def allocate(self, size: int) -> Span:
         self.card.use()
@@ -177,7 +190,7 @@ class CudaDevice(Device):
     ) -> Runner:
         self.card.use()
         architecture = self.target.architecture
-        binaries = compile_all((launch.source for launch in launches if isinstance(launch, Launch)), architecture)
+        binaries = self._compile([launch for launch in launches if isinstance(launch, Launch)])
         bound = []
         for index, launch in enumerate(launches):
             if isinstance(launch, Launch):
@@ -195,5 +208,15 @@ class CudaDevice(Device):
                 assert self.cublas is not None
                 bound.append(BoundLaunch(bind_gemm(self.cublas, launch, spans), launch.m))
         return CudaRunner(
-            bound, spans=spans, limits=limits, card=self.card, stream=self.stream, architecture=architecture
+            bound, spans=spans, limits=limits, card=self.card, stream=self.stream, architecture=self._architecture
         )
+
+    def _compile(self, launches: Sequence[Launch]) -> dict[str, bytes]:
+        """The machine code for each launch's source. It has only the instructions of the card that was planned for."""
+        planned_for = str(10 * self.target.architecture)
+        by_text = {launch.source.replace("__CUDA_ARCH__", planned_for): launch for launch in launches}
+        try:
+            binaries = compile_all(by_text, self._architecture)
+        except CompileError as error:
+            raise by_text[error.source].compile_error(self.name, str(error)) from error
+        return {launch.source: binaries[text] for text, launch in by_text.items()}

@@ -17,16 +17,27 @@ DEVICES = {
     "rtx4090": Target("cuda", architecture=89, multiprocessors=128, shared_bytes=99 << 10),
     "rtx3090": Target("cuda", architecture=86, multiprocessors=82, shared_bytes=99 << 10),
     "t4": Target("cuda", architecture=75, multiprocessors=40, shared_bytes=64 << 10),
+    "b200": Target("cuda", architecture=100, multiprocessors=148, shared_bytes=227 << 10),
+    "rtx5090": Target("cuda", architecture=120, multiprocessors=170, shared_bytes=99 << 10),
     "webgpu": _WEBGPU,
     "webgpu-baseline": replace(
-        _WEBGPU, float16=False, int64=False, subgroups=False, bindings=8, binding_bytes=128 << 20
+        _WEBGPU,
+        float16=False,
+        int64=False,
+        subgroups=False,
+        bindings=8,
+        binding_bytes=128 << 20,
+        buffer_bytes=256 << 20,
     ),
 }
+# One card of each compute capability, by the name that `cuda:NAME` takes.
+ARCHITECTURES = {f"sm{target.architecture}": target for target in DEVICES.values() if target.backend == "cuda"}
 _FIELDS = (
     "architecture",
     "multiprocessors",
     "shared_bytes",
     "binding_bytes",
+    "buffer_bytes",
     "bindings",
     "float16",
     "int64",

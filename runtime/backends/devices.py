@@ -6,10 +6,18 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from runtime.backends.base import Device
+from runtime.backends.described import ARCHITECTURES
 from runtime.backends.names import backend_named
 from runtime.errors import BackendError
 
-_MIN_LIMITS = {"bindings": 8, "binding_bytes": 256, "float16": False, "int64": False, "subgroups": False}
+_MIN_LIMITS = {
+    "bindings": 8,
+    "binding_bytes": 256,
+    "buffer_bytes": 256,
+    "float16": False,
+    "int64": False,
+    "subgroups": False,
+}
 
 
 def open_device(backend: str, adapter_limits: Mapping[str, int] | None = None) -> Device | None:
@@ -18,7 +26,7 @@ def open_device(backend: str, adapter_limits: Mapping[str, int] | None = None) -
     limits = dict(adapter_limits or {})
     _check_limits(limits)
     if backend == "cuda":
-        return _open_cuda()
+        return _open_cuda(adapter)
     if backend == "webgpu":
         return _open_webgpu(limits, adapter, hardware_only=False)
     if backend == "auto":
@@ -37,10 +45,13 @@ def _check_limits(limits: Mapping[str, int]) -> None:
             )
 
 
-def _open_cuda() -> Device:
+def _open_cuda(architecture: str = "") -> Device:
+    if architecture and architecture not in ARCHITECTURES:
+        raise BackendError(f"cuda: takes one of {', '.join(ARCHITECTURES)}; not {architecture!r}")
+
     from runtime.backends.cuda import CudaDevice
 
-    return CudaDevice()
+    return CudaDevice(ARCHITECTURES.get(architecture))
 
 
 def _open_webgpu(limits: Mapping[str, int], adapter: str, *, hardware_only: bool) -> Device:

@@ -9,6 +9,6 @@ BACKENDS = ("auto", "cuda", "webgpu", "cpu")
 
 def backend_named(text: str) -> str:
     name = str(text).strip().lower()
-    if name not in BACKENDS and not name.startswith("webgpu:"):
+    if name not in BACKENDS and not name.startswith(("webgpu:", "cuda:sm")):
         raise BackendError(f"{text!r} is not a backend; choose from {', '.join(BACKENDS)} or webgpu:ADAPTER")
     return name

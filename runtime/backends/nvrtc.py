@@ -13,12 +13,42 @@ from cuda.bindings import nvrtc
 from runtime.errors import BackendError
 from runtime.io.cache_folder import recall, remember
 
+MIN_ARCHITECTURE = 61  # the first with dp4a
+
+
+class CompileError(BackendError):
+    """NVRTC refused `source`."""
+
+    def __init__(self, source: str, architecture: int, log: str) -> None:
+        super().__init__(f"NVRTC cannot compile a kernel for sm_{architecture}: {log[:1000]}")
+        self.source = source
+
 
 def checked(result: tuple[Any, ...]) -> Any:
     """The value of a `cuda.bindings` call, which returns its status first."""
     if result[0]:
         raise BackendError(f"CUDA reports {result[0].name}")
     return result[1] if len(result) > 1 else None
+
+
+def check_architecture(architecture: int) -> None:
+    """Raises `BackendError` unless the kernels can be compiled for a compute capability, given times ten."""
+    try:
+        version = ".".join(map(str, nvrtc.nvrtcVersion()[1:]))
+        offered = [each for each in checked(nvrtc.nvrtcGetSupportedArchs()) if each >= MIN_ARCHITECTURE]
+    except RuntimeError as error:
+        raise BackendError("NVRTC is missing; install the extra: pip install '.[cuda13]' or '.[cuda12]'") from error
+    if architecture in offered:
+        return
+    remedy = "use the webgpu backend"
+    if architecture > min(offered):
+        remedy = "install a newer NVRTC, or use the webgpu backend"
+    elif architecture >= MIN_ARCHITECTURE:
+        remedy = "install the extra cuda12, or use the webgpu backend"
+    raise BackendError(
+        f"the card has compute capability {architecture / 10}, and with NVRTC {version} the kernels compile for "
+        f"{min(offered) / 10} to {max(offered) / 10}; {remedy}"
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -42,7 +72,7 @@ def _compile(source: str, options: list[bytes], architecture: int) -> bytes:
         if status:
             log = b" " * checked(nvrtc.nvrtcGetProgramLogSize(program))
             checked(nvrtc.nvrtcGetProgramLog(program, log))
-            raise BackendError(f"NVRTC cannot compile a kernel for sm_{architecture}: {log.decode()[:1000]}")
+            raise CompileError(source, architecture, log.decode().rstrip("\0"))
         binary = b" " * checked(nvrtc.nvrtcGetCUBINSize(program))
         checked(nvrtc.nvrtcGetCUBIN(program, binary))
         return binary

@@ -65,13 +65,14 @@ class WebGpuDevice(Device):
     def allocate(self, size: int) -> Span:
         size = _round_up(size, _ALLOCATION_ALIGNMENT)
         usage = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+        refusal = f"{self.name} cannot allocate {size >> 20} MiB; use a shorter context or a smaller batch"
+        if size > self.target.buffer_bytes:
+            raise BackendError(refusal)
         try:
             with translate_errors():
                 memory = self.gpu.create_buffer(size=size, usage=usage)
         except wgpu.GPUError as error:
-            raise BackendError(
-                f"{self.name} cannot allocate {size >> 20} MiB; use a shorter context or a smaller batch"
-            ) from error
+            raise BackendError(refusal) from error
         return Span(memory, 0, size)
 
     def allocate_readback(self, size: int) -> Span:
@@ -135,7 +136,11 @@ class WebGpuDevice(Device):
         return WebGpuRunner(self.gpu, shaders, limits=limits, staging_buffers=self._staging_buffers)
 
     def _bind(self, launch: Launch, spans: Mapping[Buffer, Span]) -> BoundShader:
-        shader = compile_shader(self.gpu, launch.source, launch.writable)
+        try:
+            with translate_errors():
+                shader = compile_shader(self.gpu, launch.source, launch.writable)
+        except wgpu.GPUError as error:
+            raise launch.compile_error(self.name, str(error)) from error
         resources = []
         for buffer, start in zip(launch.buffers, launch.starts, strict=True):
             span = spans[buffer]

@@ -103,7 +103,8 @@ def target_of(adapter: wgpu.GPUAdapter, gpu: wgpu.GPUDevice, adapter_limits: Map
         float16="shader-f16" in gpu.features,
         int64="shader-int64" in gpu.features,
         subgroups="subgroup" in gpu.features,
-        binding_bytes=min(gpu.limits["max-storage-buffer-binding-size"], gpu.limits["max-buffer-size"]),
+        binding_bytes=gpu.limits["max-storage-buffer-binding-size"],
+        buffer_bytes=gpu.limits["max-buffer-size"],
         bindings=gpu.limits["max-storage-buffers-per-shader-stage"],
         tuned_routes=tuned_routes(name),
     )
@@ -111,4 +112,6 @@ def target_of(adapter: wgpu.GPUAdapter, gpu: wgpu.GPUDevice, adapter_limits: Map
         target = replace(target, loop_iterations=_LLVMPIPE_LOOP_ITERATIONS)
     lowered: dict[str, Any] = {field: min(limit, getattr(target, field)) for field, limit in adapter_limits.items()}
     target = replace(target, **lowered)
-    return replace(target, binding_bytes=target.binding_bytes // _BINDING_ALIGNMENT * _BINDING_ALIGNMENT)
+    buffer_bytes = target.buffer_bytes // _BINDING_ALIGNMENT * _BINDING_ALIGNMENT
+    binding_bytes = target.binding_bytes // _BINDING_ALIGNMENT * _BINDING_ALIGNMENT
+    return replace(target, buffer_bytes=buffer_bytes, binding_bytes=min(binding_bytes, buffer_bytes))

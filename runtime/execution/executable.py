@@ -18,12 +18,20 @@ class Scratch:
     def __init__(self, device: Device, plans: Sequence[Plan]) -> None:
         arena_bytes = max(plan.arena_bytes for plan in plans)
         zeroed_bytes = max(plan.zeroed_bytes for plan in plans)
-        self.arena = device.allocate_arena(max(arena_bytes, 4))
+        self._part_bytes = device.target.buffer_bytes
+        self._arena_bytes = max(arena_bytes, 4)
+        starts = range(0, self._arena_bytes, self._part_bytes)
+        self.arena = [device.allocate_arena(min(self._arena_bytes - start, self._part_bytes)) for start in starts]
         self.zeroed = device.allocate(zeroed_bytes) if zeroed_bytes else Span(None, 0, 0)
-        self.size = self.arena.size + self.zeroed.size
+        self.size = sum(part.size for part in self.arena) + self.zeroed.size
 
     def holds(self, plan: Plan) -> bool:
-        return plan.arena_bytes <= self.arena.size and plan.zeroed_bytes <= self.zeroed.size
+        return plan.arena_bytes <= self._arena_bytes and plan.zeroed_bytes <= self.zeroed.size
+
+    def span(self, offset: int, size: int) -> Span:
+        """The memory at an offset into the arena."""
+        part, offset_in_part = divmod(offset, self._part_bytes)
+        return Span(self.arena[part].memory, offset_in_part, size)
 
 
 class Executable:
@@ -53,7 +61,7 @@ class Executable:
         self.spans: dict[Buffer, Span] = {}
         for buffer, size in plan.sizes.items():
             if buffer.kind == "scratch":
-                self.spans[buffer] = Span(self.scratch.arena.memory, plan.offsets[buffer], size)
+                self.spans[buffer] = self.scratch.span(plan.offsets[buffer], size)
             elif buffer.kind == "zeroed":
                 self.spans[buffer] = self.scratch.zeroed
             elif buffer.kind == "constant":

@@ -66,7 +66,7 @@ ELEMENTWISE = {
     "Erf": Elementwise(_erf, {"f": "erf({0})"}),
     "Exp": Elementwise(np.exp, {"f": "exp({0})"}),
     "Floor": Elementwise(np.floor, {"f": "floor({0})"}),
-    "Fmod": Elementwise(np.fmod, {"f": "{0} - {1} * trunc({0} / {1})", "i": "{0} - {1} * ({0} / {1})"}),
+    "Fmod": Elementwise(np.fmod, {"f": "fmod({0}, {1})", "i": "{0} - {1} * ({0} / {1})"}),
     "Gelu": Elementwise(
         lambda x: 0.5 * x * (1 + _erf(x / math.sqrt(2))), {"f": "0.5f * {0} * (1.0f + erf({0} * 0.70710678f))"}
     ),
@@ -77,7 +77,7 @@ ELEMENTWISE = {
     "GreaterOrEqual": Elementwise(np.greater_equal, {"fi": "{0} >= {1}"}, predicate=True),
     "HardSigmoid": Elementwise(
         lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1),
-        {"f": "min(max({1} * {0} + {2}, 0.0f), 1.0f)"},
+        {"f": "lesser_of(greater_of({1} * {0} + {2}, 0.0f), 1.0f)"},
         attributes=(Attribute("alpha", 0.2), Attribute("beta", 0.5)),
     ),
     "IsInf": Elementwise(
@@ -95,8 +95,8 @@ ELEMENTWISE = {
     "Less": Elementwise(np.less, {"fi": "{0} < {1}"}, predicate=True),
     "LessOrEqual": Elementwise(np.less_equal, {"fi": "{0} <= {1}"}, predicate=True),
     "Log": Elementwise(np.log, {"f": "log({0})"}),
-    "Max": Elementwise(np.maximum, {"fi": "max({0}, {1})"}),
-    "Min": Elementwise(np.minimum, {"fi": "min({0}, {1})"}),
+    "Max": Elementwise(np.maximum, {"f": "greater_of({0}, {1})", "i": "max({0}, {1})"}),
+    "Min": Elementwise(np.minimum, {"f": "lesser_of({0}, {1})", "i": "min({0}, {1})"}),
     "Mod": Elementwise(np.mod, {"i": "floor_mod({0}, {1})"}),
     "Mul": Elementwise(np.multiply, {"fi": "{0} * {1}"}),
     "Neg": Elementwise(np.negative, {"fi": "-{0}"}),
@@ -104,8 +104,10 @@ ELEMENTWISE = {
     "Or": Elementwise(np.logical_or, {"b": "{0} || {1}"}),
     "Pow": Elementwise(lambda a, b: np.power(a, b, dtype=np.float64), {"f": "power({0}, {1})"}),
     "Reciprocal": Elementwise(lambda x: 1 / x, {"f": "1.0f / {0}"}),
-    "Relu": Elementwise(lambda x: np.maximum(x, 0), {"f": "max({0}, 0.0f)", "i": "max({0}, integer(0))"}),
+    "Relu": Elementwise(lambda x: np.maximum(x, 0), {"f": "greater_of({0}, 0.0f)", "i": "max({0}, integer(0))"}),
     "Round": Elementwise(np.rint, {"f": "round_even({0})"}),
+    # A clamp that makes a number of a NaN, for what becomes an integer next.
+    "Saturate": Elementwise(lambda x, low, high: np.fmin(np.fmax(x, low), high), {"f": "min(max({0}, {1}), {2})"}),
     "Sigmoid": Elementwise(_sigmoid, {"f": "sigmoid({0})"}),
     "Sign": Elementwise(
         np.sign, {"f": "f32({0} > 0.0f) - f32({0} < 0.0f)", "i": "integer({0} > 0) - integer({0} < 0)"}

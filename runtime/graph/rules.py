@@ -105,7 +105,7 @@ def _pad(op: Op) -> list[Fact]:
 
 def _top_k(op: Op) -> list[Fact]:
     axis = op.axis(op.attr("axis", -1))
-    k = op.values(1)[0]
+    k = op.values(1)[0] if op.has(1) else op.required("k")  # an attribute before opset 10
     candidates = op.shape()[axis]
     if op.dims.holds(candidates - k) is False:
         raise Mismatch(f"k = {k} is more than the {candidates} candidates")

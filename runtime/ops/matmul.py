@@ -137,7 +137,9 @@ def _too_few_columns(geometry: Geometry, target: Target) -> str | None:
     return None
 
 
-def _cublas_obstacle(geometry: Geometry, _target: Target) -> str | None:
+def _cublas_obstacle(geometry: Geometry, target: Target) -> str | None:
+    if geometry.dtype == ir.DataType.BFLOAT16 and target.architecture < 80:
+        return "bfloat16 needs compute capability 8.0"
     if geometry.bits and geometry.n * geometry.k > MAX_ELEMENTS:
         return "the weight is too large to unpack"
     return None

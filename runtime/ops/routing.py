@@ -39,6 +39,7 @@ class Target:
     float16: bool = True  # whether buffers can hold it
     int64: bool = True  # whether integers have 64 bits, or else 32
     binding_bytes: int = 1 << 62
+    buffer_bytes: int = 1 << 62  # of one allocation
     bindings: int = 64
     loop_iterations: int = 1 << 62  # of all loops of one invocation together
     subgroups: bool = True  # whether neighboring invocations can swap values

@@ -1,4 +1,7 @@
-"""Place scratch buffers in one arena. Buffers that are never live together share bytes."""
+"""Place scratch buffers in one arena. Buffers that are never live together share bytes.
+
+An adapter caps the size of an allocation, so the arena is allocated in parts of that size. No buffer lies in two.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ from itertools import pairwise
 
 import onnx_ir as ir
 
+from runtime.ops.routing import Target
 from runtime.plan.codegen.bindings import ArenaWindow
 from runtime.plan.ir.scalar import Buffer
 
@@ -17,6 +21,7 @@ def assign(
     sizes: Mapping[Buffer, int],
     inputs: Iterable[Buffer],
     outputs: Collection[Buffer],
+    part_bytes: int,
 ) -> tuple[dict[Buffer, int], int]:
     """Scratch buffers' offsets, and the arena's size. `touched` lists each launch's buffers; `sizes` are aligned."""
     timeline = [[buffer for buffer in buffers if buffer.kind == "scratch"] for buffers in (inputs, *touched, outputs)]
@@ -30,7 +35,7 @@ def assign(
     for time, buffers in enumerate(timeline):
         for buffer in buffers:
             if buffer not in offsets:
-                start = _first_gap(live.values(), sizes[buffer])
+                start = _first_gap(live.values(), sizes[buffer], part_bytes)
                 offsets[buffer] = start
                 live[buffer] = (start, start + sizes[buffer])
                 arena_bytes = max(arena_bytes, start + sizes[buffer])
@@ -39,12 +44,14 @@ def assign(
     return offsets, arena_bytes
 
 
-def _first_gap(taken: Iterable[tuple[int, int]], size: int) -> int:
+def _first_gap(taken: Iterable[tuple[int, int]], size: int, part_bytes: int) -> int:
     offset = 0
     for start, end in sorted(taken):
         if start - offset >= size:
             break
-        offset = end
+        offset = max(offset, end)
+        if offset % part_bytes + size > part_bytes:
+            offset += -offset % part_bytes
     return offset
 
 
@@ -55,16 +62,18 @@ def overlap(buffers: Iterable[Buffer], offsets: Mapping[Buffer, int], sizes: Map
 
 
 def add_windows(
-    buffers: Iterable[Buffer], offsets: dict[Buffer, int], sizes: dict[Buffer, int], max_bytes: int
+    buffers: Iterable[Buffer], offsets: dict[Buffer, int], sizes: dict[Buffer, int], target: Target
 ) -> dict[Buffer, ArenaWindow]:
     """Cover buffers with few stretches of the arena, each of one type. Those are added to `offsets` and `sizes`."""
+    max_bytes = target.binding_bytes
     coverable = [buffer for buffer in set(buffers) if buffer in offsets and sizes[buffer] <= max_bytes]
     windows: dict[Buffer, ArenaWindow] = {}
     latest: dict[ir.DataType, Buffer] = {}
     for buffer in sorted(coverable, key=offsets.__getitem__):
         end = offsets[buffer] + sizes[buffer]
         stretch = latest.get(buffer.dtype)
-        if stretch is None or end - offsets[stretch] > max_bytes:
+        part_start = offsets[buffer] - offsets[buffer] % target.buffer_bytes
+        if stretch is None or offsets[stretch] < max(end - max_bytes, part_start):
             stretch = latest[buffer.dtype] = Buffer(buffer.dtype, 0)
             offsets[stretch] = offsets[buffer]
         sizes[stretch] = end - offsets[stretch]

@@ -73,10 +73,14 @@ class Planner(ValueTable):
         """Raises `Unsupported` if the node must run on the host."""
         known = {value: self.fact(value) for value in node.inputs if value is not None and value.name}
         op = Op(node, known, self.program.dims, self.graph.opset)
+        first_step = len(self.program.steps)
         with _explained(op):
             ctx = LoweringContext(self, op, apply_rule(op, self.graph.analysis.rules))
             is_known = all(fact.contents is not None for fact in ctx.results)
             tensors = [] if is_known or self._indexers.defer(ctx) else self._lower(ctx)
+        for step in self.program.steps[first_step:]:
+            for buffer in step.writes():
+                buffer.node = buffer.node or node.name or ""
         self.facts.update(zip(node.outputs, ctx.results, strict=False))
         self._bind_results(node, zip(node.outputs, tensors, strict=False))
 
@@ -94,6 +98,7 @@ class Planner(ValueTable):
         for value, tensor in results:
             if tensor is not None:
                 tensor.label = node.op_type
+                tensor.node = node.name or ""
                 self.bind(value, tensor, self.facts.get(value))
 
     def _lower(self, ctx: LoweringContext) -> list[Tensor | None]:
@@ -129,7 +134,7 @@ class Planner(ValueTable):
         touched = [launch.buffers for launch in launches]
         sizes = {buffer: self._size(buffer) for buffers in (*touched, outputs) for buffer in buffers}
         used_inputs = [buffer for buffer in inputs if buffer in sizes]
-        offsets, arena_bytes = arena.assign(touched, sizes, used_inputs, outputs)
+        offsets, arena_bytes = arena.assign(touched, sizes, used_inputs, outputs, target.buffer_bytes)
         assert not any(arena.overlap(buffers, offsets, sizes) for buffers in touched)
         for position, launch in enumerate(launches):
             if isinstance(launch, Launch) and len(launch.buffers) > target.bindings:
@@ -190,7 +195,7 @@ class Planner(ValueTable):
         target = self.program.target
         addressed_by_template = {array.buffer for array in launch.kernel.arrays.values()}
         shareable = set(launch.buffers) - addressed_by_template
-        windows = arena.add_windows(shareable, offsets, sizes, target.binding_bytes)
+        windows = arena.add_windows(shareable, offsets, sizes, target)
         launch = generate(launch.kernel, replace(self._layout(), windows=windows))
         count = len(launch.buffers)
         if count > target.bindings:

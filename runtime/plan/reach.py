@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from runtime.errors import TooLargeError
+from runtime.io.sizes import shown_size
 from runtime.ops.routing import MAX_ELEMENTS, MAX_WEIGHT_ELEMENTS
 from runtime.plan.ir.kernel import Gemm, Kernel
 from runtime.plan.ir.program import Program
@@ -21,9 +22,11 @@ def check_reach(
     """With `can_shrink`, only weights may pass 2^31 elements: a plan for fewer tokens is then the better way."""
     is_wide = program.target.backend == "cuda" and not can_shrink
     for buffer in outputs:
+        _check_allocation(buffer, program, can_shrink=can_shrink)
         _check_activation(buffer, program, is_reachable=is_wide)
     for kernel in kernels:
         for buffer in kernel.reads() | kernel.writes():
+            _check_allocation(buffer, program, can_shrink=can_shrink)
             if program.max_count(buffer) <= MAX_ELEMENTS:
                 continue
             if buffer.kind != "constant":
@@ -36,6 +39,16 @@ def _check_activation(buffer: Buffer, program: Program, *, is_reachable: bool) -
     if program.max_count(buffer) > MAX_ELEMENTS and not is_reachable:
         size = program.max_bytes(buffer) >> 20
         raise TooLargeError(f"a tensor of {size} MiB is more than a kernel can index; use a shorter input")
+
+
+def _check_allocation(buffer: Buffer, program: Program, *, can_shrink: bool) -> None:
+    limit = program.target.buffer_bytes
+    if buffer.kind != "scratch" or program.max_bytes(buffer) <= limit or program.max_count(buffer) > MAX_ELEMENTS:
+        return
+    reason = f"a tensor of {shown_size(program.max_bytes(buffer))} exceeds the adapter's {shown_size(limit)} a buffer"
+    if can_shrink:
+        raise TooLargeError(f"{reason}; use a shorter input")
+    raise Unsupported(reason)
 
 
 def _reaches(kernel: Kernel | Gemm, buffer: Buffer, program: Program) -> bool:

@@ -51,9 +51,10 @@ def _placed(settings: Settings, count: int) -> tuple[Settings, int]:
     gpus = int(ray.cluster_resources().get("GPU", 0))
     if backend == "auto":
         backend = "cuda" if gpus else "cpu"
-    if backend == "cuda" and (free := int(ray.available_resources().get("GPU", 0))) < count:
+    is_cuda = backend.startswith("cuda")
+    if is_cuda and (free := int(ray.available_resources().get("GPU", 0))) < count:
         raise BackendError(f"--replicas {count} needs a GPU for each, and the cluster has {free} free of {gpus}")
-    return replace(settings, model=settings.model.absolute(), backend=backend), int(backend == "cuda")
+    return replace(settings, model=settings.model.absolute(), backend=backend), int(is_cuda)
 
 
 def _run(application: serve.Application, name: str) -> DeploymentHandle:

@@ -51,7 +51,8 @@ class Engine:
         memory_budget: The most device memory to allocate, in bytes or like `"8GiB"`.
         max_requests: The most that run at once, up to 256. Others wait.
         strict: Raise where a GPU backend would compute a node on the host.
-        adapter_limits: Lowers a WebGPU adapter's `bindings`, `binding_bytes`, `float16`, `int64` or `subgroups`.
+        adapter_limits: Lowers a WebGPU adapter's `bindings`, `binding_bytes`, `buffer_bytes`, `float16`, `int64` or
+            `subgroups`.
         routes: Routes to pin, such as `{"gqa": "generic"}`. They override the model's own pins.
     """
 

@@ -17,6 +17,7 @@ template <class T> using atomic = T;
 template <class T> DEVICE T atomicLoad(const T* at) { return *at; }
 template <class T> DEVICE void atomicStore(T* at, T value) { *at = value; }
 
+DEVICE int as_uniform(int thread, int value) { return value; }  // see webgpu/frame.wgsl
 DEVICE f32 from_bits(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 to_bits(f32 x) { return __float_as_uint(x); }
 
@@ -129,6 +130,20 @@ template <class T> DEVICE T floor_div(T a, T b) {
 DEVICE integer floor_mod(integer a, integer b) { return a - b * floor_div(a, b); }
 DEVICE bool is_nan(f32 x) { return isnan(x); }
 DEVICE bool is_infinite(f32 x) { return isinf(x); }
+// fmaxf and fminf drop a NaN.
+#if __CUDA_ARCH__ >= 800
+DEVICE f32 greater_of(f32 a, f32 b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+DEVICE f32 lesser_of(f32 a, f32 b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#else
+DEVICE f32 greater_of(f32 a, f32 b) { return isnan(a) || isnan(b) ? a + b : fmaxf(a, b); }
+DEVICE f32 lesser_of(f32 a, f32 b) { return isnan(a) || isnan(b) ? a + b : fminf(a, b); }
+#endif
 DEVICE f32 round_even(f32 x) { return rintf(x); }
 DEVICE f32 round_to_f16(f32 x) { return f32(f16(x)); }
 DEVICE f32 round_to_bf16(f32 x) { return f32(bf16(x)); }

@@ -72,11 +72,12 @@
   {% endfor %}
 {% endfor %}
 {% if geometry.causal %}
-  let end = min(past + first_query + 32, length);
+  let end = as_uniform(thread, min(past + first_query + 32, length));
 {% else %}
-  let end = length;
+  let end = as_uniform(thread, length);
 {% endif %}
-  for (var start = {{ first_key(geometry, "min(past + first_query, length - 1)") }}; start < end; start += 32) {
+  let begin = as_uniform(thread, {{ first_key(geometry, "min(past + first_query, length - 1)") }});
+  for (var start = begin; start < end; start += 32) {
     // Queries times keys.
 {% for i in range(4) %}
   {% for j in range(4) %}

@@ -24,8 +24,6 @@
   let in_range = first_column + thread / {{ lanes }} < {{ geometry.value_size }};
   let column = min(first_column + thread / {{ lanes }}, {{ last_value_channel }});
   let row = ((b * {{ geometry.heads }} + h) * {{ geometry.value_size }} + column) * {{ accesses_per_row }} + lane;
-  let begin = first(b);
-  let end = first(b + 1);
 
   // Load the state.
 {% for access in state_accesses %}
@@ -46,6 +44,8 @@
   {% endif %}
 {% endfor %}
 
+  let begin = as_uniform(thread, first(b));
+  let end = as_uniform(thread, first(b + 1));
   for (var start = begin; start < end; start += {{ staged_tokens }}) {
     let count = min(end - start, {{ staged_tokens }});
 {{ head_sums(sums, "partial_sums", threads, geometry.key_size, 1,

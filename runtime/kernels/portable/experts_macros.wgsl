@@ -11,8 +11,9 @@
   let expert = tile_expert(tile) - {{ layout.first_expert }};
   let skipped = (tile - first_tile(tile)) * {{ tile_rows }};
   let start = first_position(tile) + skipped;
-  let rows = min(run_length(tile) - skipped, {{ tile_rows }});
-  if (rows <= 0 || expert < 0 || expert >= {{ layout.experts }}) { return; }
+  let is_in_bank = expert >= 0 && expert < {{ layout.experts }};
+  let rows = as_uniform(thread, select(0, min(run_length(tile) - skipped, {{ tile_rows }}), is_in_bank));
+  if (rows <= 0) { return; }
 {% endmacro %}
 
 {% macro four_calls(function, first_arguments, index) -%}

@@ -11,7 +11,7 @@
   let queries = min(SEQUENCE - first_query, {{ tile_queries }});
   var most_needed = 0;
   for (var i = 0; i < queries; i++) { most_needed = max(most_needed, needed(b, first_query + i)); }
-  if (first_key >= most_needed) { return; }
+  if (first_key >= as_uniform(thread, most_needed)) { return; }
 
   let lane = thread % 16;
   let quad = thread / 16;

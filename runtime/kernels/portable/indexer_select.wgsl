@@ -12,7 +12,7 @@
   {{ shared("sums", "i32", 16) }}
   {{ shared("scanned", "i32", threads) }}
   let row = group;
-  let columns = contenders(row);
+  let columns = as_uniform(thread, contenders(row));
   if (columns <= K || K == 0) {
     for (var column = thread; column < K; column += {{ threads }}) { put(row, column, column, element(row, column)); }
   } else {

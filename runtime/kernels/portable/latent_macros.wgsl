@@ -12,8 +12,8 @@
   let b = token_block / token_blocks;
   let first_token = (token_blocks - 1 - token_block % token_blocks) * {{ tiling.tokens }};
   let last_token = min(first_token + {{ tiling.tokens }}, SEQUENCE) - 1;
-  let begin = first_key(b, first_token) + 64 * split;
-  let end = end_key(b, last_token);
+  let begin = as_uniform(thread, first_key(b, first_token)) + 64 * split;
+  let end = as_uniform(thread, end_key(b, last_token));
 {% if splits > 1 %}
   if (begin >= end) { return; }
 {% endif %}

@@ -16,7 +16,7 @@
   }
 {% endif %}
   let count = max(min(chosen(group), SELECTED), 0);
-  let num_keys = total_length(group / SEQUENCE);
+  let num_keys = as_uniform(thread, total_length(group / SEQUENCE));
   let past = num_keys - SEQUENCE;
   let position = past + group % SEQUENCE;
   let local = max(min(position + 1, {{ check.window }}), 0);

@@ -33,8 +33,8 @@
   let split = group % {{ splits }};
   let kv = group / {{ splits }} % {{ geometry.kv_heads }};
   let b = group / {{ workgroups_per_request }};
-  let num_keys = total(b);
-  let low = {{ first_key(geometry, "num_keys - 1") }};
+  var num_keys = {{ "total(b)" if finishes else "as_uniform(thread, total(b))" }};
+  var low = {{ first_key(geometry, "num_keys - 1") }};
   let lane = thread % 4;
   let channel = thread % {{ channel_threads }};
   let slice = thread / {{ channel_threads }} * {{ slice_keys }};
@@ -76,6 +76,11 @@
 {% endfor %}
 {% endfor %}
 
+{% if finishes %}
+  // Only now, so that the loads above did not wait for this one.
+  num_keys = as_uniform(thread, num_keys);
+  low = {{ first_key(geometry, "num_keys - 1") }};
+{% endif %}
   for (var start = low + split * 64; start < num_keys; start += {{ tile_stride }}) {
 {% if listed %}
     let t = entry(b, min(start + thread / 4, num_keys - 1));

@@ -26,6 +26,6 @@
       remaining -= atomicLoad(&counts[digit]);
     }
     {{ threshold }} |= u32(digit) << u32(shift);
-    undecided = atomicLoad(&counts[digit]) > remaining;
+    undecided = as_uniform(thread, i32(atomicLoad(&counts[digit]) > remaining)) != 0;
     workgroupBarrier();
 {% endmacro %}

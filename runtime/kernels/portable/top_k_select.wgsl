@@ -8,7 +8,7 @@
 {% if is_float %}
 {{ float_key("key0", "x", value_flip) }}
 {% elif is_int64 %}
-      let key0 = {{ value_flip }}(u32(x >> 32) ^ 0x80000000u);
+      let key0 = {{ value_flip }}(u32((x >> 16u) >> 16u) ^ 0x80000000u);
       let key1 = {{ value_flip }}u32(x);
 {% else %}
       let key0 = {{ value_flip }}(u32(x) ^ 0x80000000u);

@@ -14,6 +14,14 @@ var<workgroup> {{ name }}: array<{{ type }}, {{ count }}>;
 var<private> {{ name }}: i32;
 {% endfor %}
 
+// Barriers may depend only on values that the standard can prove equal across a workgroup, which nothing that is read
+// from writable memory is. All invocations call this with such a value, and get it back as one that is.
+var<workgroup> uniform_value: i32;
+fn as_uniform(thread: i32, value: i32) -> i32 {
+  if (thread == 0) { uniform_value = value; }
+  return workgroupUniformLoad(&uniform_value);
+}
+
 // wgpu fails to narrow a constant of 64 bits, so it must not see one.
 fn literal(x: integer) -> integer { return x; }
 fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }
@@ -22,18 +30,37 @@ fn is_nan(x: f32) -> bool { return (to_bits(x) & 0x7fffffffu) > 0x7f800000u; }
 fn is_infinite(x: f32) -> bool { return (to_bits(x) & 0x7fffffffu) == 0x7f800000u; }
 fn floor_div(a: i32, b: i32) -> i32 {
   let q = a / b;
-  return q - i32(q * b != a && (a < 0) != (b < 0));
+  return q - i32(q * b != a && ((a < 0) != (b < 0)));
 }
 fn floor_mod(a: integer, b: integer) -> integer {
   let r = a - b * (a / b);
   return select(r, r + b, r != 0 && min(r ^ b, 0) != 0);
 }
+// The built-in max and min may drop a NaN.
+fn greater_of(a: f32, b: f32) -> f32 { return select(select(max(a, b), a, is_nan(a)), b, is_nan(b)); }
+fn lesser_of(a: f32, b: f32) -> f32 { return select(select(min(a, b), a, is_nan(a)), b, is_nan(b)); }
+// The magnitude of a finite float is its significand times 2^(exponent - 150).
+fn exponent_of(x: f32) -> u32 { return max((to_bits(x) >> 23u) & 0xffu, 1u); }
+fn significand_of(x: f32) -> u32 { return (to_bits(x) & 0x7fffffffu) - ((exponent_of(x) - 1u) << 23u); }
+// The built-in % rounds the quotient. This is exact: a long division of the significands, 8 bits at a time.
+fn fmod(a: f32, b: f32) -> f32 {
+  let divisor = significand_of(b);
+  if (exponent_of(a) == 255u || is_nan(b) || divisor == 0u) { return from_bits(0x7fc00000u); }
+  if ((to_bits(a) & 0x7fffffffu) < (to_bits(b) & 0x7fffffffu)) { return a; }
+  var rest = significand_of(a) % divisor;
+  for (var gap = exponent_of(a) - exponent_of(b); gap > 0u; gap -= min(gap, 8u)) {
+    rest = (rest << min(gap, 8u)) % divisor;
+  }
+  let shift = min(countLeadingZeros(rest) - 8u, exponent_of(b) - 1u);
+  let magnitude = select((rest << shift) + ((exponent_of(b) - 1u - shift) << 23u), 0u, rest == 0u);
+  return from_bits(magnitude | (to_bits(a) & 0x80000000u));
+}
 fn round_even(x: f32) -> f32 { return round(x); }
 fn round_to_i32(x: integer) -> integer { return integer(i32(x)); }
 fn round_mantissa(x: f32, dropped: u32) -> f32 {
   let bits = to_bits(x);
-  return select(
-    from_bits((bits + (1u << (dropped - 1u)) - 1u + ((bits >> dropped) & 1u)) >> dropped << dropped), x, is_nan(x));
+  let raised = bits + (1u << (dropped - 1u)) - 1u + ((bits >> dropped) & 1u);
+  return select(from_bits((raised >> dropped) << dropped), x, is_nan(x));
 }
 fn round_to_bf16(x: f32) -> f32 { return round_mantissa(x, 16u); }
 fn round_to_f8(x: f32) -> f32 {
@@ -101,8 +128,11 @@ fn main(
   let group = i32(place.y * grid.x + place.x);
 {% endif %}
   let thread = i32(invocation);
+{# Functions read the private variables, which the standard takes to differ between invocations. Barriers may depend
+   only on what is uniform, so the body reads constants of the same names. #}
 {% for name, value in lengths.items() %}
   {{ name }} = {{ value }};
+  let {{ name }} = {{ "as_uniform(thread, %s)" % name if name in writable_lengths else value }};
 {% endfor %}
 {% if stacked %}
   let group = launched / num_requests;

@@ -17,7 +17,7 @@ from runtime.ops.latent import LatentKernel
 from runtime.ops.routing import Region, Route, Target
 
 MAX_SPLITS = 64
-WORKGROUP_BYTES = 16 << 10
+WORKGROUP_BYTES = (16 << 10) - 16  # the rest is for `as_uniform`, in webgpu/frame.wgsl
 _MIN_SPLIT_KEYS = 32
 _MAX_PREFILL_SPLITS = 8
 _MIN_PREFILL_SPLIT_KEYS = 512
@@ -61,7 +61,9 @@ def _vector_load_obstacle(geometry: Geometry) -> str | None:
     return None
 
 
-def _cuda_decode_obstacle(geometry: Geometry, _target: Target) -> str | None:
+def _cuda_decode_obstacle(geometry: Geometry, target: Target) -> str | None:
+    if target.architecture < 70:
+        return "needs compute capability 7.0"
     if geometry.qk_output:
         return "qk_output needs the queries in memory"
     return _vector_load_obstacle(geometry)

@@ -57,6 +57,7 @@ class Bindings:
         if any(target.pieces(layout.max_bytes(array.buffer)) > 1 for array in kernel.arrays.values()):
             raise Unsupported(f"a buffer of {kernel.label} is larger than the adapter can bind")
         self._layout = layout
+        self.lengths = layout.lengths
         self._used_symbols: set[str] = set()
         self._starts: dict[Buffer, str] = {}  # the variable that holds the start of the request's part
         self.stacking = layout.stacking if _runs_for_each_request(kernel) else None

@@ -6,6 +6,7 @@ from runtime.plan.codegen.bindings import Bindings
 from runtime.plan.codegen.statements import Statements
 from runtime.plan.codegen.type_names import COMPUTE_TYPES
 from runtime.plan.ir.kernel import Function
+from runtime.plan.ir.scalar import convert
 from runtime.plan.ir.vectors import LANES
 
 
@@ -20,7 +21,7 @@ def function_source(name: str, function: Function, bindings: Bindings, *, prefet
     for start in range(0, len(function.stores), run_length):
         body.store_run(function.stores[start : start + run_length])
     if function.result is not None:
-        result = body.scalar(function.result)
+        result = body.scalar(function.result if function.result.kind == "f" else convert(function.result, "i"))
         body.lines.append(f"return {_result_type(function)}({result});")
 
     indices = dict.fromkeys(function.indices, "integer" if bindings.wide else "i32")

@@ -5,9 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from runtime.errors import BackendError
 from runtime.graph.expr import Dim
 from runtime.plan.ir.kernel import Kernel, Work
 from runtime.plan.ir.scalar import Buffer
+
+_MAX_LOG_CHARACTERS = 600
 
 
 class TensorMap(NamedTuple):
@@ -36,3 +39,12 @@ class Launch:
     @property
     def work(self) -> Work:
         return self.kernel.work
+
+    def compile_error(self, device: str, log: str) -> BackendError:
+        """What to raise if a compiler refuses the source. `log` is what the compiler said."""
+        names = sorted({repr(buffer.node) for buffer in self.kernel.writes() if buffer.node})
+        of_nodes = f" for node {' and '.join(names)}" if names else ""
+        return BackendError(
+            f"the kernel {self.label}{of_nodes} does not compile on {device}. This is a fault in Fusewright; "
+            f"report it, and use another backend. The compiler says: {' '.join(log.split())[:_MAX_LOG_CHARACTERS]}"
+        )

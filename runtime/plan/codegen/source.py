@@ -139,12 +139,14 @@ def _cuda_frame(kernel: Kernel, bindings: Bindings, writable: tuple[bool, ...], 
     )
 
 
-def _wgsl_frame(_kernel: Kernel, bindings: Bindings, writable: tuple[bool, ...], **parts: Any) -> str:
+def _wgsl_frame(kernel: Kernel, bindings: Bindings, writable: tuple[bool, ...], **parts: Any) -> str:
     template = _templates().get_template("webgpu/frame.wgsl")
+    writes_lengths = bindings.lengths in kernel.writes() and not kernel.is_map
     return template.render(
         parts,
         storage_buffers=list(map(_storage_buffer, bindings.bound, writable)),
         uses_f16=any(STORAGE_TYPES[each.buffer.dtype] == "f16" for each in bindings.bound),
+        writable_lengths=[name for name, value in parts["lengths"].items() if writes_lengths and "[" in value],
         integer_type="i64" if bindings.int64 else "i32",
     )
 

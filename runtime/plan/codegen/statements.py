@@ -11,7 +11,7 @@ from runtime.plan.codegen.bindings import Bindings
 from runtime.plan.codegen.type_names import COMPUTE_TYPES, STORAGE_TYPES
 from runtime.plan.ir.kernel import Store
 from runtime.plan.ir.literals import float_literal
-from runtime.plan.ir.scalar import Buffer, Scalar, Unsupported, kind_of, walk
+from runtime.plan.ir.scalar import Buffer, Scalar, Unsupported, cast, convert, kind_of, walk
 from runtime.plan.ir.vectors import VectorLane, vector_lane, vector_width
 
 # Mesa's software adapter orders a 64-bit integer and a constant wrongly, but finds their minimum.
@@ -164,11 +164,10 @@ class Statements:
         return f"(({qualifier}{vector}*){self._bindings.name_of(buffer)})[{self.dim(index)}]"
 
     def _stored_value(self, store: Store) -> str:
-        text = self.scalar(store.value)
-        kind = kind_of(store.buffer.dtype)
-        if store.value.kind != kind:
-            text = f"{COMPUTE_TYPES[kind]}({text})"
-        return f"{STORAGE_TYPES[store.buffer.dtype]}({text})"
+        dtype = store.buffer.dtype
+        # WGSL converts a constant as it compiles, and refuses one that does not fit.
+        value = cast(store.value, dtype) if store.value.op == "constant" else convert(store.value, kind_of(dtype))
+        return f"{STORAGE_TYPES[dtype]}({self.scalar(value)})"
 
     def _write(self, run: Sequence[Store], place: VectorLane | None) -> None:
         buffer = run[0].buffer

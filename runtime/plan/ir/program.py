@@ -229,6 +229,7 @@ class Program:
             destination = tuple(map(operator.add, at, corner)) if corner else at
             return [Store(buffer, buffer.offset(destination, layout or tensor.shape), tensor.at(at))]
 
+        buffer.node = buffer.node or tensor.node
         if tensor.count != 0:
             self.steps.append(map_kernel(tensor.label or "copy", tensor.count, stores))
 

@@ -60,6 +60,7 @@ class Buffer:
     kind: BufferKind = "scratch"
     key: Hashable = None
     parts: tuple[np.ndarray, ...] = ()
+    node: str = ""  # the name of the node that fills it, for error messages
     # The rest matters only to a plan for many requests; see `stacking.py`.
     part: Dim | None = None  # its memory holds several of it end to end, and this is the number of the request's own
     holds_matrix: bool = False  # whose rows, for all requests, lie end to end without a gap
@@ -325,4 +326,8 @@ class Substitution:
         args = tuple(map(self.scalar, value.args))
         if value.op in ELEMENTWISE:
             return apply(value.op, *args)
+        if value.op == "convert":
+            return convert(args[0], value.kind)
+        if value.op == "round" and args[0].op == "constant":
+            return cast(args[0], value.data)
         return _make(value.op, value.kind, args, value.data)

@@ -33,6 +33,7 @@ class Tensor:
     array: np.ndarray | None = None
     cache: StateBuffer | None = None
     label: str = ""
+    node: str = ""  # the name of the node that it is a result of
     parts: tuple[int, tuple[Tensor, ...]] | None = None  # an axis, and the tensors that are laid end to end along it
 
     @property

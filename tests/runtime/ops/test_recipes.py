@@ -113,7 +113,7 @@ def canaries(monkeypatch):
     outside the buffers, at that run's own sizes, are as they were. Yields the runs that were checked."""
     size, launch, checked = Planner._size, Workspace.launch, []
 
-    def apart(touched, sizes, _inputs, _outputs):
+    def apart(touched, sizes, _inputs, _outputs, _part_bytes):
         offsets, end = {}, GUARD
         for buffer in (buffer for buffer in sizes if buffer.kind == "scratch"):
             offsets[buffer], end = end, end + sizes[buffer]
@@ -123,7 +123,7 @@ def canaries(monkeypatch):
         launch(space, executable, sizes)
         whole, zeroed = (
             space.device.read(span, np.dtype(np.uint8), (span.size,)) if span.size else np.zeros(0)
-            for span in (executable.scratch.arena, executable.scratch.zeroed)
+            for span in (*executable.scratch.arena, executable.scratch.zeroed)
         )
         for buffer, offset in executable.plan.offsets.items():
             whole[offset : offset + -(-expr.evaluate(buffer.size, sizes) // 4) * 4] = 0xFF

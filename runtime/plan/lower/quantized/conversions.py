@@ -32,7 +32,7 @@ def _parameter(ctx: LoweringContext, tensor: Tensor | None, index: Index) -> Sca
 
 
 def _clamped(value: Scalar, low: float, high: float) -> Scalar:
-    return scalar.apply("Min", scalar.apply("Max", value, scalar.constant(low)), scalar.constant(high))
+    return scalar.apply("Saturate", value, scalar.constant(low), scalar.constant(high))
 
 
 def _level(value: Scalar, scale: Scalar, zero_point: Scalar, dtype: ir.DataType) -> Scalar:
