@@ -4,22 +4,26 @@ import os
 import shutil
 from contextlib import ExitStack
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from compiler.__main__ import main as compiler_main
 from runtime.__main__ import main as runtime_main
+from runtime.backends import devices
 from runtime.backends.base import Device
+from runtime.backends.described import ARCHITECTURES
 from runtime.backends.devices import open_device
 from runtime.errors import BackendError
-from runtime.ops.routing import Target
 from tests import support, sweeps
 from tests.null_device import null_device
+from tests.shaders.saving import saving_shaders
 
 
 def pytest_addoption(parser):
     parser.addoption("--sweeps", choices=("sample", "rest", "all"), default="sample", help="see tests/sweeps.py")
+    parser.addoption("--cuda-as", choices=ARCHITECTURES, help="run the CUDA tests on an older card's routes")
     parser.addoption("--all-families", action="store_true", help="test every family that docs/models.md lists")
 
 
@@ -85,16 +89,33 @@ def described():
     with ExitStack() as stack:
 
         def install(architecture):
-            target = Target("cuda", architecture, shared_bytes=(227 if architecture >= 80 else 64) << 10)
-            return stack.enter_context(null_device(target))
+            return stack.enter_context(null_device(ARCHITECTURES[f"sm{architecture}"]))
 
         yield install
+
+
+@pytest.fixture(autouse=True, scope="session")
+def older_card(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if architecture := request.config.getoption("--cuda-as"):
+            open_cuda = devices._open_cuda
+            patch.setattr(devices, "_open_cuda", lambda _="": open_cuda(architecture))
+        yield
 
 
 @pytest.fixture(autouse=True, scope="session")
 def own_cache(tmp_path_factory):
     """The user's compiled kernels and measured routes are neither read nor changed."""
     os.environ["FUSEWRIGHT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def saved_shaders():
+    """If FUSEWRIGHT_SHADERS names a folder, each shader that is generated goes there, for tests/shaders/check.mjs."""
+    with ExitStack() as stack:
+        if folder := os.environ.get("FUSEWRIGHT_SHADERS"):
+            stack.enter_context(saving_shaders(Path(folder).absolute()))
+        yield
 
 
 @pytest.fixture(autouse=True)
