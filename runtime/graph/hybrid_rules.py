@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from runtime.graph import expr
 from runtime.graph.dims import Mismatch
 from runtime.graph.expr import Dim
 from runtime.graph.facts import MICROSOFT, Fact, Op, Rules, Unknown
@@ -21,25 +22,50 @@ _CAUSAL_CONV_DEFAULTS = {
 }
 
 
-def _conv(op: Op) -> list[Fact]:
-    source = op.shape(0)
-    weight = op.shape(1)
-    if op.attr("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
-        raise Unknown
-    rank = len(source) - 2
-    op.dims.equal(source[1], weight[1] * op.attr("group", 1))
-    op.require(2, weight[0])
+class Slide(NamedTuple):
+    """How a convolution's kernel moves along one axis."""
+
+    padding: Dim  # before the input
+    stride: int
+    dilation: int
+    positions: Dim
+
+
+def slides(op: Op) -> list[Slide]:
+    lengths = op.shape(0)[2:]
+    rank = len(lengths)
     pads = op.attr("pads", [0] * 2 * rank)
     strides = op.attr("strides", [1] * rank)
     dilations = op.attr("dilations", [1] * rank)
-    lengths = []
-    for axis in range(rank):
-        padded = source[2 + axis] + pads[axis] + pads[rank + axis]
-        reach = dilations[axis] * (weight[2 + axis] - 1)
-        lengths.append((padded - reach - 1) // strides[axis] + 1)
-    if any(op.dims.holds(length) is False for length in lengths):
+    mode = op.attr("auto_pad", "NOTSET")
+    if not len(pads) == 2 * len(strides) == 2 * len(dilations) == 2 * rank or len(op.shape(1)) != rank + 2:
+        raise Mismatch(f"its weight, pads, strides and dilations are not all for {rank} axes")
+    if min((*strides, *dilations), default=0) < 1:
+        raise Mismatch("strides and dilations must be positive")
+    found = []
+    for axis, length in enumerate(lengths):
+        stride = strides[axis]
+        span = dilations[axis] * (op.shape(1)[2 + axis] - 1) + 1
+        if mode in ("SAME_UPPER", "SAME_LOWER"):
+            positions = expr.ceil_div(length, stride)
+            both_ends = expr.maximum((positions - 1) * stride + span - length, 0)
+            padding = both_ends // 2 if mode == "SAME_UPPER" else expr.ceil_div(both_ends, 2)
+        else:
+            padding = pads[axis]
+            positions = (padding + length + pads[rank + axis] - span) // stride + 1
+        found.append(Slide(padding, stride, dilations[axis], positions))
+    return found
+
+
+def _conv(op: Op) -> list[Fact]:
+    positions = [slide.positions for slide in slides(op)]
+    source = op.shape(0)
+    weight = op.shape(1)
+    op.dims.equal(source[1], weight[1] * op.attr("group", 1))
+    op.require(2, weight[0])
+    if any(op.dims.holds(count) is False for count in positions):
         raise Mismatch("the input is shorter than the kernel")
-    return [Fact(op.dtype(), (source[0], weight[0], *lengths))]
+    return [Fact(op.dtype(), (source[0], weight[0], *positions))]
 
 
 def _causal_conv(op: Op) -> list[Fact]:

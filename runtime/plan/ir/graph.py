@@ -79,7 +79,7 @@ class Graph:
 
     def _fold(self, node: ir.Node) -> bool:
         """Compute a node now if it reads only constants, and say whether that was possible."""
-        if self.is_body and op_name(node) == "Constant" and (tensor := literal(node)) is not None:
+        if op_name(node) == "Constant" and (tensor := literal(node)) is not None:
             self._arrays[node.outputs[0]] = tensor.numpy()
             return True
         if not operands(node) or not all(map(self.is_constant, operands(node))):

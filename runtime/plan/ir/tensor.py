@@ -77,3 +77,11 @@ def pick(position: Dim, pieces: Sequence[tuple[Dim, Callable[[Dim], Scalar]]]) -
     (length, read), *rest = pieces
     first = scalar.less(position, length) if rest else scalar.constant(True, "b")
     return scalar.select(first, lambda: read(expr.clamp(position, length)), lambda: pick(position - length, rest))
+
+
+def is_inside(index: Index, shape: Shape) -> Scalar:
+    inside = scalar.constant(expr.product(shape) != 0, "b")
+    for position, extent in zip(index, shape, strict=True):
+        in_range = scalar.apply("And", scalar.less(-1, position), scalar.less(position, extent))
+        inside = scalar.apply("And", inside, in_range)
+    return inside

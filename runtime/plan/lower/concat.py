@@ -5,13 +5,13 @@ from __future__ import annotations
 from functools import partial
 
 from runtime.graph import expr
-from runtime.graph.expr import Dim, Shape
+from runtime.graph.expr import Dim
 from runtime.graph.facts import Index
-from runtime.graph.rules import pad_amounts
+from runtime.graph.rules import Padding, pad_amounts
 from runtime.graph.views import with_axis
 from runtime.plan.ir import scalar
 from runtime.plan.ir.scalar import Scalar, Unsupported, kind_of
-from runtime.plan.ir.tensor import Tensor, pick
+from runtime.plan.ir.tensor import Tensor, is_inside, pick
 from runtime.plan.lower.context import Lowering, LoweringContext
 from runtime.plan.lower.writable import append_in_place, copy_end_to_end
 
@@ -46,19 +46,22 @@ def _concat(ctx: LoweringContext) -> Tensor:
     return joined
 
 
-def _is_inside(index: Index, shape: Shape) -> Scalar:
-    inside = scalar.constant(expr.product(shape) != 0, "b")
-    for position, extent in zip(index, shape, strict=True):
-        in_range = scalar.apply("And", scalar.less(-1, position), scalar.less(position, extent))
-        inside = scalar.apply("And", inside, in_range)
-    return inside
+def _repeated(position: Dim, extent: Dim, pad: Padding, mode: str) -> Dim:
+    """Where a position of an axis that is padded by `reflect` or `wrap` lies in the source. That is cropped first."""
+    if pad == (0, 0):
+        return position
+    first = expr.maximum(-pad.before, 0)
+    kept = extent - first - expr.maximum(-pad.after, 0)
+    period = expr.maximum(kept if mode == "wrap" else 2 * kept - 2, 1)
+    phase = (position + (period - 1) * expr.maximum(pad.before, 0)) % period
+    return expr.clamp(first + (phase if mode == "wrap" else expr.minimum(phase, period - phase)), extent)
 
 
 def _pad(ctx: LoweringContext) -> Tensor:
     source = ctx.input(0)
     fill = ctx.optional(2)
     mode = ctx.op.attr("mode", "constant")
-    if mode not in ("constant", "edge"):
+    if mode not in ("constant", "edge", "reflect", "wrap"):
         raise Unsupported(f"no kernel pads in {mode} mode")
     amounts = pad_amounts(ctx.op)
 
@@ -69,10 +72,12 @@ def _pad(ctx: LoweringContext) -> Tensor:
         return source.at(tuple(map(expr.clamp, index, source.shape)))
 
     def at(index: Index) -> Scalar:
+        if mode in ("reflect", "wrap"):
+            return source.at(tuple(map(partial(_repeated, mode=mode), index, source.shape, amounts)))
         shifted = tuple(position - before for position, (before, _) in zip(index, amounts, strict=True))
         if mode == "edge":
             return nearest(shifted)
-        return scalar.select(_is_inside(shifted, source.shape), lambda: nearest(shifted), fill_value)
+        return scalar.select(is_inside(shifted, source.shape), lambda: nearest(shifted), fill_value)
 
     padded = ctx.moved(at, [source, fill])
     padded_axes = [axis for axis, amount in enumerate(amounts) if amount != (0, 0)]

@@ -1,48 +1,124 @@
-"""Lowerings of the short convolutions along a sequence that come before a recurrence."""
+"""Lowerings of convolutions: `Conv`, and the short causal one that comes before a recurrence."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
 
 from runtime.graph import expr
-from runtime.graph.expr import Dim
+from runtime.graph.expr import Dim, Shape
 from runtime.graph.facts import MICROSOFT, Index
+from runtime.graph.hybrid_rules import Slide, slides
 from runtime.plan.ir import scalar
+from runtime.plan.ir.matmul import store_sums
 from runtime.plan.ir.scalar import Scalar, Unsupported
-from runtime.plan.ir.tensor import Tensor, pick
+from runtime.plan.ir.tensor import Tensor, is_inside, pick
 from runtime.plan.lower.context import Lowering, LoweringContext
+from runtime.plan.lower.matmul.projection import in_bindings, project
+from runtime.plan.lower.tiled_matmul import tiled_matmul
 
-_MAX_TAPS = 32  # multiplications for each output, which are unrolled
+_MAX_TAPS = 32  # multiplications for each output, up to which they are unrolled
+# Patches are stored if they have few elements in all, or few times those of the input.
+_FEW_ELEMENTS = 1 << 25
+_FEW_TIMES = 4
 STATEFUL_OPS = ("CausalConvWithState", f"{MICROSOFT}.CausalConvWithState")
 
 
+@dataclass(frozen=True)
+class _Patches:
+    """What a convolution multiplies by its weight: for each output position, the channels under each tap."""
+
+    source: Tensor
+    slides: Sequence[Slide]
+    shape: Shape  # of a patch: a group's channels, and the kernel's taps along each axis
+
+    @property
+    def size(self) -> Dim:
+        return expr.product(self.shape)
+
+    @property
+    def positions(self) -> Shape:
+        return tuple(slide.positions for slide in self.slides)
+
+    def element(self, batch: Dim, group: Dim, position: Index, depth: Dim) -> Scalar:
+        channel, *taps = expr.unravel(depth, self.shape)
+        index = [batch, group * self.shape[0] + channel]
+        for slide, step, tap in zip(self.slides, position, taps, strict=True):
+            index.append(step * slide.stride + tap * slide.dilation - slide.padding)
+        lengths = self.source.shape[2:]
+        nearest = (*index[:2], *map(expr.clamp, index[2:], lengths))
+        inside = is_inside(tuple(index[2:]), lengths)
+        return scalar.select(inside, lambda: self.source.at(nearest), lambda: scalar.constant(0))
+
+
 def _conv(ctx: LoweringContext) -> Tensor:
-    source = ctx.program.inline(ctx.input(0), cheap=True)
+    program = ctx.program
     weight = ctx.input(1)
     bias = ctx.optional(2)
-    if len(ctx.shape) != 3 or expr.symbols(*weight.shape) or expr.product(weight.shape[1:]) not in range(_MAX_TAPS + 1):
-        raise Unsupported("only short convolutions along one axis have a kernel")
-    num_outputs, inputs_per_group, num_taps = expr.fixed(weight.shape)
-    left_padding = ctx.op.attr("pads", [0, 0])[0]
-    (stride,) = ctx.op.attr("strides", [1])
-    (dilation,) = ctx.op.attr("dilations", [1])
+    patches = _Patches(program.inline(ctx.input(0), cheap=True), slides(ctx.op), weight.shape[1:])
+    groups = ctx.op.attr("group", 1)
+    all_patches = program.total_bound(expr.product((ctx.shape[0], *patches.positions, patches.size)))
+    room = max(_FEW_ELEMENTS, _FEW_TIMES * program.total_bound(patches.source.count))
+    if patches.size in range(_MAX_TAPS + 1):
+        sums = _unrolled(ctx, patches, groups)
+    elif groups == 1 and weight.array is not None and all_patches <= room:
+        sums = _as_matmul(ctx, patches, weight.array)
+    else:
+        sums = _tiled(ctx, patches, groups)
+    if bias is None:
+        return sums
+    return ctx.computed(lambda index: sums.at(index) + bias.at(index[1:2]), [sums, bias])
+
+
+def _unrolled(ctx: LoweringContext, patches: _Patches, groups: int) -> Tensor:
+    weight = ctx.input(1)
+    (size,) = expr.fixed([patches.size])
 
     def at(index: Index) -> Scalar:
-        batch, channel, position = index
-        length = source.shape[2]
-        outputs_per_group = num_outputs // ctx.op.attr("group", 1)
-        first_input = channel // outputs_per_group * inputs_per_group
-        total = bias.at((channel,)) if bias else scalar.constant(0)
-        for tap in range(num_taps):
-            token = position * stride + tap * dilation - left_padding
-            is_inside = scalar.apply("And", scalar.less(-1, token), scalar.less(token, length))
-            for i in range(inputs_per_group):
-                value = source.at((batch, first_input + i, expr.clamp(token, length)))
-                padded = scalar.apply("Where", is_inside, value, scalar.constant(0))
-                total = total + padded * weight.at((channel, i, tap))
+        batch, channel = index[:2]
+        group = channel // (ctx.shape[1] // groups)
+        total = scalar.constant(0)
+        for depth in range(size):
+            factor = weight.at((channel, *expr.unravel(depth, patches.shape)))
+            total = total + patches.element(batch, group, index[2:], depth) * factor
         return total
 
-    return ctx.computed(at, [source, weight, bias])
+    return ctx.computed(at, [patches.source, weight])
+
+
+def _as_matmul(ctx: LoweringContext, patches: _Patches, weight: np.ndarray) -> Tensor:
+    """The patches are stored as the rows of a matrix, so that any matmul route can serve."""
+    shape = (ctx.shape[0], *patches.positions, patches.size)
+    rows = ctx.lazy(shape, lambda at: patches.element(at[0], 0, at[1:-1], at[-1]), [patches.source], computes=False)
+    rows.label = "Conv (patches)"
+    project(ctx, in_bindings(ctx, weight.reshape(len(weight), -1)), {ctx.node: len(weight)}, rows)
+    channels_last = ctx.values.projections[ctx.node]
+    return Tensor(ctx.shape, ctx.dtype, lambda index: channels_last((index[0], *index[2:], index[1])))
+
+
+def _tiled(ctx: LoweringContext, patches: _Patches, groups: int) -> Tensor:
+    """A product for each group of each input. The kernel gathers the patches as it reads them."""
+    program = ctx.program
+    weight = program.inline(ctx.input(1), cheap=True)
+    products = ctx.shape[0] * groups
+    channels = ctx.shape[1] // groups
+    positions = expr.product(patches.positions)
+    result, buffer = program.result(ctx.shape, ctx.dtype)
+
+    def left(product: Dim, channel: Dim, depth: Dim) -> Scalar:
+        return weight.at((product % groups * channels + channel, *expr.unravel(depth, patches.shape)))
+
+    def right(product: Dim, depth: Dim, position: Dim) -> Scalar:
+        return patches.element(product // groups, product % groups, expr.unravel(position, patches.positions), depth)
+
+    store = store_sums(buffer, rows=products * channels, columns=positions, stride=positions)
+    kernel = tiled_matmul(
+        program, "Conv", batch=products, m=channels, n=positions, k=patches.size, left=left, right=right, epilogue=store
+    )
+    program.steps.append(kernel)
+    return result
 
 
 def _causal_conv(ctx: LoweringContext) -> list[Tensor | None]:

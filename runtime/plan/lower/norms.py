@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import onnx_ir as ir
 
@@ -41,13 +43,16 @@ def _as_prologue(
     return RmsNorm(source=buffer, gain=gain_buffer, epsilon=epsilon, width=len(gain.array))
 
 
+def _normalized_rows(ctx: LoweringContext) -> Rows:
+    return Rows(ctx.shape, range(ctx.op.axis(ctx.op.attr("axis", -1)), len(ctx.shape)))
+
+
 def _normalize(
     ctx: LoweringContext, source: Tensor, *, gain: Tensor, bias: Tensor | None, centered: bool, epsilon: float
 ) -> Tensor:
     program = ctx.program
     program.inline(source, cheap=True)
-    first_axis = ctx.op.axis(ctx.op.attr("axis", -1))
-    rows = Rows(ctx.shape, range(first_axis, len(ctx.shape)))
+    rows = _normalized_rows(ctx)
     result, buffer = program.result(ctx.shape, _stored_type(ctx))
     result.dtype = ctx.dtype
 
@@ -74,16 +79,41 @@ def _normalize(
     return result
 
 
-def _norm(ctx: LoweringContext) -> Tensor:
-    ctx.refuse_outputs(1, 2)
-    return _normalize(
-        ctx,
-        ctx.input(0),
-        gain=ctx.input(1),
-        bias=ctx.optional(2),
-        centered=ctx.node.op_type == "LayerNormalization",
-        epsilon=ctx.op.attr("epsilon", 1e-5),
-    )
+def _statistics(ctx: LoweringContext, source: Tensor, *, centered: bool, epsilon: float) -> list[Tensor | None]:
+    """Each row's mean, if `centered`, and the inverse of its deviation."""
+    if not ctx.is_used(1) and not ctx.is_used(2):
+        return []
+    program = ctx.program
+    rows = _normalized_rows(ctx)
+
+    def averaged(term: Callable[[Index], Scalar], finish: Callable[[Scalar], Scalar]) -> Tensor:
+        def epilogue(total: Scalar) -> Scalar:
+            return finish(scalar.apply("Div", total, scalar.convert(scalar.dim(rows.width), "f")))
+
+        result, buffer = program.result(ctx.results[1].shape or (), ir.DataType.FLOAT)
+        add_reduce(program, rows, label=ctx.node.op_type, element=rows.reader(term), out=buffer, epilogue=epilogue)
+        return result
+
+    def square(index: Index) -> Scalar:
+        value = source.at(index) - mean.broadcast(index, ctx.shape) if mean else source.at(index)
+        return value * value
+
+    def inverse_root(variance: Scalar) -> Scalar:
+        return scalar.apply("Reciprocal", scalar.apply("Sqrt", variance + scalar.constant(epsilon)))
+
+    mean = averaged(source.at, lambda average: average) if centered else None
+    inverse_deviation = averaged(square, inverse_root)
+    return [mean, inverse_deviation] if centered else [inverse_deviation]
+
+
+def _norm(ctx: LoweringContext) -> list[Tensor | None]:
+    source = ctx.input(0)
+    centered = ctx.node.op_type == "LayerNormalization"
+    epsilon = ctx.op.attr("epsilon", 1e-5)
+    if ctx.op.attr("stash_type", ir.DataType.FLOAT) != ir.DataType.FLOAT:
+        ctx.refuse_outputs(1, 2)
+    normalized = _normalize(ctx, source, gain=ctx.input(1), bias=ctx.optional(2), centered=centered, epsilon=epsilon)
+    return [normalized, *_statistics(ctx, source, centered=centered, epsilon=epsilon)]
 
 
 def _skip_norm(ctx: LoweringContext) -> list[Tensor | None]:

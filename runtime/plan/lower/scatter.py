@@ -56,8 +56,8 @@ def _scatter(
     program = ctx.program
     label = ctx.node.op_type
     reduction = ctx.op.attr("reduction", "none")
-    if ctx.op.attr("mode", "linear") != "linear" or (reduction != "none" and ctx.dtype in scalar.LEVELS):
-        raise Unsupported("no kernel scatters in a circle, or reduces bytes")
+    if reduction != "none" and ctx.dtype in scalar.LEVELS:
+        raise Unsupported("no kernel reduces bytes")
     if reduction not in ("none", "add", "mul", "max", "min"):
         raise Unsupported(f"no kernel scatters with the reduction {reduction!r}")
     program.inline(updates)
@@ -145,8 +145,10 @@ def _tensor_scatter(ctx: LoweringContext) -> Tensor:
 
     def destination(index: Index) -> Index:
         start = starts.at(index[:1]) if starts else scalar.dim(0)
-        position = scalar.as_index(start + scalar.dim(index[axis]), ctx.shape[axis])
-        return with_axis(index, axis, position)
+        position = start + scalar.dim(index[axis])
+        if ctx.op.attr("mode", "linear") == "circular":
+            position = scalar.apply("Mod", position, scalar.dim(ctx.shape[axis]))
+        return with_axis(index, axis, scalar.as_index(position, ctx.shape[axis]))
 
     return _scatter(ctx, updates=ctx.input(1), indices=starts, destination=destination, colliding_axes=())
 

@@ -9,13 +9,12 @@ import onnx_ir as ir
 
 from runtime.graph.facts import MICROSOFT, Index, op_name
 from runtime.plan.ir import scalar
-from runtime.plan.ir.matmul import DenseWeight
 from runtime.plan.ir.scalar import Scalar, Unsupported
 from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower.context import Lowering, LoweringContext
 from runtime.plan.lower.matmul.activations import multiply_activations
 from runtime.plan.lower.matmul.by_head import multiply_by_head, weight_by_head
-from runtime.plan.lower.matmul.projection import find_siblings, project
+from runtime.plan.lower.matmul.projection import find_siblings, in_bindings, packed, project
 from runtime.plan.lower.matmul.quantized import WeightSlots, input_at, quantized_weight
 from runtime.plan.lower.quantized.conversions import gather_levels
 
@@ -62,18 +61,12 @@ def _project_dense(ctx: LoweringContext, own_weight: np.ndarray) -> None:
             return None
         return array.size * program.target.storage(ctx.dtype).bitwidth // 8
 
-    def packed(arrays: list[np.ndarray]) -> DenseWeight:
-        return DenseWeight(n=sum(map(len, arrays)), k=k, buffer=program.constant_buffer(arrays, ctx.dtype))
-
     siblings = {}
     for node in find_siblings(ctx, packed_bytes):
         array = _constant_weight(ctx, node)
         assert array is not None
         siblings[node] = array
-    if len(siblings) > 1:
-        weights = [packed(list(siblings.values()))]
-    else:  # a weight that is alone may be too large for one binding
-        weights = [packed([block]) for block in program.row_blocks(own_weight, ctx.dtype)]
+    weights = [packed(ctx, list(siblings.values()))] if len(siblings) > 1 else in_bindings(ctx, own_weight)
     project(ctx, weights, {node: len(array) for node, array in siblings.items()})
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx_ir as ir
 
 from runtime.graph import expr
@@ -58,12 +59,25 @@ def find_siblings(ctx: LoweringContext, packed_bytes: Callable[[ir.Node], int | 
     return siblings
 
 
-def project(ctx: LoweringContext, weights: Sequence[Weight], widths: Mapping[ir.Node, int]) -> None:
-    """Multiply the first input by `weights`, laid end to end, and deal out the columns to the siblings in `widths`.
+def packed(ctx: LoweringContext, arrays: Sequence[np.ndarray]) -> DenseWeight:
+    """Matrices of shape `[n, k]`, laid end to end."""
+    buffer = ctx.program.constant_buffer(arrays, ctx.dtype)
+    return DenseWeight(n=sum(map(len, arrays)), k=arrays[0].shape[1], buffer=buffer)
 
-    This node's route serves them all, and this node holds its regions.
+
+def in_bindings(ctx: LoweringContext, array: np.ndarray) -> list[DenseWeight]:
+    """A matrix of shape `[n, k]`, in as many pieces as it needs bindings."""
+    return [packed(ctx, [block]) for block in ctx.program.row_blocks(array, ctx.dtype)]
+
+
+def project(
+    ctx: LoweringContext, weights: Sequence[Weight], widths: Mapping[ir.Node, int], source: Tensor | None = None
+) -> None:
+    """Multiply `source` by `weights`, laid end to end, and deal out the columns to the siblings in `widths`.
+
+    By default it is the first input. This node's route serves them all, and this node holds its regions.
     """
-    output = _add_steps(ctx, weights)
+    output = _add_steps(ctx, weights, source or ctx.input(0))
     choices = ctx.program.choices
     own_choice = choices[ctx.node.name or ""]
     first_column = 0
@@ -73,10 +87,9 @@ def project(ctx: LoweringContext, weights: Sequence[Weight], widths: Mapping[ir.
         first_column += width
 
 
-def _add_steps(ctx: LoweringContext, weights: Sequence[Weight]) -> _Output:
+def _add_steps(ctx: LoweringContext, weights: Sequence[Weight], source: Tensor) -> _Output:
     """Choose one route for all the weights, and add a step for each."""
     program = ctx.program
-    source = ctx.input(0)
     x = program.materialize(source)
     m = expr.product(source.shape[:-1])
     rows = m

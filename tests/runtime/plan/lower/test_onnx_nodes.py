@@ -1,4 +1,4 @@
-"""ONNX's own node tests, for every op that has a kernel."""
+"""ONNX's own node tests, for every op that has a kernel. No node may fall to the host."""
 
 import warnings
 from functools import cache
@@ -12,6 +12,13 @@ import runtime
 from tests.op_list import OPS
 
 WITHOUT_CASES = ("ConcatFromSequence", "SimplifiedLayerNormalization")
+EXCUSED = {
+    "test_scan_sum": "the Scan of opset 8, which has a batch axis, runs on the host",
+    "test_scatter_elements_mean": "no kernel, and onnxruntime refuses its opset",
+    "test_scatter_elements_mean_integer": "the same",
+    "test_scatternd_mean": "the same",
+    "test_scatternd_mean_integer": "the same",
+}
 TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL)
 LEVELS = (
     TensorProto.INT4,
@@ -34,9 +41,7 @@ def _cases():
         for case in found
         if len(case.model.graph.node) == 1
         and "expanded" not in case.name
-        and not any(
-            a.name == "reduction" and a.s == b"mean" for a in case.model.graph.node[0].attribute
-        )  # a stated limit
+        and case.name not in EXCUSED
         and _has_known_types(case.model.graph)
     ]
 
@@ -50,12 +55,12 @@ def _array(value):
     return numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value)
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if "." not in op and op not in WITHOUT_CASES])
+@pytest.mark.parametrize("op", [op for op in (*OPS, "Constant") if "." not in op and op not in WITHOUT_CASES])
 def test_node(op, gpu):
     cases = [case for case in _cases() if case.model.graph.node[0].op_type == op]
     assert cases
     for case in cases:
-        session = runtime.InferenceSession(case.model, gpu)
+        session = runtime.InferenceSession(case.model, gpu, strict=True)
         for inputs, outputs in case.data_sets:
             feeds = {value.name: _array(given) for value, given in zip(case.model.graph.input, inputs, strict=True)}
             for actual, wanted in zip(session.run(None, feeds), map(_array, outputs), strict=True):
