@@ -17,8 +17,8 @@ def add_commands(commands: Any) -> str:
     export.add_argument("--dtype", choices=_DTYPES, default="float32")
     export.add_argument("--random-weights", action="store_true", help="read only the configuration")
     shape = commands.add_parser("shape", help="build a real model's shape with seeded weights, offline")
-    names = "tiny, smollm2-135m, llama-3.2-1b, llama-3.1-8b, qwen3.5-0.8b, qwen3-30b-a3b or gpt-oss-20b"
-    shape.add_argument("name", help=names)
+    dense = "tiny, smollm2-135m, llama-3.2-1b, llama-3.1-8b, qwen3.5-0.8b"
+    shape.add_argument("name", help=f"{dense}, qwen3-30b-a3b, gpt-oss-20b, deepseek-v2-lite or deepseek-v3.2")
     shape.add_argument("--layers", type=int, metavar="N", help="build only the first N layers")
     shape.add_argument("--dtype", choices=_DTYPES, default="float16")
     for command in (export, shape):

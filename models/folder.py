@@ -16,15 +16,15 @@ _EMBEDDED_BYTES = 16 << 20
 
 
 @contextmanager
-def staged(folder: Path) -> Iterator[Path]:
+def staged(folder: Path, model_file: str = MODEL_FILE) -> Iterator[Path]:
     """Yield a scratch folder whose files move into `folder` on success. Existing files are never replaced."""
     clear_leftovers(folder)
-    _refuse_existing(folder, [MODEL_FILE])
+    _refuse_existing(folder, [model_file])
     with _created(folder), scratch_folder(folder) as scratch:
         yield scratch.new
         # The model goes last: once it is there, so is everything that it needs.
-        files = sorted(scratch.new.iterdir(), key=lambda file: file.name == MODEL_FILE)
-        with exclusive(folder / MODEL_FILE):
+        files = sorted(scratch.new.iterdir(), key=lambda file: file.name == model_file)
+        with exclusive(folder / model_file):
             _refuse_existing(folder, [file.name for file in files])
             scratch.add_together(files)
 
@@ -51,6 +51,6 @@ def _refuse_existing(folder: Path, names: list[str]) -> None:
             raise ExportError(f"{folder / name} already exists; remove it or choose another folder with -o")
 
 
-def save_model(model: ir.Model, folder: Path) -> None:
+def save_model(model: ir.Model, folder: Path, name: str = MODEL_FILE) -> None:
     size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None)
-    ir.save(model, folder / MODEL_FILE, external_data=f"{MODEL_FILE}.data" if size > _EMBEDDED_BYTES else None)
+    ir.save(model, folder / name, external_data=f"{name}.data" if size > _EMBEDDED_BYTES else None)

@@ -36,9 +36,8 @@ def read_config(source: str) -> Any:
     return config
 
 
-def load(source: str, config: Any, *, decoder: bool, dtype: Any, random_weights: bool) -> Any:
-    """The model with plain weights of `dtype`, which are converted one at a time."""
-    auto = transformers.AutoModelForCausalLM if decoder else transformers.AutoModel
+def load(source: str, config: Any, *, auto: Any, dtype: Any, random_weights: bool) -> Any:
+    """The model with plain weights of `dtype`, which are converted one at a time. `auto` is its auto class."""
     if random_weights:
         torch.manual_seed(0)
         return auto.from_config(config, dtype=dtype).eval()

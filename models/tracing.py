@@ -5,8 +5,9 @@ from __future__ import annotations
 import inspect
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -24,23 +25,19 @@ OPSET = 18
 BATCH, LENGTH, PAST = 2, 3, 5
 
 # By name, an example and the names of its dynamic axes.
-_Inputs = dict[str, tuple[Any, dict[int, str]]]
+Inputs = dict[str, tuple[Any, dict[int, str]]]
+Call = Callable[[dict[str, Any]], Sequence[Any]]  # from the inputs by name to the outputs
 
 
 class _Flat(torch.nn.Module):
     """Tensors in, tensors out."""
 
-    def __init__(self, model: Any, names: Sequence[str], slots: Sequence[cache.Slot]) -> None:
+    def __init__(self, model: Any, names: Sequence[str], call: Call) -> None:
         super().__init__()
-        self.model, self.names, self.slots = model, tuple(names), tuple(slots)
+        self.model, self.names, self.call = model, tuple(names), call
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
-        inputs, past = dict(zip(self.names, tensors, strict=False)), tensors[len(self.names) :]
-        if not past:
-            return (self.model(**inputs)[0],)
-        state = cache.assemble(self.model.config, self.slots, past)
-        logits = self.model(**inputs, **cache.arguments(self.model, state)).logits
-        return (logits, *(slot.read(state) for slot in self.slots))
+        return tuple(self.call(dict(zip(self.names, tensors, strict=True))))
 
 
 @contextmanager
@@ -61,11 +58,28 @@ def trace(model: Any, *, decoder: bool) -> ir.Model:
             stack.enter_context(part.exportable(model))
         states = example_cache(model, BATCH, PAST) if decoder else {}
         inputs = _token_inputs(model, decoder)
-        flat = _Flat(model, list(inputs), list(states)).eval()
         for slot, example in states.items():
             inputs[f"past_key_values.{slot.name}"] = (example, slot.axes)
         outputs = ["logits" if decoder else "last_hidden_state", *(f"present.{slot.name}" for slot in states)]
-        twins = find_twins(model, list(states), lambda: flat(*(tensor.clone() for tensor, _ in inputs.values())))
+        call = partial(_step, model, list(states)) if decoder else lambda given: model(**given)[:1]
+        return trace_call(model, call, inputs, outputs, slots=list(states))
+
+
+def _step(model: Any, slots: Sequence[cache.Slot], given: dict[str, Any]) -> list[Any]:
+    state = cache.assemble(model.config, slots, [given.pop(f"past_key_values.{slot.name}") for slot in slots])
+    logits = model(**given, **cache.arguments(model, state)).logits
+    return [logits, *(slot.read(state) for slot in slots)]
+
+
+def trace_call(
+    model: Any, call: Call, inputs: Inputs, outputs: list[str], *, slots: Sequence[cache.Slot] | None
+) -> ir.Model:
+    """Export one way to call `model`. Layers that repeat are traced once if `slots` lists all that its cache holds."""
+    flat = _Flat(model, list(inputs), call).eval()
+    with _quiet(), torch.no_grad():
+        twins = []
+        if slots is not None:
+            twins = find_twins(model, slots, lambda: flat(*(tensor.clone() for tensor, _ in inputs.values())))
         with marked(twins):
             program = _export(flat, inputs, outputs)
         _refuse_fixed_sizes(program.model.graph, inputs, model.config.model_type)
@@ -78,7 +92,7 @@ def trace(model: Any, *, decoder: bool) -> ir.Model:
     return program.model
 
 
-def _token_inputs(model: Any, decoder: bool) -> _Inputs:
+def _token_inputs(model: Any, decoder: bool) -> Inputs:
     tokens = {0: "batch", 1: "sequence"}
     past = PAST if decoder else 0
     inputs = {
@@ -93,7 +107,7 @@ def _token_inputs(model: Any, decoder: bool) -> _Inputs:
     return inputs
 
 
-def _export(flat: _Flat, inputs: _Inputs, outputs: list[str]) -> Any:
+def _export(flat: _Flat, inputs: Inputs, outputs: list[str]) -> Any:
     try:
         return torch.onnx.export(
             flat,
@@ -111,7 +125,7 @@ def _export(flat: _Flat, inputs: _Inputs, outputs: list[str]) -> Any:
         raise ExportError(f"PyTorch cannot export this {flat.model.config.model_type} model: {cause}") from error
 
 
-def _refuse_fixed_sizes(graph: ir.Graph, inputs: _Inputs, family: str) -> None:
+def _refuse_fixed_sizes(graph: ir.Graph, inputs: Inputs, family: str) -> None:
     """PyTorch fixes an axis without a word when Python code loops over it."""
     for port, (_, axes) in zip(graph.inputs, inputs.values(), strict=True):
         for axis, name in axes.items():

@@ -172,8 +172,8 @@ def test_a_hybrid_export_is_right_at_any_length(tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "options", "message"),
     [
-        ("t5", {}, "encoder-decoder"),
-        ("vit", {}, "only text decoders and encoders"),
+        ("speech_to_text", {}, "only text models, Whisper and image encoders"),
+        ("wav2vec2", {}, "only text models, Whisper and image encoders"),
         ("mamba", TINY, "has no attention layer"),
         ("rwkv", {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2}, "puts no keys and values"),
         ("recurrent_gemma", TINY | {"num_hidden_layers": 3, "lru_width": 32}, "keeps a state outside"),

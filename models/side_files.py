@@ -1,4 +1,4 @@
-"""Copy the files in which a sentence-transformers model says how its embeddings are pooled."""
+"""Copy the files that say how a model's inputs are prepared, and how its embeddings are pooled."""
 
 from __future__ import annotations
 
@@ -16,6 +16,11 @@ def copy_pooling_files(source: str, folder: Path) -> None:
         _copy(source, ENCODER_CONFIG, folder)
         if pooling := read_modules(folder / MODULE_LIST).get("Pooling"):
             _copy(source, f"{pooling}/config.json", folder)
+
+
+def copy_preprocessor_files(source: str, folder: Path) -> None:
+    for name in ("preprocessor_config.json", "processor_config.json"):
+        _copy(source, name, folder)
 
 
 def _copy(source: str, name: str, folder: Path) -> bool:
