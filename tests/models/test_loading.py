@@ -29,7 +29,7 @@ def rewritten(family, folder, quantization, rewrite):
 def loaded(folder, dtype=torch.float32, random_weights=False):
     from models.loading import load, read_config
 
-    auto = transformers.AutoModelForCausalLM
+    auto = pytest.importorskip("transformers").AutoModelForCausalLM
     return load(str(folder), read_config(str(folder)), auto=auto, dtype=dtype, random_weights=random_weights)
 
 
