@@ -28,6 +28,7 @@ class FusedRows:
     changes: tuple[Padding, ...]  # the result of a query that one of these marks may differ from the original's
     hides: Callable[[Padding], bool]  # whether no real query sees a key that this marks
     equal_pasts: tuple[Dim, ...] = ()  # lengths that a premise makes the same
+    groups: int = 1  # the rows that the node has for each request, if groups of heads are folded into the batch
 
     @property
     def past(self) -> Dim:

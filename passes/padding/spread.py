@@ -238,7 +238,7 @@ class Spread:
         """Even if the node leaks, the rows that it changes itself go on."""
         node = rows.node
         row, token, _ = read.output_index()
-        own = Tokens(row, self._first_column(rows) + token)
+        own = Tokens(row // rows.groups, self._first_column(rows) + token)
         changed = [slot for slot in read.slots() if read.value(slot) in self._flow.dependences]
         if changed or self._padding in rows.changes:
             self._enter(node.outputs[0], (own,))
@@ -246,7 +246,7 @@ class Spread:
         for slot in changed:
             at = own_index(read.op.shape(slot))
             if slot in of_past:
-                wanted = Tokens(at[0], at[_KEY_AXIS])
+                wanted = Tokens(at[0] // rows.groups, at[_KEY_AXIS])
             elif slot in (*of_query, *of_new):
                 wanted = own
                 at = _at_token(read, slot, row, token)
@@ -259,7 +259,7 @@ class Spread:
                 raise Mixes
             for present in node.outputs[1:]:
                 at = own_index(self._analysis.shape(present))
-                self._enter(present, (Tokens(at[0], at[_KEY_AXIS]),))
+                self._enter(present, (Tokens(at[0] // rows.groups, at[_KEY_AXIS]),))
 
     def _finish_unfused(self, node: ir.Node) -> None:
         """An attention that hides padding gives each query a result that only the query's own token can change."""

@@ -51,6 +51,17 @@ class Selection:
     slots: ir.Value | None = None  # of a static cache: where the new tokens go, `[batch or 1, sequence or 1]`
     knows_padding: bool = True  # whether a query's column of the padding mask is known
     exact: bool = False  # whether the claims hold for the queries that are padding too
+    groups: int = 1  # of consecutive heads that select alike. `rows` then has each request once for each group
+
+    @property
+    def members(self) -> int:
+        """The heads in a group."""
+        return self.core.axes.heads // self.groups
+
+    @property
+    def group(self) -> Dim:
+        """That of head `h`."""
+        return self.core.axes.h // self.members
 
     @property
     def all_marks(self) -> list[Marks]:
@@ -82,13 +93,15 @@ class SelectionClaims:
         return self._refute(claim, key)
 
     def heads_agree(self) -> Failure | None:
+        """Each head sees the keys that the first of its group sees."""
         core = self.selection.core
-        if not any(expr.mentions(term.place.at, core.axes.h) for term in core.terms):
+        members = self.selection.members
+        if members == 1 or not any(expr.mentions(term.place.at, core.axes.h) for term in core.terms):
             return None
 
         def claim(elements: Elements) -> bool:
             self._real_query(elements)
-            first = bias_of(elements, _terms_at(core.terms, core.axes.h, 0))
+            first = bias_of(elements, terms_at(core.terms, core.axes.h, self.selection.group * members))
             return _shows(first) == _shows(bias_of(elements, core.terms))
 
         return self._refute(claim, core.axes.t)
@@ -176,12 +189,13 @@ class SelectionClaims:
         key = self.selection.core.axes.t
 
         def assume_all_hidden(elements: Elements) -> None:
-            if any(self._is_shown(elements, each) for each in indices_read(elements) if extent(each) == extent(key)):
+            keys = (each for each in indices_read(elements) if extent(each) == extent(key))
+            if any(self._is_surely_shown(elements, each) for each in keys):
                 raise Impossible
 
         def claim(elements: Elements) -> bool:
             self._real_query(elements)
-            if self._is_shown(elements, key) or any(_zeroes(elements, guard) for guard in guards):
+            if self._is_surely_shown(elements, key) or any(_zeroes(elements, guard) for guard in guards):
                 return True
             elements.defer(partial(assume_all_hidden, elements), WITNESS_COST)
             return False
@@ -364,7 +378,7 @@ class SelectionClaims:
 
     def _bias(self, elements: Elements, key: Dim, *, as_sum: bool = False) -> Real:
         core = self.selection.core
-        return bias_of(elements, _terms_at(core.terms, core.axes.t, key), as_sum=as_sum)
+        return bias_of(elements, terms_at(core.terms, core.axes.t, key), as_sum=as_sum)
 
     def _is_shown(self, elements: Elements, key: Dim) -> bool:
         """Relies on `shows_or_hides`."""
@@ -373,17 +387,23 @@ class SelectionClaims:
             return False
         return not self._bias(elements, key).is_at_most(HIDDEN)
 
+    def _is_surely_shown(self, elements: Elements, key: Dim) -> bool:
+        """Also where an override lets the bias be anything, so that `shows_or_hides` does not hold."""
+        return self._is_shown(elements, key) and _shows(self._bias(elements, key))
+
     def _on(self, elements: Elements, key: Dim) -> Real:
         axes = self.selection.core.axes
         on = self.selection.on
         assert on is not None
-        at = zip((axes.b, 0, axes.s, key), elements.shape(on), strict=True)
+        run = self.selection.group * self.selection.members // (axes.heads // elements.shape(on)[1])
+        at = zip((axes.b, run, axes.s, key), elements.shape(on), strict=True)
         return elements.read(on, tuple(0 if size == 1 else position for position, size in at))
 
     def _gathered_row(self, elements: Elements, column: Dim) -> Dim:
         axes = self.selection.core.axes
         assert self.selection.rows is not None
-        row = elements.read(self.selection.rows, (axes.b, axes.s, column))
+        request = axes.b * self.selection.groups + self.selection.group
+        row = elements.read(self.selection.rows, (request, axes.s, column))
         elements.case.assume_index(row, self.selection.lengths.keys)  # or else the original fails
         return row
 
@@ -421,7 +441,7 @@ def _column(span: Span) -> Dim:
     return span.start + expr.index("u", span.size)
 
 
-def _terms_at(terms: Sequence[Term], variable: Dim, position: Dim) -> list[Term]:
+def terms_at(terms: Sequence[Term], variable: Dim, position: Dim) -> list[Term]:
     return [replace(term, place=term.place.where(variable, position)) for term in terms]
 
 

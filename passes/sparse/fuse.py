@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from passes.log import Miss, Record
 from passes.outcomes import Outcomes, Rewrite
 from passes.padding.rows import Demand, FusedRows, fuse_as_demanded
 from passes.probing import SCENARIOS, Lengths, Probe, Prober, Scenario
+from passes.sparse.folding import Fold
 from passes.sparse.keys import KeyChooser, Listing
 from passes.sparse.operands import Operands, find_operands, segments, with_plain_cache
 from passes.sparse.proofs import SelectionProver
@@ -63,6 +65,11 @@ class SparseFusion:
             for anchor in (anchor for anchor in found if anchor not in records):
                 if joining := self._readings(anchor, lambda core: len(segments(self._analysis, core)) > 1):
                     records[anchor] = self._fuse(anchor, joining)
+                elif anchor.name in self._leaks:
+                    # With a sink, this op keeps the rows of padding without a whole bias.
+                    with suppress(Miss):
+                        if sinking := self._readings(anchor, lambda core: core.sink is not None):
+                            records[anchor] = first_fit(sinking, partial(self._replace, anchor, exact=True))
         return records
 
     def _selects(self, core: Core) -> bool:
@@ -95,6 +102,9 @@ class SparseFusion:
         operands = find_operands(build, ungathered.core, spans, ungathered.value_row)
         if not 0 <= operands.scale < math.inf:
             raise Miss("the scale is negative, which the op refuses", STAYS)
+        if listing.groups > 1 and core.sink is not None:
+            raise Miss("heads select different keys, and their sinks cannot be folded into the batch with them", STAYS)
+        operands = Fold(build, axes.lengths.batch, listing.groups).operands(operands)
         node = _emit(build, operands, listing, sink_of(build, core))
 
         place, heads = core.split_heads(core.result(listing.proof.idle_guards))
@@ -159,6 +169,7 @@ class SparseFusion:
             **head_facts(geometry),
             "selection": listing.form,
             "selected": most[0] if most[0] == most[1] else None,
+            "head_groups": listing.groups,
             "window": listing.window,
             "mode": "local_plus_selected" if listing.local else "selected_only",
             "caches": len(operands.keys),
@@ -174,6 +185,7 @@ def _rows(node: ir.Node, anchor: ir.Node, lengths: Lengths, listing: Listing) ->
         anchor=anchor.name or "",
         lengths=lengths,
         slots=listing.slots,
+        groups=listing.groups,
         changes=listing.proof.left_out,
         hides=listing.proof.hides,
         equal_pasts=listing.proof.equal_pasts,

@@ -6,6 +6,7 @@ is a candidate. The mask itself then says which candidates count, so the list ho
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -15,15 +16,17 @@ from passes.attention.cache import find_cache
 from passes.attention.core import Core
 from passes.attention.mask import total_bias
 from passes.attention.spans import Span
+from passes.axes import follow, group_size
 from passes.builder import Builder
 from passes.log import Miss
-from passes.sparse.claims import Selection
+from passes.sparse.claims import Selection, terms_at
 from passes.sparse.listing import Lister, substituted
 from passes.sparse.operands import NOT_SELF_ATTENTION
 from passes.sparse.proofs import Proof, SelectionProver
 from passes.sparse.selection import Marks, Opaque, Picks, SelectionFinder, Ungathered, filled
 from runtime.graph import expr
 from runtime.graph.expr import Dim
+from runtime.graph.views import VIEWS
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Listing:
     window: int | None = None
     local: bool = False
     slots: ir.Value | None = None  # of a static cache: where the new tokens go
+    groups: int = 1  # of heads, each with a list of its own
 
 
 class KeyChooser:
@@ -53,12 +57,34 @@ class KeyChooser:
         """`core` is the attention as the graph has it. With `exact`, padding queries must keep their results too."""
         lengths = replace(core.axes.lengths, keys=spans[-1].size)
         selection = self._placed(Selection(core, lengths, tuple(spans), exact=exact), ungathered.core)
-        bias = total_bias(self._build, core.terms, core.axes)
+        bias = self._bias(core)
         if ungathered.picks:
+            selection = replace(selection, groups=ungathered.picks.groups)
             listing = self._gathered(anchor, selection, bias, ungathered.picks)
         else:
-            listing = self._masked(anchor, self._with_marks(selection, bias), bias)
-        return replace(listing, slots=selection.slots)
+            selection = self._with_groups(self._with_marks(selection, bias), anchor)
+            listing = self._masked(anchor, selection, bias)
+        return replace(listing, slots=selection.slots, groups=selection.groups)
+
+    def _bias(self, core: Core) -> ir.Value:
+        """`[batch, n, queries, keys]`, where each of the `n` serves a run of heads."""
+        axes = core.axes
+        with suppress(Miss):
+            return total_bias(self._build, core.terms, axes)
+        members = group_size(axes.h, *(follow(self._build.analysis, term.place, VIEWS)[-1] for term in core.terms))
+        runs = axes.heads // members
+        run = expr.index("run", runs)
+        return total_bias(self._build, terms_at(core.terms, axes.h, run * members), replace(axes, h=run, heads=runs))
+
+    def _with_groups(self, selection: Selection, anchor: ir.Node) -> Selection:
+        """As few groups of heads as the picks allow. The proof then checks them."""
+        if selection.marks is not None:
+            return replace(selection, groups=math.lcm(*(each.picks.groups for each in selection.all_marks)))
+        with suppress(Miss):
+            self._prover.prove(selection, anchor)
+            return selection
+        core = selection.core
+        return replace(selection, groups=self._finder.head_groups([term.place for term in core.terms], core.axes))
 
     def _placed(self, selection: Selection, over_rows: Core) -> Selection:
         """Say where the queries' own tokens are, if the cache is static and so they need not be its last rows."""
@@ -77,7 +103,7 @@ class KeyChooser:
         return replace(selection, knows_padding=False)
 
     def _gathered(self, anchor: ir.Node, selection: Selection, bias: ir.Value, picks: Picks) -> Listing:
-        lister = Lister(self._build, selection.lengths)
+        lister = Lister(self._build, selection.lengths, selection.groups)
         rows = lister.picked(picks)
         proof = self._prover.prove(replace(selection, rows=rows), anchor)
         keys = lister.unmasked(rows, bias, None) if selection.core.terms else rows
@@ -87,7 +113,7 @@ class KeyChooser:
         return Listing(*lister.compacted(keys), "gather", proof, self._finder.scores_behind([bias, rows]))
 
     def _masked(self, anchor: ir.Node, selection: Selection, bias: ir.Value) -> Listing:
-        lister = Lister(self._build, selection.lengths)
+        lister = Lister(self._build, selection.lengths, selection.groups)
         proof = self._prover.prove(selection, anchor)
         main = proof.remainders[-1]
         local = self._assume_unpadded and main.is_window and not _marks_of(selection, -1)

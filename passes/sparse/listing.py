@@ -1,6 +1,7 @@
 """Nodes that list each query's keys, valid for the op: in range, causal, visible, unique, compacted and counted.
 
-A list is int32 `[batch, sequence, slots]`, with -1 in the slots that hold no key.
+A list is int32 `[rows, sequence, slots]`, with -1 in the slots that hold no key. A row is a request,
+or a group of its heads.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import onnx_ir as ir
 from passes.attention.core import MASKED
 from passes.builder import Builder
 from passes.probing import Lengths
+from passes.sparse.folding import Fold
 from passes.sparse.selection import INT32, Picks
 from runtime.graph import expr
 from runtime.graph.expr import Dim
@@ -32,7 +34,8 @@ def substituted(build: Builder, value: ir.Value, swaps: Mapping[ir.Value, ir.Val
 class Lister:
     """`lengths.keys` counts the rows of the main cache, whose last are the queries' own."""
 
-    def __init__(self, build: Builder, lengths: Lengths) -> None:
+    def __init__(self, build: Builder, lengths: Lengths, groups: int = 1) -> None:
+        self._fold = Fold(build, lengths.batch, groups)
         self._build = build
         self._lengths = lengths
 
@@ -47,7 +50,7 @@ class Lister:
         return value if dim == 0 else self._build.op("Add", value, self._number(dim))
 
     def _full(self, value: ir.Value, slots: Dim) -> ir.Value:
-        return self._build.expand(value, (self._lengths.batch, self._lengths.sequence, slots))
+        return self._build.expand(value, (self._fold.rows, self._lengths.sequence, slots))
 
     def _slots(self, keys: ir.Value) -> Dim:
         return self._build.analysis.shape(keys)[-1]
@@ -66,6 +69,10 @@ class Lister:
     def picked(self, picks: Picks) -> ir.Value:
         build = self._build
         keys = picks.indices
+        if picks.groups != self._fold.groups:
+            each = build.analysis.shape(keys)[1:]
+            by_group = build.reshape(keys, (self._lengths.batch, picks.groups, *each))
+            keys = build.reshape(self._fold.by_head(by_group), (self._fold.rows, *each))
         if picks.wrap != 0:
             keys = build.op("Where", self._is_empty(keys), self._plus(keys, picks.wrap), keys)
         if picks.block > 1:
@@ -89,6 +96,7 @@ class Lister:
     def unmasked(self, keys: ir.Value, bias: ir.Value, start: Dim | None) -> ir.Value:
         """`bias` is `[batch, heads, queries, n]`: by key from column `start`, or by slot if that is None."""
         build = self._build
+        bias = self._fold.by_head(bias)
         requests, _, queries, width = build.analysis.shape(bias)
         row = build.reshape(build.slice(bias, 1, 0, 1), (requests, queries, width))
         if start is not None and width != 1:
@@ -123,5 +131,5 @@ class Lister:
         moved = build.op(
             "ScatterElements", keys, build.op("Where", empty, from_back, self._plus(so_far, -1)), keys, axis=2
         )
-        tokens = self._lengths.batch * self._lengths.sequence
+        tokens = self._fold.rows * self._lengths.sequence
         return build.reshape(moved, (tokens, slots)), build.reshape(build.slice(so_far, 2, slots - 1, slots), (tokens,))

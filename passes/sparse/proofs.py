@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -24,7 +24,6 @@ from passes.proof.premises import FLOAT32_LENGTH, Premises, as_logged
 from passes.proof.prover import RULES, Failure, Prover
 from passes.sparse.claims import Selection, SelectionClaims
 from passes.sparse.scores import Region, Scores
-from passes.sparse.selection import PER_HEAD
 from passes.sparse.witnesses import Witnesses
 from runtime.graph import expr
 from runtime.graph.assumptions import Sizes
@@ -93,7 +92,7 @@ class SelectionProver:
             tuple(guard.zero_when for guard in core.guards),
             tuple(extra is None for extra in extras),
             (layout, pasts, core.causal, core.sink is None, nan_guards),
-            (selection.knows_padding, selection.exact, tuple(masks)),
+            (selection.knows_padding, selection.exact, selection.groups, tuple(masks)),
         )
         key = _anonymous(parts, next(iter(pasts), 0))
         if key not in self._proofs:
@@ -141,9 +140,14 @@ class SelectionProver:
         ladder.require(
             SelectionClaims.shows_or_hides, "the mask adds a bias to keys that it shows, and the op takes none"
         )
-        ladder.require(SelectionClaims.heads_agree, PER_HEAD.reason)
-        proved.append("the mask only shows or hides keys, alike for all heads")
-        ladder.require(SelectionClaims.hides_later_keys, "queries may select later keys, and the op is causal")
+        ladder.require(
+            SelectionClaims.heads_agree, "heads select different keys, in a way that their picks do not show"
+        )
+        heads = "all heads" if selection.groups == 1 else f"the heads in each of {selection.groups} groups"
+        proved.append(f"the mask only shows or hides keys, alike for {heads}")
+        best_scores = [node.outputs[0] for node in region.nodes if op_name(node) == "TopK"]
+        hides_later_keys = _whatever(best_scores, SelectionClaims.hides_later_keys)
+        ladder.require(hides_later_keys, "queries may select later keys, and the op is causal")
         proved.append("no later key is shown")
         if selection.rows is not None:
             ladder.require(SelectionClaims.gathers_once, "a key may be gathered twice, and the op takes each key once")
@@ -154,7 +158,10 @@ class SelectionProver:
             proved.append("what is set to zero after the Softmax belongs to hidden keys or to padding")
 
         claims = ladder.claims
-        can_use_on = selection.on is not None and not (claims.picks_fit_int32() or claims.picked_keys_meet_on())
+        outputs = (value for node in region.nodes for value in node.outputs)
+        conditions = [value for value in outputs if self._analysis.facts[value].dtype == ir.DataType.BOOL]
+        fit_int32 = _whatever(conditions, SelectionClaims.picks_fit_int32)
+        can_use_on = selection.on is not None and not (fit_int32(claims) or claims.picked_keys_meet_on())
         remainders = tuple(_remainder(claims, span, can_use_on) for span in selection.spans)
         if selection.rows is None:
             proved += _describe(selection, remainders, can_use_on)
@@ -192,7 +199,8 @@ class SelectionProver:
             return "a query that sees no key gives zeros, since the sink takes all weight"
         if zeroes_nan and ladder.claims.hides_by_infinity() is None:
             return "a query that sees no key gives zeros"
-        if guards and ladder.claims.zeroes_empty_rows(guards) is None:
+        zeroes = _whatever(_marked(selection), partial(SelectionClaims.zeroes_empty_rows, guards=guards))
+        if guards and zeroes(ladder.claims) is None:
             return "a query that sees no key gives zeros"
 
         widths = [extent(each.picks.slot) for each in selection.all_marks]
@@ -290,11 +298,26 @@ class _Ladder:
             self.claims = stronger
 
 
+def _whatever(values: Sequence[ir.Value], attempt: Attempt) -> Attempt:
+    """First tries with any elements in `values`, which spares the cases of all that they are computed from."""
+
+    def briefly_first(claims: SelectionClaims) -> Failure | None:
+        brief = replace(claims.overriding(dict.fromkeys(values, Elements.unknown)), explain=False)
+        return None if values and attempt(brief) is None else attempt(claims)
+
+    return briefly_first
+
+
+def _marked(selection: Selection) -> list[ir.Value]:
+    return [each.value for each in selection.all_marks]
+
+
 def _idle_guards(ladder: _Ladder) -> frozenset[int]:
     """A guard on the output can stay outside the node. One on the probabilities must be idle."""
     idle = set()
-    for index, guard in enumerate(ladder.claims.selection.core.guards):
-        attempt = partial(SelectionClaims.spares_visible_keys, guard=guard)
+    selection = ladder.claims.selection
+    for index, guard in enumerate(selection.core.guards):
+        attempt = _whatever(_marked(selection), partial(SelectionClaims.spares_visible_keys, guard=guard))
         if guard.result is None:
             ladder.require(attempt, "probabilities of visible keys may be set to zero after the Softmax")
         if guard.result is None or attempt(ladder.claims) is None:

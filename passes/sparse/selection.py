@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from passes.attention.core import STAYS, Axes, Core
-from passes.axes import MOVES, SCALED, Place, extent, follow, gather_earliest, input_of, operand
+from passes.axes import MOVES, SCALED, Place, extent, follow, gather_earliest, group_size, input_of, operand
 from passes.builder import INT64, Builder
 from passes.log import Miss
 from passes.probing import Prober
@@ -24,7 +24,7 @@ from runtime.graph.views import VIEWS, with_axis
 from runtime.graph.walk import ancestors, cone, operands
 
 INT32 = ir.DataType.INT32
-PER_HEAD = Miss("heads select different keys, and the op has one selection for all heads of a token", STAYS)
+_BY_ELEMENT = (*ELEMENTWISE, "Cast", "Clip")
 _GATHERS = ("Gather", "GatherElements", "GatherND")
 
 
@@ -32,7 +32,8 @@ _GATHERS = ("Gather", "GatherElements", "GatherND")
 class Picks:
     """Chosen keys: `indices[b, s, m] * block + r - shift` for each `r < block`. A negative index first gains `wrap`.
 
-    `indices` are int32. `source` is where the graph has them, indexed by `slot` for `m`.
+    `indices` are int32. `source` is where the graph has them, indexed by `slot` for `m`. Where `groups` of heads have
+    picks of their own, `b` counts the groups of all requests.
     """
 
     indices: ir.Value
@@ -42,6 +43,7 @@ class Picks:
     block: int = 1
     shift: Dim = 0
     distinct: bool = False
+    groups: int = 1
 
 
 @dataclass(frozen=True)
@@ -104,8 +106,8 @@ class SelectionFinder:
             place = follow(self._analysis, replace(start, factor=1.0))[-1]
             if not self.is_selected(place.value) and not self._prober.is_activation(place.value):
                 continue
-            if place.op in (*ELEMENTWISE, "Cast", "Clip"):
-                earlier = [operand(self._analysis, place, slot) for slot, v in enumerate(place.node.inputs) if v]
+            if place.op in _BY_ELEMENT:
+                earlier = self._operands(place)
             elif place.op == "ScatterElements":
                 found.append(self._scattered(place, axes, key))
                 earlier = [replace(place, value=found[-1].off)]
@@ -116,6 +118,23 @@ class SelectionFinder:
                 raise Opaque
             queue += [each for each in earlier if each not in queue]
         return tuple(dict.fromkeys(found))
+
+    def head_groups(self, places: Sequence[Place], axes: Axes) -> int:
+        """A guess at how many groups of heads select keys of their own, for a mask whose picks are not known."""
+        ends = []
+        queue = list(places)
+        for start in queue:
+            place = follow(self._analysis, replace(start, factor=1.0))[-1]
+            if not self.is_selected(place.value):
+                continue
+            if place.op in _BY_ELEMENT:
+                queue += [each for each in self._operands(place) if each not in queue]
+            else:
+                ends.append(place)
+        return axes.heads // group_size(axes.h, *ends)
+
+    def _operands(self, place: Place) -> list[Place]:
+        return [operand(self._analysis, place, slot) for slot, value in enumerate(place.node.inputs) if value]
 
     def ungathered(self, core: Core) -> Ungathered:
         if not self.is_selected(core.key.value):
@@ -162,17 +181,22 @@ class SelectionFinder:
         return first + expr.ravel(place.at, self._analysis.shape(place.value))
 
     def _picks(self, place: Place, axes: Axes, slot: Dim, wrap: Dim) -> Picks | None:
-        """`place` is indexed by `slot`, and should be by nothing else but the batch and the query."""
+        """`place` is indexed by `slot`, and should be by nothing else but the batch, the head and the query."""
         build = self._build
-        if expr.mentions(follow(self._analysis, place, VIEWS)[-1].at, axes.h):
-            raise PER_HEAD
-        indices = gather_earliest(build, place, [[axes.b], [axes.s], [slot]])
+        members = group_size(axes.h, follow(self._analysis, place, VIEWS)[-1])
+        groups = axes.heads // members
+        group = expr.index("group", groups)
+        by_group = [[group]] if groups > 1 else []
+        indices = gather_earliest(build, place.where(axes.h, group * members), [[axes.b], *by_group, [axes.s], [slot]])
         dtype = build.facts[place.value].dtype
         if indices is None or dtype is None or not dtype.is_integer():
             return None
         distinct = self._is_top_k(self._uncast(place), slot)
-        full = build.expand(build.cast(indices, INT32), (axes.lengths.batch, axes.lengths.sequence, extent(slot)))
-        return Picks(full, place, slot, 0 if distinct else wrap, distinct=distinct)
+        batch = axes.lengths.batch
+        each = (axes.lengths.sequence, extent(slot))
+        full = build.expand(build.cast(indices, INT32), (batch, groups, *each) if by_group else (batch, *each))
+        rows = build.reshape(full, (batch * groups, *each))
+        return Picks(rows, place, slot, 0 if distinct else wrap, distinct=distinct, groups=groups)
 
     def _is_top_k(self, place: Place, slot: Dim) -> bool:
         """Whether `slot` runs over the indices that a TopK gives for one row."""

@@ -161,6 +161,75 @@ class SparseLayer(Layer):
         return g.Reshape(g.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, -1])
 
 
+class ByHeadLayer(SparseLayer):
+    """Each of `groups` runs of heads has index scores of its own."""
+
+    def __init__(self, form, spelling, twist=None, groups=2):
+        self.groups = groups
+        super().__init__(form, spelling, twist)
+
+    def by_head(self, x):
+        """`[batch, groups, queries, n]` for each head."""
+        g = self.g
+        if self.twist == "groups are interleaved":
+            return g.Tile(x, [1, HEADS // self.groups, 1, 1])
+        spread = g.Expand(g.Unsqueeze(x, [2]), [1, 1, HEADS // self.groups, 1, 1])
+        return g.Reshape(spread, self.shape(self.batch, HEADS, self.tokens, g.Shape(x, start=3)))
+
+    def indexer(self, k):
+        super().indexer(k)
+        g = self.g
+        probes = g.MatMul(g.Unsqueeze(self.hidden, [1]), self.normal(self.groups, WIDTH, SIZE))
+        scores = g.MatMul(probes, g.Transpose(g.Slice(k, [0], [1], [1]), perm=[0, 1, 3, 2]))
+        self.shared_picks = self.picks
+        self.seen = g.Unsqueeze(self.seen, [1])
+        if self.twist == "the last group selects ahead":
+            self.seen = g.Or(self.seen, np.arange(self.groups)[:, None, None] == self.groups - 1)
+        self.scores = g.Where(self.seen, scores, -np.inf)
+        self.best, self.picks = g.TopK(self.scores, self.slots, outputs=2)
+
+    def mask(self, scores):
+        g = self.g
+        if self.form == "threshold":
+            chosen = self.chosen()
+        else:
+            nothing = g.Expand(False, self.shape(self.batch, self.groups, self.tokens, self.keys))
+            chosen = self.scattered(None, True, onto=nothing)
+        if self.form == "beside shared picks":
+            chosen = g.Or(chosen, g.Unsqueeze(self.scattered(False, True, self.shared_picks), [1]))
+        shown = self.by_head(g.And(chosen, self.seen))
+        if self.twist == "one head also sees key 700":
+            in_head = g.And(g.Equal(self.key, 700), np.arange(HEADS)[:, None, None] == 3)
+            shown = g.Or(shown, g.And(in_head, self.seen))
+        return g.Where(shown, scores, LOWEST)
+
+    def softmax(self, scores):
+        if self.twist != "sinks":
+            return super().softmax(scores)
+        g = self.g
+        sinks = g.Expand(self.normal(1, HEADS, 1, 1), self.shape(self.batch, HEADS, self.tokens, 1))
+        return g.Slice(g.Softmax(g.Concat(scores, sinks, axis=3)), [0], [-1], [3])
+
+    def attend(self, q, k, v):
+        if self.form != "gather":
+            return super().attend(q, k, v)
+        g = self.g
+        self.indexer(k)
+        picks = self.picks
+        if self.twist == "the last group gathers twice":
+            is_last = np.arange(self.groups)[:, None, None] == self.groups - 1
+            picks = g.Where(is_last, g.Slice(picks, [0], [1], [3]), picks)
+        rows = g.Expand(g.Reshape(picks, [0, 0, -1, 1]), [1, 1, 1, SIZE])
+        by_group = self.shape(self.batch, self.groups, self.tokens, -1, SIZE)
+        k, v = (g.Reshape(g.GatherElements(x, rows, axis=2), by_group) for x in (k, v))
+        q = g.Reshape(q, self.shape(self.batch, self.groups, -1, self.tokens, SIZE))
+        hidden = g.Unsqueeze(g.Where(g.IsInf(self.best), LOWEST, 0.0), [2])
+        weights = g.Softmax(g.Add(g.Mul(g.Einsum(q, k, equation="bkgsd,bksmd->bkgsm"), 0.2), hidden))
+        mixed = g.Einsum(weights, v, equation="bkgsm,bksmd->bkgsd")
+        mixed = g.Reshape(mixed, self.shape(self.batch, HEADS, self.tokens, SIZE))
+        return g.Reshape(g.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, -1])
+
+
 class StaticSparseLayer(SparseLayer):
     """Its caches have `ROWS` rows, and input `slots` says where the new tokens go."""
 

@@ -10,6 +10,7 @@ import runtime
 from compiler.log_file import read_log
 from compiler.result import log_path
 from compiler.verify import compare
+from runtime.generation.engine.limits import CHUNKS
 from runtime.generation.engine.variants import Lengths
 from runtime.generation.engine.whole_contexts import ContextSizer
 from runtime.generation.lowering import StateKey
@@ -21,12 +22,14 @@ from runtime.ops.routing import Target
 from runtime.plan.codegen.launch import Launch
 from runtime.plan.ir.graph import Graph
 from tests import support
-from tests.passes.sparse_spellings import PICKS, SparseLayer, StaticSparseLayer
+from tests.passes.sparse_spellings import PICKS, ByHeadLayer, SparseLayer, StaticSparseLayer
 from tests.passes.spellings import Spelling
 from tests.runtime.generation.test_generator import is_greedy
 
 V4 = "dsa-deepseek-v4-csa"
+BY_HEAD = "dsa-trap-minimax-per-head"
 EXPORTS = {
+    BY_HEAD: (2, {"selection": "mask", "selected": 12, "head_groups": 2, "heads": 2, "kv_heads": 1}),
     "dsa-deepseek-v32-mask": (2, {"selection": "mask", "selected": 8, "latent": 24, "kv_heads": 1, "head_size": 40}),
     V4: (2, {"selected": 11, "window": 8, "caches": 2, "sinks": True, "mode": "selected_only"}),
     "dsa-qwen4-hybrid-gather": (1, {"selection": "gather", "selected": 11, "kv_heads": 2}),
@@ -93,7 +96,7 @@ def test_what_is_fused(name, exports):
     count, facts = EXPORTS[name]
     assert [(entry["op"], entry["status"]) for entry in entries(log)] == [("DynamicSparseAttention", "fused")] * count
     assert facts.items() <= entries(log)[0]["facts"].items()
-    assert [entry["facts"]["indexer"] for entry in entries(log)] == ["fused"] * count
+    assert [entry["facts"]["indexer"] for entry in entries(log)] == ["unfused" if name == BY_HEAD else "fused"] * count
     assert all("no later key is shown" in entry["proved"] for entry in entries(log))
     assert not any(entry["pass"] in ("shapes", "interface") for entry in log)
     marks = [
@@ -102,11 +105,54 @@ def test_what_is_fused(name, exports):
     assert not marks, "the dense mask is still computed"
 
 
-def test_selection_by_head_is_left_with_the_reason(exports):
-    found = entries(read_log(log_path(exports("dsa-trap-minimax-per-head")[1])))
-    assert [(entry["status"], entry["reason"][:27]) for entry in found] == [
-        ("missed", "heads select different keys")
-    ] * 2
+@pytest.mark.parametrize(
+    ("form", "groups", "kv_heads", "folded"),
+    [
+        ("scatter", 2, 2, (2, 1)),
+        ("scatter", 2, 4, (2, 2)),
+        ("scatter", 4, 2, (4, 1)),
+        ("scatter", 2, 1, (2, 1)),
+        ("beside shared picks", 2, 2, (2, 1)),
+        ("threshold", 2, 2, (2, 1)),
+        ("gather", 2, 2, (2, 1)),
+    ],
+)
+def test_heads_that_select_apart_are_folded_into_the_batch(form, groups, kv_heads, folded):
+    entry = optimized_and_equal(ByHeadLayer(form, Spelling(kv_heads=kv_heads), groups=groups))
+    assert entry["status"] == "fused", entry["reason"]
+    assert (entry["facts"]["head_groups"], entry["facts"]["kv_heads"]) == folded
+
+
+@pytest.mark.parametrize(
+    ("form", "twist", "obstacle"),
+    [
+        ("scatter", "one head also sees key 700", "heads select different keys"),
+        ("scatter", "the last group selects ahead", "later keys"),
+        ("scatter", "sinks", "sinks cannot be folded"),
+        ("gather", "the last group gathers twice", "twice"),
+    ],
+)
+def test_heads_are_not_folded_unless_that_is_exact(form, twist, obstacle):
+    entry = optimized_and_equal(ByHeadLayer(form, Spelling(), twist), steps=[FAR_STEP])
+    assert entry["status"] == "missed" and obstacle in entry["reason"], entry["reason"]
+
+
+def test_interleaved_groups_are_not_taken_for_runs_of_heads():
+    entry = optimized_and_equal(ByHeadLayer("scatter", Spelling(), "groups are interleaved"))
+    assert entry["status"] == "missed" or entry["facts"]["head_groups"] == 4
+
+
+@pytest.mark.sweep()
+def test_folded_heads_in_an_engine(backend, exports, monkeypatch):
+    monkeypatch.setitem(CHUNKS, backend, 16)
+    prompts = [np.random.default_rng(length).integers(3, 99, length).tolist() for length in (5, 19, 37)]
+    with runtime.Engine(exports(BY_HEAD)[1], backend, max_context=48, max_requests=4, strict=True) as engine:
+        replies = [engine.submit(prompt, max_new_tokens=6) for prompt in prompts]
+        for prompt, reply in zip(prompts, replies, strict=True):
+            assert is_greedy(exports(BY_HEAD), prompt, list(reply.result().tokens))
+    assert not any(
+        Interface.read(load(exports(BY_HEAD)[1])).restrictions()[key] for key in ("not_chunked", "not_batched")
+    )
 
 
 def test_skip(exports):

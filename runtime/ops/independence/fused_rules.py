@@ -33,16 +33,22 @@ _KEY_AXIS = 2  # of a KV cache
 
 
 class _Mixer:
-    """Collects the objections to the inputs of one such op, whose first input has a row for each request."""
+    """Collects the objections to the inputs of one such op, whose first input has a row for each request.
 
-    def __init__(self, read: Reader, token_axis: int = 1) -> None:
+    With groups of heads folded into the batch, it has `groups` rows for each. `row` is the request all the same.
+    """
+
+    def __init__(self, read: Reader, token_axis: int = 1, groups: int = 1) -> None:
         step = read.step
         shape = read.op.shape()
-        if shape[0] != step.batch or shape[token_axis] != step.sequence:
+        if shape[0] != step.batch * groups or shape[token_axis] != step.sequence:
             raise Unknown
         self._read = read
         self._token_axis = token_axis
-        self.row = own_index(shape)[0]
+        self._groups = groups
+        self.row = own_index((step.batch,))[0]
+        self.folded_row = self.row * groups + expr.index("group", groups)
+        self._request_of_output = own_index(shape)[0] // groups
         self.token = own_index(shape)[token_axis]
         self.slot = step.past + self.token
         self.objections: Dependences = ()
@@ -59,7 +65,7 @@ class _Mixer:
     def of_request(self, slot: int, positions: dict[int, Dim] | None = None) -> Dependences:
         """The dependences of the request's part of an input: at `positions` along some axes, and all along others."""
         shape = self._read.op.shape(slot)
-        positions = {0: self.row} | (positions or {})
+        positions = {0: self.folded_row} | (positions or {})
         at = [0 if dim == 1 else positions.get(axis, 0) for axis, dim in enumerate(shape)]
         return self._read.across(slot, at, [axis for axis in range(len(shape)) if axis not in positions])
 
@@ -118,7 +124,7 @@ class _Mixer:
         read = self._read
         row = None
         if read.op.has(positions):
-            at = (self.row, self.token)
+            at = (self.folded_row, self.token)
             at = read.broadcast(positions, at, read.op.shape()[:2])
             row = read.formula(positions, at)
             if row is None:
@@ -129,18 +135,18 @@ class _Mixer:
             self.check(_table_row(read, slot, row))
 
     def output(self) -> Dependences:
-        return (Tokens(self.row, self.slot), *self.objections)
+        return (Tokens(self._request_of_output, self.slot), *self.objections)
 
     def present(self, slot: int) -> Dependences:
         """Those of a KV cache that the op has extended."""
         if slot >= len(self._read.op.node.outputs):
             return ()
         at = self._read.output_index(slot)
-        return (Tokens(at[0], at[_KEY_AXIS]), *self.objections)
+        return (Tokens(at[0] // self._groups, at[_KEY_AXIS]), *self.objections)
 
     def summary(self) -> Dependences:
         """Those of an output that sums up the whole call, such as a final state."""
-        return (*self.objections, Tokens(self.row, None), *self._read.numbers(self._read.step.total))
+        return (*self.objections, Tokens(self._request_of_output, None), *self._read.numbers(self._read.step.total))
 
 
 def _latest_inputs(read: Reader, state: ir.Value) -> Reader | None:
@@ -194,13 +200,15 @@ def _sparse_attention(read: Reader) -> list[Dependences]:
     and for unknown ops.
     """
     slots = dsa.Slot
-    mixer = _Mixer(read)
+    groups, _ = expr.divide(read.op.shape()[0], read.step.batch)
+    mixer = _Mixer(read, groups=groups if isinstance(groups, int) and groups > 0 else 1)
     mixer.check_tokens([slots.QUERY, slots.KEY, slots.VALUE])
     mixer.check_rotary([slots.COS, slots.SIN], slots.POSITIONS)
     mixer.check_weights([slots.Q_NORM, slots.K_NORM, slots.SINK, slots.K_SCALE, slots.V_SCALE])
+    mixer.check_length(slots.COMMITTED, read.step.past)
     selection: Dependences = ()
     for slot in filter(read.op.has, (slots.INDICES, slots.COUNTS)):  # a row for each token of each request
-        row = mixer.row * read.step.sequence + mixer.token
+        row = mixer.folded_row * read.step.sequence + mixer.token
         selection += mixer.of_request(slot, {0: row})
     caches = [slots.AUXILIARY_KEY, slots.AUXILIARY_VALUE]
     if read.formula(slots.SEQLENS_K, own_index(read.op.shape(slots.SEQLENS_K))) == read.step.total - 1:
