@@ -13,6 +13,7 @@ from runtime.graph import expr
 from runtime.graph.expr import Call, Dim
 from runtime.graph.inference import Analysis, declared_dims
 from runtime.graph.interface import BATCH, PAST, ROLES, SEQUENCE, TOTAL, Interface, Port, blocks_of_past
+from runtime.ops import dsa
 from runtime.ops.gqa import OP_TYPE, Slot
 
 _STATE = "state:"  # in a role that a user gives, followed by the output's name
@@ -109,7 +110,7 @@ def _port_shape(
         meanings[1] = TOTAL if state else SEQUENCE
     elif role == "state":
         dynamic = [axis for axis, dim in enumerate(shape) if axis and not isinstance(dim, int)]
-        if len(dynamic) == 1:
+        if len(dynamic) == 1 and not _has_fixed_capacity(value, state[value.name or ""]):
             meanings[dynamic[0]] = _window_of(value) or _growth(analysis, state[value.name or ""], dynamic[0])
     if shape and expr.as_atom(shape[0]) is None:  # such as the batch times the heads
         del meanings[0]
@@ -125,6 +126,12 @@ def _growth(analysis: Analysis, output: str, axis: int) -> str:
     return PAST
 
 
+def _has_fixed_capacity(cache: ir.Value, output: str) -> bool:
+    """Whether a DynamicSparseAttention updates it. That cache never grows, so it cannot start empty."""
+    users = (node for node in cache.consumers() if node.op_type == dsa.OP_TYPE)
+    return any(value.name == output for node in users for value in node.outputs[1:])
+
+
 def _window_of(cache: ir.Value) -> int | None:
     """The rows of a cache that its attention evicts from. The window is the one size that every runtime takes."""
     users = (user.attributes for user in cache.consumers() if user.attributes.get_int("sliding_window_cache"))
@@ -132,7 +139,7 @@ def _window_of(cache: ir.Value) -> int | None:
 
 
 def _context_limit(analysis: Analysis, roles: Mapping[ir.Value, str], tables: Tables) -> int | None:
-    """The shortest of the position tables, the static masks and the tables that are sliced by length."""
+    """The shortest of the position tables, the static masks and caches, and the tables that are sliced by length."""
     limits: list[Dim | None] = [tables[value] for value, role in roles.items() if role == "positions"]
     limits += [analysis.shape(value)[-1] for value, role in roles.items() if role == "mask"]
     clamps = [atom for atom in analysis.dims.relations if isinstance(atom, Call) and atom.function == "min"]
@@ -141,4 +148,7 @@ def _context_limit(analysis: Analysis, roles: Mapping[ir.Value, str], tables: Ta
         table = node.inputs[Slot.COS] if node.op_type == OP_TYPE and len(node.inputs) > Slot.COS else None
         if table is not None and table.is_initializer():
             limits.append(analysis.shape(table)[0])
+    for value in (value for value, role in roles.items() if role == "state"):
+        if any(node.op_type == dsa.OP_TYPE and slot == dsa.Slot.PAST_KEY for node, slot in value.uses()):
+            limits.append(analysis.shape(value)[2])
     return min((limit for limit in limits if isinstance(limit, int)), default=None)

@@ -11,7 +11,7 @@ from runtime.graph.facts import op_name
 from runtime.graph.inference import Analysis
 from runtime.graph.views import VIEWS
 from runtime.graph.walk import ancestors, operands
-from runtime.ops import gqa
+from runtime.ops import dsa, gqa
 
 _LOOKUPS = ("Gather", "GatherBlockQuantized")
 _ATTENTION = ("Softmax", *PAST_SLOTS)
@@ -74,6 +74,11 @@ def role_of(analysis: Analysis, value: ir.Value, rows: int | None) -> str:
         return "mask" if rank == 2 and name_has(value, "mask") else "unknown"
     if fact.dtype == ir.DataType.BOOL and rank < 2:
         return "past_length" if _chooses_the_past(value) else "unknown"
+    lengths = _sparse_inputs_fed(value)
+    if dsa.Slot.COMMITTED in lengths:
+        return "past_length"
+    if lengths & {dsa.Slot.SEQLENS_K, dsa.Slot.TOTAL}:  # these count the new tokens too
+        return "unknown"
     if fact.shape in ((), (1,)):
         return "past_length"
     if rank < 2:
@@ -83,6 +88,15 @@ def role_of(analysis: Analysis, value: ir.Value, rows: int | None) -> str:
     if not name_has(value, "mask") and (name_has(value, "pos") or _feeds_rotary(value)):
         return "positions"
     return "mask" if rank == 2 and _is_mask(analysis, value) else "unknown"
+
+
+def _sparse_inputs_fed(value: ir.Value) -> set[int]:
+    """The slots in which a DynamicSparseAttention gets these very numbers."""
+
+    def copies(current: ir.Value) -> list[ir.Value]:
+        return [node.outputs[0] for node, slot in current.uses() if slot == 0 and node.op_type in (*VIEWS, "Cast")]
+
+    return {slot for copy in ancestors(value, copies) for node, slot in copy.uses() if node.op_type == dsa.OP_TYPE}
 
 
 def _readers(value: ir.Value, stop: Iterable[str]) -> list[tuple[ir.Node, int]]:

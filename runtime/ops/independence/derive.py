@@ -119,6 +119,8 @@ def _start(flow: Flow, value: ir.Value, port: Port) -> None:
         return
     if port.role == "past_length":
         flow.dependences[value] = _of_contents(flow, value, f"input {value.name!r}")
+        if shape == (step.batch,) and not flow.ragged:
+            _set_formula(flow, value, step.past, f"input {value.name!r}")
         return
     row = at[-2] if len(at) > 1 else 0
     slot = at[-1] if port.role == "mask" else step.past + (at[-1] if at else 0)
