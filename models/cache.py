@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,56 +41,86 @@ class _HybridLayer(StateLayer, cache_utils.DynamicLayer):
     get_seq_length = cache_utils.DynamicLayer.get_seq_length
 
 
-class _IndexedLayer(cache_utils.DynamicCompressedLayer):
-    """Keys and values, and an index key for each token."""
+class _GrowingLayer(cache_utils.DynamicLayer):
+    """Values that are the keys themselves, as in DeepSeek-V4, are not kept a second time."""
 
-    def update_compressed_states(self, states: Any, *_: Any, **__: Any) -> Any:
-        past = self.compressed_states.get("indexer")
-        self.compressed_states["indexer"] = states if past is None else torch.cat([past, states], dim=1)
-        return self.compressed_states["indexer"]
+    keys: Any
+    is_initialized: bool
+
+    def update(self, key_states: Any, value_states: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if value_states is not key_states:
+            return super().update(key_states, value_states, *args, **kwargs)
+        self.keys = torch.cat([self.keys, key_states], dim=2) if self.is_initialized else key_states
+        self.is_initialized = True
+        return self.keys, self.keys
+
+
+class _CompressedLayer(_GrowingLayer, cache_utils.DynamicCompressedLayer):
+    """Keys and values, and named streams with a row for each token or for each block of real tokens.
+
+    A stream's tail holds the tokens that the next block is pooled from.
+    """
+
+    def update_compressed_states(
+        self, rows: Any, counts: Any, tokens: int, block: int, name: str, tail: Any, *_: Any
+    ) -> Any:
+        past = self.compressed_states.get(name)
+        if past is not None and tail is None:
+            rows = torch.cat([past, rows], dim=1)
+        elif past is not None:
+            rows = _with_blocks(
+                past, rows, counts[:, -tokens - 1 : -tokens] // block, (self.get_seq_length() + block - 1) // block
+            )
+        self.compressed_states[name] = rows
+        self.compression_tails[name] = tail
+        return rows
+
+
+def _with_blocks(past: Any, rows: Any, full: Any, blocks: int) -> Any:
+    """`rows` follow each request's `full` blocks, so the first replaces the one that was open."""
+    grown = torch.nn.functional.pad(past, (0, 0, 0, blocks - past.shape[1]))
+    return grown.index_put((torch.arange(rows.shape[0]).unsqueeze(1), full + torch.arange(rows.shape[1])), rows)
 
 
 @dataclass(frozen=True)
 class Slot:
-    """A tensor of the cache. A layer may have several convolutions or recurrences, which `number` tells apart."""
+    """A tensor of the cache: the layer's attribute `field`, or the entry `entry` of that."""
 
     layer: int
     kind: str
-    number: int = 0
+    field: str
+    entry: int | str | None = None
+    in_blocks: bool = False
 
     @property
     def name(self) -> str:
         """What follows `past_key_values.` and `present.` in the graph."""
-        return f"{self.layer}.{self.kind}{self.number or ''}"
+        return f"{self.layer}.{self.kind}"
 
     @property
     def is_attended(self) -> bool:
-        return self.kind in ("key", "value")
+        return self.entry is None
 
     @property
     def axes(self) -> dict[int, str]:
         """The names of the dynamic axes."""
         if self.is_attended:
             return {0: "batch", 2: "past"}
-        return {0: "batch", 1: "past"} if self.kind == "indexer" else {0: "batch"}
+        if self.field == "compressed_states":
+            return {0: "batch", 1: f"blocks{self.layer}" if self.in_blocks else "past"}
+        return {0: "batch"}
 
     def read(self, cache: Any) -> Any:
-        layer = cache.layers[self.layer]
-        if self.is_attended:
-            return getattr(layer, f"{self.kind}s", None)
-        if self.kind == "indexer":
-            return getattr(layer, "compressed_states", {}).get(self.kind)
-        return getattr(layer, f"{self.kind}_states")[self.number]
+        held: Any = getattr(cache.layers[self.layer], self.field, None)
+        return held if self.is_attended else held.get(self.entry)
 
     def write(self, cache: Any, tensor: Any) -> None:
         layer = cache.layers[self.layer]
         if self.is_attended:
-            setattr(layer, f"{self.kind}s", tensor)
+            setattr(layer, self.field, tensor)
             layer.is_initialized = True
-        elif self.kind == "indexer":
-            layer.compressed_states[self.kind] = tensor
         else:
-            getattr(layer, f"{self.kind}_states")[self.number] = tensor
+            getattr(layer, self.field)[self.entry] = tensor
 
 
 def empty(config: Any, past: Any = 0) -> Any:
@@ -103,9 +133,9 @@ def empty(config: Any, past: Any = 0) -> Any:
 def _exportable_layer(layer: Any, config: Any, past: Any) -> Any:
     match type(layer):
         case cache_utils.DynamicLayer | cache_utils.DynamicSlidingWindowLayer:
-            return cache_utils.DynamicLayer()
-        case cache_utils.DynamicCompressedLayer:
-            return _IndexedLayer()
+            return _GrowingLayer()
+        case cache_utils.DynamicCompressedLayer | cache_utils.DynamicSlidingWindowCompressedLayer:
+            return _CompressedLayer()
         case cache_utils.LinearAttentionLayer:
             return StateLayer(layer.number_of_states, past)
         case (
@@ -121,12 +151,19 @@ def _exportable_layer(layer: Any, config: Any, past: Any) -> Any:
 
 
 def filled_slots(cache: Any) -> list[Slot]:
-    slots = []
-    for index, layer in enumerate(cache.layers):
-        numbers = range(getattr(layer, "number_of_states", 0))
-        slots += [Slot(index, kind, number) for kind in ("conv", "recurrent") for number in numbers]
-        slots += [Slot(index, kind) for kind in ("key", "value", "indexer")]
+    slots = [slot for index, layer in enumerate(cache.layers) for slot in _slots_of(layer, index)]
     return [slot for slot in slots if isinstance(slot.read(cache), torch.Tensor)]
+
+
+def _slots_of(layer: Any, index: int) -> Iterator[Slot]:
+    for kind in ("conv", "recurrent"):
+        for number in range(getattr(layer, "number_of_states", 0)):
+            yield Slot(index, f"{kind}{number or ''}", f"{kind}_states", number)
+    yield Slot(index, "key", "keys")
+    yield Slot(index, "value", "values")
+    for name, tail in getattr(layer, "compression_tails", {}).items():
+        yield Slot(index, name, "compressed_states", name, in_blocks=tail is not None)
+        yield Slot(index, f"{name}_tail", "compression_tails", name)
 
 
 def assemble(config: Any, slots: Sequence[Slot], tensors: Sequence[Any]) -> Any:

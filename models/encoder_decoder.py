@@ -86,8 +86,8 @@ def _decode(model: Any, given: dict[str, Any], width: int = 0) -> dict[str, Any]
         if name.endswith(".key"):
             _, layer, side, _ = name.split(".")
             caches[side].layers.append(transformers.DynamicLayer())
-            Slot(int(layer), "key").write(caches[side], keys)
-            Slot(int(layer), "value").write(caches[side], given[name.removesuffix("key") + "value"])
+            Slot(int(layer), "key", "keys").write(caches[side], keys)
+            Slot(int(layer), "value", "values").write(caches[side], given[name.removesuffix("key") + "value"])
     states = given.get("encoder_hidden_states")
     if states is None:  # only their shape is read
         keys = caches["encoder"].layers[0].keys

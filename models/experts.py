@@ -10,6 +10,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import onnx_ir as ir
+import torch
+
+from models.patching import replaced
+
+_ROUTER_EPSILON = 1e-20
 
 
 @contextmanager
@@ -18,7 +23,19 @@ def exportable(model: Any) -> Iterator[None]:
         if any(hasattr(module, "has_gate") for module in model.modules()):  # which transformers sets on its experts
             stack.callback(model.set_experts_implementation, model.config._experts_implementation)
             model.set_experts_implementation("batched_mm")
+        routers = {type(module) for module in model.modules() if hasattr(module, "tid2eid")}
+        stack.enter_context(replaced(routers, {"forward": _route_by_table}))
         yield
+
+
+def _route_by_table(router: Any, hidden_states: Any, input_ids: Any) -> tuple[Any, Any, Any]:
+    """DeepSeek-V4's first layers list each token's experts. Here a TopK picks them, by how often they are listed."""
+    logits = torch.nn.functional.linear(hidden_states.flatten(0, 1), router.weight)
+    listed = router.tid2eid[input_ids.flatten()]
+    times = (listed.unsqueeze(2) == torch.arange(router.num_experts)).to(logits.dtype).sum(1)
+    picks = times.topk(router.top_k).indices
+    weights = (router.score_fn(logits) * times).gather(1, picks)
+    return logits, weights / (weights.sum(1, keepdim=True) + _ROUTER_EPSILON) * router.routed_scaling_factor, picks
 
 
 def widen_top_k(graph: ir.Graph) -> None:

@@ -24,7 +24,7 @@ _NORM_EPSILON = 1e-6
 @contextmanager
 def exportable(model: Any) -> Iterator[None]:
     """Swap in the functions below. The model then needs a cache from `models.cache`."""
-    with replaced(sources(model), _RECURRENCES | {"causal_conv1d_forward": _convolve}):
+    with replaced(sources(model), _RECURRENCES | {"causal_conv1d_forward": convolve}):
         yield
 
 
@@ -32,7 +32,7 @@ def has_known_recurrence(model: Any) -> bool:
     return any(hasattr(source, name) for source in sources(model) for name in _RECURRENCES)
 
 
-def _convolve(
+def convolve(
     conv: Any, inputs: Any, cache: Any, layer_idx: int, activation: str | None = None, state_idx: int = 0, **_: Any
 ) -> Any:
     """Tokens lie along axis 2. The state is the inputs that precede them."""

@@ -13,7 +13,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from models import cache, experts, hybrid, indexers, rotary
+from models import cache, experts, hybrid, indexers, ngrams, rotary
 from models.errors import ExportError, first_line, root_cause
 from models.rehearsal import example_cache
 from models.repetition import find_twins
@@ -21,7 +21,7 @@ from models.stamping import marked, stamp
 from models.weights import Weights
 
 OPSET = 18
-# Distinct and above 1, so that the exporter specialises none of them.
+# Distinct and above 1, so that the exporter specialises none of them. Lengths count blocks, if tokens are pooled.
 BATCH, LENGTH, PAST = 2, 3, 5
 
 # By name, an example and the names of its dynamic axes.
@@ -54,10 +54,11 @@ def _quiet() -> Iterator[None]:
 def trace(model: Any, *, decoder: bool) -> ir.Model:
     """Export `model`. Its weights are read only when the result is saved."""
     with _quiet(), torch.no_grad(), ExitStack() as stack:
-        for part in (hybrid, rotary, experts, indexers):
+        for part in (hybrid, rotary, experts, indexers, ngrams):
             stack.enter_context(part.exportable(model))
-        states = example_cache(model, BATCH, PAST) if decoder else {}
-        inputs = _token_inputs(model, decoder)
+        block = indexers.largest_block(model.config)
+        states = example_cache(model, BATCH, PAST * block) if decoder else {}
+        inputs = _token_inputs(model, decoder, block)
         for slot, example in states.items():
             inputs[f"past_key_values.{slot.name}"] = (example, slot.axes)
         outputs = ["logits" if decoder else "last_hidden_state", *(f"present.{slot.name}" for slot in states)]
@@ -92,18 +93,19 @@ def trace_call(
     return program.model
 
 
-def _token_inputs(model: Any, decoder: bool) -> Inputs:
+def _token_inputs(model: Any, decoder: bool, block: int) -> Inputs:
     tokens = {0: "batch", 1: "sequence"}
-    past = PAST if decoder else 0
+    length = LENGTH * block
+    past = PAST * block if decoder else 0
     inputs = {
-        "input_ids": (torch.ones(BATCH, LENGTH, dtype=torch.long), tokens),
-        "attention_mask": (torch.ones(BATCH, past + LENGTH).long(), {0: "batch", 1: "total"} if decoder else tokens),
+        "input_ids": (torch.ones(BATCH, length, dtype=torch.long), tokens),
+        "attention_mask": (torch.ones(BATCH, past + length).long(), {0: "batch", 1: "total"} if decoder else tokens),
     }
     accepted = inspect.signature(model.forward).parameters
     if decoder and "position_ids" in accepted:
-        inputs["position_ids"] = (torch.arange(past, past + LENGTH).repeat(BATCH, 1), tokens)
+        inputs["position_ids"] = (torch.arange(past, past + length).repeat(BATCH, 1), tokens)
     if not decoder and "token_type_ids" in accepted:
-        inputs["token_type_ids"] = (torch.zeros(BATCH, LENGTH, dtype=torch.long), tokens)
+        inputs["token_type_ids"] = (torch.zeros(BATCH, length, dtype=torch.long), tokens)
     return inputs
 
 

@@ -38,6 +38,18 @@ MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_n_g
 LATENT = {"kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16, "num_key_value_heads": 4}
 DEEPSEEK = LATENT | GROUPED_EXPERTS | {"q_lora_rank": 16, "first_k_dense_replace": 1}
 INDEXER = {"index_topk": 8, "index_n_heads": 16, "index_head_dim": 16}
+QSA = {
+    "head_dim": 32,
+    "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]},
+    "hc_count": 2,
+    "hc_lowrank": 8,
+    "indexer_n_heads": 16,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 8,
+    "indexer_compress_ratio": 4,
+}
+QSA_HYBRID = QWEN_HYBRID | QSA | {"layer_types": ["linear_attention", "linear_attention", "indexed_attention"]}
 
 FAMILIES = {
     "mixtral": LOCAL_EXPERTS,
@@ -83,6 +95,33 @@ FAMILIES = {
     "deepseek_v2": DEEPSEEK | {"q_lora_rank": None},
     "deepseek_v3": DEEPSEEK,
     "deepseek_v32": DEEPSEEK | INDEXER,
+    "glm_moe_dsa": DEEPSEEK
+    | INDEXER
+    | {"num_hidden_layers": 5, "mlp_layer_types": ["dense"] * 4 + ["sparse"], "index_topk_pattern": "FSFSS"},
+    "qwen4_text": QSA | {"layer_types": ["indexed_attention"] * 2},
+    "qwen4_moe_text": QSA_HYBRID,
+    "qwen4_exp_text": QSA_HYBRID
+    | {"ple_layer_ids": [2], "heads_per_ngram": 2, "ngram_vocab_size_base": 200, "eos_token_id": 7},
+    "deepseek_v4": {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "heavily_compressed_attention"] + ["compressed_sparse_attention"] * 2,
+        "mlp_layer_types": ["hash_moe", "moe", "moe", "moe"],
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 6},
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "partial_rotary_factor": 0.5,
+        "q_lora_rank": 16,
+        "o_groups": 2,
+        "o_lora_rank": 16,
+        "hc_mult": 2,
+        "hc_sinkhorn_iters": 2,
+        "sliding_window": 8,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        **INDEXER,
+        "index_topk": 3,
+    },
 }
 
 
@@ -96,6 +135,10 @@ def tiny(family, **changes):
             weight.uniform_(-4, -1)
         elif name.endswith("dt_bias"):
             weight.uniform_(-1, 1)
+        elif name.endswith("tid2eid"):
+            weight.random_(config.n_routed_experts)
         elif weight.is_floating_point() and weight.min() == weight.max():
             weight += 0.1 * torch.randn_like(weight)
+    # With a zero embedding all index scores tie, and PyTorch has no rule for ties.
+    model.get_input_embeddings().weight.data[config.pad_token_id].normal_(0, config.initializer_range)
     return model

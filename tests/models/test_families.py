@@ -12,25 +12,41 @@ import runtime
 torch = pytest.importorskip("torch", reason="the export extra is not installed")
 transformers = pytest.importorskip("transformers", reason="the export extra is not installed")
 
-OPS = ("GroupQueryAttention", "GatedDeltaNet", "MoE")
+OPS = ("GroupQueryAttention", "GatedDeltaNet", "MoE", "DynamicSparseAttention")
 # How many layers of the tiny model become each of those.
 FUSED = {
-    "mixtral": (2, 0, 2),
-    "qwen3_moe": (2, 0, 2),
-    "gpt_oss": (2, 0, 2),
-    "glm4_moe": (3, 0, 2),
-    "llama4_text": (4, 0, 4),
-    "deepseek_v3": (2, 0, 1),
-    "qwen3_next": (1, 2, 3),
-    "qwen3_5_moe_text": (1, 2, 3),
-    "olmo_hybrid": (1, 2, 0),
-    "kimi_linear": (1, 2, 2),
-    "lfm2": (1, 0, 0),
-    "granitemoehybrid": (1, 2, 3),
-    "nemotron_h": (1, 2, 1),
-    "falcon_h1": (2, 2, 0),
+    "mixtral": (2, 0, 2, 0),
+    "qwen3_moe": (2, 0, 2, 0),
+    "gpt_oss": (2, 0, 2, 0),
+    "glm4_moe": (3, 0, 2, 0),
+    "llama4_text": (4, 0, 4, 0),
+    "deepseek_v2": (2, 0, 1, 0),
+    "deepseek_v3": (2, 0, 1, 0),
+    "deepseek_v32": (0, 0, 1, 2),
+    "deepseek_v4": (0, 0, 4, 4),
+    "glm_moe_dsa": (0, 0, 1, 5),
+    "qwen4_text": (0, 0, 0, 2),
+    "qwen4_moe_text": (0, 2, 3, 1),
+    "qwen4_exp_text": (0, 2, 3, 1),
+    "qwen3_next": (1, 2, 3, 0),
+    "qwen3_5_moe_text": (1, 2, 3, 0),
+    "olmo_hybrid": (1, 2, 0, 0),
+    "kimi_linear": (1, 2, 2, 0),
+    "lfm2": (1, 0, 0, 0),
+    "granitemoehybrid": (1, 2, 3, 0),
+    "nemotron_h": (1, 2, 1, 0),
+    "falcon_h1": (2, 2, 0, 0),
+}
+INDEXERS = {
+    "deepseek_v32": 2,
+    "deepseek_v4": 2,
+    "glm_moe_dsa": 2,
+    "qwen4_text": 2,
+    "qwen4_moe_text": 1,
+    "qwen4_exp_text": 1,
 }
 ALWAYS = ("gpt_oss", "granitemoehybrid")
+# A sparse family selects 8 to 12 tokens.
 PROMPTS = [np.random.default_rng(length).integers(3, 96, length).tolist() for length in (3, 11, 21)]
 NEW_TOKENS = 10
 
@@ -56,6 +72,7 @@ def prepared(tmp_path_factory):
         result = compiler.optimize(export(str(folder / "source"), folder))
         assert not any(node.domain for node in onnx.load(folder / "model.onnx").graph.node)
         result.save(folder / "model.opt.onnx")
+        model.generation_config.eos_token_id = None
         greedy = [model.generate(torch.tensor([each]), max_new_tokens=NEW_TOKENS, do_sample=False) for each in PROMPTS]
         return folder / "model.opt.onnx", result.log[-1]["after"], [each[0, -NEW_TOKENS:].tolist() for each in greedy]
 
@@ -69,8 +86,16 @@ def test_a_family_fuses_and_generates_what_transformers_does(family, backend, pr
     path, ops, wanted = prepared(family)
     assert tuple(ops.get(op, 0) for op in OPS) == FUSED[family]
     generator = runtime.Generator(path, backend, max_context=32)
-    assert [list(generator.generate(prompt, NEW_TOKENS)) for prompt in PROMPTS] == wanted
+    assert [list(generator.generate(prompt, NEW_TOKENS, end_tokens=())) for prompt in PROMPTS] == wanted
     with runtime.Engine(path, backend, max_context=32, max_requests=4) as engine:
-        replies = [engine.submit(prompt, max_new_tokens=NEW_TOKENS) for prompt in PROMPTS]
+        replies = [engine.submit(prompt, max_new_tokens=NEW_TOKENS, end_tokens=()) for prompt in PROMPTS]
         assert [list(reply.result().tokens) for reply in replies] == wanted
-        assert backend == "cpu" or not engine.report()["not_batched"]
+        turn = PROMPTS[-1] + wanted[-1][:5]
+        second = engine.submit(turn, max_new_tokens=NEW_TOKENS - 5, end_tokens=()).result()
+        report = engine.report()
+    assert list(second.tokens) == wanted[-1][5:]
+    assert second.cached_tokens == len(turn) // report["page_tokens"] * report["page_tokens"]
+    if backend != "cpu":
+        assert not report["not_batched"]
+        routes = report["routes"].values()
+        assert sum(route.endswith("_indexer") for route in routes) == INDEXERS.get(family, 0)
