@@ -110,7 +110,11 @@ ELEMENTWISE = {
     "Saturate": Elementwise(lambda x, low, high: np.fmin(np.fmax(x, low), high), {"f": "min(max({0}, {1}), {2})"}),
     "Sigmoid": Elementwise(_sigmoid, {"f": "sigmoid({0})"}),
     "Sign": Elementwise(
-        np.sign, {"f": "f32({0} > 0.0f) - f32({0} < 0.0f)", "i": "integer({0} > 0) - integer({0} < 0)"}
+        np.sign,
+        {
+            "f": "select(f32({0} > 0.0f) - f32({0} < 0.0f), {0}, is_nan({0}))",
+            "i": "integer({0} > 0) - integer({0} < 0)",
+        },
     ),
     "Sin": Elementwise(np.sin, {"f": "sine({0})"}),
     "Softplus": Elementwise(lambda x: np.logaddexp(x, 0), {"f": "softplus({0})"}),

@@ -177,7 +177,8 @@ def _reduce(op: Op) -> list[Fact]:
     if contents.dtype == object and op.node.op_type not in ("ReduceSum", "ReduceProd"):
         return [Fact(op.dtype(), shape)]
     function = REDUCTIONS[op.node.op_type].numpy
-    return [_fact(op.dtype(), shape, function(widened(contents), axis=tuple(axes)))]
+    with np.errstate(all="ignore"):
+        return [_fact(op.dtype(), shape, function(widened(contents), axis=tuple(axes)))]
 
 
 def _arg_reduce(op: Op) -> list[Fact]:

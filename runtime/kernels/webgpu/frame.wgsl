@@ -97,13 +97,35 @@ fn erf(x: f32) -> f32 {
     1.1283792 * x * (1.0 + s * (-0.33333333 + s * (0.1 - s / 42.0))),
     s < 0.04);
 }
+// As C's pow. The built-in one takes only a finite base above zero.
 fn power(x: f32, y: f32) -> f32 {
-  let size = select(pow(abs(x), y), 1.0, y == 0.0);
-  return select(size, select(size * (1.0 - 4.0 * fract(y * 0.5)), from_bits(0x7fc00000u), fract(y) != 0.0), x < 0.0);
+  if (y == 0.0 && !is_nan(y)) { return 1.0; }
+  if (to_bits(x) == 0x3f800000u) { return 1.0; }
+  let is_whole = is_infinite(y) || trunc(y) == y;
+  if (is_nan(x) || is_nan(y) || (x < 0.0 && !is_infinite(x) && !is_whole)) { return from_bits(0x7fc00000u); }
+  var size = pow(abs(x), y);
+  if (x == 0.0 || is_infinite(x) || is_infinite(y)) {
+    size = from_bits(select(0u, 0x7f800000u, (abs(x) > 1.0) == (y > 0.0)));
+  }
+  if (abs(x) == 1.0) { size = 1.0; }
+  let is_odd = is_whole && abs(y) < 16777216.0 && (i32(y) & 1) == 1;
+  return from_bits(to_bits(size) | select(0u, to_bits(x) & 0x80000000u, is_odd));
+}
+// A large angle less its whole turns, in fixed point. Only 64 bits of 1 / 2 pi matter: earlier ones give whole turns.
+fn far_within_one_turn(x: f32) -> f32 {
+  if (exponent_of(x) == 255u) { return from_bits(0x7fc00000u); }
+  var bits = array(0u, 0x28be60dbu, 0x9391054au, 0x7f09d5f4u, 0x7d4d3770u, 0x36d8a566u, 0x4f10e410u);
+  let word = (exponent_of(x) - 118u) / 32u;
+  let shift = (exponent_of(x) - 118u) % 32u;
+  let high = (bits[word] << shift) | ((bits[word + 1u] >> 1u) >> (31u - shift));
+  let low = (bits[word + 1u] << shift) | ((bits[word + 2u] >> 1u) >> (31u - shift));
+  let turn = significand_of(x) * high + u32(f32(significand_of(x)) * f32(low) / 4294967296.0);
+  return sign(x) * f32(bitcast<i32>(turn)) * 1.4629181e-9;
 }
 // WGSL promises sin and cos only within pi of zero, and rotary angles reach the length of the context. The parts of
 // 2 pi are short enough that their products with the count of turns are exact; min keeps a driver from adding them up.
 fn within_one_turn(x: f32) -> f32 {
+  if (exponent_of(x) > 144u) { return far_within_one_turn(x); }  // from 2^18 on
   let turns = round(x * 0.15915494);
   let coarse = min(x - turns * 6.28125, 1e30);
   let fine = min(coarse - turns * 0.001953125, 1e30);

@@ -218,7 +218,8 @@ def _simplified(op: str, args: tuple[Scalar, ...], known: list[Any]) -> Scalar |
             if known[slot] is not None and op in ("And", "Or"):
                 return args[slot]
     if op == "Pow" and known[1] == 0.5:
-        return apply("Sqrt", args[0])
+        is_minus_infinity = apply("IsInf", args[0], constant(1), constant(0))
+        return apply("Where", is_minus_infinity, constant(np.inf), apply("Sqrt", args[0]))
     if op == "Pow" and known[1] in (2, 3):
         square = args[0] * args[0]
         return square if known[1] == 2 else square * args[0]

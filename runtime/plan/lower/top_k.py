@@ -229,7 +229,7 @@ def _arg_max_or_min(ctx: LoweringContext) -> Tensor:
         largest=ctx.node.op_type == "ArgMax",
         last_wins_ties=bool(ctx.op.attr("select_last_index", 0)),
     )
-    return indices
+    return ctx.moved(lambda index: indices.reshaped(index, ctx.shape), [indices])  # without keepdims, an axis less
 
 
 LOWERINGS: dict[str, Lowering] = {"ArgMax": _arg_max_or_min, "ArgMin": _arg_max_or_min, "TopK": _top_k}

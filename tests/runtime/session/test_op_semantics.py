@@ -52,6 +52,33 @@ def test_a_nan_passes_through_a_maximum(dtype, gpu):
         np.testing.assert_array_equal(result, np.array(values, dtype))
 
 
+def test_powers_and_signs_of_special_values(gpu):
+    numbers = F32([0, -0.0, 0.5, -0.5, 1, -1, 2, -2, 3, -3, 2.5, 1e30, -1e30, INF, -INF, NAN])
+    feeds = {"a": numbers[:, None], "b": numbers[None, :]}
+    g = Graph()
+    a, b = (g.like(*feed) for feed in feeds.items())
+    model = g.model(g.Pow(a, b), g.Pow(a, 0.5), g.Sign(a))
+    for result, wanted in zip(run(model, gpu, feeds), on_onnxruntime(model, feeds), strict=True):
+        np.testing.assert_allclose(result, wanted, rtol=1e-5)
+
+
+def test_sines_of_large_angles(gpu):
+    x = np.concatenate([np.geomspace(1e3, 3e38, 500), -np.geomspace(2e5, 2e7, 100), [INF, NAN]]).astype(F32)
+    g = Graph()
+    name = g.like("x", x)
+    with np.errstate(invalid="ignore"):
+        wanted = [np.sin(x.astype(np.float64)), np.cos(x.astype(np.float64))]
+    np.testing.assert_allclose(run(g.model(g.Sin(name), g.Cos(name)), gpu, {"x": x}), wanted, rtol=0, atol=2e-6)
+
+
+def test_arg_max_without_keepdims_broadcasts_as_its_own_shape(gpu):
+    x = np.random.default_rng(0).standard_normal((4, 4, 5), F32)
+    g = Graph()
+    best = g.ArgMax(g.like("x", x), axis=2, keepdims=0)
+    results = run(g.model(g.Add(best, np.arange(4)), g.Transpose(best)), gpu, {"x": x})
+    np.testing.assert_array_equal(results, [x.argmax(2) + np.arange(4), x.argmax(2).T])
+
+
 def test_top_k_before_opset_10_has_k_as_an_attribute(backend):
     g = Graph(opset=9)
     x = F32([[1, 5, 3, 4], [9, 2, 9, 0]])
