@@ -55,6 +55,10 @@ class Device(ABC):
     def allocate(self, size: int) -> Span:
         """Zeroed memory."""
 
+    def describe(self) -> str:
+        """Its driver and what it offers, for a bug report."""
+        return ""
+
     def free_bytes(self) -> int | None:
         """The memory that can still be allocated, if the device tells."""
         return None

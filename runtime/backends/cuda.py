@@ -22,7 +22,7 @@ try:
     from runtime.backends.cublas import Cublas
     from runtime.backends.cuda_kernels import BoundKernel, address, bind_gemm, load_function
     from runtime.backends.cuda_runner import BoundLaunch, CudaRunner
-    from runtime.backends.nvrtc import CompileError, check_architecture, compile_all
+    from runtime.backends.nvrtc import CompileError, check_architecture, compile_all, nvrtc_version
 except ImportError as error:
     raise BackendError(
         "the cuda backend needs cupy; install the extra: pip install '.[cuda13]' or '.[cuda12]'"
@@ -75,6 +75,14 @@ class CudaDevice(Device):
         shared_bytes = min(older.shared_bytes, self.target.shared_bytes)
         self.target = replace(self.target, architecture=older.architecture, shared_bytes=shared_bytes)
         self.name += f" as sm{older.architecture}"
+
+    def describe(self) -> str:
+        target = self.target
+        return (
+            f"compute capability {target.architecture / 10}, {target.multiprocessors} multiprocessors, "
+            f"{target.shared_bytes >> 10} KiB of shared memory; driver API {cupy.cuda.runtime.driverGetVersion()}, "
+            f"NVRTC {nvrtc_version()}"
+        )
 
     def allocate(self, size: int) -> Span:
         self.card.use()

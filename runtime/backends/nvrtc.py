@@ -31,10 +31,14 @@ def checked(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) > 1 else None
 
 
+def nvrtc_version() -> str:
+    return ".".join(map(str, nvrtc.nvrtcVersion()[1:]))
+
+
 def check_architecture(architecture: int) -> None:
     """Raises `BackendError` unless the kernels can be compiled for a compute capability, given times ten."""
     try:
-        version = ".".join(map(str, nvrtc.nvrtcVersion()[1:]))
+        version = nvrtc_version()
         offered = [each for each in checked(nvrtc.nvrtcGetSupportedArchs()) if each >= MIN_ARCHITECTURE]
     except RuntimeError as error:
         raise BackendError("NVRTC is missing; install the extra: pip install '.[cuda13]' or '.[cuda12]'") from error

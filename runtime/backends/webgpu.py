@@ -14,7 +14,7 @@ import wgpu
 
 from runtime.backends import wgpu_native
 from runtime.backends.base import COPY_ALIGNMENT, Device, Runner, Span
-from runtime.backends.webgpu_adapters import choose_adapter, shared_device, target_of, translate_errors
+from runtime.backends.webgpu_adapters import choose_adapter, describe, shared_device, target_of, translate_errors
 from runtime.backends.webgpu_runner import BoundShader, WebGpuRunner
 from runtime.backends.wgpu_native import StagingBuffer
 from runtime.errors import BackendError
@@ -60,7 +60,11 @@ class WebGpuDevice(Device):
         self.gpu = shared_device(adapter)
         self.name = adapter.info["device"]
         self.target = target_of(adapter, self.gpu, adapter_limits)
+        self._adapter = adapter
         self._staging_buffers: WeakKeyDictionary[wgpu.GPUBuffer, Iterator[StagingBuffer]] = WeakKeyDictionary()
+
+    def describe(self) -> str:
+        return describe(self._adapter, self.target)
 
     def allocate(self, size: int) -> Span:
         size = _round_up(size, _ALLOCATION_ALIGNMENT)

@@ -92,6 +92,15 @@ def translate_errors() -> Iterator[None]:
         raise
 
 
+def describe(adapter: wgpu.GPUAdapter, target: Target) -> str:
+    info = adapter.info
+    features = [name for name in _OPTIONAL_FEATURES if name in adapter.features]
+    return (
+        f"{info['backend_type']}, {info['adapter_type']}, driver {info['vendor']} {info['description']}; "
+        f"{target.bindings} bindings of {target.binding_bytes >> 20} MiB; features: {', '.join(features) or 'none'}"
+    )
+
+
 def target_of(adapter: wgpu.GPUAdapter, gpu: wgpu.GPUDevice, adapter_limits: Mapping[str, int]) -> Target:
     """What the device offers, but no more than `adapter_limits`, whose keys are fields of `Target`."""
     info = adapter.info

@@ -21,8 +21,13 @@ def add_commands(commands: Any) -> str:
     _add_tune_arguments(
         commands.add_parser("tune", help="time a model's products on a WebGPU adapter, and remember the best routes")
     )
-    commands.add_parser("devices", help="list the backends that are present")
+    _add_devices_arguments(commands.add_parser("devices", help="list the backends that are present, or test one"))
     return "runtime.cli.commands"
+
+
+def _add_devices_arguments(command: ArgumentParser) -> None:
+    command.add_argument("--check", action="store_true", help="run each route on the GPU, and compare it with the CPU")
+    add_backend_option(command)
 
 
 def _add_run_arguments(command: ArgumentParser) -> None:

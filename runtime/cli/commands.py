@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
-from runtime.backends.devices import open_device
 from runtime.cli.prompt import from_argument, read_prompt
 from runtime.cli.reply_output import ReplyOutput
 from runtime.cli.sampling_flags import NEUTRAL, sampling_arguments, spelled
@@ -138,21 +137,10 @@ def tune(args: Namespace) -> int:
     return 0
 
 
-def devices(_args: Namespace) -> int:
-    from runtime.backends.webgpu_adapters import adapters
+def devices(args: Namespace) -> int:
+    from runtime.cli.devices import check_device, list_devices
 
-    for backend in ("cuda", "webgpu"):
-        try:
-            device = open_device(backend)
-            print(f"{backend:8}{device and device.name}")
-        except BackendError as error:
-            print(f"{backend:8}absent: {error}")
-    for index, adapter in list(enumerate(adapters()))[1:]:
-        print(f"webgpu:{index} {adapter.info['device']}")
-    chosen = open_device("auto")
-    print(f"{'cpu':8}onnxruntime")
-    print(f"auto chooses {chosen.target.backend if chosen else 'cpu'}")
-    return 0
+    return check_device(args) if args.check else list_devices()
 
 
 class _TokenClock:
