@@ -37,6 +37,17 @@ def pytest_collection_modifyitems(config, items):
     sweeps.choose_cases(config, items)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A test that pins a route which the card lacks is skipped."""
+    try:
+        return (yield)
+    except BackendError as error:
+        if "needs compute capability" in str(error) and not _absence("cuda") and _architecture() != 90:
+            pytest.skip(str(error))
+        raise
+
+
 @cache
 def _skips_without_a_library(path):
     return "importorskip" in path.read_text("utf-8")
@@ -61,6 +72,15 @@ def need(name):
         required = name in os.environ.get("FUSEWRIGHT_REQUIRE", "").split(",")
         (pytest.fail if required else pytest.skip)(f"{name} is absent: {reason}")
     return name
+
+
+def _architecture():
+    return open_device("cuda").target.architecture
+
+
+def has_tensor_cores(backend):
+    """Whether the routes of compute capability 8.0 run on it."""
+    return backend == "cuda" and _architecture() >= 80
 
 
 @pytest.fixture(params=["webgpu", "cuda"])

@@ -7,6 +7,7 @@ import runtime
 from runtime.ops.accuracy import relative_error
 from tests.cases import op_cases
 from tests.cases.kernel_cases import ATTENTION, F32, MATMULS, NORMS, AttentionCase, MatmulCase
+from tests.conftest import has_tensor_cores
 from tests.support import TOLERANCES, on_onnxruntime, run_twice
 
 
@@ -55,7 +56,8 @@ def test_route_taken(case, routes, gpu):
     model, feeds, _ = case.build()
     session = runtime.InferenceSession(model, gpu)
     session.run(None, feeds)
-    assert list(session.report()["routes"].values()) == [routes[gpu]]
+    wanted = "generic" if routes[gpu] == "flash_prefill" and not has_tensor_cores(gpu) else routes[gpu]
+    assert list(session.report()["routes"].values()) == [wanted]
 
 
 def test_a_decode_mlp_is_two_launches(gpu):

@@ -6,6 +6,7 @@ import pytest
 import runtime
 from runtime.ops.accuracy import relative_error
 from tests.cases.recurrence_cases import F16, F32, RECURRENCES, RecurrenceCase
+from tests.conftest import has_tensor_cores
 from tests.support import BFLOAT16, TOLERANCES, on_onnxruntime, run_twice
 
 BASELINE = {"bindings": 8, "float16": False, "subgroups": False}
@@ -23,7 +24,7 @@ def test_matches_float64_and_onnxruntime(case, gpu):
     session = runtime.InferenceSession(model, gpu, strict=True)
     first = run_twice(session, feeds)
     assert_close(first, wanted, case)
-    chunked = gpu == "cuda" and case.dtype is not F32 and case.route != "recurrent"
+    chunked = has_tensor_cores(gpu) and case.dtype is not F32 and case.route != "recurrent"
     (route,) = session.report()["routes"].values()
     assert route.removeprefix("hopper_") == ("chunked" if chunked else "recurrent")
     if case.dtype is not BFLOAT16:

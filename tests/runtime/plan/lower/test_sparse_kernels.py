@@ -7,6 +7,7 @@ import runtime
 from runtime.ops.accuracy import relative_error
 from runtime.ops.dsa import Slot
 from tests.cases.sparse_cases import EVERYTHING, F32, LOCAL, SELECTIONS, SparseCase, sparse_model
+from tests.conftest import has_tensor_cores
 from tests.support import TOLERANCES, run_twice
 
 NAN = float("nan")
@@ -28,7 +29,8 @@ def test_matches_float64(case, backend):
     session = runtime.InferenceSession(model, backend, strict=True)
     first = run_twice(session, feeds)
     assert_matches(first, wanted, case)
-    generic = backend == "cuda" and (case.dtype is F32 or "int8" in case.features or "output" in case.features)
+    is_mixed = "int8" in case.features or "output" in case.features
+    generic = backend == "cuda" and (case.dtype is F32 or is_mixed or not has_tensor_cores(backend))
     route = "generic" if generic else "split_decode" if case.tokens == 1 else "grouped_prefill"
     if "same" in case.features and case.heads[1] == 1:
         route = "latent"  # on CUDA, the kernel's name comes before that
