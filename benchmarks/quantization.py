@@ -85,7 +85,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("folder", type=Path, help="of a model that `export` wrote")
     parser.add_argument("--text", type=Path, action="append", default=[], help="a further held-out text")
     args = parser.parse_args(argv)
-    logging.getLogger(MatMulNBitsQuantizer.__module__).setLevel(logging.WARNING)
+    logging.getLogger().setLevel(logging.WARNING)  # importing onnxruntime's quantizer lowers it
     original = model_file(args.folder, optimized=False)
     first_half, second_half = manual_halves()
     texts = {"manual": second_half} | {path.name: decoded(path.read_bytes(), path) for path in args.text}

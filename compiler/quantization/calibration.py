@@ -14,7 +14,7 @@ from compiler.quantization.matrices import Matrix, tensor_of
 from compiler.quantization.moments import Moments, group_size
 from compiler.quantization.progress import Progress
 from compiler.quantization.running import Runner
-from compiler.quantization.samples import Samples, refuse_unknown_tokens
+from compiler.quantization.samples import Samples
 from compiler.quantization.selection import Selection
 from passes.axes import input_of
 from runtime.errors import ModelError
@@ -42,7 +42,6 @@ class Calibration:
         self._interface = Interface.read(model)
         self._backend = backend
         self._samples = samples
-        refuse_unknown_tokens(samples.sequences, self._interface)
         tapped = model.clone()
         nodes = {node.name: node for node in tapped.graph}
         self._taps = _taps(selection, nodes)

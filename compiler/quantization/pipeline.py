@@ -16,7 +16,7 @@ from compiler.quantization.conversion import Converter
 from compiler.quantization.matrices import is_matrix_or_stack, tensor_of
 from compiler.quantization.progress import Progress
 from compiler.quantization.refusals import refuse_not_finite, refuse_quantized
-from compiler.quantization.samples import Samples, own_samples, read_text
+from compiler.quantization.samples import Samples, all_samples, read_text
 from compiler.quantization.selection import Selection, note, remaining, select
 from compiler.result import Result, log_path
 from passes.context import Context, Options
@@ -138,7 +138,7 @@ def _calibrate(
             raise FeedError(f"the model cannot be calibrated on a text: {obstacle}")
         log.append(note(f"not calibrated, because {obstacle}"))
         return None
-    samples = samples or own_samples(model, interface, path, backend, progress)
+    samples = all_samples(samples, model, interface, path, backend, progress)
     calibration = Calibration(model, selection, samples, backend, progress)
     log.append(note(f"calibrated on {calibration.tokens} tokens: {samples.origin}"))
     return calibration

@@ -20,30 +20,28 @@ from runtime.io.text_files import decoded
 _LENGTH = 256  # of a sequence, at most
 _SAMPLED = 36  # sequences
 _SAMPLED_LENGTH = 160
-_PASSAGES = 72
+_PASSAGES = 54
 _PASSAGE_CHARACTERS = 1200
 _MIN_PASSAGES = 9
 _MIN_CHARACTERS = 200
 _HELD_OUT = 9  # one sequence in so many
 _COMMON_TOKENS = 8000  # vocabularies list the frequent ones first
 _CHAT_EVERY = 4
+_OWN_TEXT = "text that the model sampled"
 
 
 class Samples(NamedTuple):
-    sequences: list[list[int]]
+    for_calibration: list[list[int]]
+    held_out: list[list[int]]
     origin: str
 
-    @property
-    def for_calibration(self) -> list[list[int]]:
-        return [each for number, each in enumerate(self.sequences, 1) if number % _HELD_OUT]
-
-    @property
-    def held_out(self) -> list[list[int]]:
-        return self.sequences[_HELD_OUT - 1 :: _HELD_OUT]
+    @classmethod
+    def split(cls, sequences: list[list[int]], origin: str) -> Samples:
+        kept = [each for number, each in enumerate(sequences, 1) if number % _HELD_OUT]
+        return cls(kept, sequences[_HELD_OUT - 1 :: _HELD_OUT], origin)
 
 
 def read_text(file: Path, model: Path | None) -> Samples:
-    """Before the model is loaded, so that a bad file is refused at once."""
     if not file.is_file() and not file.is_fifo():
         raise FeedError(f"the calibration file {file} does not exist; name a text file, or none")
     if model is None:
@@ -53,7 +51,7 @@ def read_text(file: Path, model: Path | None) -> Samples:
         raise FeedError(
             f"the calibration file {file} has {len(contents)} characters; give it {_MIN_CHARACTERS} or more"
         )
-    return Samples(_passages(contents, Text(model)), file.name)
+    return Samples.split(_passages(contents, Text(model)), file.name)
 
 
 def _passages(contents: str, text: Text) -> list[list[int]]:
@@ -68,18 +66,32 @@ def _passages(contents: str, text: Text) -> list[list[int]]:
     return sequences
 
 
-def own_samples(model: ir.Model, interface: Interface, path: Path | None, backend: str, progress: Progress) -> Samples:
-    """Text that the model writes. One that cannot write gets Python's manual, or else random tokens."""
+def all_samples(
+    given: Samples | None, model: ir.Model, interface: Interface, path: Path | None, backend: str, progress: Progress
+) -> Samples:
+    """Text that the model writes is added to what is given, which may be short or narrow.
+
+    A model that cannot write, and is given nothing, gets Python's manual or else random tokens.
+    """
+    if given is not None:
+        _refuse_unknown_tokens([*given.for_calibration, *given.held_out], interface)
     text = Text(path) if path and companion(path, "tokenizer.json").is_file() else None
     random = np.random.default_rng(0)
     vocabulary = interface.vocabulary or 1
     if interface.state and interface.logits and _tokens_per_call(interface) in (SEQUENCE, 1):
         firsts = random.integers(0, min(vocabulary, _COMMON_TOKENS), _SAMPLED).tolist()
         prompts = [_prompt(first, text, as_chat=number % _CHAT_EVERY == 0) for number, first in enumerate(firsts)]
-        return Samples(_continued(model, interface, prompts, backend, progress), "text that the model sampled")
-    if text is not None:
-        return Samples(_passages("\n\n".join(topics.values()), text)[::2], "passages of Python's manual")
-    return Samples(random.integers(0, vocabulary, (_SAMPLED, _SAMPLED_LENGTH)).tolist(), "random tokens")
+        own = _continued(model, interface, prompts, backend, progress)
+        if given is None:
+            return Samples.split(own, _OWN_TEXT)
+        return Samples([*given.for_calibration, *own], given.held_out, f"{given.origin}, and {_OWN_TEXT}")
+    if given is not None:
+        return given
+    if text is None:
+        return Samples.split(random.integers(0, vocabulary, (_SAMPLED, _SAMPLED_LENGTH)).tolist(), "random tokens")
+    passages = _passages("\n\n".join(topics.values()), text)
+    _refuse_unknown_tokens(passages, interface)
+    return Samples.split(passages, "passages of Python's manual")
 
 
 def _prompt(first: int, text: Text | None, *, as_chat: bool) -> list[int]:
@@ -97,7 +109,7 @@ def _continued(
     """Short prompts first catch up with the longer ones, because on the CPU only equal lengths share a pass."""
     length = min(_SAMPLED_LENGTH, interface.max_context or _SAMPLED_LENGTH)
     sequences = [prompt[-(length // 2) :] for prompt in prompts]
-    refuse_unknown_tokens(sequences, interface)
+    _refuse_unknown_tokens(sequences, interface)
     generator = Generator(model, backend, length)
     for goal in progress(sorted({*map(len, sequences), length})[1:], "sampling", "round"):
         short = [sequence for sequence in sequences if len(sequence) < goal]
@@ -111,7 +123,7 @@ def _tokens_per_call(interface: Interface) -> int | str | None:
     return interface.inputs[interface.named("tokens")[0]].shape[-1]
 
 
-def refuse_unknown_tokens(sequences: list[list[int]], interface: Interface) -> None:
+def _refuse_unknown_tokens(sequences: list[list[int]], interface: Interface) -> None:
     greatest = max(map(max, sequences))
     if interface.vocabulary is not None and greatest >= interface.vocabulary:
         raise FeedError(
