@@ -37,7 +37,7 @@ class Elementwise:
 def _divide(a: Any, b: Any) -> Any:
     if np.result_type(a, b).kind == "f":
         return np.divide(a, b)
-    return np.sign(a) * np.sign(b) * (np.abs(a) // np.abs(b))  # integers round toward zero
+    return (a - np.fmod(a, b)) // b  # integers round toward zero
 
 
 def _sigmoid(x: Any) -> Any:
@@ -54,6 +54,9 @@ ELEMENTWISE = {
     "Abs": Elementwise(np.abs, {"fi": "abs({0})"}),
     "Add": Elementwise(np.add, {"fi": "{0} + {1}"}),
     "And": Elementwise(np.logical_and, {"b": "{0} && {1}"}),
+    "BitwiseAnd": Elementwise(np.bitwise_and, {"i": "{0} & {1}"}),
+    "BitwiseOr": Elementwise(np.bitwise_or, {"i": "{0} | {1}"}),
+    "BitwiseXor": Elementwise(np.bitwise_xor, {"i": "{0} ^ {1}"}),
     "Ceil": Elementwise(np.ceil, {"f": "ceil({0})"}),
     "Cos": Elementwise(np.cos, {"f": "cosine({0})"}),
     "Div": Elementwise(_divide, {"fi": "{0} / {1}"}),

@@ -41,6 +41,8 @@ def _bound(node: ir.Node, operands: Sequence[float]) -> float:
     if op == "ConstantOfShape":
         fill = node.attributes.get_tensor("value")
         return magnitude(fill.numpy()) if fill else 0
+    if op in ("BitwiseAnd", "BitwiseOr", "BitwiseXor"):
+        return 2 * max(operands)
     if op in ("Add", "Sub", "Sum"):
         return sum(operands)
     return math.prod(operands) if op == "Mul" else math.inf

@@ -16,7 +16,7 @@ _FLOAT_EDGES += [1e30, -1e30, np.inf, -np.inf, np.nan]
 _INTEGER_EDGES = [0, 1, -1, 2, -7, 1025, 2**20 + 1, 2**24 + 1, 2**31 - 1, -(2**31)]
 _WIDE_EDGES = [2**31, 2**40 + 3, -(2**53) - 1, 2**63 - 1, -(2**63)]
 _BINARY = ("Add", "And", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min", "Mod")
-_BINARY += ("Fmod", "Mul", "Or", "Pow", "Sub", "Xor")
+_BINARY += ("BitwiseAnd", "BitwiseOr", "BitwiseXor", "Fmod", "Mul", "Or", "Pow", "Sub", "Xor")
 _SPELLINGS = {"Fmod": ("Mod", {"fmod": 1}), "GeluTanh": ("Gelu", {"approximate": "tanh"})}
 _ROWS = [row for row in ELEMENTWISE if row in OPS or row in _SPELLINGS]
 

@@ -18,7 +18,7 @@ from runtime.ops.independence.formulas import operand_formulas, unreduced_index
 
 _OTHER_ELEMENTWISE = (
     *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Sinh", "Tan"),
-    *("BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor"),
+    *("BitShift", "BitwiseNot"),
     *("Celu", "HardSwish", "Mish", "PRelu", "Selu", "Shrink", "Softsign", "ThresholdedRelu"),
     *("Cast", "Clip", "Mean", "Sum"),
     *(f"{MICROSOFT}.{name}" for name in ("BiasGelu", "FastGelu", "Gelu", "LinearAttentionGate", "QuickGelu")),

@@ -31,7 +31,7 @@ def test_64_bit_integers_keep_their_values(gpu):
         *(g.Mod(hashed, 1_000_003), g.Mod(x, -(2**35)), g.Div(x, 2**33 + 1), g.Add(x, np.arange(700) * 2**40)),
         *(g.Abs(x), g.Sign(x), g.Where(g.Less(x, hashed), x, g.Neg(x)), g.Cast(x, to=6), g.Cast(x, to=1)),
         *(g.CumSum(x, 1), g.ReduceMax(x, [0]), g.ArgMax(x, axis=1), *g.TopK(x, [5], outputs=2)),
-        g.Gather(g.Transpose(x), [699, 0]),
+        *(g.BitwiseAnd(x, hashed), g.BitwiseOr(x, hashed), g.BitwiseXor(x, hashed), g.Gather(g.Transpose(x), [699, 0])),
     ]
     model = g.model(*outputs, g.ReduceSum(x, [1]))
     *results, total = run(model, gpu, feeds)
@@ -174,3 +174,11 @@ def test_ten_thousand_steps_leak_nothing(gpu, live_buffers, exports):
         if turn in (1, 101):
             counts.append((live_buffers(), len(gc.get_objects())))
     assert counts[0][0] == counts[1][0] and counts[1][1] - counts[0][1] < 100
+
+
+def test_constant_quotients_round_toward_zero_at_the_least_integer(gpu):
+    g = Graph()
+    least = np.iinfo(np.int32).min
+    quotients = g.Div(np.array([-3, least, least, 7], np.int32), np.array([least, 3, least, -2], np.int32))
+    model = g.model(g.Add(g.input("x", np.int32, [4]), quotients))
+    assert run(model, gpu, {"x": np.zeros(4, np.int32)})[0].tolist() == [0, -715827882, 1, -3]
