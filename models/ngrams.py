@@ -15,6 +15,8 @@ from models.patching import replaced
 # Among a layer's convolution states.
 _OF_EMBEDDINGS = 1
 _OF_TOKENS = 2
+# Of a token id. Bytes pass unchanged through a convolution of any precision.
+_BYTES = 3
 
 
 @contextmanager
@@ -22,35 +24,50 @@ def exportable(model: Any) -> Iterator[None]:
     with ExitStack() as stack:
         for layer in (module for module in model.modules() if hasattr(module, "ple_embedding")):
             table = layer.ple_embedding
-            of_table = {
-                "forward": partial(_embed, table, table.forward),
-                "_shift_right_ignore_eos": partial(_earlier_tokens, table.eos_token_id),
-            }
-            stack.enter_context(replaced([table], of_table))
+            stack.enter_context(replaced([table], {"forward": partial(_embed, table)}))
             stack.enter_context(replaced([layer], {"_short_conv": partial(_convolve_embeddings, layer)}))
         yield
 
 
-def _embed(table: Any, forward: Any, input_ids: Any, cache: Any, **_: Any) -> Any:
-    """The state is the latest token ids less that of the end token, which is what a sequence starts after."""
+def _embed(table: Any, input_ids: Any, cache: Any, **_: Any) -> Any:
+    """Each longer n-gram adds an earlier token to the hash. From an end token back, all count as end tokens."""
+    end_token = table.eos_token_id
+    heads = table.heads_per_ngram
+    earlier = _earlier_tokens(table, input_ids, cache)
+    mixed = input_ids * table.layer_multipliers[0]
+    token = earlier[:, 0]
+    hashes = []
+    for back in range(table.context_len):
+        if back:
+            token = torch.where(token == end_token, token, earlier[:, back])
+        mixed = mixed ^ (token * table.layer_multipliers[back + 1])
+        own = slice(back * heads, (back + 1) * heads)
+        hashes.append(mixed.unsqueeze(2) % table.ngram_heads_vocab_sizes[own] + table.ngram_heads_offsets[own])
+    return table.ngram_embedding(torch.cat(hashes, dim=2)).flatten(2)
+
+
+def _earlier_tokens(table: Any, input_ids: Any, cache: Any) -> Any:
+    """`[batch, distance - 1, tokens]`. A convolution shifts them, since that is proved to work in chunks.
+
+    The state is the bytes of the latest ids, counted from the end token, which is what a sequence starts after.
+    """
+    batch, tokens = input_ids.shape
+    reach = table.context_len
+    units = torch.tensor([[256**byte] for byte in range(_BYTES)])
+    codes = (input_ids - table.eos_token_id) % 256**_BYTES
     states = cache.layers[table.layer_idx].conv_states
     if states[_OF_TOKENS] is None:
-        states[_OF_TOKENS] = torch.zeros(input_ids.shape[0], table.context_len)
-    window = torch.cat([states[_OF_TOKENS], (input_ids - table.eos_token_id).float()], dim=1)
-    states[_OF_TOKENS] = window[:, input_ids.shape[1] :]
-    return forward(window.long() + table.eos_token_id, None)[:, table.context_len :]
+        states[_OF_TOKENS] = torch.zeros(batch, _BYTES, reach)
+    window = torch.cat([states[_OF_TOKENS], (codes.unsqueeze(1) // units % 256).float()], dim=2)
+    states[_OF_TOKENS] = window[:, :, tokens:]
 
-
-def _earlier_tokens(end_token: int, tokens: Any, shift: int, **_: Any) -> Any:
-    """The token `shift` places back, or the end token if one lies in between."""
-    earlier = tokens
-    for distance in range(1, shift + 1):
-        shifted = torch.nn.functional.pad(tokens, (distance, 0), value=end_token)[:, : tokens.shape[1]]
-        earlier = shifted if distance == 1 else torch.where(earlier == end_token, earlier, shifted)
-    return earlier
+    distances = torch.arange(_BYTES * reach) % reach + 1
+    taps = (torch.arange(reach + 1) == reach - distances[:, None, None]).float()
+    shifted = torch.nn.functional.conv1d(window, taps, groups=_BYTES).round().long()
+    earlier = (shifted.view(batch, _BYTES, reach, tokens) * units.unsqueeze(2)).sum(1)
+    return (earlier + table.eos_token_id) % 256**_BYTES
 
 
 def _convolve_embeddings(layer: Any, inputs: Any, cache: Any, **_: Any) -> Any:
-    return convolve(layer.conv1d, inputs.transpose(1, 2), cache, layer.layer_idx, "silu", _OF_EMBEDDINGS).transpose(
-        1, 2
-    )
+    mixed = convolve(layer.conv1d, inputs.transpose(1, 2), cache, layer.layer_idx, "silu", _OF_EMBEDDINGS)
+    return mixed.transpose(1, 2)
