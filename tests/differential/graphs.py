@@ -48,6 +48,8 @@ class RandomGraph:
         self._shape += (self.pick([1, 3, 7, 16, 33, 70, 130]),)
         self._is_dynamic = self.chance(0.5)
         self._is_wide = self.chance(0.4)  # or else WebGPU may compute in 32 bits
+        if self._is_wide:
+            self.feeds[self.graph.input("unused", np.int64, [])] = np.array(2**40)
         steps = [self._elementwise] * 12 + [self._cast] * 3 + [self._clip, self._sizes, self._sum_of_three]
         steps += [self._reduce, self._reduce, self._along_axis, self._move, self._move, self._index, self._matmul]
         steps += [self._scatter, self._split, self._norm, self._one_hot]
@@ -72,6 +74,9 @@ class RandomGraph:
             return f"{name}:{array.dtype.name}={array[index]!s}"
 
         return text(value.name)[:600]
+
+    def has(self, *op_types):
+        return any(node.op_type in op_types for node in self.graph.nodes)
 
     def pick(self, options):
         return options[self.random.integers(len(options))]

@@ -147,6 +147,8 @@ def judge(seed, backend, **options):
     for value, actual, runs in zip(case.outputs, results, Reference(case).runs(), strict=True):
         assert (actual.dtype, actual.shape) == (value.dtype, runs.shape[1:]), value
         is_wrong, is_judged = _wrong_elements(actual, runs)
+        if backend.startswith("webgpu") and actual.dtype in FLOATS and case.has("Sqrt", "Log"):
+            is_wrong &= ~np.isnan(runs[0])  # a driver may take sqrt(x) squared for x
         if is_wrong.any():
             at = tuple(np.argwhere(is_wrong)[0].tolist())
             raise AssertionError(f"at {at}, {actual[at]!s} for {runs[0][at]!s} from {case.describe(value, at)}")

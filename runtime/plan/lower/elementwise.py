@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from functools import partial, reduce
 
+import onnx_ir as ir
+
 from runtime.graph.facts import MICROSOFT, Index
 from runtime.graph.op_table import ELEMENTWISE
 from runtime.plan.ir import scalar
 from runtime.plan.ir.scalar import Scalar, Unsupported
 from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower.context import Lowering, LoweringContext
+
+_MAY_OVERFLOW = ("Abs", "Add", "Mul", "Neg", "Sub")
 
 
 def lower_table_op(ctx: LoweringContext, name: str) -> Tensor:
@@ -21,13 +25,17 @@ def lower_table_op(ctx: LoweringContext, name: str) -> Tensor:
         raise Unsupported(f"no kernel takes {inputs[0].dtype.numpy().name}")
     attributes = [scalar.constant(ctx.op.attr(*attribute)) for attribute in entry.attributes]
 
+    def wrapped(value: Scalar) -> Scalar:
+        """Kernels compute int32 in 64 bits, and whether it overflows must not depend on what is fused."""
+        return scalar.cast(value, ctx.dtype) if ctx.dtype == ir.DataType.INT32 and name in _MAY_OVERFLOW else value
+
     def at(index: Index) -> Scalar:
         operands = [tensor.broadcast(index, ctx.shape) for tensor in inputs]
         if name in ("Add", "Min", "Max"):  # of any number of inputs
-            return reduce(partial(scalar.apply, name), operands)
+            return wrapped(reduce(partial(scalar.apply, name), operands))
         if name == "Pow":
             operands[1] = scalar.convert(operands[1], "f")
-        return scalar.apply(name, *operands, *attributes)
+        return wrapped(scalar.apply(name, *operands, *attributes))
 
     return ctx.computed(at, inputs)
 

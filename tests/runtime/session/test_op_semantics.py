@@ -79,6 +79,16 @@ def test_arg_max_without_keepdims_broadcasts_as_its_own_shape(gpu):
     np.testing.assert_array_equal(results, [x.argmax(2) + np.arange(4), x.argmax(2).T])
 
 
+def test_int32_wraps_within_a_kernel(gpu):
+    feeds = {"x": np.int32([3, 70_000, 2**31 - 1, -(2**31)]), "wide": np.array([2**40])}
+    g = Graph()
+    x, wide = (g.like(*feed) for feed in feeds.items())
+    hashed = g.Add(g.Mul(x, np.int32(1_000_003)), x)
+    model = g.model(g.Mod(hashed, np.int32(97)), g.Less(g.Neg(x), np.int32(0)), g.Add(g.Cast(hashed, to=7), wide))
+    for result, wanted in zip(run(model, gpu, feeds), on_onnxruntime(model, feeds), strict=True):
+        np.testing.assert_array_equal(result, wanted)
+
+
 def test_top_k_before_opset_10_has_k_as_an_attribute(backend):
     g = Graph(opset=9)
     x = F32([[1, 5, 3, 4], [9, 2, 9, 0]])
