@@ -8,6 +8,7 @@ from runtime.ops.indexer import routes as indexer_routes
 from runtime.plan.codegen import source
 from runtime.tuning import self_test
 from runtime.tuning.examples import EXAMPLES
+from tests.shaders.saving import UNDEFINED
 
 
 def rows_of(out):
@@ -28,7 +29,7 @@ def test_every_route_passes(gpu, cli):
 
 
 @pytest.mark.parametrize(
-    ("change", "detail"), [("return f32(1.01f * ", "error 2.0e-02"), ("return broken(", "does not compile")]
+    ("change", "detail"), [("return f32(1.01f * ", "error 2.0e-02"), (f"return {UNDEFINED}(", "does not compile")]
 )
 def test_a_wrong_kernel_fails_the_check(change, detail, gpu, cli, monkeypatch):
     chosen = [trial for trial in self_test.trials(gpu) if trial.route.name == "tiled_by_head"]

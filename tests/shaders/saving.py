@@ -8,6 +8,8 @@ from unittest import mock
 from runtime.plan.codegen.launch import Launch
 from runtime.plan.planner import Planner
 
+UNDEFINED = "undefined_on_purpose"  # a function that tests call to have a shader refused
+
 
 @contextmanager
 def saving_shaders(folder):
@@ -21,7 +23,8 @@ def saving_shaders(folder):
         plan = finish(planner, *arguments)
         if planner.program.target.backend == "webgpu":
             for source in {launch.source for launch in plan.launches if isinstance(launch, Launch)}:
-                save(source)
+                if UNDEFINED not in source:
+                    save(source)
         return plan
 
     folder.mkdir(parents=True, exist_ok=True)

@@ -16,6 +16,7 @@ from runtime.plan import arena
 from runtime.plan.ir.scalar import Buffer
 from tests.cases.kernel_cases import ATTENTION, MatmulCase
 from tests.null_device import null_device
+from tests.shaders.saving import UNDEFINED
 from tests.support import BFLOAT16, LLAMA, Graph
 
 
@@ -70,7 +71,7 @@ def test_buffers_that_live_together_neither_overlap_nor_straddle_a_part(seed):
 
 @pytest.mark.parametrize("op", ["Neg", "ReduceSum"])
 def test_a_kernel_that_does_not_compile_is_an_error_that_names_its_node(op, gpu, monkeypatch):
-    monkeypatch.setitem(ELEMENTWISE, "Neg", Elementwise(np.negative, {"f": "undefined({0})"}))
+    monkeypatch.setitem(ELEMENTWISE, "Neg", Elementwise(np.negative, {"f": UNDEFINED + "({0})"}))
     g = Graph()
     result = g.Neg(g.input("x", np.float32, [3]))
     model = g.model(result if op == "Neg" else g.ReduceSum(result))
