@@ -17,10 +17,10 @@ import onnx_ir as ir
 from runtime.errors import ModelError
 from runtime.graph import expr
 from runtime.graph.expr import Atom, Call, Dim, Symbol
-from runtime.graph.facts import FUSED_OP_TYPES, Unknown
+from runtime.graph.facts import FUSED_OP_TYPES, Unknown, op_name
 from runtime.graph.inference import Analysis
 from runtime.graph.interface import SEQUENCE, Interface
-from runtime.graph.requirements import Requirement, Size, evaluate
+from runtime.graph.requirements import Requirement, Size, Switch, evaluate
 from runtime.graph.walk import cone, operands, subgraphs
 
 Dimension: TypeAlias = tuple[str, int]  # an input's name, and an axis
@@ -28,6 +28,7 @@ Dimension: TypeAlias = tuple[str, int]  # an input's name, and an axis
 _PER_TOKEN_ROLES = ("positions", "segments", "mask")
 _ALONG_AN_AXIS = ("CumSum", "Trilu")  # which keep a shape, but do not treat repeated rows alike
 _SIZE_OPS = ("Shape", "Size")
+_OPS_WITH_FIXED_SHAPES = (*FUSED_OP_TYPES, "MultiHeadAttention")  # which broadcast less than the nodes they replace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,7 @@ class Assumptions:
     used: frozenset[Dimension]  # those on which shape arithmetic or a fused op rests
     repeatable: frozenset[Dimension]  # where 1 means the same as that many equal rows, unless it is read as a number
     measured: frozenset[str]  # the inputs whose sizes are read as numbers
+    branches: dict[Switch, frozenset[str]]  # of a merged decoder: the inputs that a run of each reads
 
 
 class Sizes:
@@ -98,7 +100,24 @@ def assumptions_of(analysis: Analysis) -> Assumptions:
         used=_used(analysis, sizes),
         repeatable=repeatable,
         measured=measured,
+        branches=_inputs_by_branch(analysis.model.graph),
     )
+
+
+def _inputs_by_branch(graph: ir.Graph) -> dict[Switch, frozenset[str]]:
+    """Empty unless an If tests an input. Callers feed dummies for what the branch that they choose does not read."""
+    for node in graph:
+        switch = node.inputs[0] if op_name(node) == "If" else None
+        if switch is None or not switch.is_graph_input() or switch.is_initializer():
+            continue
+        outside = [*graph.outputs, *(value for other in graph if other is not node for value in operands(other))]
+        found = {}
+        for chosen, attribute in ((True, "then_branch"), (False, "else_branch")):
+            branch = node.attributes[attribute].as_graph()
+            read = [*outside, *branch.outputs, *(value for inner in branch for value in operands(inner))]
+            found[switch.name or "", chosen] = frozenset(value.name or "" for value in read)
+        return found
+    return {}
 
 
 def _is_nonempty(atom: Atom) -> bool:
@@ -126,7 +145,7 @@ def _used(analysis: Analysis, sizes: Sizes) -> frozenset[Dimension]:
         dims = [
             dim for fact in facts if fact.constant is None and fact.contents is not None for dim in fact.contents.flat
         ]
-        if any(inner.op_type in FUSED_OP_TYPES for inner in (node, *_inner_nodes(node))):
+        if any(inner.op_type in _OPS_WITH_FIXED_SHAPES for inner in (node, *_inner_nodes(node))):
             dims += [dim for fact in facts for dim in fact.shape or ()]
         if dims:
             mentioned.update(dims)
@@ -203,6 +222,20 @@ def _acts_along(analysis: Analysis, node: ir.Node) -> set[int]:
 def requirements_of(stages: Sequence[Assumptions], interface: Interface) -> list[Requirement]:
     """`stages` are the assumptions of each analysis on which a rewrite rested. The first is of the original graph."""
     used = frozenset().union(*(stage.used for stage in stages))
+    if not stages[0].branches:
+        return _requirements(stages, interface, used)
+    by_branch = {}
+    for switch, names in stages[0].branches.items():
+        found = _requirements(stages, interface, frozenset(each for each in used if each[0] in names))
+        by_branch[switch] = [each for each in found if all(name in names for name, _ in each.dimensions())]
+    common = set.intersection(*map(set, by_branch.values()))
+    tagged = (
+        each if each in common else replace(each, when=switch) for switch, found in by_branch.items() for each in found
+    )
+    return list(dict.fromkeys(tagged))
+
+
+def _requirements(stages: Sequence[Assumptions], interface: Interface, used: frozenset[Dimension]) -> list[Requirement]:
     repeatable = _may_repeat(stages[0], interface)
     found = [Requirement("at_least", size=each, other=1) for each in stages[0].nonempty if each in used]
     for stage in stages:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -78,6 +78,7 @@ class Analysis:
     dims: Dims
     rules: Rules
     fold: Folder | None = None
+    branches: dict[ir.Graph, Analysis] = field(default_factory=dict)  # results of `of_bodies` that a caller keeps
 
     def op(self, node: ir.Node) -> Op:
         return Op(node, self.facts, self.dims, self.model.opset_imports.get("", 0))

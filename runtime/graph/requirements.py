@@ -17,6 +17,7 @@ MAX_LENGTH = 1 << 30  # the fused ops count tokens in 32 bits, so no call is lon
 # A number, a dimension as `(input, axis)`, or `(function, size, size)`.
 Size: TypeAlias = int | tuple[Any, ...]
 Feeds: TypeAlias = Mapping[str, Any]
+Switch: TypeAlias = tuple[str, bool]  # the input that an If tests, and its value
 Length = TypeVar("Length", bound=expr.Dim)
 
 _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -46,18 +47,19 @@ class Requirement:
     length: int | None = None
     size: Size | None = None
     other: Size | None = None
+    when: Switch | None = None  # given if it concerns only one branch of a merged decoder
 
     @classmethod
     def from_json(cls, found: Mapping[str, Any]) -> Requirement:
         """Raises `KeyError` or `TypeError` if it is damaged."""
-        if set(found) != {"kind", *_FIELDS[found["kind"]]}:
+        if set(found) - {"when"} != {"kind", *_FIELDS[found["kind"]]}:
             raise TypeError("a requirement has other fields than its kind")
         if not isinstance(found.get("input", ""), str) or not isinstance(found.get("length", 0), int):
             raise TypeError("a requirement's input is a name, and its length a number")
         sizes = {name: _parse_size(found[name]) for name in ("size", "other") if name in found}
         if found["kind"] == "broadcast" and any(list(dimensions(size)) != [size] for size in sizes.values()):
             raise TypeError("a dimension is broadcast to another")
-        return cls(**{**found, **sizes})
+        return cls(**{**found, **sizes, "when": _parse_switch(found["when"]) if "when" in found else None})
 
     def to_json(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -69,7 +71,18 @@ class Requirement:
     def fits(self, ranks: Mapping[str, int]) -> bool:
         """Whether inputs of these ranks have all that it names."""
         has_input = self.input is None or self.input in ranks
-        return has_input and all(0 <= axis < ranks.get(name, 0) for name, axis in self.dimensions())
+        has_switch = self.when is None or self.when[0] in ranks
+        return has_input and has_switch and all(0 <= axis < ranks.get(name, 0) for name, axis in self.dimensions())
+
+    def applies_to(self, feeds: Feeds) -> bool:
+        return self.when is None or bool(feeds[self.when[0]].all()) == self.when[1]
+
+
+def _parse_switch(found: Any) -> Switch:
+    match found:
+        case [str(name), bool(value)]:
+            return name, value
+    raise TypeError(f"{found!r} is not an input with a truth value")
 
 
 def _parse_size(found: Any) -> Size:
@@ -100,6 +113,7 @@ def max_length(requirements: Iterable[Requirement]) -> int | None:
 def conform(requirements: tuple[Requirement, ...], feeds: Feeds) -> dict[str, Any]:
     """The feeds, repeated along the axes that the original broadcasts. Raises `FeedError` for one that does not fit."""
     conformed = dict(feeds)
+    requirements = tuple(each for each in requirements if each.applies_to(feeds))
     for requirement in requirements:
         if requirement.kind == "broadcast":
             _broadcast(requirement, conformed)

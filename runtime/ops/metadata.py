@@ -16,6 +16,7 @@ import onnx_ir as ir
 
 from runtime.graph.facts import MICROSOFT, Unknown
 from runtime.graph.inference import Analysis
+from runtime.graph.walk import subgraphs
 from runtime.ops.contracts import CONTRACTS, JsonObject, NodeMetadata
 from runtime.ops.routing import METADATA_VERSION, RECIPE_KEY, ROUTE_KEY
 
@@ -48,13 +49,24 @@ def fused_nodes(model: ir.Model) -> list[ir.Node]:
 def derive(analysis: Analysis, node: ir.Node, *, pinned: str | None, max_batch: int, max_context: int) -> NodeMetadata:
     """A fused node's metadata, by this release's routes and recipes."""
     try:
-        if node.graph is not analysis.model.graph:
-            raise Unknown
         contract = CONTRACTS[node.op_type]
-        return contract.describe(analysis.op(node), pinned=pinned, max_batch=max_batch, max_context=max_context)
+        op = _analysis_of(analysis, node.graph).op(node)
+        return contract.describe(op, pinned=pinned, max_batch=max_batch, max_context=max_context)
     except Unknown:
         unknown = {"version": METADATA_VERSION, "backends": {}, "unknown": "its sizes are known only when it runs"}
         return NodeMetadata(route=unknown | {"pinned": pinned}, recipe=unknown)
+
+
+def _analysis_of(analysis: Analysis, graph: ir.Graph | None) -> Analysis:
+    """That of the main graph, or of a branch of one of its Ifs, as in a merged decoder."""
+    if graph is analysis.model.graph:
+        return analysis
+    if graph not in analysis.branches:
+        owner = next((node for node in analysis.model.graph if node.op_type == "If" and graph in subgraphs(node)), None)
+        analysis.branches.update(analysis.of_bodies(owner) if owner else {})
+    if graph is None or graph not in analysis.branches:
+        raise Unknown
+    return analysis.branches[graph]
 
 
 def write(node: ir.Node, metadata: NodeMetadata) -> None:
