@@ -30,6 +30,7 @@ ROWS = {
     "cuda-mixed-hybrid": ("cuda", "serving", "cuda mixed qwen3.5-0.8b"),
     "cuda-turn-1b": ("cuda", "serving", "cuda turn llama-3.2-1b"),
     "cuda-serve-8b": ("cuda", "http_serving", "cuda llama-3.1-8b"),
+    "cuda-session-1b": ("cuda", "session_loop", "llama-3.2-1b"),
     **{
         f"cuda-gqa-{work}": ("cuda", "attention", work)
         for kind, sizes in (("prefill", "2k 8k 2047 h64 h256 bf16 padded"), ("decode", "4k 32k b8 b32 h64 h256"))

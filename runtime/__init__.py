@@ -17,21 +17,44 @@ if TYPE_CHECKING:
     from runtime.generation.generator import Generator
     from runtime.generation.sampling import Logprobs
     from runtime.generation.text.tool_calls import ToolCall
+    from runtime.session.description import ModelMetadata, NodeArg
     from runtime.session.inference_session import InferenceSession
+    from runtime.session.io_binding import IOBinding
+    from runtime.session.ort_value import OrtValue
+    from runtime.session.providers import get_all_providers, get_available_providers, get_device
+    from runtime.session.session_options import (
+        ExecutionMode,
+        ExecutionOrder,
+        GraphOptimizationLevel,
+        RunOptions,
+        SessionOptions,
+    )
 
 __all__ = [
     "BackendError",
     "Completion",
     "Engine",
+    "ExecutionMode",
+    "ExecutionOrder",
     "FeedError",
     "Generator",
+    "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "Logprobs",
     "ModelError",
+    "ModelMetadata",
+    "NodeArg",
+    "OrtValue",
     "Piece",
     "Reply",
+    "RunOptions",
+    "SessionOptions",
     "TooLargeError",
     "ToolCall",
+    "get_all_providers",
+    "get_available_providers",
+    "get_device",
 ]
 _MODULES = {
     "Completion": "runtime.generation.engine.reply",
@@ -42,6 +65,18 @@ _MODULES = {
     "Piece": "runtime.generation.engine.reply",
     "Reply": "runtime.generation.engine.reply",
     "ToolCall": "runtime.generation.text.tool_calls",
+    "ExecutionMode": "runtime.session.session_options",
+    "ExecutionOrder": "runtime.session.session_options",
+    "GraphOptimizationLevel": "runtime.session.session_options",
+    "IOBinding": "runtime.session.io_binding",
+    "ModelMetadata": "runtime.session.description",
+    "NodeArg": "runtime.session.description",
+    "OrtValue": "runtime.session.ort_value",
+    "RunOptions": "runtime.session.session_options",
+    "SessionOptions": "runtime.session.session_options",
+    "get_all_providers": "runtime.session.providers",
+    "get_available_providers": "runtime.session.providers",
+    "get_device": "runtime.session.providers",
 }
 
 

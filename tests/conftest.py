@@ -119,7 +119,7 @@ def older_card(request):
     with pytest.MonkeyPatch.context() as patch:
         if architecture := request.config.getoption("--cuda-as"):
             open_cuda = devices._open_cuda
-            patch.setattr(devices, "_open_cuda", lambda _="": open_cuda(architecture))
+            patch.setattr(devices, "_open_cuda", lambda index, _="": open_cuda(index, architecture))
         yield
 
 

@@ -22,7 +22,7 @@ ORDER = {
     ],
     "runtime.plan": ["planner footprint", "plan arena body integers reach", "codegen fuse lower", "ir"],
 }
-OPTIMIZING_ON_FIRST_USE = ("runtime.cli.optimizing", "compiler.pipeline")  # the one import that runs upward
+OPTIMIZING_ON_FIRST_USE = ("runtime.session.optimizing", "compiler.pipeline")  # the one import that runs upward
 USABLE_BY_PASSES = ("passes", "runtime.graph", "runtime.ops", "runtime.io", "runtime.errors")
 HOMES = {"cupy": "runtime.backends", "cuda": "runtime.backends", "wgpu": "runtime.backends", "torch": "models"}
 STYLED = [ROOT / "compiler", ROOT / "passes", ROOT / "runtime"]

@@ -55,7 +55,7 @@ def compare(
     pair = Pair(before, after, backend, rounding=_default_tolerance(before), is_causal=bool(interface.state))
     if inputs is not None:
         feeds = read_feeds(inputs, before, interface)
-        check_feeds(before.graph, feeds, None)
+        check_feeds(before.graph, feeds)
         _compare_given(pair, feeds, _real_tokens(interface, feeds), outcome)
         _note_placement(pair, outcome)
         return outcome

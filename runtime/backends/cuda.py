@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from runtime.backends.base import Device, Runner, Span
-from runtime.errors import BackendError
+from runtime.backends.base import Borrowed, Device, Rows, Runner, Span
+from runtime.errors import BackendError, FeedError
 from runtime.ops.matmul import LIBRARY_BYTES, STAGING_BYTES
 from runtime.ops.routing import Target
 from runtime.plan.codegen.launch import Launch
@@ -20,8 +20,9 @@ try:
     import cupy
 
     from runtime.backends.cublas import Cublas
+    from runtime.backends.cuda_host_memory import HostMemory
     from runtime.backends.cuda_kernels import BoundKernel, address, bind_gemm, load_function
-    from runtime.backends.cuda_runner import BoundLaunch, CudaRunner
+    from runtime.backends.cuda_runner import CAPTURING, BoundLaunch, CudaRunner
     from runtime.backends.nvrtc import CompileError, check_architecture, compile_all, nvrtc_version
 except ImportError as error:
     raise BackendError(
@@ -32,6 +33,7 @@ _DLPACK_CUDA = 2
 # The peak of one multiprocessor in 16-bit matmuls, by architecture.
 _OPERATIONS_PER_CLOCK = {70: 1024, 75: 1024, 80: 2048, 86: 1024, 89: 1024, 90: 4096}
 _UNSIGNED_BY_SIZE = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
+_HOST_MEMORY = HostMemory()
 
 
 def _is_column_major(array: np.ndarray) -> bool:
@@ -41,16 +43,23 @@ def _is_column_major(array: np.ndarray) -> bool:
 class CudaDevice(Device):
     """The current card is a setting of each thread, so every entry point selects this one's."""
 
-    def __init__(self, stands_in_for: Target | None = None) -> None:
-        """With `stands_in_for`, it takes the routes, the instructions and the shared memory of that older card."""
+    def __init__(self, index: int | None = None, stands_in_for: Target | None = None) -> None:
+        """Without an `index` it is the calling thread's current card.
+
+        With `stands_in_for`, it takes the routes, the instructions and the shared memory of that older card.
+        """
         try:
-            self.card = cupy.cuda.Device()
+            if index is not None and not 0 <= index < (count := cupy.cuda.runtime.getDeviceCount()):
+                raise BackendError(f"there is no CUDA device {index}; device_id takes 0 to {count - 1}")
+            self.card = cupy.cuda.Device(index)
+            self.card.use()
             properties = cupy.cuda.runtime.getDeviceProperties(self.card.id)
             self.stream = cupy.cuda.Stream(non_blocking=True)
         except RuntimeError as error:
             raise BackendError(
                 f"no CUDA device is usable ({error}); install an NVIDIA driver, or use another backend"
             ) from error
+        self.index = self.card.id
         self.name = properties["name"].decode()
         architecture = 10 * properties["major"] + properties["minor"]
         check_architecture(architecture)
@@ -113,10 +122,7 @@ class CudaDevice(Device):
 
     def write(self, span: Span, array: Any) -> None:
         self.card.use()
-        if isinstance(array, cupy.ndarray):
-            with self.stream:
-                self._view(span, array.dtype, array.shape)[...] = array
-        elif array.size:  # from pageable memory, the copy has left the array when the call returns
+        if array.size:  # the copy has left a pageable array when the call returns, and any other after a fence
             runtime = cupy.cuda.runtime
             runtime.memcpyAsync(
                 address(span), array.ctypes.data, array.nbytes, runtime.memcpyHostToDevice, self.stream.ptr
@@ -127,11 +133,35 @@ class CudaDevice(Device):
         runtime = cupy.cuda.runtime
         runtime.memcpyAsync(address(span), address(source), size, runtime.memcpyDeviceToDevice, self.stream.ptr)
 
+    def copy_rows(self, destination: Rows, source: Rows, *, count: int, width: int) -> None:
+        self.card.use()
+        runtime = cupy.cuda.runtime
+        runtime.memcpy2DAsync(
+            *(address(destination.first), destination.pitch),
+            *(address(source.first), source.pitch),
+            *(width, count, runtime.memcpyDeviceToDevice, self.stream.ptr),
+        )
+
+    def fence(self) -> Callable[[], object]:
+        self.card.use()
+        event = cupy.cuda.Event(disable_timing=True)
+        event.record(self.stream)
+        wait: Callable[[], object] = event.synchronize
+        return wait
+
+    def synchronize(self) -> None:
+        with CAPTURING:
+            self.card.synchronize()
+
     def read(self, span: Span, dtype: np.dtype, shape: tuple[int, ...], *, to_host: bool = True) -> Any:
         self.card.use()
         runtime = cupy.cuda.runtime
-        with self.stream:
-            array: Any = np.empty(shape, dtype) if to_host else cupy.empty(shape, dtype)
+        array: Any
+        if to_host:
+            array = _HOST_MEMORY.empty(shape, np.dtype(dtype))
+        else:
+            with self.stream:
+                array = cupy.empty(shape, dtype)
         if array.size:
             destination = array.ctypes.data if to_host else array.data.ptr
             runtime.memcpyAsync(destination, address(span), array.nbytes, runtime.memcpyDefault, self.stream.ptr)
@@ -184,14 +214,33 @@ class CudaDevice(Device):
                 columns = self._view(staging, dtype, rows.shape).T
                 self._view(span, dtype, array.T.shape)[:, first : first + step] = columns
 
-    def adopt(self, feed: Any) -> Any | None:
+    def adopt(self, feed: Any) -> Borrowed | None:
         if not hasattr(feed, "__dlpack_device__") or tuple(feed.__dlpack_device__()) != (_DLPACK_CUDA, self.card.id):
             return None
         self.card.use()
         with self.stream:
             array = cupy.from_dlpack(feed)  # which makes our stream wait for the producer's
-        self.stream.synchronize()
-        return array
+            if not array.flags.c_contiguous:
+                array = array.copy(order="C")
+        span = Span(cupy.cuda.UnownedMemory(array.data.ptr, array.nbytes, array, self.index), 0, array.nbytes)
+        return Borrowed(span, array.dtype, array.shape)
+
+    def span_at(self, address: int, size: int) -> Span:
+        self.card.use()
+        if size:
+            attributes = cupy.cuda.runtime.pointerGetAttributes(address)
+            if not attributes.devicePointer or attributes.device != self.index:
+                raise FeedError(f"address {address:#x} is not in the memory of CUDA device {self.index}")
+        return Span(cupy.cuda.UnownedMemory(address, size, None, self.index), 0, size)
+
+    def address_of(self, span: Span) -> int:
+        return address(span)
+
+    def export(self, array: Borrowed, owner: object, options: Mapping[str, Any]) -> Any:
+        self.card.use()
+        memory = cupy.cuda.UnownedMemory(address(array.span), array.span.size, owner, self.index)
+        with self.stream:
+            return self._view(Span(memory, 0, array.span.size), array.dtype, array.shape).__dlpack__(**options)
 
     def load(
         self, launches: Sequence[Launch | Gemm], spans: Mapping[Buffer, Span], limits: Mapping[str, int]
@@ -211,10 +260,10 @@ class CudaDevice(Device):
                     stream=self.stream.ptr,
                     overlaps_previous=architecture >= 90 and follows_kernel,
                 )
-                bound.append(BoundLaunch(kernel, launch.groups))
+                bound.append(BoundLaunch(kernel, launch.groups, launch.kernel.options.cluster_size))
             else:
                 assert self.cublas is not None
-                bound.append(BoundLaunch(bind_gemm(self.cublas, launch, spans), launch.m))
+                bound.append(BoundLaunch(bind_gemm(self.cublas, launch, spans), launch.m, cluster_size=None))
         return CudaRunner(
             bound, spans=spans, limits=limits, card=self.card, stream=self.stream, architecture=self._architecture
         )

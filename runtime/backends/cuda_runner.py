@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from importlib.resources import files
 from itertools import pairwise
 from typing import Any
@@ -17,17 +18,46 @@ from runtime.backends.base import Fetch, Runner, Span
 from runtime.backends.cuda_kernels import address, load_function
 from runtime.backends.nvrtc import compile_source
 from runtime.graph import expr
+from runtime.graph.compiled import compiled
 from runtime.graph.expr import Dim
 from runtime.plan.ir.scalar import Buffer
 
 _LAUNCHES_PER_TIMING_BATCH = 128
 _MAX_CYCLES_TO_QUEUE = 80_000  # the device's clock cycles that pass while the host queues one launch
+_MAX_GRAPHS = 64  # of one plan
+_MIN_LAUNCHES_PER_GRAPH = 3
+_MIN_BLOCKS = 32  # fewer end no sooner
+
+CAPTURING = threading.Lock()  # waiting for the whole card would break a capture in another thread
+
+
+def _rounded_up(number: int, bits: int) -> int:
+    """To so many significant bits."""
+    step = 1 << max(number.bit_length() - bits, 0)
+    return -(-number // step) * step
 
 
 @dataclass(frozen=True, slots=True)
 class BoundLaunch:
     enqueue: Callable[[int], None]  # takes the value of `extent`
     extent: Dim  # the blocks of a kernel, or the rows of a cuBLAS matmul
+    cluster_size: int | None  # which divides a kernel's blocks; None for a matmul
+
+
+@dataclass(frozen=True, slots=True)
+class _Extent:
+    """One that launches have in common, and its greatest value."""
+
+    dim: Dim
+    cluster_size: int | None
+    limit: int
+
+    def padded(self, needed: int) -> int:
+        """A value that nearby sizes share. Spare blocks leave at once, but spare rows are computed."""
+        if self.cluster_size is None:
+            return min(_rounded_up(needed, 4), self.limit)
+        clusters = _rounded_up(-(-max(needed, _MIN_BLOCKS) // self.cluster_size), 3)
+        return min(clusters * self.cluster_size, self.limit)
 
 
 class CudaRunner(Runner):
@@ -48,16 +78,50 @@ class CudaRunner(Runner):
         self._stream = stream
         self._architecture = architecture
         self._graph: cupy.cuda.Graph | None = None
+        self._graphs: dict[tuple[int, ...], cupy.cuda.Graph] = {}  # by padded extents, the least recently used first
+        self._has_run = False
+
+    @cached_property
+    def _extents(self) -> dict[tuple[Dim, int | None], _Extent]:
+        kinds = dict.fromkeys((launch.extent, launch.cluster_size) for launch in self._launches)
+        return {(dim, size): _Extent(dim, size, expr.interval(dim, self._limits)[1]) for dim, size in kinds}
+
+    @cached_property
+    def _needed(self) -> Callable[[Mapping[str, int]], tuple[int, ...]]:
+        return compiled([extent.dim for extent in self._varying])
+
+    @cached_property
+    def _varying(self) -> list[_Extent]:
+        return [extent for extent in self._extents.values() if not isinstance(extent.dim, int)]
 
     def run(self, sizes: Mapping[str, int], readback: Span | None = None) -> Fetch:
         self._card.use()
         self._enqueue([int(expr.evaluate(launch.extent, sizes)) for launch in self._launches])
         return self._fetch(readback)
 
+    def repeat(self, sizes: Mapping[str, int]) -> None:
+        """One graph launch from the second call on. The first has the same grids, and so the same results."""
+        self._card.use()
+        key = tuple(map(_Extent.padded, self._varying, self._needed(sizes)))
+        graph = self._graphs.pop(key, None)
+        if graph is None:
+            padded = {(each.dim, each.cluster_size): value for each, value in zip(self._varying, key, strict=True)}
+            kinds = ((launch.extent, launch.cluster_size) for launch in self._launches)
+            extents = [padded.get(kind, self._extents[kind].limit) for kind in kinds]
+            if not self._has_run or len(extents) < _MIN_LAUNCHES_PER_GRAPH:
+                self._has_run = True
+                self._enqueue(extents)
+                return
+            if len(self._graphs) >= _MAX_GRAPHS:
+                del self._graphs[next(iter(self._graphs))]
+            graph = self._capture(extents)
+        self._graphs[key] = graph
+        graph.launch(self._stream)
+
     def replay(self, readback: Span) -> Fetch:
         self._card.use()
         if self._graph is None:
-            self._graph = self._capture()
+            self._graph = self._capture([expr.interval(launch.extent, self._limits)[1] for launch in self._launches])
         self._graph.launch(self._stream)
         return self._fetch(readback)
 
@@ -65,12 +129,13 @@ class CudaRunner(Runner):
         for launch, extent in zip(self._launches, extents, strict=True):
             launch.enqueue(extent)
 
-    def _capture(self) -> cupy.cuda.Graph:
-        self._stream.begin_capture()
-        try:
-            self._enqueue([expr.interval(launch.extent, self._limits)[1] for launch in self._launches])
-        finally:
-            graph = self._stream.end_capture()
+    def _capture(self, extents: Sequence[int]) -> cupy.cuda.Graph:
+        with CAPTURING:
+            self._stream.begin_capture()
+            try:
+                self._enqueue(extents)
+            finally:
+                graph = self._stream.end_capture()
         return graph
 
     def _fetch(self, readback: Span | None) -> Fetch:

@@ -20,18 +20,20 @@ _MIN_LIMITS = {
 }
 
 
-def open_device(backend: str, adapter_limits: Mapping[str, int] | None = None) -> Device | None:
+def open_device(
+    backend: str, adapter_limits: Mapping[str, int] | None = None, cuda_index: int | None = None
+) -> Device | None:
     """The device of a backend, or None for `cpu`. `auto` is CUDA, else a hardware WebGPU adapter, else the CPU."""
     backend, _, adapter = backend_named(backend).partition(":")
     limits = dict(adapter_limits or {})
     _check_limits(limits)
     if backend == "cuda":
-        return _open_cuda(adapter)
+        return _open_cuda(cuda_index, adapter)
     if backend == "webgpu":
         return _open_webgpu(limits, adapter, hardware_only=False)
     if backend == "auto":
         with suppress(BackendError):
-            return _open_cuda()
+            return _open_cuda(cuda_index)
         with suppress(BackendError):
             return _open_webgpu(limits, adapter, hardware_only=True)
     return None
@@ -45,13 +47,13 @@ def _check_limits(limits: Mapping[str, int]) -> None:
             )
 
 
-def _open_cuda(architecture: str = "") -> Device:
+def _open_cuda(index: int | None, architecture: str = "") -> Device:
     if architecture and architecture not in ARCHITECTURES:
         raise BackendError(f"cuda: takes one of {', '.join(ARCHITECTURES)}; not {architecture!r}")
 
     from runtime.backends.cuda import CudaDevice
 
-    return CudaDevice(ARCHITECTURES.get(architecture))
+    return CudaDevice(index, ARCHITECTURES.get(architecture))
 
 
 def _open_webgpu(limits: Mapping[str, int], adapter: str, *, hardware_only: bool) -> Device:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from importlib.resources import files
 from itertools import cycle
@@ -59,12 +59,17 @@ class WebGpuDevice(Device):
         adapter = choose_adapter(choice, hardware_only=hardware_only)
         self.gpu = shared_device(adapter)
         self.name = adapter.info["device"]
+        self.is_software = adapter.info["adapter_type"] == "CPU"
         self.target = target_of(adapter, self.gpu, adapter_limits)
         self._adapter = adapter
         self._staging_buffers: WeakKeyDictionary[wgpu.GPUBuffer, Iterator[StagingBuffer]] = WeakKeyDictionary()
 
     def describe(self) -> str:
         return describe(self._adapter, self.target)
+
+    @property
+    def address_space(self) -> Hashable:
+        return id(self.gpu)
 
     def allocate(self, size: int) -> Span:
         size = _round_up(size, _ALLOCATION_ALIGNMENT)

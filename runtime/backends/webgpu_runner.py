@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import wgpu
@@ -14,6 +15,7 @@ from runtime.backends.webgpu_adapters import translate_errors
 from runtime.backends.wgpu_native import Dispatch, StagingBuffer
 from runtime.errors import BackendError
 from runtime.graph import expr
+from runtime.graph.compiled import compiled
 from runtime.graph.expr import Dim
 
 _MAX_WORKGROUPS_PER_AXIS = 65535
@@ -71,9 +73,13 @@ class WebGpuRunner(Runner):
     def replay(self, readback: Span) -> Fetch:
         return self._submit(self._replay_dispatches, readback)
 
+    @cached_property
+    def _workgroups(self) -> Callable[[Mapping[str, int]], tuple[int, ...]]:
+        return compiled([shader.workgroups for shader in self._shaders])
+
     def _dispatches_for(self, sizes: Mapping[str, int]) -> list[Dispatch]:
         if self._last is None or self._last.sizes != sizes:
-            dispatches = [shader.dispatch(int(expr.evaluate(shader.workgroups, sizes))) for shader in self._shaders]
+            dispatches = list(map(BoundShader.dispatch, self._shaders, self._workgroups(sizes)))
             self._last = _SizedDispatches(dict(sizes), dispatches)
         return self._last.dispatches
 

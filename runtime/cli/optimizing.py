@@ -1,4 +1,4 @@
-"""Optimizing a model on its first use. This is the one place where the runtime calls the compiler."""
+"""Where the commands keep the model that they optimize on its first use."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ import shutil
 from pathlib import Path
 
 from runtime.cli.terminal import say
-from runtime.errors import ModelError
 from runtime.graph.interface import Interface
 from runtime.graph.loading import load
 from runtime.graph.weight_data import weight_files
 from runtime.io import cache_folder
 from runtime.io.folders import OPTIMIZED, model_file
+from runtime.session.optimizing import load_optimized, optimize_into
 
 _COMPANIONS = ("*.json", "*.jinja", "additional_chat_templates/*.jinja", "[0-9]_*/config.json")
 
@@ -34,26 +34,16 @@ def optimized_path(model: Path) -> Path:
     if not _is_newer(output, inputs) and not os.access(source.parent, os.W_OK):
         output = cache_folder.path_of("models", str(source.absolute())) / output.name
         _copy_companions(source.absolute().parent, output.parent)
-    if _is_newer(output, inputs) and _opens(output):
+    if _is_newer(output, inputs) and load_optimized(output):
         say(f"{source} is not optimized; using {output}, which was made from it earlier")
     else:
-        from compiler.pipeline import optimize
-
         say(f"{source} is not optimized; optimizing it into {output}, which is done once")
-        optimize(source, progress=True).save(output)
+        optimize_into(source, output, progress=True)
     return output
 
 
 def _is_newer(output: Path, inputs: list[Path]) -> bool:
     return output.is_file() and all(output.stat().st_mtime >= each.stat().st_mtime for each in inputs)
-
-
-def _opens(path: Path) -> bool:
-    try:
-        Interface.read(load(path))
-    except ModelError:
-        return False
-    return True
 
 
 def _copy_companions(folder: Path, copy: Path) -> None:

@@ -40,7 +40,7 @@ class Executable:
     Args:
         plan: What to run.
         constants: Where its weights are, or get, uploaded.
-        externals: The memory of its external buffers, by key. By default it has only the lengths, and allocates them.
+        externals: The memory of its external buffers, by key. The lengths are allocated if they are not among them.
         scratch: Memory shared with other plans. By default it allocates its own.
     """
 
@@ -54,7 +54,10 @@ class Executable:
         self.plan = plan
         self.device = constants.device
         constants.load([plan])
-        externals = externals or {LENGTHS: self.device.allocate(4 * len(plan.limits) + 4)}
+        externals = dict(externals or {})
+        if LENGTHS not in externals:
+            externals[LENGTHS] = self.device.allocate(4 * len(plan.limits) + 4)
+        self._written_sizes: Mapping[str, int] | None = None
         self._lengths = externals[LENGTHS]
         self.scratch = scratch or Scratch(self.device, [plan])
         self.size = self.scratch.size + self._lengths.size
@@ -72,6 +75,14 @@ class Executable:
 
     def set_lengths(self, sizes: Mapping[str, int]) -> None:
         """Write the symbols' values to where kernels read them."""
+        self._written_sizes = None
         lengths = [sizes[name] for name in self.plan.limits]
         padded = np.array([*lengths, 0], np.int32)  # so that a plan without symbols still writes a word
         self.device.write(self._lengths, padded[: max(len(sizes), 1)])
+
+    def launch(self, sizes: Mapping[str, int]) -> None:
+        """Queue a plan whose kernels leave the lengths as they are."""
+        if sizes != self._written_sizes:
+            self.set_lengths(sizes)
+            self._written_sizes = dict(sizes)
+        self.runner.repeat(sizes)

@@ -10,7 +10,7 @@ from weakref import WeakMethod, ref
 
 import numpy as np
 
-from runtime.backends.base import Device, Span
+from runtime.backends.base import Borrowed, Device, Span
 from runtime.errors import FeedError
 from runtime.ops.routing import ALIGNMENT
 
@@ -23,36 +23,84 @@ def bucket(size: int) -> int:
 
 
 class DeviceArray:
-    """A dense array that is written once. Its memory returns to the pool when it is dropped."""
+    """A dense array on a device. If its memory is from the pool, that returns when it is dropped."""
+
+    origin: object = None  # the output of a session that it was returned as
 
     def __init__(self, pool: Pool, span: Span, *, shape: tuple[int, ...], dtype: np.dtype, stored: np.dtype) -> None:
-        self._pool = pool
+        self.pool = pool
         self.span = span
         self.shape = shape
         self.dtype = dtype
         self.stored = stored  # the type in which the device holds `dtype`
-        self.ndim = len(shape)
-        self.size = math.prod(shape)
-        self.nbytes = self.size * stored.itemsize
 
-    def read(self, *, to_host: bool = True) -> Any:
-        array = self._pool.device.read(self.span, self.stored, self.shape, to_host=to_host)
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.stored.itemsize
+
+    def dense(self) -> DeviceArray:
+        """Itself, or a copy if its elements do not lie end to end in `span`."""
+        return self
+
+    def copy(self) -> DeviceArray:
+        array = self.pool.empty(self.shape, self.dtype, stored=self.stored)
+        self.copy_to(self.pool.device, array.span)
+        array.origin = self.origin
+        return array
+
+    def copy_to(self, device: Device, span: Span) -> None:
+        """Queue a copy on `device`, which may be another than its own."""
+        if nbytes := self.nbytes:
+            device.copy(span, self.span, nbytes)
+
+    def read(self, device: Device | None = None, *, to_host: bool = True) -> Any:
+        """`device` does the copy, if not its own."""
+        dense = self.dense()
+        array = (device or self.pool.device).read(dense.span, self.stored, self.shape, to_host=to_host)
         return array.astype(self.dtype, copy=False)
 
 
 class Pool:
     """Memory for `DeviceArray`s. A device works in order, so a released span can be handed out at once."""
 
-    def __init__(self, device: Device, check_budget: Callable[[int], None]) -> None:
+    def __init__(self, device: Device, check_budget: Callable[[int], None] | None = None) -> None:
         """`check_budget` is a method that is called with the bytes of each allocation before it, and may raise."""
         self.device = device
         self.size = 0
-        self._check_budget = WeakMethod(check_budget)  # its object owns the pool, and a cycle would delay freeing
+        # Its object owns the pool, and a cycle would delay freeing.
+        self._check_budget = WeakMethod(check_budget) if check_budget else None
         self._free: dict[int, list[Span]] = defaultdict(list)  # by size
         self._idle: dict[int, list[Span]] = defaultdict(list)  # free, and not used since the last `trim`
         self._lent: dict[ref[DeviceArray], Span] = {}
         # An array may die in any thread, or as Ctrl-C arrives. Appending to a list is safe from both.
         self._dropped: list[ref[DeviceArray]] = []
+        self._exposed: set[int] = set()  # the ids of lent spans that other libraries know of
+        self._unsettled: list[Span] = []  # such spans once they are dropped: another stream may still use them
+
+    def borrow(self, array: Borrowed) -> DeviceArray:
+        return DeviceArray(self, array.span, shape=array.shape, dtype=array.dtype, stored=array.dtype)
+
+    def expose(self, array: DeviceArray) -> None:
+        """Note that another library gets at this array's memory."""
+        if ref(array) in self._lent:
+            self._exposed.add(id(array.span))
+
+    def settle(self) -> None:
+        """Make memory that was exposed and dropped usable again. That waits for the card, so call it between runs."""
+        self._reclaim()
+        if self._unsettled:
+            self.device.synchronize()
+        while self._unsettled:
+            span = self._unsettled.pop()
+            self._free[span.size].append(span)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype, *, stored: np.dtype) -> DeviceArray:
         self._reclaim()
@@ -68,7 +116,7 @@ class Pool:
         spares = self._free[size] or self._idle[size]
         if spares:
             return spares.pop()
-        check_budget = self._check_budget()
+        check_budget = self._check_budget() if self._check_budget else None
         if check_budget is not None:
             check_budget(size)
         span = self.device.allocate_arena(size)
@@ -78,7 +126,16 @@ class Pool:
     def _reclaim(self) -> None:
         while self._dropped:
             span = self._lent.pop(self._dropped.pop())
-            self._free[span.size].append(span)
+            if id(span) in self._exposed:
+                self._exposed.remove(id(span))
+                self._unsettled.append(span)
+            else:
+                self._free[span.size].append(span)
+
+    def release(self) -> None:
+        """Free all that is not in use."""
+        self.trim()
+        self.trim()
 
     def trim(self) -> None:
         """Free what has not been used since the last call."""
@@ -92,22 +149,20 @@ def on_host(value: Any) -> Any:
     """A tensor or a sequence as NumPy arrays, from wherever it lies."""
     if isinstance(value, list):
         return [on_host(item) for item in value]
-    if isinstance(value, DeviceArray):
-        return value.read()
-    return value.get() if hasattr(value, "__cuda_array_interface__") else value
+    return value.read() if isinstance(value, DeviceArray) else value
 
 
 def store(device: Device, span: Span, array: Any, *, stored: np.dtype, name: str | None) -> None:
     """Fill the start of `span` with a tensor, from wherever it lies. `name` is for error messages."""
     if isinstance(array, DeviceArray):
-        device.copy(span, array.span, array.nbytes)
-        return
+        if array.stored == stored:
+            array.copy_to(device, span)
+            return
+        array = array.read(device)
     if array.dtype == np.int64 and stored == np.int32:
         rule = "this adapter's integers have 32 bits; use the cuda or cpu backend"
         check_range(name, array, start=-(2**31), stop=2**31, rule=rule)
-    if isinstance(array, np.ndarray):
-        array = np.ascontiguousarray(array, stored)
-    device.write(span, array)
+    device.write(span, np.ascontiguousarray(array, stored))
 
 
 def check_range(name: str | None, array: Any, *, start: int, stop: int, rule: str) -> None:

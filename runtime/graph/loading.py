@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
@@ -56,6 +58,23 @@ def load(source: ModelSource, *, need_weights: bool = True, may_be_empty: bool =
         stand_in_for_absent(model, path.parent)
     attach_weights(model, path, may_be_here=isinstance(source, ir.Model))
     separate_defaults(model)
+    return model
+
+
+def with_initializers(source: ModelSource, arrays: Mapping[str, np.ndarray]) -> ir.Model:
+    """A model to load, in which these arrays take the place of initializers. The data of those need not exist."""
+    path = model_path(source)
+    model = _read(path or source, str(path or "the model"))
+    for name, array in arrays.items():
+        value = model.graph.initializers.get(name)
+        if value is None or value.const_value is None:
+            raise ModelError(f"the model has no initializer {name!r} to replace")
+        old = value.const_value
+        if old.dtype.numpy() != array.dtype or old.shape.numpy() != array.shape:
+            found = f"{array.dtype}{list(array.shape)}"
+            raise ModelError(f"initializer {name!r} is {old.dtype.numpy()}{list(old.shape.numpy())}, not {found}")
+        value.const_value = ir.Tensor(array, name=name)
+    attach_weights(model, path, may_be_here=isinstance(source, ir.Model))
     return model
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, TypeAlias, TypeVar
 
@@ -122,9 +122,21 @@ def conform(requirements: tuple[Requirement, ...], feeds: Feeds) -> dict[str, An
             _check_sizes(requirement, conformed, feeds)
         elif requirement.length is not None:
             _check_lengths(requirement.length, feeds)
-        elif requirement.input is not None:
-            _check_values(requirement, feeds[requirement.input], max_length(requirements) or MAX_LENGTH)
+    check_values(requirements, feeds)
     return conformed
+
+
+def check_values(requirements: Sequence[Requirement], feeds: Feeds) -> None:
+    """The part of `conform` that shapes do not settle."""
+    for requirement in requirements:
+        if requirement.input is not None:
+            _check_values(requirement, feeds[requirement.input], max_length(requirements) or MAX_LENGTH)
+
+
+def inspected_inputs(requirements: Sequence[Requirement]) -> set[str]:
+    """Those whose elements `conform` reads."""
+    names = {each.input for each in requirements if each.input is not None}
+    return names | {each.dimensions()[0][0] for each in requirements if each.kind == "broadcast"}
 
 
 def evaluate(size: Size | None, length_of: Callable[[str, int], Length]) -> Length | int:
@@ -183,7 +195,6 @@ def _check_lengths(limit: int, feeds: Feeds) -> None:
 
 
 def _check_values(requirement: Requirement, feed: Any, limit: int) -> None:
-    """`feed` may also be a cupy array."""
     feed = np.atleast_1d(feed)
     if requirement.kind == "binary":
         rule = "must hold only 0 and 1"

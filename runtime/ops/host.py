@@ -14,7 +14,7 @@ from runtime.graph.facts import MICROSOFT, Fact, Op
 from runtime.graph.walk import cone, operands
 from runtime.ops import dsa
 from runtime.ops.dsa.reference import Call
-from runtime.ops.ort_region import HALF_TYPES, HostError, OrtRegion, as_float32
+from runtime.ops.ort_region import HALF_TYPES, HostError, OrtRegion, Threads, as_float32
 
 __all__ = ["HostError", "HostRegion", "host_type"]
 
@@ -23,7 +23,8 @@ class HostRegion:
     """The nodes between some values of a model and others.
 
     onnxruntime has no bfloat16 CPU kernels, so that type runs as float32; with `widen`, float16 does too. Inputs and
-    outputs keep their own types unless `widen` is set. A `threaded` region is worth all of onnxruntime's threads.
+    outputs keep their own types unless `widen` is set.
+    Without `threads` a region gets one, unless its weights are large.
     onnxruntime rewrites nothing, so work on weights alone is repeated in each run, unless its result is in `folded`.
     """
 
@@ -34,7 +35,7 @@ class HostRegion:
         outputs: Sequence[ir.Value],
         *,
         widen: bool = False,
-        threaded: bool = False,
+        threads: Threads | None = None,
         folded: Mapping[ir.Value, np.ndarray] | None = None,
     ) -> None:
         folded = folded or {}
@@ -42,7 +43,7 @@ class HostRegion:
         self.inputs = [value for value in sources if value in inputs]
         self._engine: OrtRegion | _SegmentedRegion
         if any(_is_sparse_attention(node) for node in self.nodes):
-            self._engine = _SegmentedRegion(model, self.nodes, outputs, widen=widen, threaded=threaded, folded=folded)
+            self._engine = _SegmentedRegion(model, self.nodes, outputs, widen=widen, threads=threads, folded=folded)
         else:
             self._engine = OrtRegion(
                 model,
@@ -51,7 +52,7 @@ class HostRegion:
                 weights={value: _weight(value, folded) for value in sources if value not in inputs},
                 outputs=outputs,
                 widen=widen,
-                threaded=threaded,
+                threads=threads,
             )
 
     def run(self, feeds: Mapping[ir.Value, Any]) -> list[Any]:
@@ -98,13 +99,13 @@ class _SegmentedRegion:
         outputs: Sequence[ir.Value],
         *,
         widen: bool,
-        threaded: bool,
+        threads: Threads | None,
         folded: Mapping[ir.Value, np.ndarray],
     ) -> None:
         self._model = model
         self._outputs = outputs
         self._widen = widen
-        self._threaded = threaded
+        self._threads = threads
         self._folded = folded
         self._segments = _segments(nodes)
         self._regions: dict[int, HostRegion] = {}  # by the index of their segment
@@ -137,7 +138,7 @@ class _SegmentedRegion:
         if index not in self._regions:
             types = {value: host_type(array) for value, array in values.items()}
             self._regions[index] = HostRegion(
-                self._model, types, wanted, widen=self._widen, threaded=self._threaded, folded=self._folded
+                self._model, types, wanted, widen=self._widen, threads=self._threads, folded=self._folded
             )
         return dict(zip(wanted, self._regions[index].run(values), strict=True))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,15 @@ HALF_TYPES = frozenset({ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
 _FATAL_ONLY = 4  # a log severity
 _MAX_MESSAGE_LENGTH = 300
 _RELEASED_OPSET = 28  # onnxruntime 1.32 refuses a model of opset 29, whatever its ops
+
+
+@dataclass(frozen=True, kw_only=True)
+class Threads:
+    """A count of 0 leaves the choice to onnxruntime."""
+
+    within_ops: int = 0
+    across_ops: int = 0
+    parallel: bool = False  # whether ops may run side by side
 
 
 class HostError(Exception):
@@ -35,7 +45,7 @@ def as_float32(array: Any, types: Collection[ir.DataType]) -> Any:
 
 
 class OrtRegion:
-    """See `HostRegion` for `widen` and `threaded`. An input without a type is declared as it is in the model."""
+    """See `HostRegion` for `widen` and `threads`. An input without a type is declared as it is in the model."""
 
     def __init__(
         self,
@@ -46,7 +56,7 @@ class OrtRegion:
         weights: Mapping[ir.Value, ir.TensorProtocol],
         outputs: Sequence[ir.Value],
         widen: bool,
-        threaded: bool,
+        threads: Threads | None,
     ) -> None:
         self._widened_types = HALF_TYPES if widen else frozenset({ir.DataType.BFLOAT16})
         self._output_names = [value.name for value in outputs]
@@ -60,12 +70,12 @@ class OrtRegion:
         opsets = [onnx.helper.make_opsetid(domain, version) for domain, version in model.opset_imports.items()]
         proto = onnx.helper.make_model(graph, ir_version=model.ir_version, opset_imports=opsets)
         try:
-            self._session = _open_session(proto, external, threaded)
+            self._session = open_session(proto, external, threads)
         except HostError:
             if model.opset_imports.get("") != _RELEASED_OPSET + 1:
                 raise
             _restate_as_released(proto)
-            self._session = _open_session(proto, external, threaded)
+            self._session = open_session(proto, external, threads)
 
     def _add_weights(
         self, graph: onnx.GraphProto, weights: Mapping[ir.Value, ir.TensorProtocol]
@@ -110,14 +120,19 @@ def _external_tensor(name: str, array: np.ndarray) -> onnx.TensorProto:
     return proto
 
 
-def _open_session(
-    proto: onnx.ModelProto, external: Mapping[str, np.ndarray], threaded: bool
+def open_session(
+    proto: onnx.ModelProto, external: Mapping[str, np.ndarray], threads: Threads | None
 ) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     # Even the basic level has fusions that match too much: it takes any power in a layer norm for the square.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if not threaded and not external:
+    if threads:
+        options.intra_op_num_threads = threads.within_ops
+        options.inter_op_num_threads = threads.across_ops
+        if threads.parallel:
+            options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
+    elif not external:
         options.intra_op_num_threads = 1
     weights = [onnxruntime.OrtValue.ortvalue_from_numpy(array) for array in external.values()]
     if external:

@@ -5,9 +5,8 @@ Tuning, generation, the command line and the benchmarks use an executor for what
 
 from __future__ import annotations
 
-import threading
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,110 +14,31 @@ import numpy as np
 import onnx_ir as ir
 
 from runtime.backends.base import Device
-from runtime.errors import BackendError, FeedError, ModelError
 from runtime.execution.executable import Executable
+from runtime.execution.memory import DeviceArray, on_host
 from runtime.execution.profiling import Profile, Timing
+from runtime.execution.resident_state import StateView
 from runtime.execution.run_stats import RunStats
-from runtime.graph.assumptions import requirements_at_load
-from runtime.graph.facts import FOLD_LIMIT
-from runtime.graph.requirements import conform
-from runtime.ops.contracts import CONTRACTS
-from runtime.ops.host import HostError, HostRegion
+from runtime.graph.requirements import check_values, inspected_inputs
+from runtime.ops.ort_region import Threads
 from runtime.ops.routing import Target
 from runtime.plan.integers import magnitude, may_be_wide
 from runtime.plan.ir.graph import Graph
-from runtime.plan.ir.program import RouteChoice
+from runtime.session.base_executor import Executor
+from runtime.session.branches import Branch, branch_of, condition_of
 from runtime.session.concatenate import Concatenator
-from runtime.session.feeds import blaming_empty_feeds, check_feeds, pick_outputs
+from runtime.session.fed_back import Pairs
+from runtime.session.feed_pattern import FeedRules
+from runtime.session.feeds import INDEX_TYPES, blaming_empty_feeds, pick_outputs
+from runtime.session.host_executor import HostExecutor
 from runtime.session.options import RunOptions
-from runtime.session.staged_run import StagedRun
+from runtime.session.stage_planner import SizedStage
+from runtime.session.staged_run import Call, StagedRun
 from runtime.session.workspace import Values, Workspace
 
-_NO_LAUNCHES = "only the cuda and webgpu backends have launches to profile"
+__all__ = ["DeviceExecutor", "Executor", "open_executor"]
 
-
-class Executor(ABC):
-    _device: Device | None = None
-
-    def __init__(self, graph: Graph) -> None:
-        self.onnx_graph = graph.model.graph
-        self._requirements = requirements_at_load(graph.analysis)
-        self._stats = RunStats()
-
-    @property
-    def route_choices(self) -> Mapping[str, RouteChoice]:
-        """The route that each node took in the last run, by the node's name."""
-        return self._stats.choices
-
-    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
-        """As `InferenceSession.run`."""
-        wanted = pick_outputs(self.onnx_graph, output_names)
-        feeds = self._checked(input_feed)
-        with blaming_empty_feeds(feeds):
-            return self._run(feeds, wanted)
-
-    def _checked(self, input_feed: Mapping[str, Any]) -> Values:
-        feeds = check_feeds(self.onnx_graph, input_feed, self._device)
-        if not self._requirements:
-            return feeds
-        conformed = conform(self._requirements, {value.name or "": feed for value, feed in feeds.items()})
-        return {value: conformed[value.name or ""] for value in feeds}
-
-    @abstractmethod
-    def _run(self, feeds: Values, wanted: list[ir.Value]) -> list[Any]: ...
-
-    @abstractmethod
-    def report(self) -> dict[str, Any]:
-        """As `InferenceSession.report`."""
-
-    @abstractmethod
-    def time_launches(self, input_feed: Mapping[str, Any]) -> list[Timing]:
-        """Time one more run. It gives no results, as later launches may read what the timed repeats overwrote."""
-
-    @abstractmethod
-    def profile(self, input_feed: Mapping[str, Any]) -> Profile:
-        """Time one more run, and compare each launch with the limit of the hardware."""
-
-
-class HostExecutor(Executor):
-    """The `cpu` backend: onnxruntime runs the whole graph."""
-
-    def __init__(self, graph: Graph) -> None:
-        super().__init__(graph)
-        input_types = {value: graph.analysis.facts[value].dtype for value in self.onnx_graph.inputs}
-        try:
-            self._region = HostRegion(
-                graph.model, input_types, self.onnx_graph.outputs, threaded=True, folded=_folded_weights(graph)
-            )
-        except HostError as error:
-            raise ModelError(f"onnxruntime cannot load the model: {error}") from error
-        choices = {}
-        for node in self.onnx_graph:
-            if node.op_type in CONTRACTS:
-                choices[node.name or ""] = RouteChoice(CONTRACTS[node.op_type].on_cpu, {})
-        self._stats = RunStats(choices=choices)
-
-    def _run(self, feeds: Values, wanted: list[ir.Value]) -> list[Any]:
-        try:
-            results = dict(zip(self.onnx_graph.outputs, self._region.run(feeds), strict=True))
-        except HostError as error:
-            raise FeedError(f"the model cannot take these inputs: {error}") from error
-        return [results[value] for value in wanted]
-
-    def report(self) -> dict[str, Any]:
-        return self._stats.report(None) | {"device_bytes": 0, "memory": None}
-
-    def time_launches(self, input_feed: Mapping[str, Any]) -> list[Timing]:
-        raise BackendError(_NO_LAUNCHES)
-
-    def profile(self, input_feed: Mapping[str, Any]) -> Profile:
-        raise BackendError(_NO_LAUNCHES)
-
-
-def _folded_weights(graph: Graph) -> dict[ir.Value, np.ndarray]:
-    """The large results of work on weights alone, such as the transpose of a tied embedding."""
-    arrays = {value: graph.array(value) for value in graph.uses if value.producer() and not value.is_graph_output()}
-    return {value: array for value, array in arrays.items() if array is not None and array.size > FOLD_LIMIT}
+_ARRAY_TYPES = frozenset({np.ndarray, DeviceArray, StateView})
 
 
 class DeviceExecutor(Executor):
@@ -130,43 +50,147 @@ class DeviceExecutor(Executor):
     def __init__(self, graph: Graph, device: Device, target: Target, *, strict: bool, budget: int | None) -> None:
         super().__init__(graph)
         self._graph = graph
-        self._device: Device = device
-        self._lock = threading.RLock()
+        self._device = device
         self._can_widen = target.backend == "webgpu" and target.int64
         self._checked_bit_widths: set[tuple[int, ...]] = set()
         if self._can_widen:
             target = replace(target, int64=False)
         self._workspace = Workspace(device, target, strict=strict, budget=budget)
-        self._staged_run = self._new_staged_run()
+        self._inputs = {value.name or "": value for value in self.onnx_graph.inputs}
+        self._outputs = {value.name or "": value for value in self.onnx_graph.outputs}
+        self._rules = FeedRules(list(self._inputs.values()), self._requirements)
+        self._value_requirements = [each for each in self._requirements if each.size is None]
+        indices = {name for name, value in self._inputs.items() if value.dtype in INDEX_TYPES}
+        self._inspected = [name for name in self._inputs if name in indices | inspected_inputs(self._requirements)]
+        self._condition = condition_of(graph)
+        self._branches: dict[bool | None, tuple[Branch, StagedRun]] = {}  # the one that ran last comes last
 
     @property
     def executables(self) -> list[Executable]:
         """The loaded plans of the main graph. The one that ran last comes last."""
-        return self._staged_run.executables
+        return [each for _, staged_run in self._branches.values() for each in staged_run.executables]
 
-    def _run(self, feeds: Values, wanted: list[ir.Value]) -> list[Any]:
-        with self._lock:
-            if self._can_widen:
-                self._widen_if_needed(feeds)
-            self._stats = RunStats()
-            return self._staged_run.run(feeds, wanted, self._stats)
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        *,
+        on_device: Collection[str] | None = None,
+        donated: Collection[str] = (),
+    ) -> list[Any]:
+        wanted = self._wanted(output_names)
+        with self._device.lock:
+            named, has_dlpack = self._adopted(input_feed)
+            as_cupy = has_dlpack and on_device is None
+            kept = wanted if as_cupy else [self._outputs[name] for name in on_device or ()]
+            stats = RunStats()
+            results = self._run(named, wanted, kept=kept, donated=donated, stats=stats)
+            return list(map(_as_cupy, results)) if as_cupy else results
+
+    def _wanted(self, names: Sequence[str] | None) -> list[ir.Value]:
+        if names and not isinstance(names, str):
+            with suppress(KeyError):
+                return [self._outputs[name] for name in names]
+        return pick_outputs(self.onnx_graph, names)
+
+    def _adopted(self, input_feed: Mapping[str, Any]) -> tuple[Mapping[str, Any], bool]:
+        """The feeds with DLPack arrays as `DeviceArray`s, and whether there are any. What is checked is on the host."""
+        if not isinstance(input_feed, Mapping):
+            return input_feed, False
+        named = dict(input_feed)
+        has_dlpack = False
+        for name, feed in input_feed.items():
+            if type(feed) not in _ARRAY_TYPES and (borrowed := self._device.adopt(feed)):
+                named[name] = self._workspace.pool.borrow(borrowed)
+                has_dlpack = True
+        for name in self._inspected:
+            feed = named.get(name)
+            if isinstance(feed, DeviceArray):
+                named[name] = feed.read(self._device)
+        return named, has_dlpack
+
+    def _run(
+        self,
+        named: Mapping[str, Any],
+        wanted: list[ir.Value],
+        *,
+        kept: list[ir.Value],
+        donated: Collection[str],
+        stats: RunStats,
+    ) -> list[Any]:
+        found = self._recognised(named)
+        if found is None:
+            feeds = self._checked(named)
+            branch, staged_run = self._branch(feeds)
+            pairs = _pairs(feeds, branch)
+            stage = None
+        else:
+            feeds, branch, staged_run, pairs, stage = found
+        if stats.timings is None:
+            self._stats = stats
+        inner = branch.outputs
+        call = Call(
+            feeds=feeds,
+            wanted=[inner[value] for value in wanted],
+            on_device={inner[value] for value in kept},
+            pairs=pairs,
+            donated={self._inputs[name] for name in donated if name in self._inputs},
+            stage=stage,
+        )
+        with blaming_empty_feeds(feeds):
+            results = staged_run.run(call, stats)
+        for value, result in zip(wanted, results, strict=True):
+            if isinstance(result, DeviceArray):
+                result.origin = value
+        return results
+
+    def _recognised(self, named: Mapping[str, Any]) -> tuple[Values, Branch, StagedRun, Pairs, SizedStage] | None:
+        """The short way, for feeds that a loaded plan serves as they are."""
+        if not isinstance(named, dict) or named.keys() != self._inputs.keys():
+            return None
+        arrays = [named[name] for name in self._inputs]
+        if not _ARRAY_TYPES.issuperset(map(type, arrays)):
+            return None
+        feeds = dict(zip(self._rules.inputs, arrays, strict=True))
+        if self._can_widen and not all(
+            feed.dtype == value.dtype.numpy() for value, feed in feeds.items() if value.dtype
+        ):
+            return None
+        branch, staged_run = self._branch(feeds)
+        pairs = _pairs(feeds, branch)
+        stage = staged_run.recognise(arrays, pairs)
+        if stage is None:
+            return None
+        check_values(self._value_requirements, named)
+        return feeds, branch, staged_run, pairs, stage
+
+    def _branch(self, feeds: Values) -> tuple[Branch, StagedRun]:
+        """What runs for these feeds."""
+        if self._can_widen:
+            self._widen_if_needed(feeds)
+        choice = None
+        if self._condition is not None and getattr(feeds[self._condition], "size", None) == 1:
+            choice = bool(on_host(feeds[self._condition]).item())
+        found = self._branches.pop(choice, None)
+        if found is None:
+            branch = branch_of(self._graph, choice)
+            found = (branch, StagedRun(branch.graph, self._workspace, Concatenator(self._workspace), self._rules))
+        self._branches[choice] = found
+        return found
 
     def report(self) -> dict[str, Any]:
-        with self._lock:
+        with self._device.lock:
             memory = self._workspace.footprint().as_dict()
             return self._stats.report(self._device) | {"device_bytes": memory["total"], "memory": memory}
 
     def time_launches(self, input_feed: Mapping[str, Any]) -> list[Timing]:
         stats = RunStats(timings=[])
-        with self._lock:
-            self._staged_run.run(self._checked(input_feed), [], stats)
+        with self._device.lock:
+            self._run(self._adopted(input_feed)[0], [], kept=[], donated=(), stats=stats)
         return stats.timings or []
 
     def profile(self, input_feed: Mapping[str, Any]) -> Profile:
         return Profile(self._device, {"run": self.time_launches(input_feed)})
-
-    def _new_staged_run(self) -> StagedRun:
-        return StagedRun(self._graph, self._workspace, Concatenator(self._workspace))
 
     def _widen_if_needed(self, feeds: Values) -> None:
         """Change to 64-bit integers, for good, at the first feeds that may need them."""
@@ -180,13 +204,26 @@ class DeviceExecutor(Executor):
             return
         if may_be_wide(self._graph, {value: 2.0**bits - 1 for value, bits in bit_widths.items()}):
             # In this order, an interrupt leaves no plan beside a target that it was not made for.
-            self._staged_run = self._new_staged_run()
+            self._branches = {}
             self._workspace.enable_int64()
             self._can_widen = False
         self._checked_bit_widths.add(key)
 
 
-def open_executor(graph: Graph, device: Device | None, options: RunOptions) -> Executor:
+def _pairs(feeds: Values, branch: Branch) -> Pairs:
+    """The inputs that are fed what this model gave as outputs."""
+    outputs = branch.outputs
+    origins = [(value, getattr(feed, "origin", None)) for value, feed in feeds.items()]
+    return tuple([(value, outputs[origin]) for value, origin in origins if origin in outputs])
+
+
+def _as_cupy(result: Any) -> Any:
+    if isinstance(result, list):
+        return list(map(_as_cupy, result))
+    return result.read(to_host=False) if isinstance(result, DeviceArray) else result
+
+
+def open_executor(graph: Graph, device: Device | None, options: RunOptions, threads: Threads | None = None) -> Executor:
     if device is None or options.target is None:
-        return HostExecutor(graph)
+        return HostExecutor(graph, threads or Threads())
     return DeviceExecutor(graph, device, options.target, strict=options.strict, budget=options.budget)

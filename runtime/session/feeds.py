@@ -1,10 +1,9 @@
-"""A model's inputs and outputs as callers see them, and the checks on what they feed."""
+"""The checks on what callers feed, and on the outputs that they ask for."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,28 +11,15 @@ import onnx_ir as ir
 
 from runtime.backends.base import Device
 from runtime.errors import BackendError, FeedError, ModelError
+from runtime.execution.memory import DeviceArray
 from runtime.graph.fixed_defaults import FixedDefault
 from runtime.graph.inference import declared_dims
 
 _MAX_LISTED_NAMES = 6
+INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)  # a run checks such feeds on the host
 
 
-@dataclass(frozen=True)
-class NodeArg:
-    """An input or an output of a model, as onnxruntime describes one."""
-
-    name: str
-    type: str
-    shape: list[int | str | None]
-
-    @classmethod
-    def of(cls, value: ir.Value) -> NodeArg:
-        shape = [dim if isinstance(dim, int) else dim.value for dim in value.shape or ()]
-        element_type = value.dtype.name.lower() if value.dtype else "undefined"
-        return cls(value.name or "", f"tensor({element_type})", shape)
-
-
-def _listed(names: Sequence[str | None]) -> str:
+def listed(names: Sequence[str | None]) -> str:
     text = ", ".join(map(str, names[:_MAX_LISTED_NAMES]))
     if len(names) > _MAX_LISTED_NAMES:
         text += f" and {len(names) - _MAX_LISTED_NAMES} more"
@@ -47,31 +33,34 @@ def pick_outputs(graph: ir.Graph, names: Sequence[str] | None) -> list[ir.Value]
         raise FeedError(f"output names are a list or None, such as [{names!r}]")
     for name in names or ():
         if name not in known:
-            raise FeedError(f"the model has no output {name!r}; it has {_listed(list(known))}")
+            raise FeedError(f"the model has no output {name!r}; it has {listed(list(known))}")
     return [known[name] for name in names] if names else list(graph.outputs)
 
 
-def check_feeds(graph: ir.Graph, feeds: Mapping[str, Any], device: Device | None) -> dict[ir.Value, Any]:
+def check_feeds(graph: ir.Graph, feeds: Mapping[str, Any]) -> dict[ir.Value, Any]:
     """Each input's feed, in the input's type. Raises `FeedError` if a name, a type or a shape does not fit."""
     if not isinstance(feeds, Mapping):
         raise FeedError(f"feeds are a dict from input names to arrays, not {type(feeds).__name__}")
     names = [value.name for value in graph.inputs]
     if unknown := [name for name in feeds if name not in names]:
-        raise FeedError(f"the model has no input {unknown[0]!r}; it has {_listed(names)}")
+        raise FeedError(f"the model has no input {unknown[0]!r}; it has {listed(names)}")
     feeds = dict(feeds)
     for value in graph.inputs:
         if value.const_value is not None and value.name not in feeds:
             feeds[value.name or ""] = value.const_value.numpy()
     if missing := [name for name in names if name not in feeds]:
-        raise FeedError(f"these inputs are not fed: {_listed(missing)}")
-    return {value: _checked(value, feeds[value.name or ""], device) for value in graph.inputs}
+        raise FeedError(f"these inputs are not fed: {listed(missing)}")
+    return {value: _checked(value, feeds[value.name or ""]) for value in graph.inputs}
 
 
-def without_fixed_defaults(fixed: Mapping[str, FixedDefault], feeds: Mapping[str, Any]) -> dict[str, Any]:
+def without_fixed_defaults(
+    fixed: Mapping[str, FixedDefault], feeds: Mapping[str, Any], device: Device | None
+) -> dict[str, Any]:
     """The other feeds. Raises `FeedError` unless each fixed default is fed the value that the compiler relied on."""
     for name in [name for name in fixed if name in feeds]:
         value = ir.Value(name=name, type=ir.TensorType(fixed[name].dtype))
-        if not fixed[name].is_held_by(as_type(value, feeds[name])):
+        feed = feeds[name]
+        if not fixed[name].is_held_by(as_type(value, feed.read(device) if isinstance(feed, DeviceArray) else feed)):
             raise FeedError(
                 f"input {name!r} is fed another value than its default, which was taken as a constant to fuse the "
                 "model; change the default in the original model and optimize it again, or run the original"
@@ -121,13 +110,11 @@ def as_type(value: ir.Value, feed: Any) -> np.ndarray:
     return cast
 
 
-def _checked(value: ir.Value, feed: Any, device: Device | None) -> Any:
+def _checked(value: ir.Value, feed: Any) -> Any:
     if not isinstance(value.type, ir.TensorType):
         return feed
-    array = None
-    if device is not None and not isinstance(feed, np.ndarray):
-        array = device.adopt(feed)
-    if array is None:
+    array = feed
+    if not isinstance(feed, DeviceArray):
         array = as_type(value, feed)
     elif array.dtype != value.type.dtype.numpy():  # an array on the device is never converted
         wanted = value.type.dtype.numpy()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,11 @@ import onnx_ir as ir
 from runtime.errors import FeedError
 from runtime.execution.executable import Executable
 from runtime.execution.memory import DeviceArray, check_range, on_host
+from runtime.execution.resident_state import ResidentState
 from runtime.graph import expr
+from runtime.graph.compiled import compiled
 from runtime.graph.facts import Fact
+from runtime.plan.ir.program import RangeCheck
 from runtime.plan.ir.scalar import Buffer
 from runtime.session.workspace import Values, Workspace
 
@@ -21,7 +25,7 @@ from runtime.session.workspace import Values, Workspace
 @dataclass(frozen=True)
 class StageOutput:
     fact: Fact
-    buffer: Buffer | None  # None if the output is empty, or if the host can compute it from `fact`
+    buffer: Buffer | None  # None if the output is empty or state, or if the host can compute it from `fact`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +36,7 @@ class Stage:
     inputs: dict[ir.Value, Buffer]
     outputs: dict[ir.Value, StageOutput]
     specialized_on: Values  # small inputs that the plan takes as constants
+    state: ResidentState | None = None  # the inputs that it updates in place
 
     def serves(self, sizes: Mapping[str, int], values: Values) -> bool:
         """Whether the plan holds for these sizes of its symbols, and for these inputs."""
@@ -40,19 +45,44 @@ class Stage:
             return False
         return all(np.array_equal(on_host(values[value]), array) for value, array in self.specialized_on.items())
 
-    def write_inputs(self, workspace: Workspace, sizes: Mapping[str, int], values: Values, *, remember: bool) -> None:
-        """Check the inputs and copy them to the device. `remember` is that of `Workspace.write_input`."""
-        self.executable.plan.check_lengths(sizes)
-        used_inputs = {buffer: value for value, buffer in self.inputs.items() if buffer in self.executable.spans}
-        self._check_indices(used_inputs, sizes, values)
-        for buffer, value in used_inputs.items():
-            workspace.write_input(self.executable, buffer, values[value], name=value.name, remember=remember)
+    @cached_property
+    def _used_inputs(self) -> dict[Buffer, ir.Value]:
+        return {buffer: value for value, buffer in self.inputs.items() if buffer in self.executable.spans}
 
-    def _check_indices(self, inputs: Mapping[Buffer, ir.Value], sizes: Mapping[str, int], values: Values) -> None:
+    @cached_property
+    def _index_checks(self) -> list[tuple[RangeCheck, ir.Value]]:
+        inputs = self._used_inputs
+        checks = [check for check in self.executable.plan.checks if isinstance(check.indices, Buffer)]
+        return [(check, inputs[check.indices]) for check in checks if check.indices in inputs]  # type: ignore[index]
+
+    @cached_property
+    def _output_shapes(self) -> Callable[[Mapping[str, int]], tuple[tuple[int, ...], ...]]:
+        return compiled([output.fact.shape or () for output in self.outputs.values()])
+
+    def write_inputs(
+        self,
+        workspace: Workspace,
+        sizes: Mapping[str, int],
+        values: Values,
+        *,
+        remember: bool,
+        donated: Collection[ir.Value] = (),
+    ) -> None:
+        """Check the inputs and copy them to the device.
+
+        `remember` is that of `Workspace.write_input`, and `donated` that of `ResidentState.receive`.
+        """
+        self.executable.plan.check_lengths(sizes)
+        self._check_indices(sizes, values)
+        for buffer, value in self._used_inputs.items():
+            workspace.write_input(self.executable, buffer, values[value], name=value.name, remember=remember)
+        if self.state:
+            self.state.receive(values, donated)
+
+    def _check_indices(self, sizes: Mapping[str, int], values: Values) -> None:
         """Refuse indices and offsets that are out of range, unless an earlier stage left them on the device."""
-        for check in self.executable.plan.checks:
-            value = inputs.get(check.indices) if isinstance(check.indices, Buffer) else None
-            if value is None or isinstance(values[value], DeviceArray):
+        for check, value in self._index_checks:
+            if isinstance(values[value], DeviceArray):
                 continue
             extent = expr.evaluate(check.extent, sizes)
             if check.offsets:
@@ -60,29 +90,47 @@ class Stage:
             rule = f"node {check.node!r} takes 0 to {extent - 1}"
             check_range(value.name, values[value], start=-extent, stop=extent, rule=rule)
 
-    def read_output(
-        self, workspace: Workspace, value: ir.Value, sizes: Mapping[str, int], *, pooled: bool, to_host: bool
-    ) -> Any:
-        """One output of the launch that was queued last.
+    def read_outputs(
+        self,
+        workspace: Workspace,
+        sizes: Mapping[str, int],
+        *,
+        pooled: Collection[ir.Value],
+        copied: Collection[ir.Value],
+    ) -> Values:
+        """Outputs of the launch that was queued last.
 
-        What a kernel computed comes as a `DeviceArray` with `pooled`, and else as a NumPy array or, without
-        `to_host`, a cupy array.
+        What a kernel computed comes as a `DeviceArray` if it is `pooled` or state, and as a NumPy array if `copied`.
         """
-        fact = self.outputs[value].fact
-        buffer = self.outputs[value].buffer
-        assert fact.shape is not None and fact.dtype is not None
-        shape = tuple(int(expr.evaluate(dim, sizes)) for dim in fact.shape)
+        shapes = dict(zip(self.outputs, self._output_shapes(sizes), strict=True))
+        results: Values = self.state.views(shapes) if self.state else {}
+        for value, output in self.outputs.items():
+            if value in results or (value not in pooled and value not in copied):
+                continue
+            results[value] = self._read_output(workspace, output, shapes[value], sizes, pooled=value in pooled)
+        return results
+
+    def _read_output(
+        self,
+        workspace: Workspace,
+        output: StageOutput,
+        shape: tuple[int, ...],
+        sizes: Mapping[str, int],
+        *,
+        pooled: bool,
+    ) -> Any:
+        fact = output.fact
+        assert fact.dtype is not None
         dtype = fact.dtype.numpy()
         if fact.constant is not None:
             return np.array(fact.constant, dtype).reshape(shape)
-        if buffer is None or (pooled and 0 in shape):
+        if output.buffer is None or (pooled and 0 in shape):
             items = [] if fact.contents is None else [expr.evaluate(item, sizes) for item in fact.contents.flat]
             return np.array(items, dtype).reshape(shape)
-        span = self.executable.spans[buffer]
+        span = self.executable.spans[output.buffer]
         if pooled:
             return workspace.copy_of(span, shape, fact.dtype)
-        array = workspace.device.read(span, buffer.dtype.numpy(), shape, to_host=to_host)
-        return array.astype(dtype, copy=False)
+        return workspace.device.read(span, output.buffer.dtype.numpy(), shape).astype(dtype, copy=False)
 
 
 def _check_offsets(value: ir.Value, offsets: list[int], *, num_tokens: int) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +12,7 @@ import onnx_ir as ir
 from runtime.errors import BackendError
 from runtime.execution.executable import Executable
 from runtime.execution.memory import on_host
+from runtime.execution.resident_state import ResidentState
 from runtime.graph import expr
 from runtime.graph.facts import Fact, Facts, op_name
 from runtime.graph.walk import operands
@@ -20,6 +21,8 @@ from runtime.plan.ir.graph import Graph
 from runtime.plan.ir.scalar import STORABLE, Buffer, Unsupported
 from runtime.plan.ir.tensor import from_buffer
 from runtime.plan.planner import Planner
+from runtime.session.fed_back import FedBack, Pairs, StateLowering, find_state, limits_with_room
+from runtime.session.feed_pattern import FeedPattern, FeedRules
 from runtime.session.signature import Signature
 from runtime.session.stage import Stage, StageOutput
 from runtime.session.workspace import Values, Workspace
@@ -39,6 +42,8 @@ _LENGTH_INPUTS = {
     "Tile": slice(1, 2),
 }
 
+SizedStage = tuple[Stage, dict[str, int]]  # with the sizes of its symbols in one run
+
 
 @dataclass(frozen=True)
 class _Segment:
@@ -52,14 +57,26 @@ class _Segment:
 @dataclass(frozen=True)
 class _CacheEntry:
     key: Hashable  # the index of the first node, and the key of the signature
+    pairs: Pairs
     stage: Stage
+    pattern: FeedPattern | None  # for a stage that is a whole model
 
 
 class StagePlanner:
     def __init__(
-        self, graph: Graph, workspace: Workspace, *, host_driven: Collection[ir.Node], last_use: Mapping[ir.Value, int]
+        self,
+        graph: Graph,
+        workspace: Workspace,
+        *,
+        host_driven: Collection[ir.Node],
+        last_use: Mapping[ir.Value, int],
+        rules: FeedRules | None,
     ) -> None:
-        """No stage includes a `host_driven` node. `last_use` gives the index of the last node that reads a value."""
+        """No stage includes a `host_driven` node. `last_use` gives the index of the last node that reads a value.
+
+        `rules` are given for a graph that takes a caller's feeds, and not for the body of a node that the host drives.
+        """
+        self._rules = rules
         self._graph = graph
         self._workspace = workspace
         self._host_driven = host_driven
@@ -71,17 +88,34 @@ class StagePlanner:
     def executables(self) -> list[Executable]:
         return [entry.stage.executable for entry in self._cache]
 
-    def stage_at(self, start: int, values: Values, horizon: int) -> tuple[Stage, dict[str, int]]:
+    def recognise(self, feeds: Sequence[Any], pairs: Pairs) -> SizedStage | None:
+        """A stage that is the whole graph and serves these arrays, which are in order but not yet checked."""
+        dtypes = [feed.dtype for feed in feeds]
+        shapes = tuple([feed.shape for feed in feeds])
+        for index in reversed(range(len(self._cache))):
+            entry = self._cache[index]
+            sizes = entry.pattern.match(dtypes, shapes) if entry.pattern and entry.pairs == pairs else None
+            if sizes is not None:
+                self._cache.append(self._cache.pop(index))
+                return entry.stage, {name: sizes[name] for name in entry.stage.executable.plan.limits}
+        return None
+
+    def stage_at(self, start: int, values: Values, horizon: int, pairs: Pairs = ()) -> SizedStage:
         """The stage that starts at the node of this index, and the sizes of its symbols for these values."""
         segment = self._segment(start)
         signature = self._signature(segment, values, horizon)
         key = (start, signature.key)
-        stage = self._cached(key, signature.sizes, values)
+        stage = self._cached(key, pairs, signature.sizes, values)
         if stage is None:
             capacity = _CACHED_STAGES + _CACHED_STAGES_PER_START * (len(self._segments) - 1)
             del self._cache[:-capacity]
-            stage = self._plan_to_fit(segment, values, signature)
-            self._cache.append(_CacheEntry(key, stage))
+            if pairs and start == 0 and segment.end == len(self._graph.nodes):
+                stage = self._plan_in_place(signature, pairs)
+            stage = stage or self._plan_to_fit(segment, values, signature)
+            pattern = None
+            if self._rules and start == 0 and stage.end == len(self._graph.nodes) and not stage.specialized_on:
+                pattern = self._rules.pattern(signature, stage.executable.plan)
+            self._cache.append(_CacheEntry(key, pairs, stage, pattern))
         return stage, signature.sizes
 
     def _segment(self, start: int) -> _Segment:
@@ -99,7 +133,7 @@ class StagePlanner:
         arrays = {value: values[value] for value in segment.operands if value in values}
         first = self._graph.nodes[segment.start]
         lengths = {}
-        if self._graph.is_body and op_name(first) in _LENGTH_INPUTS:
+        if self._rules is None and op_name(first) in _LENGTH_INPUTS:
             # A slice is no larger than its source, so room for its bounds to grow costs nothing.
             min_limit = horizon if first.op_type == "Slice" else 0
             for value in first.inputs[_LENGTH_INPUTS[op_name(first)]]:
@@ -107,9 +141,9 @@ class StagePlanner:
                     lengths[value] = min_limit
         return Signature(self._graph.analysis.facts, arrays, lengths=lengths, horizon=horizon)
 
-    def _cached(self, key: Hashable, sizes: Mapping[str, int], values: Values) -> Stage | None:
+    def _cached(self, key: Hashable, pairs: Pairs, sizes: Mapping[str, int], values: Values) -> Stage | None:
         for index, entry in enumerate(self._cache):
-            if entry.key == key and entry.stage.serves(sizes, values):
+            if entry.key == key and entry.pairs == pairs and entry.stage.serves(sizes, values):
                 self._cache.append(self._cache.pop(index))
                 return entry.stage
         return None
@@ -120,6 +154,7 @@ class StagePlanner:
         with suppress(BackendError):
             return self._plan(segment, values, signature, target=target, limits=signature.limits)
         self._cache.clear()
+        self._workspace.pool.release()
         with suppress(BackendError):
             return self._plan(segment, values, signature, target=target, limits=signature.sizes)
         return self._plan(segment, values, signature, target=replace(target, low_memory=True), limits=signature.sizes)
@@ -166,7 +201,43 @@ class StagePlanner:
                     specialized_on = {}
                     host_reason = str(reason)
 
-    def _outputs(self, planner: Planner, start: int, end: int) -> dict[ir.Value, StageOutput]:
+    def _plan_in_place(self, signature: Signature, pairs: Pairs) -> Stage | None:
+        """The whole graph with what is fed back as its state, or None if that has no kernels or does not fit."""
+        states = find_state(self._graph, signature, pairs, self._workspace.target)
+        if not states:
+            return None
+        with suppress(Unsupported, BackendError):
+            with suppress(BackendError):
+                return self._plan_with_state(signature, states, limits_with_room(signature, states))
+            self._cache.clear()
+            self._workspace.pool.release()
+            return self._plan_with_state(signature, states, signature.limits)
+        return None
+
+    def _plan_with_state(self, signature: Signature, states: list[FedBack], limits: dict[str, int]) -> Stage:
+        planner = Planner(self._graph, self._workspace.target, limits, signature.sizes)
+        state_inputs = {state.input for state in states}
+        inputs = _bind_inputs(planner, {k: fact for k, fact in signature.facts.items() if k not in state_inputs}, {})
+        lowering = StateLowering(planner, states)
+        end = len(self._graph.nodes)
+        for node in self._graph.nodes:
+            planner.lower(node)
+        outputs = self._outputs(planner, 0, end, {state.output for state in states})
+        state = ResidentState(self._workspace.pool, lowering.carry())
+        executable = self._load(planner, inputs, outputs, state)
+        return Stage(
+            executable=executable,
+            end=end,
+            host_reason=None,
+            inputs=inputs,
+            outputs=outputs,
+            specialized_on={},
+            state=state,
+        )
+
+    def _outputs(
+        self, planner: Planner, start: int, end: int, in_place: Collection[ir.Value] = ()
+    ) -> dict[ir.Value, StageOutput]:
         """What the nodes from `start` to `end` produce for later nodes and for the graph's outputs."""
         outputs = {}
         for node in self._graph.nodes[start:end]:
@@ -174,20 +245,34 @@ class StagePlanner:
                 if self._last_use.get(value, -1) < end:
                     continue
                 fact = planner.facts[value]
-                if fact.contents is not None or 0 in (fact.shape or ()):
+                if value in in_place or fact.contents is not None or 0 in (fact.shape or ()):
                     outputs[value] = StageOutput(fact, None)
                 else:
-                    outputs[value] = StageOutput(fact, planner.program.materialize(planner.tensor(value)))
+                    outputs[value] = StageOutput(fact, _materialized(planner, value))
         return outputs
 
     def _load(
-        self, planner: Planner, inputs: Mapping[ir.Value, Buffer], outputs: Mapping[ir.Value, StageOutput]
+        self,
+        planner: Planner,
+        inputs: Mapping[ir.Value, Buffer],
+        outputs: Mapping[ir.Value, StageOutput],
+        state: ResidentState | None = None,
     ) -> Executable:
         live_at_end = [output.buffer for output in outputs.values() if output.buffer is not None]
-        if self._graph.is_body:  # its inputs outlive a launch, so one that stays the same is copied in once
+        if self._rules is None:  # a body's inputs outlive a launch, so one that stays the same is copied in once
             read = {buffer for step in planner.program.steps for buffer in step.reads()}
             live_at_end += [buffer for buffer in inputs.values() if buffer in read]
-        return self._workspace.load(planner.finish(inputs.values(), live_at_end))
+        return self._workspace.load(planner.finish(inputs.values(), live_at_end), state)
+
+
+def _materialized(planner: Planner, value: ir.Value) -> Buffer:
+    """A buffer that holds the value after the launch. That of state would hold the next state by then."""
+    tensor = planner.tensor(value)
+    buffer = planner.program.materialize(tensor)
+    if buffer.kind == "external":
+        _, buffer = planner.program.result(tensor.shape, tensor.dtype)
+        planner.program.copy(tensor, buffer)
+    return buffer
 
 
 def _bind_inputs(planner: Planner, facts: Facts, specialized_on: Values) -> dict[ir.Value, Buffer]:

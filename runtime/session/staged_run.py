@@ -6,6 +6,8 @@ shapes depend on data, which the next stage is planned for; and at control flow 
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -23,23 +25,44 @@ from runtime.plan.ir.graph import Graph
 from runtime.session.concatenate import Concatenator
 from runtime.session.control_flow import DRIVERS
 from runtime.session.driver import Driver, DriverContext
+from runtime.session.fed_back import Pairs
+from runtime.session.feed_pattern import FeedRules
 from runtime.session.sequences import SEQUENCE_OPS, run_sequence_op
 from runtime.session.stage import Stage
-from runtime.session.stage_planner import StagePlanner
+from runtime.session.stage_planner import SizedStage, StagePlanner
 from runtime.session.workspace import Values, Workspace
+
+
+@dataclass(slots=True, kw_only=True)
+class Call:
+    """One run of a graph that takes a caller's feeds."""
+
+    feeds: Values
+    wanted: list[ir.Value]
+    on_device: Collection[ir.Value] = ()  # the wanted outputs that come as `DeviceArray`s, if a kernel computes them
+    pairs: Pairs = ()
+    donated: Collection[ir.Value] = ()  # inputs that the caller will never look at again
+    stage: SizedStage | None = None  # the whole graph, if `recognise` found it
 
 
 class StagedRun:
     """Runs the main graph or the body of a control flow node, any number of times."""
 
-    def __init__(self, graph: Graph, workspace: Workspace, concatenator: Concatenator) -> None:
+    def __init__(
+        self, graph: Graph, workspace: Workspace, concatenator: Concatenator, rules: FeedRules | None = None
+    ) -> None:
+        """`rules` are given for a graph that takes a caller's feeds."""
+        self._is_body = rules is None
         self._graph = graph
         self._workspace = workspace
         self._concatenator = concatenator
         self._host_driven = {node for node in graph.nodes if _is_host_driven(node, graph.opset)}
         self._last_use = {value: index for index, node in enumerate(graph.nodes) for value in operands(node)}
         self._last_use |= dict.fromkeys(graph.outputs, len(graph.nodes))
-        self._planner = StagePlanner(graph, workspace, host_driven=self._host_driven, last_use=self._last_use)
+        self._planner = StagePlanner(
+            graph, workspace, host_driven=self._host_driven, last_use=self._last_use, rules=rules
+        )
+        self.recognise = self._planner.recognise
         self._drivers: dict[ir.Node, Driver] = {}
         self._host_regions: dict[ir.Node, HostRegion] = {}
 
@@ -48,27 +71,49 @@ class StagedRun:
         """The loaded plans of this graph, without those of its bodies. The one that ran last comes last."""
         return self._planner.executables
 
-    def run(self, feeds: Values, wanted: list[ir.Value], stats: RunStats) -> list[Any]:
-        """Run the main graph, and give the caller results that it owns."""
-        to_host = not any(hasattr(feed, "__cuda_array_interface__") for feed in feeds.values())
+    def run(self, call: Call, stats: RunStats) -> list[Any]:
+        """Run the main graph, and give the caller results that it owns. The feeds are no longer read on return."""
         with self._workspace.running(stats):
-            values = self._run_nodes(feeds, wanted, horizon=0, to_host=to_host)
+            feeds_are_read = None
+            if call.stage:
+                stage, sizes = call.stage
+                stage.write_inputs(self._workspace, sizes, call.feeds, remember=False, donated=call.donated)
+                if call.on_device:
+                    feeds_are_read = self._workspace.device.fence()
+                self._workspace.launch(stage.executable, sizes)
+                values = stage.read_outputs(self._workspace, sizes, pooled=call.on_device, copied=set(call.wanted))
+                owned = set(values)
+            else:
+                values = self._run_nodes(call, horizon=0)
+                owned = {
+                    value for value in values if value not in call.feeds and value.producer() not in self._host_driven
+                }
             results = []
-            for value in wanted:
-                may_be_shared = value not in values or value.producer() in self._host_driven
-                results.append(_for_caller(self._lookup(values, value), to_host=to_host, copy=may_be_shared))
+            for value in call.wanted:
+                if value in owned:
+                    owned.remove(value)  # as it may be wanted twice
+                    result = values[value]
+                    is_shared = False
+                else:
+                    result = call.feeds[value] if value in call.feeds else self._lookup(values, value)
+                    is_shared = True
+                    feeds_are_read = None
+                results.append(_for_caller(result, on_device=value in call.on_device, copy=is_shared))
+            (feeds_are_read or self._workspace.device.fence())()
             return results
 
     def evaluate(self, feeds: Values, horizon: int) -> list[Any]:
         """Run a body once. Its results stay where they are computed."""
-        values = self._run_nodes(feeds, self._graph.outputs, horizon=horizon, to_host=False)
-        return [self._lookup(values, value) for value in self._graph.outputs]
+        outputs = self._graph.outputs
+        values = self._run_nodes(Call(feeds=feeds, wanted=outputs, on_device=outputs), horizon=horizon)
+        return [self._lookup(values, value) for value in outputs]
 
     def _lookup(self, values: Values, value: ir.Value | None) -> Any:
         """What has been fed or computed, or else a constant of the graph."""
         return values[value] if value in values else self._graph.array(value)
 
-    def _run_nodes(self, values: Values, wanted: list[ir.Value], *, horizon: int, to_host: bool) -> Values:
+    def _run_nodes(self, call: Call, *, horizon: int) -> Values:
+        values = call.feeds
         nodes = self._graph.nodes
         start = 0
         while start < len(nodes):
@@ -77,24 +122,22 @@ class StagedRun:
             if self._drive(nodes[start], values, horizon):
                 start += 1
                 continue
-            stage, sizes = self._planner.stage_at(start, values, horizon)
-            stage.write_inputs(self._workspace, sizes, values, remember=self._graph.is_body)
+            stage, sizes = self._planner.stage_at(start, values, horizon, call.pairs)
+            stage.write_inputs(self._workspace, sizes, values, remember=self._is_body, donated=call.donated)
             self._workspace.launch(stage.executable, sizes)
-            values.update(self._read_outputs(stage, sizes, wanted, to_host=to_host))
+            values.update(self._read_outputs(stage, sizes, call))
             start = stage.end
             if stage.host_reason is not None:
                 self._run_on_host(nodes[start], stage.host_reason, values)
                 start += 1
         return values
 
-    def _read_outputs(self, stage: Stage, sizes: dict[str, int], wanted: list[ir.Value], *, to_host: bool) -> Values:
+    def _read_outputs(self, stage: Stage, sizes: dict[str, int], call: Call) -> Values:
         is_last = stage.end == len(self._graph.nodes)
-        pooled = self._graph.is_body or (bool(self._host_driven) and not is_last)
-        outputs = {}
-        for value in stage.outputs:
-            if not is_last or value in wanted:
-                outputs[value] = stage.read_output(self._workspace, value, sizes, pooled=pooled, to_host=to_host)
-        return outputs
+        needed = set(call.wanted) if is_last else stage.outputs
+        stays_on_device = self._is_body or (bool(self._host_driven) and not is_last) or bool(call.on_device)
+        pooled = needed if stays_on_device else ()
+        return stage.read_outputs(self._workspace, sizes, pooled=pooled, copied=needed)
 
     def _drive(self, node: ir.Node, values: Values, horizon: int) -> bool:
         """Run `node` if it is control flow or works on a sequence, and say whether it was."""
@@ -111,7 +154,7 @@ class StagedRun:
             return True
         results = self._driver(node).run(inputs, values, horizon)
         values.update(zip(node.outputs, results, strict=True))
-        if not self._graph.is_body:
+        if not self._is_body:
             self._workspace.forget_inputs()
         return True
 
@@ -143,12 +186,14 @@ def _is_host_driven(node: ir.Node, opset: int) -> bool:
     return name in SEQUENCE_OPS or name in DRIVERS
 
 
-def _for_caller(result: Any, *, to_host: bool, copy: bool) -> Any:
-    """Take a result out of the pool. `copy` is for a NumPy array that may be a weight or a feed."""
-    if isinstance(result, list):
-        return [_for_caller(item, to_host=to_host, copy=True) for item in result]
+def _for_caller(result: Any, *, on_device: bool, copy: bool) -> Any:
+    """`copy` is for an array that may be a weight, a feed or another result."""
     if isinstance(result, DeviceArray):
-        return result.read(to_host=to_host)
+        if not on_device:
+            return result.read()
+        return result.copy() if copy else result
+    if isinstance(result, list):
+        return [_for_caller(item, on_device=on_device, copy=True) for item in result]
     if copy and isinstance(result, np.ndarray):
         return np.array(result)
     return result

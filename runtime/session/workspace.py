@@ -17,6 +17,7 @@ from runtime.execution.constants import Constants
 from runtime.execution.executable import Executable
 from runtime.execution.memory import DeviceArray, Pool, store
 from runtime.execution.profiling import timed
+from runtime.execution.resident_state import ResidentState
 from runtime.execution.run_stats import RunStats
 from runtime.io.sizes import shown_size
 from runtime.ops.routing import ALIGNMENT, Target
@@ -24,7 +25,7 @@ from runtime.plan.footprint import Footprint, largest_recipe
 from runtime.plan.ir.scalar import Buffer
 from runtime.plan.plan import Plan
 
-# What each value of a graph holds: a NumPy array, a cupy array, a `DeviceArray`, or a list of them for a sequence.
+# What each value of a graph holds: a NumPy array, a `DeviceArray`, or a list of them for a sequence.
 Values = dict[ir.Value, Any]
 
 
@@ -35,7 +36,7 @@ class Workspace:
         self._strict = strict
         self._budget = budget
         self._constants = Constants(device)
-        self._pool = Pool(device, self._check_budget)
+        self.pool = Pool(device, self._check_budget)
         self._executables: WeakSet[Executable] = WeakSet()
         self._stats = RunStats()
         self._written_inputs: dict[Buffer, Any] = {}  # the array in each input buffer of a running loop's plans
@@ -52,15 +53,18 @@ class Workspace:
     @property
     def size(self) -> int:
         """The bytes that are allocated on the device."""
-        return self._constants.size + self._pool.size + sum(executable.size for executable in self._executables)
+        return self._constants.size + self.pool.size + sum(executable.size for executable in self._executables)
 
     def footprint(self) -> Footprint:
         weights = self._constants.size - self._constants.library_bytes
         workspace = self._constants.library_bytes
+        state = 0
         for executable in self._executables:
             plan = executable.plan
             workspace += min(largest_recipe([plan], "transient"), plan.arena_bytes) + plan.zeroed_bytes
-        return Footprint(weights=weights, state=0, activations=self.size - weights - workspace, workspace=workspace)
+            state += sum(size for buffer, size in plan.sizes.items() if isinstance(buffer.key, ir.Value))
+        activations = self.size - weights - workspace - state
+        return Footprint(weights=weights, state=state, activations=activations, workspace=workspace)
 
     def _check_budget(self, extra_bytes: int) -> None:
         if self._budget is None:
@@ -72,18 +76,18 @@ class Workspace:
                 f"budget is {shown_size(self._budget)}; raise it to that, or feed fewer tokens at once"
             )
 
-    def load(self, plan: Plan) -> Executable:
+    def load(self, plan: Plan, state: ResidentState | None = None) -> Executable:
         """Raises `TooLargeError`, before it allocates anything, if the plan does not fit in the budget."""
         plan_bytes = plan.arena_bytes + plan.zeroed_bytes + 4 * len(plan.limits) + ALIGNMENT
         weight_bytes = self._constants.bytes_to_load(plan)
         upload_bytes = largest_recipe([plan], "initialisation") if weight_bytes else 0
         self._check_budget(weight_bytes + max(plan_bytes, upload_bytes))
-        executable = Executable(plan, self._constants)
+        executable = Executable(plan, self._constants, state.spans if state else None)
         self._executables.add(executable)
         return executable
 
     def empty(self, shape: tuple[int, ...], dtype: ir.DataType) -> DeviceArray:
-        return self._pool.empty(shape, dtype.numpy(), stored=self._target.storage(dtype).numpy())
+        return self.pool.empty(shape, dtype.numpy(), stored=self._target.storage(dtype).numpy())
 
     def copy_of(self, source: Span, shape: tuple[int, ...], dtype: ir.DataType) -> DeviceArray:
         """Copy a result out of a plan's arena, which the plan's next launch overwrites."""
@@ -96,11 +100,12 @@ class Workspace:
         """One run of the main graph, which is recorded in `stats`. Pooled memory that it leaves unused is freed."""
         self._stats = stats
         self.forget_inputs()  # an interrupt may have kept the last run from doing so
+        self.pool.settle()
         try:
             yield
         finally:
             self.forget_inputs()
-            self._pool.trim()
+            self.pool.trim()
 
     def write_input(
         self, executable: Executable, buffer: Buffer, array: Any, *, name: str | None, remember: bool
@@ -117,10 +122,10 @@ class Workspace:
 
     def launch(self, executable: Executable, sizes: dict[str, int]) -> None:
         if executable.plan.launches:
-            executable.set_lengths(sizes)
             if self._stats.timings is None:
-                executable.runner.run(sizes)
+                executable.launch(sizes)
             else:
+                executable.set_lengths(sizes)
                 self._stats.add_timings(timed(executable, sizes, partial(executable.set_lengths, sizes)))
         self._stats.add_plan(executable.plan)
 

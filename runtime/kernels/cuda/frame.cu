@@ -203,8 +203,11 @@ extern "C" __global__ void {{ attributes }} kernel({{ parameters }}) {
 {% if is_portable %}
   wait_for_inputs();
   if (group >= GROUPS) return;
-{% elif stacked %}
-  if (group >= GROUPS) return;
+{% else %}
+  if (group >= GROUPS) {  // a replay may have spare blocks
+    if (group == 0) wait_for_inputs();  // as the next kernel waits only for this one
+    return;
+  }
 {% endif %}
 {{ body }}
 }

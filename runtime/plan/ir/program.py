@@ -69,6 +69,7 @@ class Program:
     checks: list[RangeCheck] = field(default_factory=list)
     choices: dict[str, RouteChoice] = field(default_factory=dict)
     updated: set[Buffer] = field(default_factory=set)  # state that a kernel has already overwritten with its successor
+    appended: set[Buffer] = field(default_factory=set)  # state that became its successor by gaining rows alone
     _constants: dict[object, Buffer] = field(default_factory=dict)
 
     def bound(self, dim: Dim) -> int:

@@ -66,6 +66,7 @@ class StateBuffer:
     buffer: Buffer
     capacity: Shape
     successor: ir.Value
+    is_observed: bool = False  # a caller fills it and reads it, so it must lie as the graph declares it
 
 
 def from_buffer(buffer: Buffer, shape: Shape, dtype: ir.DataType, layout: Shape | None = None) -> Tensor:

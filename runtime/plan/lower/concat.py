@@ -29,6 +29,8 @@ def _concat(ctx: LoweringContext) -> Tensor:
     axis = ctx.op.axis(ctx.op.attr("axis"), len(ctx.shape))
     pieces = [piece for piece in ctx.inputs() if piece.count != 0] or ctx.inputs()[:1]
     if _grows_state(ctx, pieces[0]):
+        assert pieces[0].cache is not None
+        program.appended.add(pieces[0].cache.buffer)
         return append_in_place(program, pieces[0], pieces[1:], axis=axis, shape=ctx.shape)
     if len(pieces) > _MAX_INLINE_PIECES:
         result, buffer = program.result(ctx.shape, ctx.dtype)

@@ -67,6 +67,8 @@ def _resident_state(ctx: LoweringContext) -> Buffer | None:
     chain = _state_chain(past, ctx.node.outputs[1])
     resident = ctx.values.tensor(chain[0]).cache
     is_private = all(ctx.values.graph.uses[value] == 1 for value in chain)
+    if resident and resident.is_observed and chain[0] is not past:
+        return None
     if resident and is_private and resident.successor is chain[-1]:
         return resident.buffer
     return None
@@ -75,7 +77,7 @@ def _resident_state(ctx: LoweringContext) -> Buffer | None:
 def _state_chain(past: ir.Value, present: ir.Value) -> list[ir.Value]:
     """The values that the state passes through, taking in a transpose on the way in that is undone on the way out.
 
-    Resident state starts as zeros and never leaves the device, so such a pair can be left out.
+    Such a pair can be left out where the state starts as zeros and never leaves the device.
     """
     producer = past.producer()
     consumers = present.consumers()

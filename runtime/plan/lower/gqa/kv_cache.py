@@ -152,8 +152,21 @@ class Cache:
             if state:
                 self._ctx.program.copy(present, state.buffer, state.capacity)
                 present = from_buffer(state.buffer, shape, dtype, layout=state.capacity)
+        elif state and state.is_observed:
+            self._note_update(state)
         present.cache = state
         return present
+
+    def _note_update(self, state: StateBuffer) -> None:
+        """Tell whether the rows of the past stay as they are. Lengths that come from data may point into them."""
+        program = self._ctx.program
+        lengths = self._lengths
+        first_new = lengths.num_tokens(expr.index("b", lengths.batch)) - lengths.sequence
+        follows_from_shapes = all(symbol.end is None for symbol in expr.symbols(first_new))
+        if follows_from_shapes and program.dims.holds(first_new - self._ctx.input(self._slots.past).shape[2]):
+            program.appended.add(state.buffer)
+        else:
+            program.updated.add(state.buffer)
 
     def _after_eviction(self, staged: Tensor) -> Tensor:
         """The rows that stay, moved to the front."""

@@ -1,0 +1,67 @@
+"""Optimizing a model on its first use. This is the one place where the runtime calls the compiler."""
+
+from __future__ import annotations
+
+import hashlib
+from importlib import metadata
+from pathlib import Path
+
+import onnx_ir as ir
+
+from runtime.errors import ModelError
+from runtime.graph.interface import Interface
+from runtime.graph.loading import ModelSource, load, model_path
+from runtime.graph.weight_data import weight_files
+from runtime.io import cache_folder
+from runtime.io.folders import OPTIMIZED
+
+
+def optimize_into(source: ModelSource, output: Path, *, progress: bool) -> None:
+    from compiler.pipeline import optimize
+
+    optimize(source, progress=progress).save(output)
+
+
+def load_optimized(path: Path) -> ir.Model | None:
+    """None if the file is absent or damaged."""
+    try:
+        model = load(path)
+        Interface.read(model)
+    except ModelError:
+        return None
+    return model
+
+
+def optimized_copy(source: ModelSource, loaded: ir.Model) -> ir.Model:
+    """The model from the cache folder, where it is put first if need be. Raises `OSError` if that fails."""
+    output = cache_folder.path_of("models", _identity(source, loaded)) / f"model{OPTIMIZED}"
+    model = load_optimized(output)
+    if model is None:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        optimize_into(source, output, progress=False)
+        model = load(output)
+    return model
+
+
+def _identity(source: ModelSource, loaded: ir.Model) -> str:
+    """Text that changes whenever the model or this package does."""
+    path = model_path(source)
+    files = sorted(weight_files(loaded))
+    parts = [_own_version()]
+    if path is not None:
+        files.append(path)
+    elif isinstance(source, bytes):
+        parts.append(hashlib.sha256(source).hexdigest())
+    else:
+        parts.append(hashlib.sha256(ir.to_proto(loaded).SerializeToString()).hexdigest())
+    for file in files:
+        status = file.stat()
+        parts.append(f"{file.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")
+    return "\n".join(parts)
+
+
+def _own_version() -> str:
+    try:
+        return metadata.version("fusewright")
+    except metadata.PackageNotFoundError:  # it runs from a checkout
+        return ""
