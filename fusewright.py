@@ -57,6 +57,8 @@ if TYPE_CHECKING:
         get_all_providers,
         get_available_providers,
         get_device,
+        preload_dlls,
+        set_default_logger_severity,
     )
 
 __all__ = [
@@ -92,7 +94,9 @@ __all__ = [
     "get_available_providers",
     "get_device",
     "optimize",
+    "preload_dlls",
     "quantize",
+    "set_default_logger_severity",
 ]
 
 _INSTALL_FOLDER = Path(__file__).parent

@@ -21,7 +21,13 @@ if TYPE_CHECKING:
     from runtime.session.inference_session import InferenceSession
     from runtime.session.io_binding import IOBinding
     from runtime.session.ort_value import OrtValue
-    from runtime.session.providers import get_all_providers, get_available_providers, get_device
+    from runtime.session.providers import (
+        get_all_providers,
+        get_available_providers,
+        get_device,
+        preload_dlls,
+        set_default_logger_severity,
+    )
     from runtime.session.session_options import (
         ExecutionMode,
         ExecutionOrder,
@@ -55,6 +61,8 @@ __all__ = [
     "get_all_providers",
     "get_available_providers",
     "get_device",
+    "preload_dlls",
+    "set_default_logger_severity",
 ]
 _MODULES = {
     "Completion": "runtime.generation.engine.reply",
@@ -77,6 +85,8 @@ _MODULES = {
     "get_all_providers": "runtime.session.providers",
     "get_available_providers": "runtime.session.providers",
     "get_device": "runtime.session.providers",
+    "preload_dlls": "runtime.session.providers",
+    "set_default_logger_severity": "runtime.session.providers",
 }
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib.resources import files
@@ -17,6 +18,7 @@ import numpy as np
 from runtime.backends.base import Fetch, Runner, Span
 from runtime.backends.cuda_kernels import address, load_function
 from runtime.backends.nvrtc import compile_source
+from runtime.errors import BackendError
 from runtime.graph import expr
 from runtime.graph.compiled import compiled
 from runtime.graph.expr import Dim
@@ -108,13 +110,16 @@ class CudaRunner(Runner):
             padded = {(each.dim, each.cluster_size): value for each, value in zip(self._varying, key, strict=True)}
             kinds = ((launch.extent, launch.cluster_size) for launch in self._launches)
             extents = [padded.get(kind, self._extents[kind].limit) for kind in kinds]
-            if not self._has_run or len(extents) < _MIN_LAUNCHES_PER_GRAPH:
-                self._has_run = True
+            if self._has_run and len(extents) >= _MIN_LAUNCHES_PER_GRAPH:
+                # Another library breaks a capture if it waits for the whole card. Any other fault shows again below.
+                with suppress(RuntimeError, BackendError):
+                    graph = self._capture(extents)
+            self._has_run = True
+            if graph is None:
                 self._enqueue(extents)
                 return
             if len(self._graphs) >= _MAX_GRAPHS:
                 del self._graphs[next(iter(self._graphs))]
-            graph = self._capture(extents)
         self._graphs[key] = graph
         graph.launch(self._stream)
 

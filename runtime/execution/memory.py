@@ -26,6 +26,7 @@ class DeviceArray:
     """A dense array on a device. If its memory is from the pool, that returns when it is dropped."""
 
     origin: object = None  # the output of a session that it was returned as
+    is_shared = False  # with another library, which may write it. Any other array is written once
 
     def __init__(self, pool: Pool, span: Span, *, shape: tuple[int, ...], dtype: np.dtype, stored: np.dtype) -> None:
         self.pool = pool
@@ -86,10 +87,13 @@ class Pool:
         self._unsettled: list[Span] = []  # such spans once they are dropped: another stream may still use them
 
     def borrow(self, array: Borrowed) -> DeviceArray:
-        return DeviceArray(self, array.span, shape=array.shape, dtype=array.dtype, stored=array.dtype)
+        borrowed = DeviceArray(self, array.span, shape=array.shape, dtype=array.dtype, stored=array.dtype)
+        borrowed.is_shared = True
+        return borrowed
 
     def expose(self, array: DeviceArray) -> None:
         """Note that another library gets at this array's memory."""
+        array.is_shared = True
         if ref(array) in self._lent:
             self._exposed.add(id(array.span))
 
@@ -169,6 +173,7 @@ def check_range(name: str | None, array: Any, *, start: int, stop: int, rule: st
     """Raises `FeedError`, which quotes `rule`, unless every element is in `range(start, stop)`."""
     if not array.size:
         return
-    for number in (int(array.min()), int(array.max())):
+    extremes = [array.item()] if array.size == 1 else [array.min(), array.max()]
+    for number in map(int, extremes):
         if not start <= number < stop:
             raise FeedError(f"{name!r} holds {number}, which is out of range: {rule}")

@@ -11,7 +11,7 @@ from runtime.plan.body import body_graph
 from runtime.plan.ir.graph import Graph
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Branch:
     graph: Graph
     outputs: dict[ir.Value, ir.Value]  # for each of the model's, the one of `graph` that gives it

@@ -6,8 +6,7 @@ Tuning, generation, the command line and the benchmarks use an executor for what
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -33,12 +32,28 @@ from runtime.session.feeds import INDEX_TYPES, blaming_empty_feeds, pick_outputs
 from runtime.session.host_executor import HostExecutor
 from runtime.session.options import RunOptions
 from runtime.session.stage_planner import SizedStage
-from runtime.session.staged_run import Call, StagedRun
+from runtime.session.staged_run import Call, StagedRun, Wanted
 from runtime.session.workspace import Values, Workspace
 
 __all__ = ["DeviceExecutor", "Executor", "open_executor"]
 
 _ARRAY_TYPES = frozenset({np.ndarray, DeviceArray, StateView})
+
+
+@dataclass
+class _Request:
+    """The model's outputs that a caller asks for, and those of them that stay on the device."""
+
+    key: object
+    outputs: list[ir.Value]
+    on_device: list[ir.Value]
+    _by_branch: dict[Branch, Wanted] = field(default_factory=dict)
+
+    def of_branch(self, branch: Branch) -> Wanted:
+        if branch not in self._by_branch:
+            inner = branch.outputs.__getitem__
+            self._by_branch[branch] = Wanted.of(list(map(inner, self.outputs)), map(inner, self.on_device))
+        return self._by_branch[branch]
 
 
 class DeviceExecutor(Executor):
@@ -57,7 +72,7 @@ class DeviceExecutor(Executor):
             target = replace(target, int64=False)
         self._workspace = Workspace(device, target, strict=strict, budget=budget)
         self._inputs = {value.name or "": value for value in self.onnx_graph.inputs}
-        self._outputs = {value.name or "": value for value in self.onnx_graph.outputs}
+        self._last_request: _Request | None = None
         self._rules = FeedRules(list(self._inputs.values()), self._requirements)
         self._value_requirements = [each for each in self._requirements if each.size is None]
         indices = {name for name, value in self._inputs.items() if value.dtype in INDEX_TYPES}
@@ -78,20 +93,21 @@ class DeviceExecutor(Executor):
         on_device: Collection[str] | None = None,
         donated: Collection[str] = (),
     ) -> list[Any]:
-        wanted = self._wanted(output_names)
         with self._device.lock:
             named, has_dlpack = self._adopted(input_feed)
             as_cupy = has_dlpack and on_device is None
-            kept = wanted if as_cupy else [self._outputs[name] for name in on_device or ()]
-            stats = RunStats()
-            results = self._run(named, wanted, kept=kept, donated=donated, stats=stats)
+            request = self._request(output_names, None if as_cupy else tuple(on_device or ()))
+            results = self._run(named, request, donated=donated, stats=RunStats())
             return list(map(_as_cupy, results)) if as_cupy else results
 
-    def _wanted(self, names: Sequence[str] | None) -> list[ir.Value]:
-        if names and not isinstance(names, str):
-            with suppress(KeyError):
-                return [self._outputs[name] for name in names]
-        return pick_outputs(self.onnx_graph, names)
+    def _request(self, names: Sequence[str] | None, on_device: tuple[str, ...] | None) -> _Request:
+        """An `on_device` of None stands for all. A loop asks for the same again and again."""
+        key = (names if names is None or isinstance(names, str) else tuple(names), on_device)
+        if self._last_request is None or self._last_request.key != key:
+            outputs = pick_outputs(self.onnx_graph, key[0])
+            kept = [value for value in outputs if on_device is None or value.name in on_device]
+            self._last_request = _Request(key, outputs, kept)
+        return self._last_request
 
     def _adopted(self, input_feed: Mapping[str, Any]) -> tuple[Mapping[str, Any], bool]:
         """The feeds with DLPack arrays as `DeviceArray`s, and whether there are any. What is checked is on the host."""
@@ -99,10 +115,11 @@ class DeviceExecutor(Executor):
             return input_feed, False
         named = dict(input_feed)
         has_dlpack = False
-        for name, feed in input_feed.items():
-            if type(feed) not in _ARRAY_TYPES and (borrowed := self._device.adopt(feed)):
-                named[name] = self._workspace.pool.borrow(borrowed)
-                has_dlpack = True
+        if not _ARRAY_TYPES.issuperset(map(type, named.values())):
+            for name, feed in input_feed.items():
+                if type(feed) not in _ARRAY_TYPES and (borrowed := self._device.adopt(feed)):
+                    named[name] = self._workspace.pool.borrow(borrowed)
+                    has_dlpack = True
         for name in self._inspected:
             feed = named.get(name)
             if isinstance(feed, DeviceArray):
@@ -110,13 +127,7 @@ class DeviceExecutor(Executor):
         return named, has_dlpack
 
     def _run(
-        self,
-        named: Mapping[str, Any],
-        wanted: list[ir.Value],
-        *,
-        kept: list[ir.Value],
-        donated: Collection[str],
-        stats: RunStats,
+        self, named: Mapping[str, Any], request: _Request, *, donated: Collection[str], stats: RunStats
     ) -> list[Any]:
         found = self._recognised(named)
         if found is None:
@@ -128,18 +139,16 @@ class DeviceExecutor(Executor):
             feeds, branch, staged_run, pairs, stage = found
         if stats.timings is None:
             self._stats = stats
-        inner = branch.outputs
         call = Call(
             feeds=feeds,
-            wanted=[inner[value] for value in wanted],
-            on_device={inner[value] for value in kept},
+            wanted=request.of_branch(branch),
             pairs=pairs,
             donated={self._inputs[name] for name in donated if name in self._inputs},
             stage=stage,
         )
         with blaming_empty_feeds(feeds):
             results = staged_run.run(call, stats)
-        for value, result in zip(wanted, results, strict=True):
+        for value, result in zip(request.outputs, results, strict=True):
             if isinstance(result, DeviceArray):
                 result.origin = value
         return results
@@ -186,7 +195,7 @@ class DeviceExecutor(Executor):
     def time_launches(self, input_feed: Mapping[str, Any]) -> list[Timing]:
         stats = RunStats(timings=[])
         with self._device.lock:
-            self._run(self._adopted(input_feed)[0], [], kept=[], donated=(), stats=stats)
+            self._run(self._adopted(input_feed)[0], _Request(None, [], []), donated=(), stats=stats)
         return stats.timings or []
 
     def profile(self, input_feed: Mapping[str, Any]) -> Profile:
@@ -213,8 +222,9 @@ class DeviceExecutor(Executor):
 def _pairs(feeds: Values, branch: Branch) -> Pairs:
     """The inputs that are fed what this model gave as outputs."""
     outputs = branch.outputs
-    origins = [(value, getattr(feed, "origin", None)) for value, feed in feeds.items()]
-    return tuple([(value, outputs[origin]) for value, origin in origins if origin in outputs])
+    return tuple(
+        [(value, outputs[feed.origin]) for value, feed in feeds.items() if getattr(feed, "origin", None) in outputs]
+    )
 
 
 def _as_cupy(result: Any) -> Any:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +17,8 @@ from runtime.session.description import NodeArg
 from runtime.session.feeds import listed
 from runtime.session.ort_value import HOST, OrtValue, Place, as_ort_value, place_named, place_of
 
+_IS_EXPOSED = attrgetter("is_exposed")
+
 
 class _Session(Protocol):
     device: Device | None
@@ -22,6 +26,16 @@ class _Session(Protocol):
     def get_inputs(self) -> list[NodeArg]: ...
     def get_outputs(self) -> list[NodeArg]: ...
     def accepts(self, name: str) -> bool: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Outputs:
+    """What a run needs to know of the bound outputs. It holds until one is bound to something else."""
+
+    device: Device | None
+    names: tuple[str, ...]
+    on_device: tuple[str, ...]
+    given: list[OrtValue]  # those that the caller made
 
 
 class IOBinding:
@@ -33,6 +47,7 @@ class IOBinding:
         self._inputs: dict[str, OrtValue] = {}
         self._outputs: dict[str, OrtValue | Place] = {}  # a place stands for memory that each run allocates there
         self._results: dict[str, OrtValue] = {}
+        self._summary: _Outputs | None = None
         self._borrower: Pool | None = None
 
     def bind_cpu_input(self, name: str, arr_on_cpu: np.ndarray) -> None:
@@ -61,7 +76,11 @@ class IOBinding:
     ) -> None:
         """Without `buffer_ptr`, each run gives a new value, and those of earlier runs stay as they are."""
         if buffer_ptr is None:
-            self._bind_output(name, self._usable(name, place_named(device_type, device_id)))
+            place = place_named(device_type, device_id)
+            if self._outputs.get(name) is place:  # as a loop binds them at each step
+                self._results.pop(name, None)
+            else:
+                self._bind_output(name, self._usable(name, place))
         elif element_type is None or shape is None:
             raise FeedError(f"output {name!r} is bound to an address, so it needs an element_type and a shape")
         else:
@@ -76,6 +95,7 @@ class IOBinding:
     def _bind_output(self, name: str, target: OrtValue | Place) -> None:
         if name not in self._output_names:
             raise FeedError(f"the model has no output {name!r}; it has {listed(list(self._output_names))}")
+        self._summary = None
         self._outputs[name] = target
         self._results.pop(name, None)
 
@@ -102,6 +122,7 @@ class IOBinding:
         self._inputs.clear()
 
     def clear_binding_outputs(self) -> None:
+        self._summary = None
         self._outputs.clear()
         self._results.clear()
 
@@ -122,28 +143,38 @@ class IOBinding:
     def copy_outputs_to_cpu(self) -> list[Any]:
         return list(map(_copied_to_host, self.get_outputs()))
 
-    def run_by(self, run: Callable[[list[str], dict[str, Any], Collection[str], Collection[str]], list[Any]]) -> None:
+    def run_by(
+        self, run: Callable[[Sequence[str], dict[str, Any], Collection[str], Collection[str]], list[Any]]
+    ) -> None:
         """For the session. `run` takes the outputs' names, the feeds, and `on_device` and `donated` of an executor."""
-        if not self._outputs:
-            raise FeedError("no output is bound; call bind_output for at least one")
         device = self.session.device
+        if self._summary is None or self._summary.device is not device:
+            self._summary = self._summarise(device)
+        given = self._summary.given
         feeds = {name: value.as_feed(device) for name, value in self._inputs.items()}
-        given = [target for target in self._outputs.values() if isinstance(target, OrtValue)]
-        places = [target.place if isinstance(target, OrtValue) else target for target in self._outputs.values()]
-        for place, name in dict(zip(places, self._outputs, strict=True)).items():
-            self._usable(name, place)  # as `set_providers` may have moved the session
-        on_device = [name for name, place in zip(self._outputs, places, strict=True) if place != HOST]
-        replaced = {id(target) for target in given if not target.is_exposed}
-        donated = [name for name, value in self._inputs.items() if id(value) in replaced] if replaced else []
-        if device and any(value.is_exposed for value in (*self._inputs.values(), *given)):
+        donated = []
+        if given:
+            replaced = {id(target) for target in given if not target.is_exposed}
+            donated = [name for name, value in self._inputs.items() if id(value) in replaced]
+        if device and any(map(_IS_EXPOSED, (*self._inputs.values(), *given))):
             device.synchronize()
-        results = run(list(self._outputs), feeds, on_device, donated)
+        results = run(self._summary.names, feeds, self._summary.on_device, donated)
         if given:
             self._fill(results, device)
         self._results = {
             name: target if isinstance(target, OrtValue) else OrtValue(result, target)
             for (name, target), result in zip(self._outputs.items(), results, strict=True)
         }
+
+    def _summarise(self, device: Device | None) -> _Outputs:
+        if not self._outputs:
+            raise FeedError("no output is bound; call bind_output for at least one")
+        on_device = []
+        for name, target in self._outputs.items():
+            if self._usable(name, target.place if isinstance(target, OrtValue) else target) != HOST:
+                on_device.append(name)
+        given = [target for target in self._outputs.values() if isinstance(target, OrtValue)]
+        return _Outputs(device=device, names=tuple(self._outputs), on_device=tuple(on_device), given=given)
 
     def _fill(self, results: list[Any], device: Device | None) -> None:
         """Bring results into the values that the caller made. What others can see is complete on return."""

@@ -220,9 +220,10 @@ class OrtValue:
         with device.lock:
             if self.is_exposed:
                 device.synchronize()
-            dense = tensor.dense()
-            store(device, dense.span, array, stored=dense.stored, name=None)
-            self.contents = dense
+            else:  # new memory, since a session may remember what the old one held
+                tensor = tensor.pool.empty(tensor.shape, tensor.dtype, stored=tensor.stored)
+            store(device, tensor.span, array, stored=tensor.stored, name=None)
+            self.contents = tensor
             device.fence()()
 
     def data_ptr(self) -> int:
@@ -251,11 +252,11 @@ class OrtValue:
     def as_feed(self, device: Device | None) -> Any:
         """Its contents, where a run on `device` can read them. Call it with no device's lock held."""
         array = self.contents
-        if isinstance(array, list):
-            return [OrtValue(item, self.place).as_feed(None) for item in array]
-        if not isinstance(array, DeviceArray) or (array.pool.device is device and not self.is_exposed):
-            return array
+        if not isinstance(array, DeviceArray):
+            return [OrtValue(item, self.place).as_feed(None) for item in array] if isinstance(array, list) else array
         own = array.pool.device
+        if own is device:
+            return array
         if device is None or device.address_space != own.address_space:
             return self.numpy()
         if not self.is_exposed:

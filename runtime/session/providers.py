@@ -89,6 +89,14 @@ def get_device() -> str:
     return "CPU" if _available()[0] == CPU else "GPU"
 
 
+def preload_dlls(cuda: bool = True, cudnn: bool = True, msvc: bool = True, directory: str | None = None) -> None:
+    """Nothing to do: the `cuda` backend finds its libraries when it is opened."""
+
+
+def set_default_logger_severity(severity: int) -> None:
+    """Nothing to do: there is no log, and warnings are Python's."""
+
+
 @cache
 def _available() -> list[str]:
     names = [CPU]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+from weakref import ref
 
 import numpy as np
 import onnx_ir as ir
@@ -37,6 +38,8 @@ class Stage:
     outputs: dict[ir.Value, StageOutput]
     specialized_on: Values  # small inputs that the plan takes as constants
     state: ResidentState | None = None  # the inputs that it updates in place
+    # What the other inputs of such a stage still hold from the last run, such as an encoder's keys and values.
+    _kept_inputs: dict[Buffer, ref[DeviceArray]] = field(default_factory=dict, init=False)
 
     def serves(self, sizes: Mapping[str, int], values: Values) -> bool:
         """Whether the plan holds for these sizes of its symbols, and for these inputs."""
@@ -75,7 +78,13 @@ class Stage:
         self.executable.plan.check_lengths(sizes)
         self._check_indices(sizes, values)
         for buffer, value in self._used_inputs.items():
-            workspace.write_input(self.executable, buffer, values[value], name=value.name, remember=remember)
+            array = values[value]
+            may_keep = self.state is not None and isinstance(array, DeviceArray) and not array.is_shared
+            kept = self._kept_inputs.pop(buffer, None)
+            if not (may_keep and kept and kept() is array):
+                workspace.write_input(self.executable, buffer, array, name=value.name, remember=remember)
+            if may_keep:
+                self._kept_inputs[buffer] = ref(array)
         if self.state:
             self.state.receive(values, donated)
 

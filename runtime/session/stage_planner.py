@@ -259,7 +259,7 @@ class StagePlanner:
         state: ResidentState | None = None,
     ) -> Executable:
         live_at_end = [output.buffer for output in outputs.values() if output.buffer is not None]
-        if self._rules is None:  # a body's inputs outlive a launch, so one that stays the same is copied in once
+        if self._rules is None or state:  # in a loop, an input that stays the same is copied in once
             read = {buffer for step in planner.program.steps for buffer in step.reads()}
             live_at_end += [buffer for buffer in inputs.values() if buffer in read]
         return self._workspace.load(planner.finish(inputs.values(), live_at_end), state)

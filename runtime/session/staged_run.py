@@ -6,7 +6,7 @@ shapes depend on data, which the next stage is planned for; and at control flow 
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -33,13 +33,25 @@ from runtime.session.stage_planner import SizedStage, StagePlanner
 from runtime.session.workspace import Values, Workspace
 
 
+@dataclass(frozen=True, kw_only=True)
+class Wanted:
+    """The outputs that a caller asks for."""
+
+    in_order: Sequence[ir.Value]
+    all: Collection[ir.Value]
+    on_device: Collection[ir.Value]  # which come as `DeviceArray`s, if a kernel computes them
+
+    @classmethod
+    def of(cls, values: Sequence[ir.Value], on_device: Iterable[ir.Value]) -> Wanted:
+        return cls(in_order=values, all=set(values), on_device=set(on_device))
+
+
 @dataclass(slots=True, kw_only=True)
 class Call:
-    """One run of a graph that takes a caller's feeds."""
+    """One run of a graph."""
 
     feeds: Values
-    wanted: list[ir.Value]
-    on_device: Collection[ir.Value] = ()  # the wanted outputs that come as `DeviceArray`s, if a kernel computes them
+    wanted: Wanted
     pairs: Pairs = ()
     donated: Collection[ir.Value] = ()  # inputs that the caller will never look at again
     stage: SizedStage | None = None  # the whole graph, if `recognise` found it
@@ -73,39 +85,39 @@ class StagedRun:
 
     def run(self, call: Call, stats: RunStats) -> list[Any]:
         """Run the main graph, and give the caller results that it owns. The feeds are no longer read on return."""
-        with self._workspace.running(stats):
+        workspace = self._workspace
+        wanted = call.wanted
+        with workspace.running(stats):
             feeds_are_read = None
             if call.stage:
                 stage, sizes = call.stage
-                stage.write_inputs(self._workspace, sizes, call.feeds, remember=False, donated=call.donated)
-                if call.on_device:
-                    feeds_are_read = self._workspace.device.fence()
-                self._workspace.launch(stage.executable, sizes)
-                values = stage.read_outputs(self._workspace, sizes, pooled=call.on_device, copied=set(call.wanted))
+                stage.write_inputs(workspace, sizes, call.feeds, remember=False, donated=call.donated)
+                if wanted.on_device:
+                    feeds_are_read = workspace.device.fence()
+                workspace.launch(stage.executable, sizes)
+                values = stage.read_outputs(workspace, sizes, pooled=wanted.on_device, copied=wanted.all)
                 owned = set(values)
             else:
                 values = self._run_nodes(call, horizon=0)
-                owned = {
-                    value for value in values if value not in call.feeds and value.producer() not in self._host_driven
-                }
+                owned = {value for value in values.keys() - call.feeds if value.producer() not in self._host_driven}
             results = []
-            for value in call.wanted:
+            for value in wanted.in_order:
+                on_device = value in wanted.on_device
                 if value in owned:
                     owned.remove(value)  # as it may be wanted twice
                     result = values[value]
-                    is_shared = False
+                    results.append(result if on_device else _for_caller(result, on_device=False, copy=False))
                 else:
                     result = call.feeds[value] if value in call.feeds else self._lookup(values, value)
-                    is_shared = True
+                    results.append(_for_caller(result, on_device=on_device, copy=True))
                     feeds_are_read = None
-                results.append(_for_caller(result, on_device=value in call.on_device, copy=is_shared))
-            (feeds_are_read or self._workspace.device.fence())()
+            (feeds_are_read or workspace.device.fence())()
             return results
 
     def evaluate(self, feeds: Values, horizon: int) -> list[Any]:
         """Run a body once. Its results stay where they are computed."""
         outputs = self._graph.outputs
-        values = self._run_nodes(Call(feeds=feeds, wanted=outputs, on_device=outputs), horizon=horizon)
+        values = self._run_nodes(Call(feeds=feeds, wanted=Wanted.of(outputs, outputs)), horizon=horizon)
         return [self._lookup(values, value) for value in outputs]
 
     def _lookup(self, values: Values, value: ir.Value | None) -> Any:
@@ -134,8 +146,8 @@ class StagedRun:
 
     def _read_outputs(self, stage: Stage, sizes: dict[str, int], call: Call) -> Values:
         is_last = stage.end == len(self._graph.nodes)
-        needed = set(call.wanted) if is_last else stage.outputs
-        stays_on_device = self._is_body or (bool(self._host_driven) and not is_last) or bool(call.on_device)
+        needed = call.wanted.all if is_last else stage.outputs
+        stays_on_device = self._is_body or (bool(self._host_driven) and not is_last) or bool(call.wanted.on_device)
         pooled = needed if stays_on_device else ()
         return stage.read_outputs(self._workspace, sizes, pooled=pooled, copied=needed)
 

@@ -56,6 +56,7 @@ def described(value):
 
 def program(ort, path, provider, device):
     """Yields what each call gives. All numbers are whole, so they are exact everywhere."""
+    yield "set-up", [ort.set_default_logger_severity(3), ort.preload_dlls(cuda=False, cudnn=False)]
     options = ort.SessionOptions()
     yield "defaults", [int(options.graph_optimization_level), int(options.execution_mode), options.enable_mem_pattern]
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC

@@ -122,6 +122,20 @@ def test_state_outgrows_its_room(gpu):
         np.testing.assert_array_equal(value.numpy(), wanted)
 
 
+def test_an_input_that_stays_the_same_is_copied_once(gpu, copies):
+    session = runtime.InferenceSession(growing(), gpu)
+    past = np.zeros((2, 2, 3), np.float32)
+    x = runtime.OrtValue.ortvalue_from_numpy(np.ones((2, 5, 3), np.float32), gpu)
+    for step in range(6):
+        if step == 2:
+            copies.clear()
+        if step == 4:
+            x.update_inplace(np.full((2, 5, 3), 7, np.float32))
+        past = next(iter(run_bound(session, {"past": past, "x": x}).values()))
+    assert copies.count(x.tensor_size_in_bytes()) == 1
+    assert past.numpy()[1, :, 2].tolist() == [0] * 2 + [1] * 20 + [7] * 10
+
+
 def test_state_takes_less_room_under_a_budget(gpu):
     session = runtime.InferenceSession(growing(), gpu, memory_budget=12_000)
     past = x = np.ones((2, 4, 3), np.float32)

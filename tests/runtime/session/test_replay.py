@@ -1,5 +1,7 @@
 """Repeated runs: they take a short way that skips no check, and on CUDA they are one graph launch."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 
@@ -63,6 +65,29 @@ def test_any_lengths_are_one_graph_launch(exports, monkeypatch):
     for feeds, logits in zip(cases, first, strict=True):
         np.testing.assert_array_equal(session.run(None, feeds)[0], logits)
         assert relative_error(logits, on_onnxruntime(original, feeds)[0]) < 1e-5
+
+
+def test_a_broken_capture_costs_only_time(exports, monkeypatch):
+    need("cuda")
+    import cupy
+
+    from runtime.backends.cuda_runner import CudaRunner
+
+    path = exports(LLAMA)[1]
+    session = runtime.InferenceSession(path, "cuda")
+    feeds = prompt_feeds(path, 2, 8)
+    logits = session.run(None, feeds)[0]
+    enqueue = CudaRunner._enqueue
+
+    def disturbed(runner, extents):
+        with suppress(RuntimeError):
+            cupy.cuda.runtime.deviceSynchronize()
+        enqueue(runner, extents)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(CudaRunner, "_enqueue", disturbed)
+        np.testing.assert_array_equal(session.run(None, feeds)[0], logits)
+    np.testing.assert_array_equal(session.run(None, feeds)[0], logits)
 
 
 def negation():
