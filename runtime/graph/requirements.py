@@ -129,13 +129,14 @@ def conform(requirements: tuple[Requirement, ...], feeds: Feeds) -> dict[str, An
 def check_values(requirements: Sequence[Requirement], feeds: Feeds) -> None:
     """The part of `conform` that shapes do not settle."""
     for requirement in requirements:
-        if requirement.input is not None:
+        if requirement.input is not None and requirement.applies_to(feeds):
             _check_values(requirement, feeds[requirement.input], max_length(requirements) or MAX_LENGTH)
 
 
 def inspected_inputs(requirements: Sequence[Requirement]) -> set[str]:
     """Those whose elements `conform` reads."""
     names = {each.input for each in requirements if each.input is not None}
+    names |= {each.when[0] for each in requirements if each.when is not None}
     return names | {each.dimensions()[0][0] for each in requirements if each.kind == "broadcast"}
 
 

@@ -73,7 +73,6 @@ class DeviceExecutor(Executor):
         self._workspace = Workspace(device, target, strict=strict, budget=budget)
         self._inputs = {value.name or "": value for value in self.onnx_graph.inputs}
         self._last_request: _Request | None = None
-        self._rules = FeedRules(list(self._inputs.values()), self._requirements)
         self._value_requirements = [each for each in self._requirements if each.size is None]
         indices = {name for name, value in self._inputs.items() if value.dtype in INDEX_TYPES}
         self._inspected = [name for name in self._inputs if name in indices | inspected_inputs(self._requirements)]
@@ -120,11 +119,17 @@ class DeviceExecutor(Executor):
                 if type(feed) not in _ARRAY_TYPES and (borrowed := self._device.adopt(feed)):
                     named[name] = self._workspace.pool.borrow(borrowed)
                     has_dlpack = True
+                elif isinstance(feed, list) and feed and hasattr(feed[0], "__dlpack__"):  # a sequence
+                    named[name] = list(map(self._adopted_item, feed))
         for name in self._inspected:
             feed = named.get(name)
             if isinstance(feed, DeviceArray):
                 named[name] = feed.read(self._device)
         return named, has_dlpack
+
+    def _adopted_item(self, item: Any) -> Any:
+        borrowed = self._device.adopt(item)
+        return self._workspace.pool.borrow(borrowed) if borrowed else item
 
     def _run(
         self, named: Mapping[str, Any], request: _Request, *, donated: Collection[str], stats: RunStats
@@ -160,7 +165,7 @@ class DeviceExecutor(Executor):
         arrays = [named[name] for name in self._inputs]
         if not _ARRAY_TYPES.issuperset(map(type, arrays)):
             return None
-        feeds = dict(zip(self._rules.inputs, arrays, strict=True))
+        feeds = dict(zip(self._inputs.values(), arrays, strict=True))
         if self._can_widen and not all(
             feed.dtype == value.dtype.numpy() for value, feed in feeds.items() if value.dtype
         ):
@@ -183,7 +188,10 @@ class DeviceExecutor(Executor):
         found = self._branches.pop(choice, None)
         if found is None:
             branch = branch_of(self._graph, choice)
-            found = (branch, StagedRun(branch.graph, self._workspace, Concatenator(self._workspace), self._rules))
+            other_branch = (self._condition.name, not choice) if self._condition and choice is not None else ()
+            requirements = [each for each in self._requirements if each.when != other_branch]
+            rules = FeedRules(list(self._inputs.values()), requirements)
+            found = (branch, StagedRun(branch.graph, self._workspace, Concatenator(self._workspace), rules))
         self._branches[choice] = found
         return found
 

@@ -24,7 +24,8 @@ from runtime.ops.shape_rules import analyse
 class Body(NamedTuple):
     graph: ir.Graph
     analysis: Analysis
-    outer_constants: dict[ir.Value, np.ndarray]
+    arrays: dict[ir.Value, np.ndarray]  # these two are shared with the graph around it, so a weight is uploaded once
+    derived: dict[tuple[ir.Value, object], np.ndarray]
 
 
 class Graph:
@@ -34,11 +35,10 @@ class Graph:
         graph = body.graph if body else model.graph
         self.model = model
         self.analysis = body.analysis if body else analyse(model)
-        self.is_body = body is not None
         self.outputs = list(graph.outputs)
         self.opset = model.opset_imports.get("", 0)
-        self._arrays: dict[ir.Value, np.ndarray] = dict(body.outer_constants) if body else {}
-        self._derived: dict[tuple[ir.Value, object], np.ndarray] = {}
+        self._arrays: dict[ir.Value, np.ndarray] = body.arrays if body else {}
+        self._derived: dict[tuple[ir.Value, object], np.ndarray] = body.derived if body else {}
         live = set(cone(self.outputs)[0])
         self.nodes = [node for node in graph if node in live and not self._fold(node)]
         read = (value for node in self.nodes if node.op_type not in ("Shape", "Size") for value in operands(node))
@@ -54,7 +54,7 @@ class Graph:
 
     def subgraph(self, graph: ir.Graph, analysis: Analysis) -> Graph:
         """The body of one of this graph's nodes, given the facts inside it."""
-        return Graph(self.model, Body(graph, analysis, self._arrays))
+        return Graph(self.model, Body(graph, analysis, self._arrays, self._derived))
 
     def array(self, value: ir.Value | None) -> np.ndarray | None:
         """The contents of a constant. It is the same array on every call, and a view of the file where it can be."""

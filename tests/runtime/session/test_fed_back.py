@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import helper, numpy_helper
 
 import runtime
 from runtime.backends.devices import open_device
@@ -221,6 +221,23 @@ def test_a_merged_decoder_runs_each_branch_as_one_plan(gpu, copies):
     assert len(session.executor.executables) == 2
     with pytest.raises(runtime.FeedError, match="use_cache_branch"):
         session.run(None, feeds | {"past": theirs, "use_cache_branch": np.array([True, False])})
+
+
+def test_both_branches_share_a_weight(gpu):
+    g = Graph()
+    x = g.input("x", np.float32, [1, 256])
+    weight = np.eye(256, dtype=np.float32)
+    g.weights.append(numpy_helper.from_array(weight, "weight"))
+    branches = {
+        name: helper.make_graph(
+            [helper.make_node("MatMul", [x, "weight"], [name])], name, [], [helper.make_empty_tensor_value_info(name)]
+        )
+        for name in ("then_branch", "else_branch")
+    }
+    session = runtime.InferenceSession(g.model(g.If(g.input("choice", bool, []), **branches)), gpu)
+    for choice in (True, False):
+        np.testing.assert_array_equal(session.run(None, {"x": weight[:1], "choice": np.array(choice)})[0], weight[:1])
+    assert session.report()["memory"]["weights"] == weight.nbytes
 
 
 def test_a_value_serves_other_sessions(gpu):
