@@ -18,3 +18,7 @@ class BackendError(ValueError):
 
 class TooLargeError(BackendError):
     """A plan needs more than a kernel can index or a budget allows. A smaller one may do."""
+
+
+class KernelError(BackendError):
+    """A driver refuses one of our kernels."""

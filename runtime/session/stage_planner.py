@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx_ir as ir
 
-from runtime.errors import BackendError
+from runtime.errors import BackendError, KernelError
 from runtime.execution.executable import Executable
 from runtime.execution.memory import on_host
 from runtime.execution.resident_state import ResidentState
@@ -151,11 +151,11 @@ class StagePlanner:
     def _plan_to_fit(self, segment: _Segment, values: Values, signature: Signature) -> Stage:
         """Where a stage does not fit, give up the cache and its room to grow, and then take low-memory routes."""
         target = self._workspace.target
-        with suppress(BackendError):
+        with _if_it_fits():
             return self._plan(segment, values, signature, target=target, limits=signature.limits)
         self._cache.clear()
         self._workspace.pool.release()
-        with suppress(BackendError):
+        with _if_it_fits():
             return self._plan(segment, values, signature, target=target, limits=signature.sizes)
         return self._plan(segment, values, signature, target=replace(target, low_memory=True), limits=signature.sizes)
 
@@ -206,8 +206,8 @@ class StagePlanner:
         states = find_state(self._graph, signature, pairs, self._workspace.target)
         if not states:
             return None
-        with suppress(Unsupported, BackendError):
-            with suppress(BackendError):
+        with suppress(Unsupported), _if_it_fits():
+            with _if_it_fits():
                 return self._plan_with_state(signature, states, limits_with_room(signature, states))
             self._cache.clear()
             self._workspace.pool.release()
@@ -292,3 +292,14 @@ def _bind_inputs(planner: Planner, facts: Facts, specialized_on: Values) -> dict
 def _is_small(array: Any) -> bool:
     """Whether this is a scalar or a short list of numbers, such as a shape, a bound or a scale."""
     return hasattr(array, "size") and array.size <= _MAX_SMALL_ELEMENTS and array.ndim < 2 and array.dtype.kind in "if"
+
+
+@contextmanager
+def _if_it_fits() -> Iterator[None]:
+    """Go on if a plan is refused, so that a smaller one can be tried. A faulty kernel is no reason for that."""
+    try:
+        yield
+    except KernelError:
+        raise
+    except BackendError:
+        pass

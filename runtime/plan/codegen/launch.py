@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from runtime.errors import BackendError
+from runtime.errors import KernelError
 from runtime.graph.expr import Dim
 from runtime.plan.ir.kernel import Kernel, Work
 from runtime.plan.ir.scalar import Buffer
@@ -40,11 +40,11 @@ class Launch:
     def work(self) -> Work:
         return self.kernel.work
 
-    def compile_error(self, device: str, log: str) -> BackendError:
+    def compile_error(self, device: str, log: str) -> KernelError:
         """What to raise if a compiler refuses the source. `log` is what the compiler said."""
         names = sorted({repr(buffer.node) for buffer in self.kernel.writes() if buffer.node})
         of_nodes = f" for node {' and '.join(names)}" if names else ""
-        return BackendError(
+        return KernelError(
             f"the kernel {self.label}{of_nodes} does not compile on {device}. This is a fault in Fusewright; "
             f"report it, and use another backend. The compiler says: {' '.join(log.split())[:_MAX_LOG_CHARACTERS]}"
         )

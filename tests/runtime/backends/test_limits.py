@@ -14,6 +14,7 @@ from runtime.errors import BackendError
 from runtime.graph.op_table import ELEMENTWISE, Elementwise
 from runtime.plan import arena
 from runtime.plan.ir.scalar import Buffer
+from runtime.plan.lower.matmul.split_k import SplitSumOptions
 from tests.cases.kernel_cases import ATTENTION, MatmulCase
 from tests.null_device import null_device
 from tests.shaders.saving import UNDEFINED
@@ -77,6 +78,15 @@ def test_a_kernel_that_does_not_compile_is_an_error_that_names_its_node(op, gpu,
     model = g.model(result if op == "Neg" else g.ReduceSum(result))
     with pytest.raises(BackendError, match=rf"^the kernel {op} for node '{op}\d' does not compile on .*undefined.*$"):
         runtime.InferenceSession(model, gpu).run(None, {"x": np.ones(3, np.float32)})
+
+
+def test_a_kernel_that_does_not_compile_is_not_taken_for_a_lack_of_memory(webgpu, monkeypatch):
+    monkeypatch.setattr(SplitSumOptions, "template", "portable/softmax.wgsl")  # whose functions it lacks
+    monkeypatch.setattr(SplitSumOptions, "log", False, raising=False)
+    g = Graph()
+    model = g.model(g.MatMul(g.input("x", np.float32, [20, 2000]), np.ones((2000, 8), np.float32)))
+    with pytest.raises(BackendError, match="does not compile"):
+        runtime.InferenceSession(model, webgpu).run(None, {"x": np.ones((20, 2000), np.float32)})
 
 
 @pytest.fixture
