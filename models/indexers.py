@@ -82,7 +82,10 @@ def _counts_of_new_tokens(inputs_embeds: Any, attention_mask: Any, **_: Any) -> 
 def _tokens_of_best_blocks(
     scores: Any, counts: Any, budget: int, group_size: int, include_tail: bool = True, **_: Any
 ) -> Any:
-    """The places of the tokens in the best full blocks and in the open one. Spare slots repeat the first."""
+    """The places of the tokens in the best full blocks and in the open one, and -1 in the latter's spare slots.
+
+    A query with too few blocks sees every token. Its spare blocks repeat some, so that it provably has a key.
+    """
     if not include_tail:
         raise ExportError("the indexer leaves out the open block, so the first tokens would attend to nothing")
     seen = counts[:, -scores.shape[1] :, None]
@@ -90,9 +93,10 @@ def _tokens_of_best_blocks(
     blocks = _best_visible(scores, torch.arange(scores.shape[2]) < full, budget // group_size)
     members = torch.arange(group_size)
     tail = full * group_size + members[:-1]
-    picked = (blocks.unsqueeze(-1) * group_size + members).flatten(2)
-    ranks = torch.cat([picked, tail.masked_fill(tail >= seen, -1)], dim=2)
-    return _places(torch.where(ranks < 0, ranks[..., :1].clamp_min(0), ranks), counts)
+    picked = (blocks.clamp_min(0).unsqueeze(-1) * group_size + members).flatten(2)
+    last = (seen - 1).clamp_min(0)
+    in_blocks, in_tail = (_places(torch.minimum(ranks, last), counts) for ranks in (picked, tail))
+    return torch.cat([in_blocks, in_tail.masked_fill(tail >= seen, -1)], dim=2)
 
 
 def _places(ranks: Any, counts: Any) -> Any:
