@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import onnx_ir as ir
 import torch
 
 from models.patching import replaced
@@ -32,25 +31,7 @@ def _route_by_table(router: Any, hidden_states: Any, input_ids: Any) -> tuple[An
     """DeepSeek-V4's first layers list each token's experts. Here a TopK picks them, by how often they are listed."""
     logits = torch.nn.functional.linear(hidden_states.flatten(0, 1), router.weight)
     listed = router.tid2eid[input_ids.flatten()]
-    times = (listed.unsqueeze(2) == torch.arange(router.num_experts)).to(logits.dtype).sum(1)
+    times = (listed.unsqueeze(2) == torch.arange(router.num_experts)).float().sum(1)
     picks = times.topk(router.top_k).indices
-    weights = (router.score_fn(logits) * times).gather(1, picks)
+    weights = (router.score_fn(logits) * times.to(logits.dtype)).gather(1, picks)
     return logits, weights / (weights.sum(1, keepdim=True) + _ROUTER_EPSILON) * router.routed_scaling_factor, picks
-
-
-def widen_top_k(graph: ir.Graph) -> None:
-    """TopK has no bfloat16 before opset 24. It picks the same in float32."""
-    for node in list(graph):
-        if node.op_type != "TopK" or node.outputs[0].dtype != ir.DataType.BFLOAT16:
-            continue
-        values = node.outputs[0]
-        wide = ir.node("Cast", node.inputs[:1], {"to": ir.DataType.FLOAT}, name=f"{node.name}.wide")
-        narrow = ir.node("Cast", [None], {"to": ir.DataType.BFLOAT16}, name=f"{node.name}.narrow")
-        for cast in (wide, narrow):
-            cast.outputs[0].name = cast.name
-        values.replace_all_uses_with(narrow.outputs[0])
-        values.type = ir.TensorType(ir.DataType.FLOAT)
-        narrow.replace_input_with(0, values)
-        node.replace_input_with(0, wide.outputs[0])
-        graph.insert_before(node, wide)
-        graph.insert_after(node, narrow)

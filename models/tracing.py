@@ -19,6 +19,7 @@ from models.rehearsal import example_cache
 from models.repetition import find_twins
 from models.stamping import marked, stamp
 from models.weights import Weights
+from models.widening import widen
 
 OPSET = 18
 # Distinct and above 1, so that the exporter specialises none of them. Lengths count blocks, if tokens are pooled.
@@ -89,7 +90,7 @@ def trace_call(
     strip_debug_info(program.model)
     stamp(program.model.graph, twins, {twin.layer: weights.of(twin.layer) for twin in twins})
     weights.restore()
-    experts.widen_top_k(program.model.graph)
+    widen(program.model.graph)
     return program.model
 
 

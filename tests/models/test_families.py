@@ -79,6 +79,22 @@ def prepared(tmp_path_factory):
     return prepare
 
 
+@pytest.mark.all_families
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("glm_moe_dsa", "bfloat16"), ("qwen4_text", "float16"), ("deepseek_v4", "bfloat16")]
+)
+def test_a_sparse_family_in_16_bits_is_valid_and_fuses(name, dtype, tmp_path):
+    from models.export import export
+    from tests.models.families import tiny
+
+    tiny(name).save_pretrained(tmp_path / "source")
+    path = export(str(tmp_path / "source"), tmp_path, dtype=dtype)
+    onnx.checker.check_model(path, full_check=True)
+    result = compiler.optimize(path)
+    assert tuple(result.log[-1]["after"].get(op, 0) for op in OPS) == FUSED[name]
+    assert len(list(runtime.Generator(result.model, "cpu", max_context=32).generate(PROMPTS[-1], 2))) == 2
+
+
 @pytest.mark.parametrize(
     "backend", ["cpu", pytest.param("webgpu", marks=pytest.mark.all_families), "cuda"], indirect=True
 )
