@@ -54,12 +54,12 @@ class SparseFusion:
         self._outcomes = Outcomes(build, "sparse", OP_TYPE, STAYS)
 
     def run(self, progress: Callable[[list[ir.Node]], Iterable[ir.Node]]) -> dict[ir.Node, Record]:
-        """A record for each anchor that selects its keys. The others are left to GroupQueryAttention."""
+        """A record for each anchor that selects or pools its keys. The others are left to GroupQueryAttention."""
         found = anchors(self._build) if any(node.op_type == "TopK" for node in self._outcomes.original) else []
         records = {}
         for anchor in progress(found):
-            if selecting := self._readings(anchor, self._selects):
-                records[anchor] = self._fuse(anchor, selecting)
+            if sparse := self._readings(anchor, lambda core: self._selects(core) or self._joins_pooled_keys(core)):
+                records[anchor] = self._fuse(anchor, sparse)
         # GroupQueryAttention cannot read two caches. This op can, but only a model that has it loses nothing by it.
         if any(entry["status"] == "fused" for entry in records.values()):
             for anchor in (anchor for anchor in found if anchor not in records):
@@ -74,6 +74,12 @@ class SparseFusion:
 
     def _selects(self, core: Core) -> bool:
         return any(self._finder.is_selected(place.value) for place in (core.key, *(term.place for term in core.terms)))
+
+    def _joins_pooled_keys(self, core: Core) -> bool:
+        """Whether a second cache has a row for each block of tokens, as in DeepSeek-V4's layers without an indexer."""
+        *others, _ = segments(self._analysis, core)
+        atoms = (atom for span in others for atom in expr.atoms(span.size))
+        return any(isinstance(atom, expr.Call) and atom.function == "floordiv" for atom in atoms)
 
     def _readings(self, anchor: ir.Node, wanted: Callable[[Core], bool]) -> list[Core]:
         found = []

@@ -95,6 +95,20 @@ def test_a_sparse_family_in_16_bits_is_valid_and_fuses(name, dtype, tmp_path):
     assert len(list(runtime.Generator(result.model, "cpu", max_context=32).generate(PROMPTS[-1], 2))) == 2
 
 
+@pytest.mark.all_families
+def test_compressed_attention_fuses_in_a_model_without_an_indexer(tmp_path):
+    from models.export import export
+    from tests.models.families import tiny
+
+    layers = {"layer_types": ["sliding_attention", "heavily_compressed_attention"], "mlp_layer_types": ["moe"] * 2}
+    model = tiny("deepseek_v4", num_hidden_layers=2, **layers)
+    model.save_pretrained(tmp_path / "source")
+    result = compiler.optimize(export(str(tmp_path / "source"), tmp_path))
+    assert result.log[-1]["after"]["DynamicSparseAttention"] == 2
+    wanted = model.generate(torch.tensor(PROMPTS[-1:]), max_new_tokens=NEW_TOKENS, do_sample=False)[0, -NEW_TOKENS:]
+    assert list(runtime.Generator(result.model, "cpu").generate(PROMPTS[-1], NEW_TOKENS)) == wanted.tolist()
+
+
 @pytest.mark.parametrize(
     "backend", ["cpu", pytest.param("webgpu", marks=pytest.mark.all_families), "cuda"], indirect=True
 )
