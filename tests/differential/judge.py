@@ -16,6 +16,7 @@ from tests.differential.graphs import FLOATS, RandomGraph, onnx_type
 from tests.support import BFLOAT16, Graph
 
 _TRIALS = 6  # each with its errors as drawn, and with their signs changed
+_FLAG = 1  # the size of a fed number whose sign says whether a 16-bit result is rounded
 _MARGIN = 4  # times the spread
 _ROUNDING = {np.float32: 2.0**-22, np.float16: 2.0**-10, BFLOAT16: 2.0**-7}
 _LEAST = {np.float32: 2.0**-125, np.float16: 2.0**-24, BFLOAT16: 2.0**-125}  # WebGPU may flush a subnormal to zero
@@ -106,14 +107,15 @@ class Reference:
             relative = max(_ROUNDING[value.dtype], 1e-5 if op in _APPROXIMATED | _NEAR_ZERO else 0)
             result = self._disturbed(result, relative, 1e-6 if op in _NEAR_ZERO else _LEAST[value.dtype], value.shape)
             if value.dtype is not np.float32:  # it is rounded, and may overflow, only if it goes to memory
-                is_stored = self._node("Less", self._error(1, ()), self._node("Constant", value_float=0.0))
+                is_stored = self._node("Less", self._error(_FLAG, ()), self._node("Constant", value_float=0.0))
                 result = self._node("Where", is_stored, self._rounded(result, value.dtype), result)
         self._node("Identity", result, output=value.name)
 
     def runs(self):
-        """For each output, its value in each run. The first run has no errors."""
+        """For each output, its value in each run. The first has no errors, and the second only rounds."""
         random = np.random.default_rng(0)
         trials = [{name: np.zeros(shape) for name, (_, shape) in self._errors.items()}]
+        trials.append({name: np.full(shape, -float(size == _FLAG)) for name, (size, shape) in self._errors.items()})
         for _ in range(_TRIALS):
             errors = {name: size * random.choice([-1, 1], shape) for name, (size, shape) in self._errors.items()}
             trials += [errors, {name: -error for name, error in errors.items()}]
