@@ -35,6 +35,7 @@ from tests.support import LLAMA, on_onnxruntime
 
 CASES = [*ATTENTION, *WITH_ONNXRUNTIME, *WITH_REFERENCE, *SELECTIONS, *RECURRENCES]
 GUARD = 256
+TARGETS = [target for target in DEVICES.values() if target.architecture <= 90]  # later cards take the routes of 8.0
 
 
 def drawn(chance):
@@ -75,7 +76,7 @@ def test_the_bound_holds_for_every_route_and_shape():
     chance, seen = random.Random(0), set()
     for draw in [drawn] * 260 + [drawn_experts] * 110 + [drawn_latent] * 70:
         case, batch, length = draw(chance)
-        target, (model, feeds, _) = chance.choice(list(DEVICES.values())), case.build()
+        target, (model, feeds, _) = chance.choice(TARGETS), case.build()
         loaded = load(model)
         (node,) = fused_nodes(loaded)
         names = [r.name for r in CONTRACTS[node.op_type].routes if r.backend == target.backend]
