@@ -16,6 +16,7 @@ from tests.differential.graphs import FLOATS, RandomGraph, onnx_type
 from tests.support import BFLOAT16, Graph
 
 _TRIALS = 6  # each with its errors as drawn, and with their signs changed
+_FACTORS = (-2, -1.4, -1, 1, 1.4, 2)  # on an error's size, so that two errors seldom cancel
 _FLAG = 1  # the size of a fed number whose sign says whether a 16-bit result is rounded
 _MARGIN = 4  # times the spread
 _ROUNDING = {np.float32: 2.0**-22, np.float16: 2.0**-10, BFLOAT16: 2.0**-7}
@@ -117,7 +118,7 @@ class Reference:
         trials = [{name: np.zeros(shape) for name, (_, shape) in self._errors.items()}]
         trials.append({name: np.full(shape, -float(size == _FLAG)) for name, (size, shape) in self._errors.items()})
         for _ in range(_TRIALS):
-            errors = {name: size * random.choice([-1, 1], shape) for name, (size, shape) in self._errors.items()}
+            errors = {name: size * random.choice(_FACTORS, shape) for name, (size, shape) in self._errors.items()}
             trials += [errors, {name: -error for name, error in errors.items()}]
         feeds = {name: _widened(array) for name, array in self._case.feeds.items()}
         results = [
