@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from runtime.graph.expr import Dim
+from runtime.ops.gdn import short_tiling
 from runtime.ops.gdn.geometry import Geometry
 from runtime.ops.routing import Region, Route, Target
 
@@ -64,20 +65,26 @@ def _recurrent_obstacle(geometry: Geometry, _target: Target) -> str | None:
     return None
 
 
+def _any_chunks_obstacle(geometry: Geometry, target: Target) -> str | None:
+    if geometry.per_key:
+        return "a decay for each key channel does not factor over a chunk"
+    if geometry.capture_capacity:
+        return "state_update is captured token by token"
+    return _recurrent_obstacle(geometry, target)
+
+
 def _chunked_obstacle(geometry: Geometry, target: Target) -> str | None:
     if geometry.dtype not in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
         return "tensor cores need float16 or bfloat16"
     if target.architecture < 80:
         return "needs compute capability 8.0"
-    if geometry.per_key:
-        return "a decay for each key channel does not factor over a chunk"
-    if geometry.capture_capacity:
-        return "state_update is captured token by token"
+    if reason := _any_chunks_obstacle(geometry, target):
+        return reason
     if geometry.key_size % 8:
         return f"key heads of {geometry.key_size} are not a multiple of 8"
     if scan_shared_bytes(geometry) > target.shared_bytes:
         return "its tiles do not fit in shared memory"
-    return _recurrent_obstacle(geometry, target)
+    return None
 
 
 def _hopper_obstacle(geometry: Geometry, target: Target) -> str | None:
@@ -99,10 +106,19 @@ def _chunk_regions(geometry: Geometry, requests: Dim, tokens: Dim) -> list[Regio
     ]
 
 
+def _short_chunk_regions(geometry: Geometry, requests: Dim, tokens: Dim) -> list[Region]:
+    chunks = (tokens // short_tiling.chunk_tokens(geometry) + requests) * geometry.heads
+    size = short_tiling.factor_layout(geometry).size
+    return [Region("factors", ir.DataType.FLOAT, chunks * size, stage="preparation")]
+
+
 ROUTES: tuple[DeltaRoute, ...] = (
     DeltaRoute("hopper_chunked", "cuda", _hopper_obstacle, min_rows=17, needs_much_memory=True, regions=_chunk_regions),
     DeltaRoute("chunked", "cuda", _chunked_obstacle, min_rows=17, needs_much_memory=True, regions=_chunk_regions),
     DeltaRoute("recurrent", "cuda", _recurrent_obstacle),
+    DeltaRoute(
+        "chunked", "webgpu", _any_chunks_obstacle, min_rows=17, needs_much_memory=True, regions=_short_chunk_regions
+    ),
     DeltaRoute("recurrent", "webgpu", _recurrent_obstacle),
 )
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
 
 from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.ops.gdn import Geometry
-from runtime.plan.ir.kernel import Function, Store, writer
+from runtime.plan.ir.kernel import Function, Kernel, Store, writer
 from runtime.plan.ir.program import Program
 from runtime.plan.ir.scalar import Buffer, Scalar
 from runtime.plan.lower.gdn.operands import Operands
@@ -32,6 +34,20 @@ class DeltaCall:
     def total_heads(self) -> Dim:
         """Over all requests. Each has a state of its own."""
         return self.operands.requests * self.geometry.heads
+
+    def add_kernel(self, kernel: Kernel) -> None:
+        """Packs operands together until the adapter can bind the kernel. WebGPU promises only 8 bindings."""
+        packs = (
+            (("decay", "beta"), ir.DataType.FLOAT),
+            (("query", "key", "value"), self.geometry.dtype),
+            (("cu_seqlens", "capture_count"), ir.DataType.INT32),
+        )
+        for names, dtype in packs:
+            if self.program.can_bind(kernel):
+                break
+            self.operands.pack(names, dtype)
+            kernel = replace(kernel, functions={**kernel.functions, **self.operands.readers(*kernel.functions)})
+        self.program.steps.append(kernel)
 
     def output_writer(self) -> Function:
         """A template's `put(token, head, channel, value)`."""

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import onnx_ir as ir
 
 from runtime.plan.ir import scalar
@@ -48,8 +46,7 @@ def _lower_token_loop(call: DeltaCall, *, lanes: int) -> None:
         arrays=arrays,
         loop_iterations=stages * (options.staged_tokens + 2),
     )
-    kernel = _fit_bindings(call, kernel)
-    call.program.steps.append(kernel)
+    call.add_kernel(kernel)
 
 
 def _options(call: DeltaCall, lanes: int) -> RecurrentOptions:
@@ -85,18 +82,3 @@ def _clear_state_update(call: DeltaCall) -> None:
 
 def _state_update_writer(call: DeltaCall) -> Function:
     return writer({"i": call.state_update.count}, lambda i, value: [Store(call.state_update, i, value)])
-
-
-def _fit_bindings(call: DeltaCall, kernel: Kernel) -> Kernel:
-    """Packs operands together until the adapter can bind the kernel. WebGPU promises only 8 bindings."""
-    packs = (
-        (("decay", "beta"), ir.DataType.FLOAT),
-        (("query", "key", "value"), call.geometry.dtype),
-        (("cu_seqlens", "capture_count"), ir.DataType.INT32),
-    )
-    for names, dtype in packs:
-        if call.program.can_bind(kernel):
-            break
-        call.operands.pack(names, dtype)
-        kernel = replace(kernel, functions={**kernel.functions, **call.operands.all_readers()})
-    return kernel

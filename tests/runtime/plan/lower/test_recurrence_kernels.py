@@ -25,6 +25,10 @@ def test_matches_float64_and_onnxruntime(case, gpu):
     first = run_twice(session, feeds)
     assert_close(first, wanted, case)
     chunked = has_tensor_cores(gpu) and case.dtype is not F32 and case.route != "recurrent"
+    chunked &= "shared memory" not in str(session.report()["ruled_out"])  # which only some cards have enough of
+    if gpu == "webgpu":
+        is_prompt = max(case.lengths) > 1 and case.route != "recurrent"
+        chunked = case.route == "chunked" or (is_prompt and not case.per_key and not case.capture)
     (route,) = session.report()["routes"].values()
     assert route.removeprefix("hopper_") == ("chunked" if chunked else "recurrent")
     if case.dtype is not BFLOAT16:
@@ -38,8 +42,10 @@ def test_matches_float64_and_onnxruntime(case, gpu):
         (RecurrenceCase(F32, (9, 9), capture=2), BASELINE),
         (RecurrenceCase(F16, (17, 17), (1, 1, 256, 8)), BASELINE),
         (RecurrenceCase(F32, (17, 17)), {"binding_bytes": 8192}),
+        (RecurrenceCase(F32, (30, 0, 8), (1, 2, 10, 7), layout="ragged", gate="softplus", strong=True), BASELINE),
+        (RecurrenceCase(F16, (17, 17), (1, 1, 256, 8), route="recurrent"), BASELINE),
     ],
-    ids=["all features", "vectors", "large heads", "tensors in several bindings"],
+    ids=["all features", "vectors", "large heads", "tensors in several bindings", "ragged chunks", "token by token"],
 )
 @pytest.mark.sweep(every=4)
 def test_lowered_limits(case, limits, webgpu):
