@@ -61,7 +61,7 @@ def add_budget_option(command: argparse.ArgumentParser) -> None:
 
 
 def add_route_option(command: argparse.ArgumentParser) -> None:
-    help_text = "pin the route of gqa, dsa, gdn, moe, indexer or matmul"
+    help_text = "pin the route of gqa, mha, dsa, gdn, moe, indexer or matmul"
     command.add_argument("--route", type=pair, action="append", default=[], metavar="OP=ROUTE", help=help_text)
 
 

@@ -62,6 +62,11 @@ class DeviceArray:
         if nbytes := self.nbytes:
             device.copy(span, self.span, nbytes)
 
+    def repeat(self, count: int, axis: int) -> np.ndarray:
+        """As NumPy's method, by way of the host."""
+        repeated: np.ndarray = self.read().repeat(count, axis)
+        return repeated
+
     def read(self, device: Device | None = None, *, to_host: bool = True) -> Any:
         """`device` does the copy, if not its own."""
         dense = self.dense()

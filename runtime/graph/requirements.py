@@ -134,10 +134,9 @@ def check_values(requirements: Sequence[Requirement], feeds: Feeds) -> None:
 
 
 def inspected_inputs(requirements: Sequence[Requirement]) -> set[str]:
-    """Those whose elements `conform` reads."""
+    """Those whose elements `conform` always reads. One that it may have to repeat is read only then."""
     names = {each.input for each in requirements if each.input is not None}
-    names |= {each.when[0] for each in requirements if each.when is not None}
-    return names | {each.dimensions()[0][0] for each in requirements if each.kind == "broadcast"}
+    return names | {each.when[0] for each in requirements if each.when is not None}
 
 
 def evaluate(size: Size | None, length_of: Callable[[str, int], Length]) -> Length | int:

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from runtime.errors import FeedError
 from runtime.graph import expr
+from runtime.graph.attention_rules import split_heads
 from runtime.graph.expr import Dim
 from runtime.graph.facts import Op
-from runtime.ops import dsa, gdn, gqa, matmul, moe
+from runtime.ops import dsa, gdn, gqa, matmul, mha, moe
 from runtime.ops.dsa import routes as dsa_routes
 from runtime.ops.gdn import routes as gdn_routes
 from runtime.ops.gqa import routes as gqa_routes
@@ -21,7 +22,7 @@ from runtime.ops.routing import ALIGNMENT, METADATA_VERSION, Region, Route, Targ
 
 JsonObject = dict[str, Any]
 
-FUSED_OPS = {"gqa": gqa.OP_TYPE, "dsa": dsa.OP_TYPE, "gdn": gdn.OP_TYPE, "moe": moe.OP_TYPE}
+FUSED_OPS = {"gqa": gqa.OP_TYPE, "dsa": dsa.OP_TYPE, "gdn": gdn.OP_TYPE, "moe": moe.OP_TYPE, "mha": mha.OP_TYPE}
 # Between them, these devices reach every route that any device reaches. Recipes are sized for a backend's first.
 _TARGETS = {
     "cuda": (Target("cuda"), Target("cuda", 80), Target("cuda", 75, shared_bytes=64 << 10)),
@@ -113,6 +114,13 @@ def _gqa_limits(op: Op, max_context: int) -> dict[str, int]:
     return {"keys": max_keys, "splits": gqa_routes.max_splits(gqa.geometry_of(op), max_keys)}
 
 
+def _mha_limits(op: Op, max_context: int) -> dict[str, int]:
+    """The keys may be another sequence's, of a fixed length that is longer than the context."""
+    keys = split_heads(op.shape(mha.Slot.KEY), op.required("num_heads"))[2]
+    max_keys = max(max_context, keys) if isinstance(keys, int) else max_context
+    return {"keys": max_keys, "splits": gqa_routes.max_splits(mha.geometry_of(op), max_keys)}
+
+
 def _dsa_limits(op: Op, max_context: int) -> dict[str, int]:
     selected = op.shape(dsa.Slot.INDICES)[1]
     _, max_selected = expr.interval(selected, {symbol.name: max_context for symbol in expr.symbols(selected)})
@@ -126,6 +134,7 @@ def _no_limits(_op: Op, _max_context: int) -> dict[str, int]:
 CONTRACTS = {
     dsa.OP_TYPE: Contract(dsa.geometry_of, dsa_routes.ROUTES, dsa_routes.recipe, _dsa_limits, on_cpu="numpy"),
     gqa.OP_TYPE: Contract(gqa.geometry_of, gqa_routes.ROUTES, gqa_routes.recipe, _gqa_limits),
+    mha.OP_TYPE: Contract(mha.geometry_of, mha.ROUTES, gqa_routes.recipe, _mha_limits),
     gdn.OP_TYPE: Contract(gdn.geometry_of, gdn_routes.ROUTES, gdn_routes.recipe, _no_limits),
     **dict.fromkeys(moe.OP_TYPES, Contract(moe.geometry_of, moe_routes.ROUTES, moe_routes.recipe, _no_limits)),
 }

@@ -105,11 +105,13 @@ def _hopper_obstacle(geometry: Geometry, target: Target) -> str | None:
     return None
 
 
-def _not_an_up_projection(geometry: Geometry, _target: Target) -> str | None:
-    """Only a widening matmul occupies the device at any length, and has an activation whose pass is worth saving."""
-    if geometry.n < max(4 * geometry.k, 4096):
-        return "pays only for 4096 columns or more, and 4 times k"
-    return None
+def _not_an_up_projection(geometry: Geometry, target: Target) -> str | None:
+    """Only a widening matmul has an activation, or biases, whose pass is worth saving. It must occupy the device."""
+    if geometry.n >= max(4 * geometry.k, 4096):
+        return None
+    if geometry.n >= 3 * geometry.k and Tile(128, 256).count(geometry.rows, geometry.n) >= 2 * target.multiprocessors:
+        return None
+    return "pays only for 4096 columns or more and 4 times k, or for many rows and 3 times k"
 
 
 def _too_few_rows(geometry: Geometry, _target: Target) -> str | None:

@@ -17,6 +17,7 @@ import onnx_ir as ir
 from runtime.graph.facts import MICROSOFT, Unknown
 from runtime.graph.inference import Analysis
 from runtime.graph.walk import subgraphs
+from runtime.ops import mha
 from runtime.ops.contracts import CONTRACTS, JsonObject, NodeMetadata
 from runtime.ops.routing import METADATA_VERSION, RECIPE_KEY, ROUTE_KEY
 
@@ -109,6 +110,8 @@ def complaints(analysis: Analysis) -> list[str]:
 
 
 def _fault(analysis: Analysis, node: ir.Node) -> Fault | None:
+    if node.op_type == mha.OP_TYPE and ROUTE_KEY not in node.metadata_props:
+        return None  # other tools write this op too, and earlier releases kept it as it came
     derived = current(analysis, node)
     route = _read(node, ROUTE_KEY)
     if isinstance(route, Fault):

@@ -160,7 +160,7 @@ class Planner(ValueTable):
         steps = fuse_heads(steps, outputs, program)
         steps = merge_maps(steps, target)
         steps = join_norms(steps, program, self.lengths)
-        steps = fuse_register_norms(steps, target)
+        steps = fuse_register_norms(steps, outputs, target)
         steps = join_maps(steps, program, self.lengths)
         kernels: list[Kernel | Gemm] = []
         for step in steps:

@@ -23,8 +23,8 @@
       pass_values[pass] = values + size_t(value_row(b, kv, t)) * D;
 {% else %}
       const int t = start + pass * PASS + slot;
-      pass_keys[pass] = key_rows + t * D,
-      pass_values[pass] = value_rows + t * D;
+      pass_keys[pass] = key_rows + t * KEY_PITCH,
+      pass_values[pass] = value_rows + t * VALUE_PITCH;
 {% endif %}
     }
 #pragma unroll

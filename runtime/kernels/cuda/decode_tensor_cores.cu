@@ -51,7 +51,7 @@
     for (int i = 0; i < D / 16; i++) {
       const int t = key_at(start, i / (D / 32));
       k[i / (D / 32)][i % (D / 32)] = t < num_cached
-          ? __ldcg((const uint4*)(key_rows + t * D) + i % (D / 32) * 4 + lane % 4)
+          ? __ldcg((const uint4*)(key_rows + t * KEY_PITCH) + i % (D / 32) * 4 + lane % 4)
           : make_uint4(0, 0, 0, 0);
     }
   };
@@ -64,7 +64,7 @@
     for (int i = 0; i < D / 16; i++) {
       const int t = value_at(start, i / (D / 64));
       v[i / (D / 64)][i % (D / 64)] = t < num_cached
-          ? __ldcg((const uint4*)(value_rows + t * D) + i % (D / 64) * 8 + lane / 4)
+          ? __ldcg((const uint4*)(value_rows + t * VALUE_PITCH) + i % (D / 64) * 8 + lane / 4)
           : make_uint4(0, 0, 0, 0);
     }
   };

@@ -151,6 +151,13 @@ DEVICE integer round_to_i32(integer x) { return i32(x); }
 // This division has no branch, so later loads can start.
 DEVICE f32 sigmoid(f32 x) { return __fdividef(1.0f, 1.0f + expf(-x)); }
 DEVICE f32 softplus(f32 x) { return fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x))); }
+// 1 + erf(x) to within 4e-6, in a third of the instructions. The polynomial is fitted to log2(erfc), and only falls.
+DEVICE f32 one_plus_erf(f32 x) {
+  const f32 a = fabsf(x);
+  f32 tail = a * (-1.62777984f + a * (-0.91941905f + a * (-0.14648533f + a * (0.027667368f - a * 0.0023946385f))));
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(tail));
+  return x < 0.0f ? tail : 2.0f - tail;
+}
 DEVICE f32 hyperbolic(f32 x) { return tanhf(x); }
 DEVICE f32 power(f32 x, f32 y) { return powf(x, y); }
 DEVICE f32 sine(f32 x) { return sinf(x); }

@@ -1,7 +1,8 @@
-// Up to ROWS rows x[M, K] times weight[n, K] on compute capability 9.0, with 16-bit operands and float32 sums.
+// Few rows x[ALL_ROWS, K] times weight[n, K] on compute capability 9.0, with 16-bit operands and float32 sums.
 // The weight's way from memory takes the time, so it starts before the previous kernel has ended. A cluster owns a tile
 // of columns, and each of its blocks a slice of K. In a block, one thread has the copy engine fill a ring buffer, and
 // each warpgroup multiplies 64 columns. The blocks then add their sums in a fixed order, through shared memory.
+// With a small weight the rows are cut into tiles of ROWS, each with clusters of its own.
 {% from "cuda/tensor_cores.cu" import tensor_cores %}
 {% from "cuda/hopper.cu" import hopper, wgmma, wait_for_wgmma %}
   constexpr int PARTS = {{ num_parts }},
@@ -20,6 +21,19 @@
 {{ tensor_cores(x_type) }}
 {{ hopper() }}
 {{ wgmma("add_products", x_type, tiling.rows, false, false) }}
+{% if tiling.row_tiles > 1 %}
+  constexpr int TILE_BLOCKS = (COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS * SPLITS;
+  const int top = group / TILE_BLOCKS * ROWS,
+            block = group % TILE_BLOCKS,
+            M = min(ALL_ROWS - top, ROWS);
+  if (M <= 0) return wait_for_inputs();
+  auto fetch_weight_panel = fetch_panel;
+{% else %}
+  const int top = 0,
+            block = group,
+            M = ALL_ROWS;
+  auto fetch_weight_panel = stream_panel;
+{% endif %}
   extern __shared__ __align__(16) unsigned char tiles[];
   const u32 full = __cvta_generic_to_shared(tiles),
             empty = full + 8 * STAGES,
@@ -27,8 +41,8 @@
             ring = (gathered + 8 + 1023) & ~1023u;
   // At the end the ring holds this block's sums, as [ROWS, PITCH], and then those that the other blocks send.
   f32* const own_sums = (f32*)(tiles + (ring - full));
-  const int rank = group % SPLITS,
-            left = group / SPLITS * TILE_COLUMNS,
+  const int rank = block % SPLITS,
+            left = block / SPLITS * TILE_COLUMNS,
             first_step = rank * STEPS / SPLITS,
             steps = (rank + 1) * STEPS / SPLITS - first_step;
   if (thread == 0) start_barrier(gathered, 1);
@@ -49,14 +63,14 @@
       expect_bytes(full + 8 * slot, WARPGROUPS * PANEL + x_panels * X_PANEL);
 #pragma unroll
       for (int panel = 0; panel < WARPGROUPS; panel++)
-        stream_panel(ring + slot * STAGE + panel * PANEL, &weight_map, full + 8 * slot, 64 * (first_step + step),
-                     first_column(panel));
+        fetch_weight_panel(ring + slot * STAGE + panel * PANEL, &weight_map, full + 8 * slot, 64 * (first_step + step),
+                           first_column(panel));
     };
     auto fetch_x = [&](int step) {
       const int slot = step % STAGES;
       for (int panel = 0; panel < x_panels; panel++)
         fetch_panel(ring + slot * STAGE + WARPGROUPS * PANEL + panel * X_PANEL, &x_map, full + 8 * slot,
-                    64 * (first_step + step), panel * X_PANEL / 128);
+                    64 * (first_step + step), top + panel * X_PANEL / 128);
     };
     if (lane == 0) {
       asm volatile("prefetch.tensormap [%0];" :: "l"(&x_map));
@@ -122,7 +136,7 @@
   for (int item = thread; item < rows_of(rank) * RUNS; item += {{ threads }}) {
     const int run = left / 8 + item % RUNS;
     if (run >= COLUMNS / 8) continue;
-    const auto finish = epilogue(rank * share + item / RUNS, run);  // starts its loads
+    const auto finish = epilogue(top + rank * share + item / RUNS, run);  // starts its loads
     if (SPLITS > 1) await(gathered, 0);
     vec4f totals[2 * PARTS] = {};
 #pragma unroll

@@ -1,5 +1,6 @@
 // Prefill attention on compute capability 9.0, with 16-bit operands and float32 sums.
 // queries and out are [batch, sequence, heads, D]; keys and values are [batch, kv heads, capacity, D].
+// Where the inputs are read as they were given, a token's row of D channels lies ..._STEP rows after the one before.
 // A block is persistent, and takes work items of 128 queries of one head, the longest first. A producer warpgroup has
 // the copy engine fill a ring buffer of tiles. Two consumer warpgroups own 64 queries each and take turns on the tensor
 // cores, and each computes a tile's softmax while the previous tile's values are summed. Tiles go from the last key to
@@ -17,6 +18,8 @@
                 STAGES = {{ stages }},
                 SPLITS = {{ splits }},
                 TILE_BYTES = KEYS * D * 2;
+  constexpr int KEY_STEP = {{ steps.keys }},
+                VALUE_STEP = {{ steps.values }};
   constexpr f32 EXP2_SCALE = {{ exp2_scale | f32 }};
 {{ tensor_cores(keys_type) }}
 {{ hopper() }}
@@ -40,7 +43,7 @@
     publish_tiles();
   __syncthreads();
   wait_for_inputs();
-{% if not paged %}
+{% if not has_rows %}
   auto key_row = [&](int b, int kv, int t) { return (b * {{ geometry.kv_heads }} + kv) * KEY_CAPACITY + t; };
   auto value_row = [&](int b, int kv, int t) { return (b * {{ geometry.kv_heads }} + kv) * VALUE_CAPACITY + t; };
 {% endif %}
@@ -54,9 +57,17 @@
     // Blocks take their work items back and forth, which evens out their loads.
     const int piece = (round * GROUPS + (round % 2 ? GROUPS - 1 - group : group)) / SPLITS;
     if (piece >= pieces) return false;
+{% if geometry.causal %}
     h = piece % HEADS,
     b = piece / HEADS % BATCH,
     first_query = (pieces - 1 - piece) / (HEADS * BATCH) * 128;
+{% else %}
+    // All are equally long, so those that read the same keys run together.
+    const int query_tiles = (SEQUENCE + 127) / 128;
+    h = piece / query_tiles % HEADS,
+    b = piece / query_tiles / HEADS,
+    first_query = piece % query_tiles * 128;
+{% endif %}
     length = total(b),
     past = length - num_new_tokens(b),
     begin = {{ first_key(geometry, "min(past + first_query, length - 1)") }};
@@ -95,10 +106,12 @@
           const int slot = tiles_done % STAGES * 2,
                     first = key_row(b, h / {{ geometry.group }}, begin + n * KEYS);
           await(empty + 8 * slot, tiles_done / STAGES + 1);
-          load_tile(slot, ring + slot * TILE_BYTES, &keys_map, KEYS, 0, FIRST_KEY_ROW + first);
+          load_tile(slot, ring + slot * TILE_BYTES, &keys_map, KEYS, first % KEY_STEP * D,
+                    FIRST_KEY_ROW + first / KEY_STEP);
           if (n < count - 1) continue;
           await(empty + 8 * QUERY_SLOT, round + 1);
-          load_tile(QUERY_SLOT, query_tile, &queries_map, 128, h * D, FIRST_QUERY_ROW + b * SEQUENCE + first_query);
+          load_tile(QUERY_SLOT, query_tile, &queries_map, 128, ({{ steps.first_query }} + h) * D,
+                    FIRST_QUERY_ROW + b * SEQUENCE + first_query);
         }
       }
     } else if (warp == 1) {
@@ -108,14 +121,16 @@
                     first = value_row(b, h / {{ geometry.group }}, start);
           await(empty + 8 * slot, tiles_done / STAGES + 1);
           if (start + KEYS <= length) {
-            if (lane == 0) load_tile(slot, ring + slot * TILE_BYTES, &values_map, KEYS, 0, FIRST_VALUE_ROW + first);
+            if (lane == 0)
+              load_tile(slot, ring + slot * TILE_BYTES, &values_map, KEYS, first % VALUE_STEP * D,
+                        FIRST_VALUE_ROW + first / VALUE_STEP);
           } else {  // rows past the end may hold NaN, which a weight of zero would not hide
 #pragma unroll 4
             for (int i = lane; i < KEYS * D / 8; i += 32) {
               const int row = i / (D / 8),
                         piece = i % (D / 8);
               copy_piece(swizzled(ring + slot * TILE_BYTES, KEYS, row, piece),
-                         values + size_t(first + min(row, length - 1 - start)) * D + 8 * piece,
+                         values + size_t(first + min(row, length - 1 - start) * VALUE_STEP) * D + 8 * piece,
                          start + row < length);
             }
             asm volatile("cp.async.wait_all;" ::: "memory");
@@ -151,6 +166,9 @@
           weight_sum[2] = {},
           factor[2] = {};
       u32 weights[KEYS / 16][4];
+{% if counts_unbiased_keys %}
+      const int first_biased = unbiased_keys(b);
+{% endif %}
 
       auto multiply_keys = [&] {
         const int slot = tiles_done % STAGES * 2;
@@ -191,6 +209,9 @@
 {% if has_bias %}
   {% if bias_is_per_key %}
         bool biased = false;
+    {% if counts_unbiased_keys %}
+        if (min(start + KEYS, length) > first_biased)
+    {% endif %}
 #pragma unroll
         for (int t = lane; t < KEYS; t += 32) biased |= bias(b, h, 0, min(start + t, length - 1)) != 0.0f;
   {% else %}

@@ -58,8 +58,13 @@
             b = head_block / (HEAD_TILES * {{ geometry.kv_heads }});
   const int first_head = kv * GROUP + head_tile * HEADS,
             heads = min(HEADS, GROUP - head_tile * HEADS);
+  constexpr int KEY_PITCH = {{ steps.keys }} * D,  // from a token's channels to the next one's
+                VALUE_PITCH = {{ steps.values }} * D;
 {% if listed and prefetches_rows %}
 {{ prefetch_rows() }}
+{% elif has_rows and not paged %}
+  const T* const key_rows = keys + size_t(key_row(b, kv, 0)) * D;
+  const T* const value_rows = values + size_t(value_row(b, kv, 0)) * D;
 {% elif not paged and not listed %}
   auto* const key_rows = keys + size_t(b * {{ geometry.kv_heads }} + kv) * KEY_CAPACITY * D;
   auto* const value_rows = values + size_t(b * {{ geometry.kv_heads }} + kv) * VALUE_CAPACITY * D;

@@ -26,14 +26,16 @@
 {# Those channels of the invocation's query `i`. #}
 {% macro query_vector(i, d) %}
   {% if in_vectors %}
-    {% call from_array("queries", d) %}(b * SEQUENCE + s{{ i }}) * {{ geometry.heads }} + h{% endcall %}
+    {% call from_array("queries", d) -%}
+      (b * SEQUENCE + s{{ i }}) * {{ steps.queries }} + {{ steps.first_query }} + h
+    {%- endcall %}
   {% else %}
     {% call from_function("query", d) %}b, s{{ i }}, h{% endcall %}
   {% endif %}
 {% endmacro %}
 {# Those channels of the key or the value in the invocation's row `i` of the KV cache. #}
 {% macro cache_vector(i, d, array, capacity, function) %}
-  {% if paged %}
+  {% if has_rows %}
     {% call from_array(array, d) %}{{ function }}_row(b, kv, t{{ i }}){% endcall %}
   {% elif in_vectors %}
     {% call from_array(array, d) %}(b * {{ geometry.kv_heads }} + kv) * {{ capacity }} + t{{ i }}{% endcall %}

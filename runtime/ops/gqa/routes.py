@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -21,6 +21,8 @@ WORKGROUP_BYTES = (16 << 10) - 16  # the rest is for `as_uniform`, in webgpu/fra
 _MIN_SPLIT_KEYS = 32
 _MAX_PREFILL_SPLITS = 8
 _MIN_PREFILL_SPLIT_KEYS = 512
+_SHORT_KEYS = tiling.SHORT_TILES * tiling.FLASH_QUERIES
+_SHORT_BIAS_BYTES = 4 * _SHORT_KEYS
 _FLOAT = ir.DataType.FLOAT
 
 # Names of regions.
@@ -31,7 +33,7 @@ STAGED_KEYS = "staged_keys"
 STAGED_VALUES = "staged_values"
 
 
-def _query_region(geometry: Geometry, batch: Dim, sequence: Dim) -> Region:
+def query_region(geometry: Geometry, batch: Dim, sequence: Dim) -> Region:
     """The rotated queries, which a kernel writes before the attention kernel runs."""
     return Region("query", geometry.dtype, batch * sequence * geometry.heads * geometry.head_size, "preparation")
 
@@ -45,7 +47,7 @@ def ticket_region(batch: Dim, kv_heads: int, group: int) -> Region:
 @dataclass(frozen=True, kw_only=True)
 class AttentionRoute(Route[Geometry]):
     # What the route needs besides the regions that `recipe` gives to all, from the batch and the sequence length.
-    own_region: Callable[[Geometry, Dim, Dim], Region] | None = _query_region
+    own_region: Callable[[Geometry, Dim, Dim], Region] | None = query_region
     # Given if the route splits the KV cache between blocks, whose partial results are then merged.
     decode_tiling: Callable[[Geometry, Target], tiling.DecodeTiling] | None = None
     splits_short_prompts: bool = False  # it does the same for a few new tokens, which would not occupy the device
@@ -83,6 +85,14 @@ def _flash_obstacle(geometry: Geometry, target: Target) -> str | None:
     if tiling.flash_shared_bytes(geometry) > target.shared_bytes:
         return "its tiles do not fit in shared memory"
     return _vector_load_obstacle(geometry)
+
+
+def _short_obstacle(geometry: Geometry, target: Target) -> str | None:
+    if not geometry.own_keys_only:
+        return "there may be more keys than queries"
+    if tiling.flash_shared_bytes(geometry, tiling.SHORT_TILES) + _SHORT_BIAS_BYTES > target.shared_bytes:
+        return "its tiles do not fit in shared memory"
+    return _flash_obstacle(geometry, target)
 
 
 def _hopper_obstacle(geometry: Geometry, target: Target) -> str | None:
@@ -129,6 +139,7 @@ ROUTES: tuple[AttentionRoute, ...] = (
     AttentionRoute(
         "generic_decode", "cuda", _portable_decode_obstacle, max_rows=1, decode_tiling=tiling.portable_decode_tiling
     ),
+    AttentionRoute("short_prefill", "cuda", _short_obstacle, max_rows=_SHORT_KEYS),
     AttentionRoute("hopper_prefill", "cuda", _hopper_obstacle, splits_short_prompts=True),
     AttentionRoute("flash_prefill", "cuda", _flash_obstacle),
     AttentionRoute("generic", "cuda"),
@@ -137,6 +148,15 @@ ROUTES: tuple[AttentionRoute, ...] = (
     ),
     AttentionRoute("tiled_prefill", "webgpu"),
 )
+
+
+def for_many_heads(routes: Sequence[AttentionRoute]) -> list[AttentionRoute]:
+    """Once the heads of a batch occupy the device, the time no longer goes into waiting for their keys."""
+
+    def drawback(geometry: Geometry, target: Target) -> str | None:
+        return None if _hopper_obstacle(geometry, target) else "pays only for fewer heads than multiprocessors"
+
+    return [replace(route, drawback=drawback) if route.name == "short_prefill" else route for route in routes]
 
 
 def portable_decode_iterations(geometry: Geometry, keys: int) -> int:

@@ -291,7 +291,7 @@ def _over_latest_inputs(read: Reader, join: Reader, state: ir.Value) -> Dependen
 def _unfused_attention(read: Reader) -> list[Dependences]:
     """`Attention` and `MultiHeadAttention` keep requests apart. No more is proved of them."""
     mixer = _Mixer(read, token_axis=len(read.op.shape()) - 2)
-    mixer.refuse("is not fused", Claim.CHUNKS, Claim.ROW_LENGTHS)
+    mixer.refuse("is not proved to be causal", Claim.CHUNKS, Claim.ROW_LENGTHS)
     mask_slot = 5 if read.op.node.domain else 3
     for slot in read.slots():
         shape = read.op.shape(slot)

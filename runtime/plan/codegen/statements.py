@@ -129,8 +129,8 @@ class Statements:
                 return f"{COMPUTE_TYPES[value.kind]}({args[0]})"
             case "round":
                 return f"round_to_{STORAGE_TYPES[value.data]}({args[0]})"
-            case "over_block":
-                return f"over_block({args[0]})"
+            case "over_block" | "one_plus_erf":
+                return f"{value.op}({args[0]})"
             case "bits":
                 return f"integer((u32({args[0]}) >> u32({args[1]})) & {(1 << value.data) - 1}u)"
         return self._snippet(value).format(*args)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import reduce
 from operator import add
@@ -13,7 +14,7 @@ from runtime.plan.ir import scalar
 from runtime.plan.ir.kernel import Function, Kernel, Store, call_substitution
 from runtime.plan.ir.options import MapOptions, NormOptions
 from runtime.plan.ir.program import Step
-from runtime.plan.ir.scalar import Scalar
+from runtime.plan.ir.scalar import Buffer, Scalar
 from runtime.plan.ir.vectors import LANES
 
 _WARP_SIZE = 32
@@ -21,9 +22,10 @@ _MAX_THREADS = 1024
 _WIDTHS = range(_WARP_SIZE * LANES, _MAX_THREADS * LANES + 1, LANES)  # each thread holds one vector of the row
 
 
-def fuse_register_norms(steps: list[Step], target: Target) -> list[Step]:
+def fuse_register_norms(steps: list[Step], outputs: Collection[Buffer], target: Target) -> list[Step]:
     if target.backend != "cuda":
         return list(steps)
+    readers = Counter([*outputs, *(buffer for step in steps for buffer in step.reads())])
     fused: list[Step] = []
     for step in steps:
         if not isinstance(step, Kernel) or not _fits_in_registers(step):
@@ -37,7 +39,9 @@ def fuse_register_norms(steps: list[Step], target: Target) -> list[Step]:
             if input_store:
                 label = f"{previous.label}, {label}"
                 fused.pop()
-        fused.append(_in_registers(replace(step, label=label), input_store))
+        # A norm after the residual sum, as in BERT, is that sum's only reader.
+        is_private = input_store and input_store.buffer.kind == "scratch" and readers[input_store.buffer] == 1
+        fused.append(_in_registers(replace(step, label=label), input_store, keeps_input=not is_private))
     return fused
 
 
@@ -77,10 +81,11 @@ def _normalized(values: list[Scalar], options: NormOptions, row_mean: Callable[[
     return [value * scale for value in values]
 
 
-def _in_registers(norm: Kernel, input_store: Store | None) -> Kernel:
+def _in_registers(norm: Kernel, input_store: Store | None, *, keeps_input: bool) -> Kernel:
     """The norm as a map, with a block for each row and a thread for each vector of columns.
 
-    With `input_store`, the map also computes and stores the norm's input. Spare threads repeat the last vector.
+    With `input_store`, the map also computes the norm's input, and stores it if it `keeps_input`. Spare threads repeat
+    the last vector.
     """
     assert isinstance(norm.options, NormOptions)
     num_rows = norm.sizes["ROWS"]
@@ -100,7 +105,8 @@ def _in_registers(norm: Kernel, input_store: Store | None) -> Kernel:
     for column in columns:
         if input_store:
             store = input_store.rebuilt(call_substitution(input_store.scalars(), {"i": row * width + column}))
-            stores.append(store)
+            if keeps_input:
+                stores.append(store)
             values.append(scalar.cast(store.value, store.buffer.dtype))
         else:
             (element,) = norm.functions["element"].scalars()

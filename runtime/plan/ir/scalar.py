@@ -96,6 +96,7 @@ class Scalar:
     - `bits`: `data` bits of a word, at a shift.
     - `address`, on CUDA: where a load's element lies.
     - `over_block`, on CUDA: the sum of its operand over a block's threads.
+    - `one_plus_erf`, on CUDA: that function, as exactly as a 16-bit result needs it.
     """
 
     __slots__ = ("__weakref__", "args", "data", "kind", "op", "serial")
@@ -164,6 +165,10 @@ def address(element: Scalar) -> Scalar:
 def over_block(term: Scalar) -> Scalar:
     """Every thread of the block must compute it, so it may not be under a store's condition."""
     return _make("over_block", "f", (term,))
+
+
+def one_plus_erf(value: Scalar) -> Scalar:
+    return _make("one_plus_erf", "f", (value,))
 
 
 def as_dim(value: Scalar) -> Dim | None:

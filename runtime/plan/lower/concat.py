@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from functools import partial
 
+import onnx_ir as ir
+
 from runtime.graph import expr
-from runtime.graph.expr import Dim
+from runtime.graph.expr import Dim, Shape
 from runtime.graph.facts import Index
 from runtime.graph.rules import Padding, pad_amounts
 from runtime.graph.views import with_axis
@@ -18,24 +20,31 @@ from runtime.plan.lower.writable import append_in_place, copy_end_to_end
 _MAX_INLINE_PIECES = 4  # more are copied into one buffer
 
 
-def _grows_state(ctx: LoweringContext, first: Tensor) -> bool:
+def _grows_state(first: Tensor, result: ir.Value | None) -> bool:
     """Whether the first piece is state with room to grow, and the result is its next value."""
     cache = first.cache
-    return cache is not None and cache.successor is ctx.node.outputs[0] and cache.capacity != first.shape
+    return cache is not None and cache.successor is result and cache.capacity != first.shape
 
 
 def _concat(ctx: LoweringContext) -> Tensor:
-    program = ctx.program
     axis = ctx.op.axis(ctx.op.attr("axis"), len(ctx.shape))
-    pieces = [piece for piece in ctx.inputs() if piece.count != 0] or ctx.inputs()[:1]
-    if _grows_state(ctx, pieces[0]):
+    return concatenated(ctx, ctx.inputs(), axis=axis, shape=ctx.shape, result=ctx.node.outputs[0])
+
+
+def concatenated(
+    ctx: LoweringContext, tensors: list[Tensor], *, axis: int, shape: Shape, result: ir.Value | None
+) -> Tensor:
+    """`result` is the graph's value for it, if it has one."""
+    program = ctx.program
+    pieces = [piece for piece in tensors if piece.count != 0] or tensors[:1]
+    if _grows_state(pieces[0], result):
         assert pieces[0].cache is not None
         program.appended.add(pieces[0].cache.buffer)
-        return append_in_place(program, pieces[0], pieces[1:], axis=axis, shape=ctx.shape)
+        return append_in_place(program, pieces[0], pieces[1:], axis=axis, shape=shape)
     if len(pieces) > _MAX_INLINE_PIECES:
-        result, buffer = program.result(ctx.shape, ctx.dtype)
-        copy_end_to_end(program, pieces, buffer=buffer, layout=ctx.shape, axis=axis)
-        return result
+        stored, buffer = program.result(shape, ctx.dtype)
+        copy_end_to_end(program, pieces, buffer=buffer, layout=shape, axis=axis)
+        return stored
 
     def at(index: Index) -> Scalar:
         def read(piece: Tensor, position: Dim) -> Scalar:
@@ -43,7 +52,7 @@ def _concat(ctx: LoweringContext) -> Tensor:
 
         return pick(index[axis], [(piece.shape[axis], partial(read, piece)) for piece in pieces])
 
-    joined = ctx.moved(at, pieces)
+    joined = ctx.lazy(shape, at, pieces, computes=False)
     joined.parts = (axis, tuple(pieces))
     return joined
 

@@ -31,6 +31,8 @@ def lower_table_op(ctx: LoweringContext, name: str) -> Tensor:
 
     def at(index: Index) -> Scalar:
         operands = [tensor.broadcast(index, ctx.shape) for tensor in inputs]
+        if gelu := _short_gelu(ctx, name, operands):
+            return gelu
         if name in ("Add", "Min", "Max"):  # of any number of inputs
             return wrapped(reduce(partial(scalar.apply, name), operands))
         if name == "Pow":
@@ -38,6 +40,22 @@ def lower_table_op(ctx: LoweringContext, name: str) -> Tensor:
         return wrapped(scalar.apply(name, *operands, *attributes))
 
     return ctx.computed(at, inputs)
+
+
+def _short_gelu(ctx: LoweringContext, name: str, operands: list[Scalar]) -> Scalar | None:
+    """A 16-bit Gelu on CUDA, or the `erf(x) + 1` of one, in so few instructions that a matmul's epilogue hides them."""
+    if ctx.program.target.backend != "cuda" or ctx.dtype.bitwidth != 16:
+        return None
+    if name == "Gelu":
+        (x,) = operands
+        return scalar.constant(0.5) * x * scalar.one_plus_erf(x * scalar.constant(0.5**0.5))
+    erf = next((operand for operand in operands if operand.op == "Erf"), None)
+    if name != "Add" or erf is None or len(operands) != 2 or scalar.constant(1) not in operands:
+        return None
+    (x,) = erf.args
+    if x.op == "Div" and x.args[1].op == "constant" and 1 <= x.args[1].data <= 2:
+        x = x.args[0] * scalar.constant(1 / x.args[1].data)
+    return scalar.one_plus_erf(x)
 
 
 def _cast(ctx: LoweringContext) -> Tensor:
@@ -73,7 +91,9 @@ def _biased_activation(ctx: LoweringContext, activation: str, *attributes: float
         value = source.at(index)
         if bias:
             value = value + bias.broadcast(index, ctx.shape)
-        return scalar.apply(activation, value, *map(scalar.constant, attributes))
+        return _short_gelu(ctx, activation, [value]) or scalar.apply(
+            activation, value, *map(scalar.constant, attributes)
+        )
 
     return ctx.computed(at, [source, bias])
 

@@ -15,6 +15,7 @@ from runtime.plan.lower import (
 )
 from runtime.plan.lower.dsa import node as dsa
 from runtime.plan.lower.gdn import node as gdn
+from runtime.plan.lower.gqa import multi_head
 from runtime.plan.lower.gqa import node as gqa
 from runtime.plan.lower.matmul import node as matmul
 from runtime.plan.lower.moe import group_router
@@ -34,6 +35,7 @@ LOWERINGS = {
     **integer_matmul.LOWERINGS,
     **matmul.LOWERINGS,
     **moe.LOWERINGS,
+    **multi_head.LOWERINGS,
     **norms.LOWERINGS,
     **positional.LOWERINGS,
     **reductions.LOWERINGS,

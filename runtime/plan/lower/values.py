@@ -13,8 +13,9 @@ from runtime.graph.levels import LEVEL_TYPES, as_words, unsigned_offset
 from runtime.ops.routing import MAX_ELEMENTS
 from runtime.plan.ir import scalar
 from runtime.plan.ir.graph import Graph
+from runtime.plan.ir.kernel import Function
 from runtime.plan.ir.program import Program
-from runtime.plan.ir.scalar import STORABLE, Scalar, Unsupported
+from runtime.plan.ir.scalar import STORABLE, Buffer, Scalar, Unsupported
 from runtime.plan.ir.tensor import Tensor
 
 
@@ -26,6 +27,7 @@ class ValueTable:
         # The result of each matmul with a weight. One that is packed with a sibling is here before it is lowered.
         self.projections: dict[ir.Node, Callable[[Index], Scalar]] = {}
         self.words: dict[tuple[ir.Value, int], Tensor] = {}  # packed operands of MatMulInteger, by value and slot
+        self.key_counts: dict[Function, Buffer] = {}  # of each request before its padding, by what is counted
         self.together = set(graph.nodes)  # the nodes that may share a kernel with the one that is lowered
         self._tensors: dict[ir.Value, Tensor] = {}
 

@@ -24,6 +24,7 @@ from runtime.plan import arena
 from runtime.plan.planner import Planner
 from runtime.session.sample_feeds import sample_feeds
 from runtime.session.workspace import Workspace
+from tests.cases.encoder_cases import MultiHeadCase
 from tests.cases.expert_cases import EXPERTS, ExpertsCase
 from tests.cases.kernel_cases import ATTENTION, F16, F32, MATMULS, AttentionCase
 from tests.cases.latent_cases import LatentCase, NarrowValuesCase
@@ -58,6 +59,14 @@ def drawn(chance):
     return case, batch, past + tokens
 
 
+def drawn_multi_head(chance):
+    dtype, size = chance.choice((F16, F16, F32)), chance.choice((20, 64, 264))
+    if chance.random() < 0.15:
+        return AttentionCase(F16, 2, 2, 64, 70, (0,), causal=False), 1, 70
+    queries, keys = chance.choice((1, 3, 70)), chance.choice((70, 700))
+    return MultiHeadCase(dtype, 2, size, queries, (keys, keys), chance.choice(("token", "head"))), 2, max(queries, keys)
+
+
 def drawn_experts(chance):
     dtype, tokens = chance.choice((F16, F16, F32)), chance.choice((1, 3, 70))
     return ExpertsCase(dtype, tokens, hidden=32, bits=chance.choice((0, 4))), 1, tokens
@@ -74,7 +83,7 @@ def drawn_latent(chance):
 def test_the_bound_holds_for_every_route_and_shape():
     """What the planner allocates on described devices, against the metadata for limits that cover the call."""
     chance, seen = random.Random(0), set()
-    for draw in [drawn] * 260 + [drawn_experts] * 110 + [drawn_latent] * 70:
+    for draw in [drawn] * 260 + [drawn_experts] * 110 + [drawn_latent] * 70 + [drawn_multi_head] * 70:
         case, batch, length = draw(chance)
         target, (model, feeds, _) = chance.choice(TARGETS), case.build()
         loaded = load(model)

@@ -9,9 +9,9 @@ from operator import add, mul
 
 from runtime.graph import expr
 from runtime.graph.expr import Dim
-from runtime.ops.gqa import OP_TYPE, tiling
+from runtime.ops.gqa import tiling
 from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import Array, Kernel, Store, map_kernel
+from runtime.plan.ir.kernel import Array, Kernel, Store, map_kernel, reader
 from runtime.plan.ir.scalar import Buffer, Scalar, Unsupported
 from runtime.plan.lower.gqa.call import AttentionCall
 from runtime.plan.lower.gqa.options import AttentionOptions
@@ -39,6 +39,7 @@ class HopperPrefillOptions(AttentionOptions):
     tile_keys: int
     stages: int  # the pairs of a key tile and a value tile in the ring buffer
     bias_is_per_key: bool  # it is the same for all queries, as a padding mask is, so tiles of zeros are cheap to skip
+    counts_unbiased_keys: bool  # whether `unbiased_keys(b)` says how many of the first keys have a bias of 0
 
     @property
     def has_window(self) -> bool:
@@ -62,11 +63,6 @@ class HopperPrefillOptions(AttentionOptions):
         return Softcap(exp2_scale=2 * _LOG2_E * scale / cap, limit=cap / scale, span=2 * cap / scale)
 
 
-def _bias_is_per_key(call: AttentionCall) -> bool:
-    b, h, s, t = (expr.index(name, extent) for name, extent in call.score_extents.items())
-    return call.bias(b, h, s, t) is call.bias(b, h, 0, t)
-
-
 def _first_row(call: AttentionCall, buffer: Buffer, row_length: int) -> Dim:
     """That of the request's own part of a buffer."""
     stacking = call.program.stacking
@@ -87,29 +83,35 @@ def lower(call: AttentionCall) -> None:
         splits=call.splits,
         tile_keys=tiles.tile_keys,
         stages=tiles.stages,
-        bias_is_per_key=_bias_is_per_key(call),
+        bias_is_per_key=call.bias_is_per_key,
+        counts_unbiased_keys=call.unbiased_keys is not None,
     )
+    functions = dict(call.common_functions)
+    if call.unbiased_keys:
+        functions["unbiased_keys"] = reader({"b": call.batch}, call.unbiased_keys)
     work_items = call.batch * geometry.heads * expr.ceil_div(call.sequence, tiling.HOPPER_QUERIES) * call.splits
     result_name, result = ("out", call.out) if call.splits == 1 else ("partials", call.regions["partials"])
-    cache_tile = (geometry.head_size, tiles.tile_keys)
-    query_tile = (geometry.heads * geometry.head_size, tiling.HOPPER_QUERIES)
+    steps = call.row_steps
+    key_pitch, value_pitch, query_pitch = (
+        geometry.head_size * rows for rows in (steps.keys, steps.values, steps.queries)
+    )
     kernel = call.attention_kernel(
         options,
         groups=expr.minimum(work_items, call.program.target.multiprocessors),
         threads=_THREADS,
-        functions=call.common_functions,
+        functions=functions,
         arrays={
-            "keys": Array(call.cache.keys.buffer, tile=cache_tile),
-            "values": Array(call.cache.values.buffer, tile=cache_tile),
-            "queries": Array(call.queries, tile=query_tile),
+            "keys": Array(call.cache.keys.buffer, tile=(key_pitch, tiles.tile_keys)),
+            "values": Array(call.cache.values.buffer, tile=(value_pitch, tiles.tile_keys)),
+            "queries": Array(call.queries, tile=(query_pitch, tiling.HOPPER_QUERIES)),
             result_name: Array(result, written=True),
         },
         shared_bytes=tiling.hopper_shared_bytes(geometry),
     )
     first_rows = {
-        "FIRST_KEY_ROW": _first_row(call, call.cache.keys.buffer, geometry.head_size),
-        "FIRST_VALUE_ROW": _first_row(call, call.cache.values.buffer, geometry.head_size),
-        "FIRST_QUERY_ROW": _first_row(call, call.queries, geometry.heads * geometry.head_size),
+        "FIRST_KEY_ROW": _first_row(call, call.cache.keys.buffer, key_pitch),
+        "FIRST_VALUE_ROW": _first_row(call, call.cache.values.buffer, value_pitch),
+        "FIRST_QUERY_ROW": _first_row(call, call.queries, query_pitch),
     }
     call.program.steps.append(replace(kernel, sizes={**kernel.sizes, **first_rows}))
     if call.splits > 1:
@@ -142,4 +144,4 @@ def _merge_kernel(call: AttentionCall) -> Kernel:
         zero = scalar.constant(0)
         return [Store(call.out, i, scalar.apply("Where", scalar.apply("Less", zero, denominator), result, zero))]
 
-    return map_kernel(f"{OP_TYPE} (merge)", expr.product(shape), stores)
+    return map_kernel(f"{call.ctx.node.op_type} (merge)", expr.product(shape), stores)

@@ -15,6 +15,7 @@ from runtime.plan.ir.kernel import Store
 from runtime.plan.ir.scalar import Buffer, Scalar, apply
 from runtime.plan.ir.tensor import StateBuffer, Tensor, from_buffer
 from runtime.plan.lower.context import LoweringContext
+from runtime.plan.lower.gqa.head_rows import HeadRows
 from runtime.plan.lower.gqa.lengths import Lengths
 from runtime.plan.lower.gqa.new_tokens import NewTokens
 
@@ -186,8 +187,8 @@ class Cache:
 class KVCache:
     geometry: Geometry
     lengths: Lengths
-    keys: Cache
-    values: Cache
+    keys: Cache | HeadRows  # the latter if the call reads its keys and values where they are given
+    values: Cache | HeadRows
 
     @property
     def is_paged(self) -> bool:
@@ -207,6 +208,7 @@ class KVCache:
         is_element = apply("And", is_row, scalar.less(d, geometry.row_size))
         stores = []
         for cache, read in ((self.keys, new.key), (self.values, new.value)):
+            assert isinstance(cache, Cache)
             encoded = cache.encode(partial(read, b, s, kv_head), kv_head, column)
             stores.append(Store(cache.buffer, cache.offset(b, kv_head, t, column), encoded, is_element))
         return stores

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from runtime.graph import expr
-from runtime.graph.dims import Mismatch
 from runtime.graph.expr import Dim
 from runtime.ops.gqa import Geometry, Slot
 from runtime.plan.ir import scalar
@@ -21,17 +20,17 @@ class Lengths:
     once the cache has evicted some.
     """
 
-    def __init__(self, ctx: LoweringContext, geometry: Geometry, inputs: Mapping[Slot, Tensor]) -> None:
+    def __init__(
+        self, ctx: LoweringContext, geometry: Geometry, inputs: Mapping[Slot, Tensor], max_tokens: Dim
+    ) -> None:
         self._ctx = ctx
         self._geometry = geometry
         self._inputs = inputs
         self.batch = ctx.shape[0]
         self.sequence = ctx.shape[1]  # the new tokens of each request, padding included
         self.present_shape = ctx.results[1].shape or ()
-        self.max_tokens: Dim = ctx.op.values(Slot.TOTAL)[0]
+        self.max_tokens = max_tokens
         self.max_keys = self.present_shape[2] + self.sequence if geometry.evicts else self.max_tokens
-        if not ctx.program.dims.holds(self.max_tokens - self.sequence):
-            raise Mismatch("total_sequence_length is less than the number of new tokens")
 
     @property
     def max_visible_keys(self) -> int:

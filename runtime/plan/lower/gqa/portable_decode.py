@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from runtime.graph import expr
 from runtime.graph.expr import Dim
-from runtime.ops.gqa import OP_TYPE, routes, tiling
+from runtime.ops.gqa import routes, tiling
 from runtime.plan.ir.kernel import MAP_THREADS, Array, Function, Kernel, Store, writer
 from runtime.plan.lower.gqa.call import AttentionCall
 from runtime.plan.lower.split_options import SPLIT_DECODE_THREADS, MergeSplitsOptions, SplitDecodeOptions
@@ -68,7 +68,7 @@ def merge_kernel(call: AttentionCall) -> Kernel:
     functions = {**call.common_functions, "put": call.output_writer()}
     functions.pop("bias", None)  # the splits have added it
     return Kernel(
-        label=f"{OP_TYPE} (merge)",
+        label=f"{call.ctx.node.op_type} (merge)",
         options=MergeSplitsOptions(
             geometry=geometry, splits=call.splits, has_sink=call.has_sink, accepts_epilogue=True
         ),

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from runtime.graph import expr
 from runtime.ops.hopper import PANEL_ROW_BYTES, RING_SPARE_BYTES
 from runtime.ops.routing import Target
 from runtime.plan.ir.kernel import Array, Kernel
@@ -16,6 +17,7 @@ _PANEL = 64  # the columns of a warpgroup, and the elements of `k` in a step
 _X_PANEL_ROWS = 32  # that the copy engine fetches at once
 _MAX_SPLITS = 6  # the blocks of a cluster. Larger ones leave multiprocessors unused
 _RING_BYTES = 110 << 10  # so that a multiprocessor also holds a block of the next kernel
+_SMALL_WEIGHT = 1 << 22  # elements. Waiting takes longer than reading fewer, so more blocks share the rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +26,7 @@ class Tiling:
     warpgroups: int
     splits: int
     stages: int  # of the ring in shared memory
+    row_tiles: int = 1  # the most that a call has, each of `rows` rows
 
     @property
     def x_panel_rows(self) -> int:
@@ -75,23 +78,39 @@ def _tiling(step: MatmulStep, rows: int, target: Target) -> Tiling:
     return Tiling(rows=rows, warpgroups=warpgroups, splits=splits, stages=stages)
 
 
+def _with_row_tiles(step: MatmulStep, tiling: Tiling, target: Target) -> Tiling:
+    """For a small weight, as an encoder's. A block then has fewer rows to wait for, and fewer sums to exchange."""
+    steps = -(-step.k // _PANEL)
+    blocks_per_tile = target.multiprocessors * 3 // 2 // _tiles(step, tiling.warpgroups)
+    for rows in (_X_PANEL_ROWS, 2 * _X_PANEL_ROWS):
+        row_tiles = -(-tiling.rows // rows)
+        if step.n * step.k < _SMALL_WEIGHT and 1 < row_tiles <= blocks_per_tile // 2:
+            splits = max(min(blocks_per_tile // row_tiles, steps // 4, _MAX_SPLITS), 1)
+            stages = min(_RING_BYTES // _stage_bytes(rows, tiling.warpgroups), -(-steps // splits))
+            return replace(tiling, rows=rows, row_tiles=row_tiles, splits=splits, stages=stages)
+    return tiling
+
+
 def _kernels(step: MatmulStep, program: Program) -> list[Kernel]:
     assert isinstance(step.weight, DenseWeight)
     epilogue = step.epilogue
     tiling = _tiling(step, _padded_rows(program.bound(step.m)), program.target)
+    if program.stacking is None:
+        tiling = _with_row_tiles(step, tiling, program.target)
+    row_tiles = expr.ceil_div(step.m, tiling.rows) if tiling.row_tiles > 1 else 1
     kernel = Kernel(
         label=step.label,
         options=HopperMatvecOptions(
             columns=epilogue.columns, part_offsets=epilogue.part_offsets, k=step.k, tiling=tiling
         ),
-        groups=_tiles(step, tiling.warpgroups) * tiling.splits,
+        groups=row_tiles * _tiles(step, tiling.warpgroups) * tiling.splits,
         threads=128 * tiling.warpgroups + 32,
         functions={"epilogue": epilogue_in_runs(epilogue)},
         arrays={
             "x": Array(step.x, tile=(step.k, tiling.x_panel_rows)),
             "weight": Array(step.weight.buffer, tile=(step.k, _PANEL)),
         },
-        sizes={"M": step.m},
+        sizes={"ALL_ROWS": step.m},
         shared_bytes=tiling.shared_bytes,
         operations=2 * step.m * epilogue.columns * epilogue.num_parts * step.k,
     )
