@@ -15,7 +15,7 @@ def add_commands(commands: Any) -> str:
     optimize = commands.add_parser("optimize", help="write MODEL.opt.onnx and its rewrite log")
     optimize.add_argument("model", type=Path)
     optimize.add_argument("-o", "--output", type=Path, metavar="OUT")
-    optimize.add_argument("--skip", default="", metavar="gqa,dsa,gdn,moe,norms", help="fusions to leave out")
+    optimize.add_argument("--skip", default="", metavar="gqa,dsa,gdn,moe,norms,mha", help="fusions to leave out")
     optimize.add_argument(
         "--assume-unpadded", action="store_true", help="drop the padding mask: padded inputs become wrong"
     )

@@ -82,7 +82,7 @@ def optimize(
 
     Args:
         model: A path, the file's bytes, an `onnx.ModelProto` or an `onnx_ir.Model`.
-        skip: Fusions to leave out, from `gqa`, `dsa`, `gdn`, `moe` and `norms`.
+        skip: Fusions to leave out, from `gqa` (all dense attention), `mha`, `dsa`, `gdn`, `moe` and `norms`.
         assume_unpadded: Ignore the padding mask. Padded inputs then give wrong results.
         routes: Routes to pin, such as `{"gqa": "generic"}`.
         roles: The purpose of inputs, where the derived one is wrong, such as `{"ids": "tokens"}`.

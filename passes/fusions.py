@@ -13,7 +13,7 @@ from passes.recurrence.fuse import RecurrenceFusion
 from passes.recurrence.surroundings import fuse_convolutions, fuse_gated_norms
 from passes.sparse.fuse import SparseFusion
 from passes.stage import Stage
-from runtime.ops import gdn
+from runtime.ops import gdn, mha
 
 
 class Norms(Stage):
@@ -59,9 +59,13 @@ class Attention(Stage):
 
     def run(self) -> Iterator[Record]:
         context = self.context
-        unpadded = context.options.assume_unpadded
         fusion = AttentionFusion(
-            context.build, context.prober, context.checker, context.leaks, assume_unpadded=unpadded
+            context.build,
+            context.prober,
+            context.checker,
+            context.leaks,
+            assume_unpadded=context.options.assume_unpadded,
+            writes_multi_head=mha.OP_TYPE not in context.options.skipped,
         )
         yield from fusion.run(context.progress, context.answered)
         context.fused_rows += fusion.fused_rows

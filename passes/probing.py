@@ -35,6 +35,7 @@ class Lengths:
     batch: Dim = 1
     sequence: Dim = 1
     keys: Dim = 1
+    are_aligned: bool = True  # whether the queries belong to the last keys, as they do not in cross-attention
 
 
 @dataclass(frozen=True)
@@ -150,11 +151,11 @@ class Prober:
         sizes = self._sizes(lengths, scenario)
         self._require_small(region, sizes, scenario)
         batch, sequence, keys = (int(expr.evaluate(d, sizes)) for d in (lengths.batch, lengths.sequence, lengths.keys))
-        if sequence > keys:
+        if sequence > keys and lengths.are_aligned:
             raise HostError(ValueError("more queries than the cache has room for"))
         past = keys - sequence
         has_static_cache = isinstance(lengths.keys, int) and any(map(self.interface.named, _PLACE_ROLES))
-        if has_static_cache:
+        if has_static_cache and lengths.are_aligned:
             past = min(scenario.past, past)
         probe = Probe(scenario, sizes, past, sequence, _padding(batch, keys, past + sequence, scenario.padded), ())
         return replace(probe, results=region.run(self._feeds(region, probe)))
@@ -178,6 +179,8 @@ class Prober:
         for dim, size in wanted:
             if isinstance(atom := expr.as_atom(dim), Symbol):
                 sizes.setdefault(atom.name, size)
+        for symbol in () if lengths.are_aligned else expr.symbols(lengths.keys):  # such as frames before a convolution
+            sizes.setdefault(symbol.name, 2 * (scenario.past + scenario.sequence))
 
         def size_inputs(roles: Collection[str], length: int) -> None:
             inputs = [value for value in self.analysis.model.graph.inputs if self.role(value) in roles]

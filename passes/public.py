@@ -134,6 +134,6 @@ class FuseSparseAttention(FusionPass):
 
 
 class FuseAttention(FusionPass):
-    """Fuses attention into GroupQueryAttention, also in the branches of a merged decoder."""
+    """Fuses attention into GroupQueryAttention or MultiHeadAttention, also in the branches of a merged decoder."""
 
     stages = (DecoderBranches, Attention)

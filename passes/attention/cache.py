@@ -114,6 +114,21 @@ def is_projected(build: Builder, core: Core) -> bool:
     return has_past and _nearest(build, core.value, core.axes, _PRODUCTS) is not None
 
 
+def is_cross_attention(build: Builder, core: Core) -> bool:
+    """Whether the keys are another sequence's, and not the queries' own tokens after a past."""
+    axes = core.axes
+    lengths = axes.lengths
+    if lengths.keys == lengths.sequence:
+        return False
+    places = (core.key, core.value)
+    if any(_nearest(build, place, axes, _SCATTERS) for place in places):
+        return False
+    if not _ends_with_new_tokens(axes):
+        return True
+    grows_with_queries = not expr.symbols(lengths.keys).isdisjoint(expr.symbols(lengths.sequence))
+    return not grows_with_queries and not any(_nearest(build, place, axes, ("Concat",)) for place in places)
+
+
 def _updates(build: Builder, parts: Sequence[Part], axes: Axes, kv: Dim) -> tuple[str, tuple[Stream, ...]]:
     """The kind of cache that the parts are, and how each is updated."""
     if axes.lengths.keys == axes.lengths.sequence:
@@ -228,7 +243,6 @@ def _sliced(build: Builder, part: Part, axes: Axes, kv: Dim) -> Stream:
     past = axes.lengths.keys - axes.lengths.sequence
     whole = gather_axes(build, part.place, [[axes.b], [kv], [axes.t], [part.channel]])
     if whole is None or not _ends_with_new_tokens(axes):
-        reason = "the keys are not the queries' own tokens after a past, as in cross-attention"
-        raise Miss(reason, "none needed: GroupQueryAttention on onnxruntime is self-attention only")
+        raise Miss("the keys are not the queries' own tokens after a past", STAYS)
     new = Place(build.slice(whole, 2, past, axes.lengths.keys), (axes.b, kv, axes.s, part.channel))
     return Stream(part.channel, new, build.slice(whole, 2, 0, past), past_source=part.place.value)

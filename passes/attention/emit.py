@@ -81,7 +81,7 @@ def emit(build: Builder, attention: Attention) -> ir.Node:
         inputs[Slot.PAST_VALUE] = _past_rows(build, attention, cache.values)
     if attention.tables is not None:
         inputs |= _rotary_inputs(build, attention, attention.tables)
-    inputs[Slot.BIAS] = _bias(build, attention)
+    inputs[Slot.BIAS] = score_bias(build, attention.mask, axes.lengths, geometry.dtype)
 
     attributes: dict[str, float] = {
         "num_heads": geometry.heads,
@@ -192,14 +192,14 @@ def _rotary_inputs(build: Builder, attention: Attention, tables: tuple[ir.Value,
     return inputs
 
 
-def _bias(build: Builder, attention: Attention) -> ir.Value | None:
-    mask = attention.mask
-    lengths = attention.axes.lengths
-    dtype = attention.geometry.dtype
+def score_bias(build: Builder, mask: Mask, lengths: Lengths, dtype: ir.DataType) -> ir.Value | None:
+    """What is left of a mask, as `[batch or 1, heads or 1, queries, keys]`."""
     if mask.padding is not None:
         by_key = _padding_bias(build, mask.padding, lengths, dtype)
         requests, length = build.analysis.shape(by_key)
         bias = build.reshape(by_key, (requests, 1, 1, length))
+    elif mask.bias is not None and mask.may_hide_all:
+        bias = build.cast(mask.bias, dtype)
     elif mask.bias is not None:
         # Under -inf a padding row would be NaN, which the next layer's keys would carry into the real rows.
         finite = build.op("Max", mask.bias, build.constant(_lowest(dtype), ir.DataType.FLOAT))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,6 +21,7 @@ from passes.attention.emit import Attention, emit, node_appends, results
 from passes.attention.from_operator import OPERATORS
 from passes.attention.latent import Latent, find_latent
 from passes.attention.mask import MaskReader
+from passes.attention.multi_head import Kind, MultiHeadFusion
 from passes.attention.reading import anchors, cores, first_fit, sink_of
 from passes.attention.rotary import RotaryFinder
 from passes.axes import MOVES, SCALED, Place, earliest_whole, extent, follow, gather_axes, scatter_axes, types_along
@@ -33,6 +35,7 @@ from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.graph.facts import Unknown, op_name
 from runtime.graph.walk import ancestors, operands
+from runtime.ops import mha
 from runtime.ops.gqa import OP_TYPE, Geometry
 from runtime.ops.heads import head_facts
 
@@ -48,11 +51,29 @@ _CACHES = {
 }
 
 
+class _Kept(Exception):
+    """An attention is to stay as it is, and that is no miss."""
+
+
+class _MultiHeadMiss(Miss):
+    """The op that was tried is MultiHeadAttention."""
+
+
 class AttentionFusion:
-    """`leaks` names the anchors that must keep the rows of padding tokens, and says why."""
+    """`leaks` names the anchors that must keep the rows of padding tokens, and says why.
+
+    Without `writes_multi_head`, what only MultiHeadAttention can take stays as it is, and has no record.
+    """
 
     def __init__(
-        self, build: Builder, prober: Prober, checker: Checker, leaks: Mapping[str, Demand], *, assume_unpadded: bool
+        self,
+        build: Builder,
+        prober: Prober,
+        checker: Checker,
+        leaks: Mapping[str, Demand],
+        *,
+        assume_unpadded: bool,
+        writes_multi_head: bool = True,
     ) -> None:
         self.fused_rows: list[FusedRows] = []
         self._leaks = leaks
@@ -60,6 +81,8 @@ class AttentionFusion:
         self._analysis = build.analysis
         self._checker = checker
         self._masks = MaskReader(build, prober)
+        self._multi_head = MultiHeadFusion(build, prober, checker, self._masks, assume_unpadded=assume_unpadded)
+        self._writes_multi_head = writes_multi_head
         self._rotary = RotaryFinder(build, prober)
         self._assume_unpadded = assume_unpadded
         self._outcomes = Outcomes(build, "attention", OP_TYPE, STAYS)
@@ -71,7 +94,8 @@ class AttentionFusion:
         """`taken` are the anchors that another fusion has answered for."""
         graph = self._build.graph
         for anchor in progress([node for node in anchors(self._build) if node not in taken]):
-            yield self._fuse(anchor)
+            with suppress(_Kept):
+                yield self._fuse(anchor)
         for node in graph.all_nodes():
             if node.graph is not graph and node not in taken and op_name(node) in ("Softmax", *OPERATORS):
                 miss = Miss("it is inside the body of an If, Loop or Scan", "export the decoder with a past, unmerged")
@@ -83,16 +107,34 @@ class AttentionFusion:
 
         try:
             return fuse_as_demanded(self._leaks.get(anchor.name or ""), fuse)
+        except _MultiHeadMiss as miss:
+            return self._multi_head.outcomes.missed(anchor, miss)
         except Miss as miss:
             return self._outcomes.missed(anchor, miss)
 
     def _fuse_core(self, anchor: ir.Node, core: Core, *, exact: bool) -> Record:
-        """A cached latent is absorbed if it can be. Otherwise the node reads the heads that are projected from it."""
         lengths = core.axes.lengths
         if not self._build.can_compute(lengths.batch, lengths.sequence, lengths.keys):
             raise Unknown
         if core.inner_heads != 1:
             raise Miss("the queries lie between two axes of heads", STAYS)
+        kind = self._multi_head.kind_of(core)
+        if kind is None or (kind is Kind.LEARNED_BIAS and not self._writes_multi_head):
+            return self._as_group_query(anchor, core, exact=exact)
+        if anchor.op_type == mha.OP_TYPE or not self._writes_multi_head:
+            raise _Kept
+        if kind is Kind.LEARNED_BIAS:  # an unproved bias comes last, since it may need a node in float32
+            with suppress(Miss):
+                return self._multi_head.fuse(anchor, core, kind, may_pass=False)
+            with suppress(Miss):
+                return self._as_group_query(anchor, core, exact=exact)
+        try:
+            return self._multi_head.fuse(anchor, core, kind, may_pass=True)
+        except Miss as miss:
+            raise _MultiHeadMiss(miss.reason, miss.hint) from None
+
+    def _as_group_query(self, anchor: ir.Node, core: Core, *, exact: bool) -> Record:
+        """A cached latent is absorbed if it can be. Otherwise the node reads the heads that are projected from it."""
         try:
             absorbed = self._replace(anchor, core, self._complete(core, find_latent(self._build, core), exact=exact))
             if absorbed["status"] == "fused":

@@ -34,6 +34,9 @@ from runtime.graph.walk import cone, operands
 _FLOAT = ir.DataType.FLOAT
 _DEPTHS = (HIDDEN, -6e4, -0.99e9)  # a bias that falls far, as ALiBi does, needs a lower number to hide a key
 _KEEPS_PADDING = Failure(note="real tokens may read the rows of padding tokens, so those must not change")
+_OWN_BIAS = "the op adds the graph's own bias"
+_FILL_MAY_SHOW = "a key that is filled in as hidden may be seen after all"
+_NO_KEY = "a query may see no key, and then averages all of them"
 _NAME_THE_BATCH = "if the mask has a row for each request, export with one name for the batch axis of all inputs"
 
 
@@ -54,6 +57,7 @@ class Mask:
     not_causal: Failure | None = None  # why it is not known to be causal
     not_plain: Failure | None = None  # why it needs a whole bias
     needs_float32: bool = False  # whether the node's type would round that bias
+    may_hide_all: bool = False  # nothing is proved of the bias, so the node must get exactly the graph's numbers
     idle_guards: frozenset[int] = frozenset()  # those that touch only hidden keys and padding
 
 
@@ -111,7 +115,7 @@ class MaskReader:
         With `exact`, the queries that are padding must keep their results too.
         """
         if any(self._prober.is_activation(term.place.value) for term in terms):
-            raise Miss("the mask depends on the activations", "none needed: a learned bias stays as it is")
+            raise Miss("the mask depends on the activations", STAYS)
         claims = MaskClaims(self._prover, self._build.analysis, axes, tuple(terms), slots, causal, exact=exact)
         key = (axes, tuple(terms), slots, causal, dtype, exact)
         if key not in self._masks:
@@ -125,6 +129,64 @@ class MaskReader:
         claims = _as_proved(claims, mask)
         idle = [index for index, guard in enumerate(guards) if self._is_idle(claims, guard, key)]
         return replace(mask, idle_guards=frozenset(idle))
+
+    def read_unaligned(
+        self, axes: Axes, terms: Sequence[Term], guards: Sequence[Guard], dtype: ir.DataType, *, may_pass: bool
+    ) -> Mask:
+        """For an op that knows no positions, and so has no causal mask of its own. No query is left out.
+
+        A bias that is computed from activations counts as a part of the scores. With `may_pass`, one of which
+        nothing can be proved is passed on as it is, if the graph only adds it.
+        """
+        axes = replace(axes, lengths=replace(axes.lengths, are_aligned=False))
+        computed = [term for term in terms if self._prober.is_activation(term.place.value)]
+        if computed and (any(term.keep is not None for term in computed) or any(term.is_floor for term in terms)):
+            raise Miss("the mask depends on the activations", STAYS)
+        fixed = tuple(term for term in terms if term not in computed)
+        claims = MaskClaims(self._prover, self._build.analysis, axes, fixed, None, False, exact=True)
+        key = (axes, fixed, dtype, bool(computed))
+        if key not in self._masks:
+            self._masks[key] = self._classify_unaligned(claims, dtype, may_be_plain=not computed)
+        mask = self._masks[key]
+        if isinstance(mask, Miss):
+            if not may_pass or any(term.keep is not None or term.is_floor for term in terms):
+                raise mask
+            is_changed = len(terms) > 1 or terms[0].place.factor != 1
+            return Mask(
+                causal=False,
+                bias=total_bias(self._build, terms, axes),
+                proved=(_OWN_BIAS,),
+                needs_float32=dtype != _FLOAT and (is_changed or self._is_wider(terms, dtype)),
+                may_hide_all=True,
+            )
+        if computed:
+            needs_float32 = mask.needs_float32 or self._is_wider(computed, dtype)
+            return replace(mask, bias=total_bias(self._build, terms, axes), needs_float32=needs_float32)
+        idle = [index for index, guard in enumerate(guards) if self._is_idle(_as_proved(claims, mask), guard, key)]
+        return replace(mask, idle_guards=frozenset(idle))
+
+    def _classify_unaligned(self, claims: MaskClaims, dtype: ir.DataType, *, may_be_plain: bool) -> Mask | Miss:
+        masks = self._padding_masks(self._data_inputs([term.place.value for term in claims.terms]))
+        ladder = [replace(claims, premises=premises) for premises in self._premises(claims, masks)]
+        strongest = ladder[-1]
+        paddings = [padding for mask in masks for padding in _paddings(strongest, mask)]
+        for form in _forms(strongest, paddings) if may_be_plain else ():
+            if strongest.is_plain(form) is None:
+                return _plain(ladder, form)
+        for mask in masks if may_be_plain else ():
+            if plain := self._plain_if_usual(ladder, mask):
+                return plain
+        if obstacle := _obstacle_to_whole(strongest, paddings):
+            obstacle = _obstacle_to_whole(replace(strongest, explain=True), paddings) or obstacle
+            return Miss(f"{obstacle.reason}: {obstacle.failure}", STAYS)
+        proved = next((each for each in ladder[:-1] if not _obstacle_to_whole(each, paddings)), strongest)
+        return Mask(
+            causal=False,
+            bias=total_bias(self._build, claims.terms, claims.axes),
+            premises=proved.premises,
+            proved=("every query sees a key", _OWN_BIAS),
+            needs_float32=self._is_wider(claims.terms, dtype) and proved.survives_cast(dtype) is not None,
+        )
 
     def is_key_padding(self, axes: Axes, bias: Place) -> bool:
         """Whether a bias hides the keys that a mask of 0 and 1 marks as padding, and does nothing else."""
@@ -262,6 +324,9 @@ def _paddings(claims: MaskClaims, mask: ir.Value) -> list[Padding]:
 
 def _forms(claims: MaskClaims, paddings: Sequence[Padding]) -> Iterator[Form]:
     options = [*paddings, None]
+    if not claims.axes.lengths.are_aligned:
+        yield from (Form(False, None, padding) for padding in options)
+        return
     causal_options = [None] if claims.exact else options  # a causal form with padding leaves out its queries
     yield from (Form(True, None, padding) for padding in causal_options)
     if window := replace(claims, left_out=tuple(paddings[:1])).widest_reach():
@@ -317,18 +382,28 @@ def _try_whole(
     left_out = () if claims.exact else hidden
     claims = replace(claims, left_out=left_out)
     if failure := claims.adds_up():
-        return _Obstacle("a key that is filled in as hidden may be seen after all", failure)
+        return _Obstacle(_FILL_MAY_SHOW, failure)
     failures = [_sees_no_key(replace(claims, overrides=overrides), hidden) for overrides in neutral]
     if all(failures) and failures[0]:
-        return _Obstacle("a query may see no key, and then averages all of them", failures[0])
+        return _Obstacle(_NO_KEY, failures[0])
     if causal and (failure := claims.hides_later_keys()):
         return _Obstacle("a query may see a later key", failure)
     proved = ["later keys are hidden"] if causal else []
     proved.append("only the mask that is fed can hide all keys from a query" if fed_whole else "every query sees a key")
-    proved.append("the op adds the graph's own bias")
+    proved.append(_OWN_BIAS)
     return Mask(
         causal, premises=claims.premises, left_out=left_out, hides=hides, hidden=claims.hidden, proved=tuple(proved)
     )
+
+
+def _obstacle_to_whole(claims: MaskClaims, paddings: Sequence[Padding]) -> _Obstacle | None:
+    """For unaligned queries: each must see the first key, or all that are not padding."""
+    if failure := claims.adds_up():
+        return _Obstacle(_FILL_MAY_SHOW, failure)
+    failure = claims.shows_a_key()
+    if failure and all(claims.shows_real_keys(padding) for padding in paddings):
+        return _Obstacle(_NO_KEY, failure)
+    return None
 
 
 def _sees_no_key(claims: MaskClaims, paddings: Sequence[Padding]) -> Failure | None:

@@ -154,10 +154,14 @@ class MaskClaims:
         return self._refute(claim, with_key=False)
 
     def shows_real_keys(self, padding: Padding) -> Failure | None:
-        """A query that is padding sees every real key, so it sees one unless its request is all padding."""
+        """A query that is padding sees every real key, so it sees one unless its request is all padding.
+
+        Where queries have no place among the keys, this is claimed of each.
+        """
 
         def claim(elements: Elements) -> bool:
-            if self._is_real(elements, padding, self._query(elements)):
+            query = self._query(elements)
+            if self.axes.lengths.are_aligned and self._is_real(elements, padding, query):
                 return True
             is_real = self._is_real(elements, padding, self.axes.t)
             return not is_real or self._bias(elements, self.axes.t).is_at_least(self.hidden / 2)
@@ -248,6 +252,8 @@ class MaskClaims:
         """The position of the query among the keys. This leaves out padding, and writes past the cache's end."""
         lengths = self.axes.lengths
         self._assume_relations(elements)
+        if not lengths.are_aligned:
+            return 0
         past = lengths.keys - lengths.sequence if self.slots is None else self._slot(elements, 0)
         elements.case.assume_index(past + lengths.sequence - 1, lengths.keys)
         elements.case.assume(past)

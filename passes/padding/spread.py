@@ -27,9 +27,9 @@ from passes.proof.premises import Premises
 from runtime.graph import expr
 from runtime.graph.dims import Dims, Mismatch, is_resolved
 from runtime.graph.expr import Atom, Dim
-from runtime.graph.facts import Index, Unknown, op_name
+from runtime.graph.facts import MICROSOFT, Index, Unknown, op_name
 from runtime.graph.walk import ancestors, cone, operands
-from runtime.ops import dsa, gqa
+from runtime.ops import dsa, gqa, mha
 from runtime.ops.independence.dependence import Dependences, Tokens, describe, moved, own_index
 from runtime.ops.independence.flow import Flow, Reader
 from runtime.ops.independence.formulas import formula_of
@@ -189,6 +189,9 @@ class Spread:
         node = read.op.node
         if node in self._fused:
             self._through_fused(read, self._fused[node])
+        elif self._has_only_changed_queries(read):
+            row, token, _ = read.output_index()
+            self._enter_outputs(read, {0: read.across(mha.Slot.QUERY, (row, token, 0), [2])})
         elif node.op_type in MIXING_OPS or self._unfused.is_known_operator(read):
             raise Mixes
         elif self._router.takes(read):
@@ -198,6 +201,13 @@ class Spread:
         else:
             slots = [slot for slot, value in enumerate(node.outputs) if value in self._analysis.facts and value.name]
             self._enter_outputs(read, {slot: self._read_by(read, slot) for slot in slots})
+
+    def _has_only_changed_queries(self, read: Reader) -> bool:
+        """Of a MultiHeadAttention, as in cross-attention. Each of its results then reads just its own query."""
+        if op_name(read.op.node) != f"{MICROSOFT}.{mha.OP_TYPE}" or len(read.op.shape()) != 3:
+            return False
+        changed = [slot for slot in read.slots() if read.value(slot) in self._flow.dependences]
+        return changed == [mha.Slot.QUERY] and not any(value.uses() for value in read.op.node.outputs[3:])
 
     def _through_routing(self, read: Reader) -> None:
         """An operand that could not be read may well have been one of the list."""

@@ -134,7 +134,7 @@ def test_assume_unpadded_drops_the_bias_and_says_so():
 def test_a_rewrite_that_differs_is_undone(monkeypatch):
     from passes.attention import emit
 
-    monkeypatch.setattr(emit, "_bias", lambda *_: None)
+    monkeypatch.setattr(emit, "score_bias", lambda *_: None)
     result = compiler.optimize(support.export(LLAMA))
     entries = [entry for entry in result.log if entry["pass"] == "attention"]
     assert [entry["status"] for entry in entries] == ["rejected"] * 2

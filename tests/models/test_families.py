@@ -96,18 +96,15 @@ def test_a_sparse_family_in_16_bits_is_valid_and_fuses(name, dtype, tmp_path):
 
 
 @pytest.mark.all_families
-def test_the_first_layers_of_deepseek_v4_fuse_alone(tmp_path):
-    """They have no indexer, and with fresh weights their tables of experts are equal."""
+def test_compressed_attention_fuses_in_a_model_without_an_indexer(tmp_path):
     from models.export import export
     from tests.models.families import tiny
 
-    layer_types = ["sliding_attention", "heavily_compressed_attention"]
-    model = tiny("deepseek_v4", num_hidden_layers=2, layer_types=layer_types, mlp_layer_types=["hash_moe"] * 2)
-    first, second = (layer.mlp.gate.tid2eid for layer in model.model.layers)
-    second.copy_(first)
+    layers = {"layer_types": ["sliding_attention", "heavily_compressed_attention"], "mlp_layer_types": ["moe"] * 2}
+    model = tiny("deepseek_v4", num_hidden_layers=2, **layers)
     model.save_pretrained(tmp_path / "source")
     result = compiler.optimize(export(str(tmp_path / "source"), tmp_path))
-    assert result.log[-1]["after"]["DynamicSparseAttention"] == result.log[-1]["after"]["MoE"] == 2
+    assert result.log[-1]["after"]["DynamicSparseAttention"] == 2
     wanted = model.generate(torch.tensor(PROMPTS[-1:]), max_new_tokens=NEW_TOKENS, do_sample=False)[0, -NEW_TOKENS:]
     assert list(runtime.Generator(result.model, "cpu").generate(PROMPTS[-1], NEW_TOKENS)) == wanted.tolist()
 

@@ -33,7 +33,8 @@ CASES = {
         lambda g: [g.MultiHeadAttention("q", "k", "v", PROJECTION_BIAS, None, "bias", scale=0.3, **MHA)],
     ),
     "encoder with padding": ("fused", lambda g: [g.MultiHeadAttention("q", "k", "v", None, "mask", **MHA)]),
-    "cross-attention": ("missed", lambda g: [g.MultiHeadAttention("q", "other", "other", **MHA)]),
+    "cross-attention is kept": ("note", lambda g: [g.MultiHeadAttention("q", "other", "other", **MHA)]),
+    "standard cross-attention": ("fused", lambda g: [g.Attention("q", "other", "other", **STANDARD)]),
     "standard with a softcap": (
         "fused",
         lambda g: g.Attention("q", "k", "v", None, "past_k", "past_v", outputs=3, is_causal=1, softcap=2.0, **STANDARD),
