@@ -49,6 +49,7 @@ ROWS = {
     **{f"cuda-experts-{work}": ("cuda", "experts", f"cuda-{work}") for work in ("1", "32", "2k", "oss-2k")},
     "cuda-decode-moe": ("cuda", "experts_decode", "cuda qwen3-30b-a3b 8"),
     **{f"cuda-indexer-{work}": ("cuda", "indexer", work) for work in ("decode", "decode-128k", "prefill")},
+    **{f"cuda-encoder-{batch}": ("cuda", "encoder", batch) for batch in ("1", "32")},
     "webgpu-decode-135m": ("webgpu", "decode", "webgpu decode smollm2-135m"),
     "webgpu-decode-1b-int4": ("webgpu", "decode", "webgpu int4 llama-3.2-1b"),
     **{f"webgpu-matmul-{rows}": ("webgpu", "products", rows) for rows in ("m1", "m16", "m128", "m2048")},

@@ -28,11 +28,10 @@ def exportable(model: Any) -> Iterator[None]:
 
 
 def _route_by_table(router: Any, hidden_states: Any, input_ids: Any) -> tuple[Any, Any, Any]:
-    """DeepSeek-V4's first layers list each token's experts. Here all others weigh 0, and a TopK passes over them."""
+    """DeepSeek-V4's first layers list each token's experts. Here a TopK picks them, by how often they are listed."""
     logits = torch.nn.functional.linear(hidden_states.flatten(0, 1), router.weight)
     listed = router.tid2eid[input_ids.flatten()]
-    times = (listed.unsqueeze(2) == torch.arange(router.num_experts)).to(logits.dtype).sum(1)
-    weights = router.score_fn(logits) * times
-    picks = weights.abs().topk(router.top_k).indices
-    weights = weights.gather(1, picks)
+    times = (listed.unsqueeze(2) == torch.arange(router.num_experts)).float().sum(1)
+    picks = times.topk(router.top_k).indices
+    weights = (router.score_fn(logits) * times.to(logits.dtype)).gather(1, picks)
     return logits, weights / (weights.sum(1, keepdim=True) + _ROUTER_EPSILON) * router.routed_scaling_factor, picks
