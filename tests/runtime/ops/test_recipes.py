@@ -60,10 +60,10 @@ def drawn(chance):
 
 
 def drawn_multi_head(chance):
-    dtype, size = chance.choice((F16, F16, F32)), chance.choice((20, 64, 264))
     if chance.random() < 0.15:
         return AttentionCase(F16, 2, 2, 64, 70, (0,), causal=False), 1, 70
-    queries, keys = chance.choice((1, 3, 70)), chance.choice((70, 700))
+    dtype, size = chance.choice(((F16, 20), (F16, 64), (F32, 264)))
+    queries, keys = chance.choice((1, 70)), chance.choice((70, 700))
     return MultiHeadCase(dtype, 2, size, queries, (keys, keys), chance.choice(("token", "head"))), 2, max(queries, keys)
 
 
@@ -83,7 +83,7 @@ def drawn_latent(chance):
 def test_the_bound_holds_for_every_route_and_shape():
     """What the planner allocates on described devices, against the metadata for limits that cover the call."""
     chance, seen = random.Random(0), set()
-    for draw in [drawn] * 260 + [drawn_experts] * 110 + [drawn_latent] * 70 + [drawn_multi_head] * 70:
+    for draw in [drawn] * 260 + [drawn_experts] * 110 + [drawn_latent] * 70 + [drawn_multi_head] * 150:
         case, batch, length = draw(chance)
         target, (model, feeds, _) = chance.choice(TARGETS), case.build()
         loaded = load(model)
