@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from runtime.graph.facts import MICROSOFT
-from runtime.ops import dsa, matmul, matmul_by_head
+from runtime.ops import dsa, matmul, matmul_by_head, mha
 from runtime.ops.dsa import routes as dsa_routes
 from runtime.ops.gdn import routes as gdn_routes
 from runtime.ops.gqa import routes as gqa_routes
@@ -97,6 +97,20 @@ def _attention(sketch: Sketch, *, is_latent: bool = False, pads_values: bool = F
     return sketch.op(f"{MICROSOFT}.GroupQueryAttention", *operands, *_lengths(sketch), outputs=3, **heads)
 
 
+def _encoder_attention(sketch: Sketch) -> ir.Value:
+    operands = [sketch.feed(sketch.normal(1, sketch.rows, _HEADS * _HEAD_SIZE)) for _ in range(3)]
+    lengths = [sketch.feed(np.array([sketch.rows - 1], np.int32)), np.int32(sketch.rows)]
+    inputs = [*operands, None, None, *lengths]
+    return sketch.op(f"{MICROSOFT}.GroupQueryAttention", *inputs, outputs=3, num_heads=_HEADS, kv_num_heads=_HEADS)
+
+
+def _multi_head_attention(sketch: Sketch) -> ir.Value:
+    """A single query attends to another sequence, and more attend to their own."""
+    keys = _PAST if sketch.rows == 1 else sketch.rows
+    operands = [sketch.feed(sketch.normal(1, rows, _HEADS * _HEAD_SIZE)) for rows in (sketch.rows, keys, keys)]
+    return sketch.op(f"{MICROSOFT}.{mha.OP_TYPE}", *operands, num_heads=_HEADS)
+
+
 def _sparse_attention(sketch: Sketch, *, is_latent: bool = False) -> ir.Value:
     operands = _attention_operands(sketch, is_latent=is_latent, capacity=_PAST + sketch.rows)
     picks = [sketch.random.permutation(_PAST)[:_SELECTED] for _ in range(sketch.rows)]
@@ -156,11 +170,14 @@ def unrouted_ops(sketch: Sketch) -> ir.Value:
 
 
 _IN_PLACE = [route for route in gqa_routes.ROUTES if route.name == "in_place_decode"]
-_PLAIN = [route for route in gqa_routes.ROUTES if not route.latent and route not in _IN_PLACE]
+_SHORT = [route for route in gqa_routes.ROUTES if route.name == "short_prefill"]
+_PLAIN = [route for route in gqa_routes.ROUTES if not route.latent and route not in (*_IN_PLACE, *_SHORT)]
 EXAMPLES = (
     Example("gqa", "gqa", _PLAIN, _attention),
+    Example("gqa", "gqa", _SHORT, _encoder_attention),
     Example("gqa", "gqa", _IN_PLACE, partial(_attention, pads_values=True)),
     Example("gqa", "gqa", [each for each in gqa_routes.ROUTES if each.latent], partial(_attention, is_latent=True)),
+    Example("mha", "mha", mha.ROUTES, _multi_head_attention),
     Example("dsa", "dsa", [each for each in dsa_routes.ROUTES if not each.latent], _sparse_attention),
     Example(
         "dsa", "dsa", [each for each in dsa_routes.ROUTES if each.latent], partial(_sparse_attention, is_latent=True)
