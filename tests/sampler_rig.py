@@ -43,7 +43,7 @@ class SamplerRig:
         externals = {buffer.key: device.allocate(size) for buffer, size in plan.sizes.items() if buffer.key}
         self._executable = Executable(plan, Constants(device), externals)
         self.spans = {name: span for name, span in externals.items() if name != LENGTHS}
-        self.spans["scratch"] = self._executable.scratch.arena
+        (self.spans["scratch"],) = self._executable.scratch.arena
 
     def rounded(self, logits):
         """The logits as the device will see them."""
