@@ -27,7 +27,10 @@ class BoundLoop:
         self.logits: runtime.OrtValue | None = None
 
     def generate(self, prompt: list[int], count: int) -> Iterator[int]:
-        """Each step binds every input and output anew, and PyTorch picks the token from the logits on the card."""
+        """Each step binds every input and output anew, all but the token before it waits for that.
+
+        PyTorch picks the token from the logits on the card.
+        """
         import torch
 
         state = self._interface.state
@@ -36,18 +39,20 @@ class BoundLoop:
         ids = np.array([prompt])
         for name, array in step_feeds(self._model, self._interface, ids, np.ones(ids.shape, bool), {}).items():
             binding.bind_cpu_input(name, array)
+        for name in names:
+            binding.bind_output(name, "cuda")
         for length in range(len(prompt), len(prompt) + count):
-            for name in names:
-                binding.bind_output(name, "cuda")
             self.session.run_with_iobinding(binding)
             self.logits, *presents = binding.get_outputs()
             for name, present in zip(state, presents, strict=True):
                 binding.bind_ortvalue_input(name, present)
+            for name in names:
+                binding.bind_output(name, "cuda")
+            binding.bind_cpu_input("attention_mask", np.ones((1, length + 1), np.int64))
+            binding.bind_cpu_input("position_ids", np.array([[length]]))
             token = int(torch.from_dlpack(self.logits)[0, -1].argmax())
             yield token
             binding.bind_cpu_input("input_ids", np.array([[token]]))
-            binding.bind_cpu_input("attention_mask", np.ones((1, length + 1), np.int64))
-            binding.bind_cpu_input("position_ids", np.array([[length]]))
 
 
 def median_times(loop: BoundLoop, generator: runtime.Generator, prompt: list[int]) -> tuple[float, float]:

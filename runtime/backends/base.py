@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,6 +115,10 @@ class Device(ABC):
     @abstractmethod
     def write(self, span: Span, array: Any) -> None:
         """Copy a contiguous array to the start of `span`, after the work queued so far."""
+
+    def writer(self, span: Span, array: np.ndarray) -> Callable[[], object]:
+        """A function that writes what an ordinary array holds at the time, as cheaply as the backend can."""
+        return partial(self.write, span, array)
 
     @abstractmethod
     def copy(self, span: Span, source: Span, size: int) -> None:

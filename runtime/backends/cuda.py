@@ -128,6 +128,16 @@ class CudaDevice(Device):
                 address(span), array.ctypes.data, array.nbytes, runtime.memcpyHostToDevice, self.stream.ptr
             )
 
+    def writer(self, span: Span, array: np.ndarray) -> Callable[[], object]:
+        runtime = cupy.cuda.runtime
+        arguments = (address(span), array.ctypes.data, array.nbytes, runtime.memcpyHostToDevice, self.stream.ptr)
+
+        def write(_alive: object = (span, array)) -> None:
+            self.card.use()
+            runtime.memcpyAsync(*arguments)
+
+        return write
+
     def copy(self, span: Span, source: Span, size: int) -> None:
         self.card.use()
         runtime = cupy.cuda.runtime
@@ -218,8 +228,10 @@ class CudaDevice(Device):
         if not hasattr(feed, "__dlpack_device__") or tuple(feed.__dlpack_device__()) != (_DLPACK_CUDA, self.card.id):
             return None
         self.card.use()
+        # cupy, as a producer, takes the current stream for its own, and below that is ours.
+        self.stream.wait_event(cupy.cuda.get_current_stream().record())
         with self.stream:
-            array = cupy.from_dlpack(feed)  # which makes our stream wait for the producer's
+            array = feed if type(feed) is cupy.ndarray else cupy.from_dlpack(feed)  # which waits for any other
             if not array.flags.c_contiguous:
                 array = array.copy(order="C")
         span = Span(cupy.cuda.UnownedMemory(array.data.ptr, array.nbytes, array, self.index), 0, array.nbytes)

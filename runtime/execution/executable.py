@@ -59,6 +59,8 @@ class Executable:
             externals[LENGTHS] = self.device.allocate(4 * len(plan.limits) + 4)
         self._written_sizes: Mapping[str, int] | None = None
         self._lengths = externals[LENGTHS]
+        self._host_lengths = np.zeros(max(len(plan.limits), 1), np.int32)  # a plan without symbols still writes a word
+        self._write_lengths = self.device.writer(self._lengths, self._host_lengths)
         self.scratch = scratch or Scratch(self.device, [plan])
         self.size = self.scratch.size + self._lengths.size
         self.spans: dict[Buffer, Span] = {}
@@ -76,9 +78,8 @@ class Executable:
     def set_lengths(self, sizes: Mapping[str, int]) -> None:
         """Write the symbols' values to where kernels read them."""
         self._written_sizes = None
-        lengths = [sizes[name] for name in self.plan.limits]
-        padded = np.array([*lengths, 0], np.int32)  # so that a plan without symbols still writes a word
-        self.device.write(self._lengths, padded[: max(len(sizes), 1)])
+        self._host_lengths[: len(self.plan.limits)] = [sizes[name] for name in self.plan.limits]
+        self._write_lengths()
 
     def launch(self, sizes: Mapping[str, int]) -> None:
         """Queue a plan whose kernels leave the lengths as they are."""

@@ -104,13 +104,13 @@ class _Section:
         memory = self._memory.span.memory
         self.spans = {slot.input: Span(memory, offset, slot.nbytes) for slot, offset in self._places}
 
-    def receive(self, values: Mapping[Any, Any], donated: Collection[Hashable]) -> None:
+    def receive(self, values: Mapping[Any, Any], donated: Collection[Hashable]) -> bool:
         latest = self._latest()
         self._latest = _gone  # until the run is queued, as an interrupt may leave the memory in any state
         versions = {getattr(values[value], "version", None) for value in self._inputs}
         continues = latest is not None and versions == {latest}
         if continues and (self._only_appends or all(value in donated for value in self._inputs)):
-            return
+            return False
         contents = self._contents()
         if contents is not None:
             contents.memory = self._memory.copy()
@@ -119,6 +119,7 @@ class _Section:
             self._memory.pool.device.clear(self._memory.span)
             for slot, _ in self._places:
                 self._load(slot, values[slot.input])
+        return not continues
 
     def _load(self, slot: StateSlot, array: Any) -> None:
         pool = self._memory.pool
@@ -147,10 +148,13 @@ class ResidentState:
         self._sections = [_Section(pool, group) for group in groups if group]
         self.spans = {key: span for section in self._sections for key, span in section.spans.items()}
 
-    def receive(self, values: Mapping[Any, Any], donated: Collection[Hashable]) -> None:
-        """Bring the inputs into their slots. The caller gives up those in `donated`, so they need not be saved."""
-        for section in self._sections:
-            section.receive(values, donated)
+    def receive(self, values: Mapping[Any, Any], donated: Collection[Hashable]) -> bool:
+        """Bring the inputs into their slots, and say whether any had to be copied there.
+
+        The caller gives up those in `donated`, so they need not be saved.
+        """
+        copied = [section.receive(values, donated) for section in self._sections]
+        return any(copied)
 
     def views(self, shapes: Mapping[Any, tuple[int, ...]]) -> dict[Any, StateView]:
         """The outputs of the run that was just queued, given their shapes."""

@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import onnx_ir as ir
 
 from runtime.graph.facts import op_name
 from runtime.plan.body import body_graph
 from runtime.plan.ir.graph import Graph
+from runtime.session.fed_back import Pairs
+from runtime.session.workspace import Values
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Branch:
     graph: Graph
     outputs: dict[ir.Value, ir.Value]  # for each of the model's, the one of `graph` that gives it
+    _last: tuple[list[object], Pairs] = field(default_factory=lambda: ([], ()))  # as a loop feeds back the same
+
+    def pairs(self, feeds: Values) -> Pairs:
+        """The inputs that are fed what this model gave as outputs. `feeds` has every input, in order."""
+        origins: list[Any] = [getattr(feed, "origin", None) for feed in feeds.values()]
+        if origins != self._last[0]:
+            fed = zip(feeds, origins, strict=True)
+            self._last = (origins, tuple((value, self.outputs[each]) for value, each in fed if each in self.outputs))
+        return self._last[1]
 
 
 def condition_of(graph: Graph) -> ir.Value | None:

@@ -138,7 +138,7 @@ class DeviceExecutor(Executor):
         if found is None:
             feeds = self._checked(named)
             branch, staged_run = self._branch(feeds)
-            pairs = _pairs(feeds, branch)
+            pairs = branch.pairs(feeds)
             stage = None
         else:
             feeds, branch, staged_run, pairs, stage = found
@@ -160,9 +160,9 @@ class DeviceExecutor(Executor):
 
     def _recognised(self, named: Mapping[str, Any]) -> tuple[Values, Branch, StagedRun, Pairs, SizedStage] | None:
         """The short way, for feeds that a loaded plan serves as they are."""
-        if not isinstance(named, dict) or named.keys() != self._inputs.keys():
+        if not isinstance(named, dict) or len(named) != len(self._inputs):
             return None
-        arrays = [named[name] for name in self._inputs]
+        arrays: list[Any] = list(map(named.get, self._inputs))
         if not _ARRAY_TYPES.issuperset(map(type, arrays)):
             return None
         feeds = dict(zip(self._inputs.values(), arrays, strict=True))
@@ -171,11 +171,12 @@ class DeviceExecutor(Executor):
         ):
             return None
         branch, staged_run = self._branch(feeds)
-        pairs = _pairs(feeds, branch)
+        pairs = branch.pairs(feeds)
         stage = staged_run.recognise(arrays, pairs)
         if stage is None:
             return None
-        check_values(self._value_requirements, named)
+        if self._value_requirements:
+            check_values(self._value_requirements, named)
         return feeds, branch, staged_run, pairs, stage
 
     def _branch(self, feeds: Values) -> tuple[Branch, StagedRun]:
@@ -225,14 +226,6 @@ class DeviceExecutor(Executor):
             self._workspace.enable_int64()
             self._can_widen = False
         self._checked_bit_widths.add(key)
-
-
-def _pairs(feeds: Values, branch: Branch) -> Pairs:
-    """The inputs that are fed what this model gave as outputs."""
-    outputs = branch.outputs
-    return tuple(
-        [(value, outputs[feed.origin]) for value, feed in feeds.items() if getattr(feed, "origin", None) in outputs]
-    )
 
 
 def _as_cupy(result: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,8 +11,10 @@ from weakref import ref
 import numpy as np
 import onnx_ir as ir
 
+from runtime.backends.base import Span
 from runtime.errors import FeedError
 from runtime.execution.executable import Executable
+from runtime.execution.inbox import Inbox
 from runtime.execution.memory import DeviceArray, check_range, on_host
 from runtime.execution.resident_state import ResidentState
 from runtime.graph import expr
@@ -20,6 +22,7 @@ from runtime.graph.compiled import compiled
 from runtime.graph.facts import Fact
 from runtime.plan.ir.program import RangeCheck
 from runtime.plan.ir.scalar import Buffer
+from runtime.session.feeds import INDEX_TYPES
 from runtime.session.workspace import Values, Workspace
 
 
@@ -53,6 +56,20 @@ class Stage:
         return {buffer: value for value, buffer in self.inputs.items() if buffer in self.executable.spans}
 
     @cached_property
+    def _inbox(self) -> Inbox:
+        """For token ids, masks and positions, which are on the host since they are checked there."""
+        spans = self.executable.spans
+        inputs: dict[Hashable, tuple[Span, np.dtype]] = {}
+        for buffer, value in self._used_inputs.items():
+            if value.dtype in INDEX_TYPES and buffer.dtype == value.dtype:
+                inputs[value] = (spans[buffer], buffer.dtype.numpy())
+        return Inbox(self.executable.device, inputs)
+
+    @cached_property
+    def _other_inputs(self) -> dict[Buffer, ir.Value]:
+        return {buffer: value for buffer, value in self._used_inputs.items() if value not in self._inbox.keys}
+
+    @cached_property
     def _index_checks(self) -> list[tuple[RangeCheck, ir.Value]]:
         inputs = self._used_inputs
         checks = [check for check in self.executable.plan.checks if isinstance(check.indices, Buffer)]
@@ -70,23 +87,27 @@ class Stage:
         *,
         remember: bool,
         donated: Collection[ir.Value] = (),
-    ) -> None:
-        """Check the inputs and copy them to the device.
+    ) -> bool:
+        """Check the inputs and copy them to the device. Returns whether a queued copy may still read one.
 
         `remember` is that of `Workspace.write_input`, and `donated` that of `ResidentState.receive`.
         """
         self.executable.plan.check_lengths(sizes)
         self._check_indices(sizes, values)
-        for buffer, value in self._used_inputs.items():
+        is_sent = not remember and self._inbox.send(values)
+        is_reading = False
+        for buffer, value in (self._other_inputs if is_sent else self._used_inputs).items():
             array = values[value]
             may_keep = self.state is not None and isinstance(array, DeviceArray) and not array.is_shared
             kept = self._kept_inputs.pop(buffer, None)
             if not (may_keep and kept and kept() is array):
                 workspace.write_input(self.executable, buffer, array, name=value.name, remember=remember)
+                is_reading = True
             if may_keep:
                 self._kept_inputs[buffer] = ref(array)
         if self.state:
-            self.state.receive(values, donated)
+            is_reading |= self.state.receive(values, donated)
+        return is_reading
 
     def _check_indices(self, sizes: Mapping[str, int], values: Values) -> None:
         """Refuse indices and offsets that are out of range, unless an earlier stage left them on the device."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 import onnx_ir as ir
@@ -23,6 +25,7 @@ from runtime.plan.ir.tensor import from_buffer
 from runtime.plan.planner import Planner
 from runtime.session.fed_back import FedBack, Pairs, StateLowering, find_state, limits_with_room
 from runtime.session.feed_pattern import FeedPattern, FeedRules
+from runtime.session.feeds import INDEX_TYPES
 from runtime.session.signature import Signature
 from runtime.session.stage import Stage, StageOutput
 from runtime.session.workspace import Values, Workspace
@@ -30,6 +33,8 @@ from runtime.session.workspace import Values, Workspace
 _CACHED_STAGES = 12  # for a graph that runs as one stage
 _CACHED_STAGES_PER_START = 3  # more for each further node at which a stage starts
 _MAX_SMALL_ELEMENTS = 64
+_DTYPE = attrgetter("dtype")
+_SHAPE = attrgetter("shape")
 # The inputs that give lengths and positions. A body is planned for them as symbols, as they change with each iteration.
 _LENGTH_INPUTS = {
     "ConstantOfShape": slice(0, 1),
@@ -90,8 +95,8 @@ class StagePlanner:
 
     def recognise(self, feeds: Sequence[Any], pairs: Pairs) -> SizedStage | None:
         """A stage that is the whole graph and serves these arrays, which are in order but not yet checked."""
-        dtypes = [feed.dtype for feed in feeds]
-        shapes = tuple([feed.shape for feed in feeds])
+        dtypes = list(map(_DTYPE, feeds))
+        shapes = tuple(map(_SHAPE, feeds))
         for index in reversed(range(len(self._cache))):
             entry = self._cache[index]
             sizes = entry.pattern.match(dtypes, shapes) if entry.pattern and entry.pairs == pairs else None
@@ -286,7 +291,12 @@ def _bind_inputs(planner: Planner, facts: Facts, specialized_on: Values) -> dict
         buffer = planner.program.scratch(fact.dtype, expr.product(fact.shape))
         planner.bind(value, from_buffer(buffer, fact.shape, fact.dtype))
         buffers[value] = buffer
-    return buffers
+
+    def place(value: ir.Value) -> float:
+        """The arena keeps this order, so small integers end up side by side, as an `Inbox` needs them."""
+        return planner.program.max_bytes(buffers[value]) if facts[value].dtype in INDEX_TYPES else math.inf
+
+    return {value: buffers[value] for value in sorted(buffers, key=place)}
 
 
 def _is_small(array: Any) -> bool:

@@ -6,7 +6,7 @@ shapes depend on data, which the next stage is planned for; and at control flow 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -88,11 +88,12 @@ class StagedRun:
         workspace = self._workspace
         wanted = call.wanted
         with workspace.running(stats):
-            feeds_are_read = None
+            feeds_are_read: Callable[[], object] | None = None  # waits for that
             if call.stage:
                 stage, sizes = call.stage
-                stage.write_inputs(workspace, sizes, call.feeds, remember=False, donated=call.donated)
-                if wanted.on_device:
+                if not stage.write_inputs(workspace, sizes, call.feeds, remember=False, donated=call.donated):
+                    feeds_are_read = _at_once
+                elif wanted.on_device:
                     feeds_are_read = workspace.device.fence()
                 workspace.launch(stage.executable, sizes)
                 values = stage.read_outputs(workspace, sizes, pooled=wanted.on_device, copied=wanted.all)
@@ -189,6 +190,10 @@ class StagedRun:
             values.update(zip(outputs, self._host_regions[node].run(feeds), strict=True))
         except HostError as error:
             raise FeedError(f"{node.op_type} node {node.name!r} fails on the host: {error}") from error
+
+
+def _at_once() -> None:
+    """A wait for nothing."""
 
 
 def _is_host_driven(node: ir.Node, opset: int) -> bool:

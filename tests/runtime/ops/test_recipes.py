@@ -21,6 +21,7 @@ from runtime.ops.metadata import derive, fused_nodes
 from runtime.ops.routing import RECIPE_KEY, ROUTE_KEY
 from runtime.ops.shape_rules import analyse
 from runtime.plan import arena
+from runtime.plan.ir.kernel import Gemm
 from runtime.plan.planner import Planner
 from runtime.session.sample_feeds import sample_feeds
 from runtime.session.workspace import Workspace
@@ -137,6 +138,11 @@ def canaries(monkeypatch):
         )
         for buffer, offset in executable.plan.offsets.items():
             whole[offset : offset + -(-expr.evaluate(buffer.size, sizes) // 4) * 4] = 0xFF
+        for gemm in (each for each in executable.plan.launches if isinstance(each, Gemm)):
+            # A replay rounds the rows up by an eighth at most, and never past the plan's limit.
+            rows = min(expr.evaluate(gemm.m, sizes) * 9 // 8, expr.interval(gemm.m, executable.plan.limits)[1])
+            offset = executable.plan.offsets[gemm.out]
+            whole[offset : offset + rows * gemm.n * gemm.out.dtype.bitwidth // 8] = 0xFF
         assert (whole == 0xFF).all() and not zeroed.any()
         checked.append(executable)
 
