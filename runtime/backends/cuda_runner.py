@@ -82,6 +82,7 @@ class CudaRunner(Runner):
         self._graph: cupy.cuda.Graph | None = None
         self._graphs: dict[tuple[int, ...], cupy.cuda.Graph] = {}  # by padded extents, the least recently used first
         self._has_run = False
+        self._last_padded: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())  # extents, and what they are padded to
 
     @cached_property
     def _extents(self) -> dict[tuple[Dim, int | None], _Extent]:
@@ -104,7 +105,10 @@ class CudaRunner(Runner):
     def repeat(self, sizes: Mapping[str, int]) -> None:
         """One graph launch from the second call on. The first has the same grids, and so the same results."""
         self._card.use()
-        key = tuple(map(_Extent.padded, self._varying, self._needed(sizes)))
+        needed = self._needed(sizes)
+        if needed != self._last_padded[0]:
+            self._last_padded = (needed, tuple(map(_Extent.padded, self._varying, needed)))
+        key = self._last_padded[1]
         graph = self._graphs.pop(key, None)
         if graph is None:
             padded = {(each.dim, each.cluster_size): value for each, value in zip(self._varying, key, strict=True)}

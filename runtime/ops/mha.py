@@ -57,7 +57,6 @@ def geometry_of(op: Op) -> Geometry:
         scale=op.attr("scale", 0.0) or key_size**-0.5,
         causal=False,
         shares_kv=True,
-        own_keys_only=not op.has(Slot.PAST_KEY) and split_heads(op.shape(Slot.KEY), heads)[2] == op.shape()[1],
     )
 
 

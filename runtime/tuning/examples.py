@@ -97,13 +97,6 @@ def _attention(sketch: Sketch, *, is_latent: bool = False, pads_values: bool = F
     return sketch.op(f"{MICROSOFT}.GroupQueryAttention", *operands, *_lengths(sketch), outputs=3, **heads)
 
 
-def _encoder_attention(sketch: Sketch) -> ir.Value:
-    operands = [sketch.feed(sketch.normal(1, sketch.rows, _HEADS * _HEAD_SIZE)) for _ in range(3)]
-    lengths = [sketch.feed(np.array([sketch.rows - 1], np.int32)), np.int32(sketch.rows)]
-    inputs = [*operands, None, None, *lengths]
-    return sketch.op(f"{MICROSOFT}.GroupQueryAttention", *inputs, outputs=3, num_heads=_HEADS, kv_num_heads=_HEADS)
-
-
 def _multi_head_attention(sketch: Sketch) -> ir.Value:
     """A single query attends to another sequence, and more attend to their own."""
     keys = _PAST if sketch.rows == 1 else sketch.rows
@@ -170,11 +163,9 @@ def unrouted_ops(sketch: Sketch) -> ir.Value:
 
 
 _IN_PLACE = [route for route in gqa_routes.ROUTES if route.name == "in_place_decode"]
-_SHORT = [route for route in gqa_routes.ROUTES if route.name == "short_prefill"]
-_PLAIN = [route for route in gqa_routes.ROUTES if not route.latent and route not in (*_IN_PLACE, *_SHORT)]
+_PLAIN = [route for route in gqa_routes.ROUTES if not route.latent and route not in _IN_PLACE]
 EXAMPLES = (
     Example("gqa", "gqa", _PLAIN, _attention),
-    Example("gqa", "gqa", _SHORT, _encoder_attention),
     Example("gqa", "gqa", _IN_PLACE, partial(_attention, pads_values=True)),
     Example("gqa", "gqa", [each for each in gqa_routes.ROUTES if each.latent], partial(_attention, is_latent=True)),
     Example("mha", "mha", mha.ROUTES, _multi_head_attention),

@@ -251,6 +251,7 @@ NORMS = [
     NormCase(BFLOAT16, 131, 1000, before="reversed"),
     NormCase(F16, 3, 8192, centred=True),
     NormCase(F32, 2, 8200),
+    NormCase(F16, 35, 768, centred=True),
 ]
 MATMULS = [
     MatmulCase(F16, 1, 576, 961),
@@ -281,6 +282,7 @@ MATMULS = [
     MatmulCase(BFLOAT16, 130, 1544, 9000, layer=True),
     MatmulCase(F16, 17, 1096, 8, route="hopper_tiled"),
     MatmulCase(BFLOAT16, 129, 64, 2052, layer=True),
+    MatmulCase(F16, 90, 520, 264, layer=True),
     QuantizedCase(F16, 9, 4160, 131, 4, 64, True),
     QuantizedCase(BFLOAT16, 2, 256, 40, 4, 128, False),
     QuantizedCase(F16, 3, 272, 35, 8, 16, True),

@@ -3,7 +3,6 @@
 // Where the inputs are read as they were given, a token's channels lie ..._PITCH elements after the one before.
 // A block owns 64 queries of one head, and a warp 16 of them. It walks the keys 64 at a time with an online softmax,
 // copying the values while it multiplies the keys, and the next keys while it multiplies the values.
-// With `resident_tiles`, all keys and values fit in shared memory, and are waited for once.
 {% from "portable/macros.wgsl" import score, first_key, HIDDEN, FLOOR %}
 {% from "cuda/tensor_cores.cu" import tensor_cores %}
   using T = {{ keys_type }};
@@ -20,7 +19,7 @@
   extern __shared__ __align__(16) unsigned char tiles[];
   const u32 query_tile = __cvta_generic_to_shared(tiles),
             key_tile = query_tile + 128 * ROW,
-            value_tile = key_tile + {{ resident_tiles or 1 }} * 128 * ROW;
+            value_tile = key_tile + 128 * ROW;
   const int h = group % HEADS,
             b = group / HEADS % BATCH;
   const int first_query = (GROUPS - 1 - group) / (HEADS * BATCH) * 64;  // the blocks with most keys start first
@@ -69,18 +68,7 @@
   copy_tile(query_tile, ROW,
             queries + (size_t(b) * SEQUENCE + first_query) * QUERY_PITCH + ({{ steps.first_query }} + h) * D,
             QUERY_PITCH, SEQUENCE - first_query, D);
-{% if resident_tiles %}
-  for (int start = begin; start < end; start += 64) {
-    const u32 offset = (start - begin) * 2 * ROW;
-    copy_tile(key_tile + offset, ROW, key_rows + size_t(start) * KEY_PITCH, KEY_PITCH, length - start, D);
-    copy_tile(value_tile + offset, ROW, value_rows + size_t(start) * VALUE_PITCH, VALUE_PITCH, length - start, D);
-  }
-  {% if bias_is_per_key %}
-  __shared__ f32 key_biases[{{ resident_tiles }} * 64];
-  for (int t = thread; t < length; t += 128) key_biases[t] = bias(b, h, 0, t);
-  {% endif %}
-  arrive();
-{% elif paged %}
+{% if paged %}
   copy_from_pages(key_tile, true, begin);
 {% else %}
   copy_tile(key_tile, ROW, key_rows + size_t(begin) * KEY_PITCH, KEY_PITCH, length - begin, D);
@@ -89,16 +77,11 @@
       max_score[2] = { {{ FLOOR }}, {{ FLOOR }} },
       weight_sum[2] = {};
   for (int start = begin; start < end; start += 64) {
-{% if resident_tiles and bias_is_per_key %}
-    auto bias = [&](int, int, int, int t) { return key_biases[t]; };
-{% endif %}
     // Queries times keys.
-    const int tile_row = {{ "start - begin" if resident_tiles else 0 }};
+    arrive();
 {% if paged %}
-    arrive();
     copy_from_pages(value_tile, false, start);
-{% elif not resident_tiles %}
-    arrive();
+{% else %}
     copy_tile(value_tile, ROW, value_rows + size_t(start) * VALUE_PITCH, VALUE_PITCH, length - start, D);
 {% endif %}
     f32 scores[8][4] = {};
@@ -108,15 +91,14 @@
       load_left(left, query_tile, ROW, warp * 16, step * 16);
 #pragma unroll
       for (int pair = 0; pair < 4; pair++) {
-        load_right(right, key_tile, ROW, tile_row + pair * 16, step * 16);
+        load_right(right, key_tile, ROW, pair * 16, step * 16);
         multiply(scores + 2 * pair, left, right);
       }
     }
+    arrive();
 {% if paged %}
-    arrive();
     if (start + 64 < end) copy_from_pages(key_tile, true, start + 64);
-{% elif not resident_tiles %}
-    arrive();
+{% else %}
     if (start + 64 < end)
       copy_tile(key_tile, ROW, key_rows + size_t(start + 64) * KEY_PITCH, KEY_PITCH, length - start - 64, D);
 {% endif %}
@@ -172,7 +154,7 @@
       as_left(left, scores + 2 * pair);
 #pragma unroll
       for (int step = 0; step < STEPS; step++) {
-        load_right_transposed(right, value_tile, ROW, tile_row + pair * 16, step * 16);
+        load_right_transposed(right, value_tile, ROW, pair * 16, step * 16);
         multiply(sums + 2 * step, left, right);
       }
     }

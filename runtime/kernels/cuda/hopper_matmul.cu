@@ -104,30 +104,35 @@
       }
       unpack<T>(make_uint4(words[0], words[1], words[2], words[3]), run);
     };
-    // Hands an eighth of the previous tile to the epilogue.
-    auto finish_eighth = [&](int eighth) {
+    // A thread has 16 / PARTS runs of the previous tile. Starting one asks for what the epilogue loads, such as a bias.
+    constexpr bool WHOLE_TILES = COLUMNS % TILE_COLUMNS == 0;
+    auto row_of = [&](int piece) { return done_row + 8 * (piece % 2); };
+    auto run_of = [&](int piece) { return done_left / 8 + piece / 2 * 4 + lane % 4; };
+    auto start_piece = [&](int piece) {
+      const int run = run_of(piece);
+      return epilogue(min(row_of(piece), M - 1), WHOLE_TILES ? run : min(run, COLUMNS / 8 - 1));
+    };
+    auto finish_piece = [&](int piece, const decltype(start_piece(0))& finish) {
+      f32 runs[8 * PARTS];
 #pragma unroll
-      for (int i = 0; i < 2 / PARTS; i++) {
-        const int half = eighth % 2,
-                  first = 4 * (eighth / 2 + 4 * i),
-                  row = done_row + 8 * half,
-                  run = done_left / 8 + first + lane % 4;
-        f32 runs[8 * PARTS];
-#pragma unroll
-        for (int part = 0; part < PARTS; part++) as_run(rounded[half] + 16 * part + first, runs + 8 * part);
-        if (row < M && run < COLUMNS / 8)
-          epilogue(row, run{% for i in range(epilogue_sums) %}, runs[{{ i }}]{% endfor %});
-      }
+      for (int part = 0; part < PARTS; part++) as_run(rounded[piece % 2] + 16 * part + piece / 2 * 4, runs + 8 * part);
+      if (row_of(piece) < M && (WHOLE_TILES || run_of(piece) < COLUMNS / 8))
+        finish(runs[0]{% for i in range(1, epilogue_sums) %}, runs[{{ i }}]{% endfor %});
     };
     for (int wave = 0; take_tile(wave); wave++) {
       hold(sums, 32);
-#pragma unroll
-      for (int step = 0; step < 8; step++) {
-        if (step < STEPS) multiply_step(step);
-        finish_eighth(step);
+{% for pieces in pieces_by_step %}
+      {
+        const auto finish = start_piece({{ pieces[0] }});
+        multiply_step({{ loop.index0 }});
+        finish_piece({{ pieces[0] }}, finish);
+  {% for piece in pieces[1:] %}
+        finish_piece({{ piece }}, start_piece({{ piece }}));
+  {% endfor %}
       }
+{% endfor %}
 #pragma unroll 1
-      for (int step = 8; step < STEPS; step++) multiply_step(step);
+      for (int step = {{ pieces_by_step | length }}; step < STEPS; step++) multiply_step(step);
       {{ wait_for_wgmma(0) }}
       hold(sums, 32);
       release_stage();
@@ -137,6 +142,6 @@
       done_left = left;
     }
 #pragma unroll
-    for (int eighth = 0; eighth < 8; eighth++) finish_eighth(eighth);
+    for (int piece = 0; piece < 16 / PARTS; piece++) finish_piece(piece, start_piece(piece));
     sync_cluster();
   }

@@ -75,6 +75,13 @@
     if (lane == 0) {
       asm volatile("prefetch.tensormap [%0];" :: "l"(&x_map));
       for (int step = 0; step < min(steps, STAGES); step++) fetch_weights(step);
+{% if tiling.row_tiles > 1 %}
+      // What the ring has no room for waits in the L2 cache. Each tile of rows asks for a share.
+      for (int step = STAGES + top / ROWS; step < steps; step += {{ tiling.row_tiles }})
+        for (int panel = 0; panel < WARPGROUPS; panel++)
+          asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, { %1, %2 }];"
+                       :: "l"(&weight_map), "r"(64 * (first_step + step)), "r"(first_column(panel)));
+{% endif %}
       wait_for_inputs();
       for (int step = 0; step < min(steps, STAGES); step++) fetch_x(step);
       for (int step = STAGES; step < steps; step++) {

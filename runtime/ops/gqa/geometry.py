@@ -57,7 +57,6 @@ class Geometry:
     has_qk_norm: bool = False  # queries and new keys get an RMS norm before they are rotated
     evicts: bool = False  # the cache holds only the latest tokens
     shares_kv: bool = False  # there are no new keys: the past already holds those of the queries' tokens
-    own_keys_only: bool = False  # there is no past, as in an encoder
     qk_output: int = 0  # an output of the scores before (1) or after (2) the softmax
     cache_outside: bool = False  # the graph grows the cache itself, and the node only reads the past and the new rows
     latent: bool = False  # all heads share one head of rows, which are keys and values as they are given
@@ -129,7 +128,6 @@ def geometry_of(op: Op) -> Geometry:
         has_qk_norm=op.has(Slot.Q_NORM),
         evicts=bool(op.attr("sliding_window_cache", 0)),
         shares_kv=op.has(Slot.KEY) and op.shape(Slot.KEY)[1] == 0 and op.shape()[1] != 0,
-        own_keys_only=not op.has(Slot.PAST_KEY),
         qk_output=op.attr("qk_output", 0) if len(op.node.outputs) > 3 else 0,
     )
     if not _takes_rows_as_given(op, geometry):

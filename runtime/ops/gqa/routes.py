@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -21,8 +21,6 @@ WORKGROUP_BYTES = (16 << 10) - 16  # the rest is for `as_uniform`, in webgpu/fra
 _MIN_SPLIT_KEYS = 32
 _MAX_PREFILL_SPLITS = 8
 _MIN_PREFILL_SPLIT_KEYS = 512
-_SHORT_KEYS = tiling.SHORT_TILES * tiling.FLASH_QUERIES
-_SHORT_BIAS_BYTES = 4 * _SHORT_KEYS
 _FLOAT = ir.DataType.FLOAT
 
 # Names of regions.
@@ -87,14 +85,6 @@ def _flash_obstacle(geometry: Geometry, target: Target) -> str | None:
     return _vector_load_obstacle(geometry)
 
 
-def _short_obstacle(geometry: Geometry, target: Target) -> str | None:
-    if not geometry.own_keys_only:
-        return "there may be more keys than queries"
-    if tiling.flash_shared_bytes(geometry, tiling.SHORT_TILES) + _SHORT_BIAS_BYTES > target.shared_bytes:
-        return "its tiles do not fit in shared memory"
-    return _flash_obstacle(geometry, target)
-
-
 def _hopper_obstacle(geometry: Geometry, target: Target) -> str | None:
     if reason := _flash_obstacle(geometry, target):
         return reason
@@ -139,7 +129,6 @@ ROUTES: tuple[AttentionRoute, ...] = (
     AttentionRoute(
         "generic_decode", "cuda", _portable_decode_obstacle, max_rows=1, decode_tiling=tiling.portable_decode_tiling
     ),
-    AttentionRoute("short_prefill", "cuda", _short_obstacle, max_rows=_SHORT_KEYS),
     AttentionRoute("hopper_prefill", "cuda", _hopper_obstacle, splits_short_prompts=True),
     AttentionRoute("flash_prefill", "cuda", _flash_obstacle),
     AttentionRoute("generic", "cuda"),
@@ -148,15 +137,6 @@ ROUTES: tuple[AttentionRoute, ...] = (
     ),
     AttentionRoute("tiled_prefill", "webgpu"),
 )
-
-
-def for_many_heads(routes: Sequence[AttentionRoute]) -> list[AttentionRoute]:
-    """Once the heads of a batch occupy the device, the time no longer goes into waiting for their keys."""
-
-    def drawback(geometry: Geometry, target: Target) -> str | None:
-        return None if _hopper_obstacle(geometry, target) else "pays only for fewer heads than multiprocessors"
-
-    return [replace(route, drawback=drawback) if route.name == "short_prefill" else route for route in routes]
 
 
 def portable_decode_iterations(geometry: Geometry, keys: int) -> int:

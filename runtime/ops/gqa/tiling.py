@@ -11,7 +11,6 @@ from runtime.ops.routing import Target
 
 DECODE_THREADS = 256  # of a block of split_decode.cu
 FLASH_QUERIES = 64  # of a block of flash_prefill.cu
-SHORT_TILES = 2  # of as many keys, which that kernel holds at once on the route short_prefill
 HOPPER_QUERIES = 128  # of a work item of hopper_prefill.cu
 PORTABLE_DECODE_KEYS = 64  # of a tile of split_decode.wgsl
 
@@ -31,10 +30,10 @@ class HopperTiling:
     stages: int  # the pairs of a key tile and a value tile in the ring buffer
 
 
-def flash_shared_bytes(geometry: Geometry, key_tiles: int = 1) -> int:
+def flash_shared_bytes(geometry: Geometry) -> int:
     """Tiles of 64 rows for the queries, the keys and the values. A row is padded by 16 bytes against bank conflicts."""
     channels = math.ceil(geometry.head_size / 16) * 16
-    return (1 + 2 * key_tiles) * FLASH_QUERIES * (2 * channels + 16)
+    return 3 * FLASH_QUERIES * (2 * channels + 16)
 
 
 def hopper_tiling(geometry: Geometry) -> HopperTiling:

@@ -147,10 +147,16 @@ def _store_side_by_side(program: Program, tensors: Sequence[Tensor]) -> None:
         return
     matrix = parts[0][0].matrix
     shape = (*row_shape, stride)
+    dtype = tensors[0].dtype
     unit = math.gcd(*expr.fixed(ends))  # so that the columns of a vector share their comparisons
+
+    biases = [_added_constant(tensor, matrix) for _, tensor in parts]
 
     def element(at: Index) -> Scalar:
         own_sum = scalar.load(matrix, expr.ravel(at, shape))
+        if all(biases):  # one load, in place of one for each tensor
+            arrays = [array for bias in filter(None, biases) for array in bias.parts]
+            return own_sum + scalar.load(program.constant_buffer(arrays, dtype), at[-1])
         same_sum = scalar.Substitution({}, lambda buffer, _offset: own_sum if buffer is matrix else None)
         column = at[-1]
         result = None
@@ -162,7 +168,6 @@ def _store_side_by_side(program: Program, tensors: Sequence[Tensor]) -> None:
         assert result is not None
         return result
 
-    dtype = tensors[0].dtype
     buffer = program.scratch(dtype, expr.product(shape))
     program.copy(Tensor(shape, dtype, element, label="projection biases"), buffer)
     stored = from_buffer(buffer, shape, dtype)
@@ -184,6 +189,20 @@ def _source_columns(tensor: Tensor, stride: int) -> _SourceColumns | None:
     ((matrix, offset),) = loads
     first = offset - expr.ravel(at, (*tensor.shape[:-1], stride))
     return _SourceColumns(matrix, first) if isinstance(first, int) else None
+
+
+def _added_constant(tensor: Tensor, matrix: Buffer) -> Buffer | None:
+    """The vector, if the tensor is just that added to each row of columns of `matrix`."""
+    at = tuple(expr.index(f"i{axis}", extent) for axis, extent in enumerate(tensor.shape))
+    element = tensor.at(at)
+    if element.op != "Add" or any(each.op != "load" for each in element.args):
+        return None
+    others = [each.data for each in element.args if each.data[0] is not matrix]
+    if len(others) != 1:
+        return None
+    ((vector, offset),) = others
+    is_plain = vector.kind == "constant" and vector.dtype == matrix.dtype and all(x.ndim == 1 for x in vector.parts)
+    return vector if is_plain and offset == at[-1] and vector.count == tensor.shape[-1] else None
 
 
 def _columns(matrix: Tensor, first: int, like: Tensor) -> Tensor:

@@ -26,8 +26,6 @@ def plan_route(
 ) -> PlannedRoute:
     program = ctx.program
     batch, sequence, _ = ctx.shape
-    if program.total_bound(batch) * geometry.heads > program.target.multiprocessors:
-        candidates = routes.for_many_heads(candidates)
     route = choose_route(ctx, candidates, geometry, sequence)
     assert isinstance(route, routes.AttentionRoute)
     if route.latent:

@@ -14,7 +14,6 @@ ROUTE_LOWERINGS: dict[tuple[str, str], RouteLowering] = {
     ("webgpu", "in_place_decode"): in_place.lower_decode,
     ("cuda", "split_decode"): split_decode.lower,
     ("cuda", "generic_decode"): portable_decode.lower,
-    ("cuda", "short_prefill"): flash_prefill.lower_short,
     ("cuda", "hopper_prefill"): hopper_prefill.lower,
     ("cuda", "flash_prefill"): flash_prefill.lower,
     ("cuda", "generic"): tiled_prefill.lower,

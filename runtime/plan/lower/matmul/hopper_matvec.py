@@ -85,7 +85,7 @@ def _with_row_tiles(step: MatmulStep, tiling: Tiling, target: Target) -> Tiling:
     for rows in (_X_PANEL_ROWS, 2 * _X_PANEL_ROWS):
         row_tiles = -(-tiling.rows // rows)
         if step.n * step.k < _SMALL_WEIGHT and 1 < row_tiles <= blocks_per_tile // 2:
-            splits = max(min(blocks_per_tile // row_tiles, steps // 4, _MAX_SPLITS), 1)
+            splits = max(min(blocks_per_tile // row_tiles, steps // 6, _MAX_SPLITS), 1)
             stages = min(_RING_BYTES // _stage_bytes(rows, tiling.warpgroups), -(-steps // splits))
             return replace(tiling, rows=rows, row_tiles=row_tiles, splits=splits, stages=stages)
     return tiling

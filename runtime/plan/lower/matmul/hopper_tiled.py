@@ -13,6 +13,8 @@ from runtime.plan.lower.matmul.route import EpilogueOptions, RouteLowering, epil
 
 _THREADS = 3 * 128  # one warpgroup fetches, and two multiply
 _STAGES = 4  # of the ring in shared memory
+_STEP = 64  # elements of `k`
+_RUNS_PER_THREAD = 16  # of a tile
 _PANEL_ROWS = 128  # of `x` or of the weight, which the copy engine fetches at once
 _STAGE_BYTES = 3 * _PANEL_ROWS * PANEL_ROW_BYTES  # a panel of `x` and two of the weight
 
@@ -20,6 +22,7 @@ _STAGE_BYTES = 3 * _PANEL_ROWS * PANEL_ROW_BYTES  # a panel of `x` and two of th
 @dataclass(frozen=True, kw_only=True)
 class HopperMatmulOptions(EpilogueOptions):
     template = "cuda/hopper_matmul.cu"
+    prefetching_functions = ("epilogue",)
 
     k: int
     stages: int
@@ -39,6 +42,13 @@ class HopperMatmulOptions(EpilogueOptions):
         if self.num_parts > 1:
             return self.part_offsets[1]
         return self.part_offsets[0] + _PANEL_ROWS
+
+    @property
+    def pieces_by_step(self) -> list[list[int]]:
+        """The runs of the previous tile that a thread finishes in each step. Spread evenly, they delay no product."""
+        count = _RUNS_PER_THREAD // self.num_parts
+        steps = min(-(-self.k // _STEP), count)
+        return [[piece for piece in range(count) if piece * steps // count == step] for step in range(steps)]
 
     @property
     def epilogue_sums(self) -> int:

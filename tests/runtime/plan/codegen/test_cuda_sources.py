@@ -66,7 +66,7 @@ def test_a_wide_product_on_hopper_takes_over_its_activation(described):
 def test_a_norm_takes_over_the_sum_whose_rows_it_reads(described, nvrtc):
     card = described(90)
     run_kernel_cases(NORMS)
-    assert [len(plan) for plan in card.plans] == [1, 1, 2, 1, 2]
+    assert [len(plan) for plan in card.plans] == [1, 1, 2, 1, 2, 1]
     assert card.compile()
 
 

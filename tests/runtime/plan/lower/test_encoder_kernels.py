@@ -54,7 +54,7 @@ def test_an_encoder_layer_matches_float64_in_the_rows_of_padding_too(case, gpu):
 
 @pytest.mark.parametrize(
     ("case", "route"),
-    [(ENCODERS[2], "cublas"), (MANY_ROWS, "hopper_tiled")],
+    [(ENCODERS[2], "cublas"), (EncoderCase(F16, 12, 64, (101,)), "hopper_matvec"), (MANY_ROWS, "hopper_tiled")],
     ids=str,
 )
 def test_an_encoder_layer_on_each_cuda_route(case, route):
