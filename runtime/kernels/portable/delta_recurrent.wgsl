@@ -44,8 +44,14 @@
   {% endif %}
 {% endfor %}
 
+{% if ragged or cuda %}
   let begin = as_uniform(thread, first(b));
   let end = as_uniform(thread, first(b + 1));
+{% else %}
+  // These are uniform as they are. Bounds that pass through workgroup memory make the loop slower.
+  let begin = b * LENGTH;
+  let end = begin + LENGTH;
+{% endif %}
   for (var start = begin; start < end; start += {{ staged_tokens }}) {
     let count = min(end - start, {{ staged_tokens }});
 {{ head_sums(sums, "partial_sums", threads, geometry.key_size, 1,

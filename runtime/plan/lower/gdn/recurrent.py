@@ -44,6 +44,7 @@ def _lower_token_loop(call: DeltaCall, *, lanes: int) -> None:
         threads=THREADS,
         functions=functions,
         arrays=arrays,
+        sizes={"LENGTH": call.operands.max_length},
         loop_iterations=stages * (options.staged_tokens + 2),
     )
     call.add_kernel(kernel)
@@ -60,6 +61,7 @@ def _options(call: DeltaCall, lanes: int) -> RecurrentOptions:
         lanes=lanes,
         staged_tokens=_staged_tokens(call, lanes),
         use_subgroups=program.target.subgroups,
+        ragged=call.operands.ragged,
         has_past=state.past is not None,
         past_array=state.past_array,
         vectorized=geometry.key_size % VECTOR_WIDTH == 0 and fits_one_binding,

@@ -59,6 +59,7 @@ class RecurrentOptions(HeadOptions):
     lanes: int  # the invocations that share a column, which is one value channel
     staged_tokens: int  # that pass through workgroup memory together
     use_subgroups: bool  # whether lanes add up their parts by shuffles, or else through workgroup memory
+    ragged: bool  # or else each request has `LENGTH` tokens
     has_past: bool  # or else the state starts as zeros
     past_array: str
     vectorized: bool  # whether the state is bound as arrays of vectors, or else reached through functions
