@@ -52,10 +52,10 @@
   };
   __shared__ unsigned long long all_sent;  // a barrier that counts the bytes of `row_picks`
   const u32 barrier = __cvta_generic_to_shared(&all_sent);
-  if (thread == 0)
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-                 :: "r"(barrier), "r"(8 * K) : "memory");
+  if (thread == 0) asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(barrier) : "memory");
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  if (thread == 0)
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(8 * K) : "memory");
 {% else %}
   auto sync_row = [] { __syncthreads(); };
   auto pair_of = [](const int* own, int) { return *(const int2*)own; };
