@@ -12,7 +12,7 @@ import numpy as np
 
 import compiler
 import runtime
-from benchmarks.row import Measurement
+from benchmarks.row import BYTES_PER_US, Measurement
 from benchmarks.timing import in_turns
 from models.shapes import SHAPES, DecoderShape, build
 from runtime.graph.interface import Interface, step_feeds
@@ -22,7 +22,7 @@ from runtime.ops.accuracy import relative_error
 from runtime.ops.host import HostRegion, host_type
 
 PROMPT, NEW_TOKENS, REPEATS = 992, 64, 7  # the contexts of the timed tokens are centred on 1024
-LONG_PROMPT = 2048
+LONG_PROMPTS = {"cuda": 2048, "webgpu": 512}
 INT4_BYTES_PER_WEIGHT = 0.5 + 2 / 32  # with a 16-bit scale for each block
 _NODES_AT_ONCE = 300  # of the reference, whose float32 weights then need not all fit in memory
 
@@ -47,10 +47,10 @@ def unfused_logits(original: Path, optimized: Path, tokens: list[int]) -> np.nda
     return values[logits][0]
 
 
-def _peers(shape: DecoderShape, backend: str, quantized: bool, context: int) -> Iterator[Any]:
-    """Each build of the peer. The fastest counts."""
+def _peers(shape: DecoderShape, backend: str, quantized: bool, context: int, tokens: int) -> Iterator[Any]:
+    """Each build of the peer, for timed calls of `tokens` new tokens. The fastest counts."""
     if backend == "webgpu":
-        yield import_module("benchmarks.ort_decoder").FusedDecoder(shape, context, quantized=quantized)
+        yield import_module("benchmarks.ort_decoder").FusedDecoder(shape, context, quantized=quantized, tokens=tokens)
     elif shape.recurrent_layers:
         yield import_module("benchmarks.torch_hybrid").HybridDecoder(shape, context)
     else:
@@ -87,9 +87,9 @@ def _decode_times(generator: runtime.Generator, peer: Any, prompt: list[int]) ->
 
 
 def measure(work: str, folder: Path) -> Measurement:
-    backend, kind, shape_name = work.split()
-    shape, optimized, quantized = SHAPES[shape_name], folder / "model.opt.onnx", kind == "int4"
-    length, steps = (LONG_PROMPT, 1) if kind == "prefill" else (PROMPT, NEW_TOKENS)
+    backend, kind, shape_name, *weights = work.split()
+    shape, optimized, quantized = SHAPES[shape_name], folder / "model.opt.onnx", weights == ["int4"]
+    length, steps = (LONG_PROMPTS[backend], 1) if kind == "prefill" else (PROMPT, NEW_TOKENS)
     original = build(shape, folder)
     if quantized:
         compiler.quantize(original, calibration="none").save(folder / "model.int4.onnx")
@@ -101,10 +101,12 @@ def measure(work: str, folder: Path) -> Measurement:
     error = relative_error(
         generator.driver.last_logits()[0], unfused_logits(original, optimized, prompt + tokens[:-1])[-1]
     )
+    new_tokens = length if kind == "prefill" else 1
+    moved, operations = least_work(shape, new_tokens, length + steps // 2, INT4_BYTES_PER_WEIGHT if quantized else 2)
+    if backend == "webgpu" and shape.recurrent_layers:  # its peer is the limit
+        times = [microseconds_per_token(generator.generate(prompt, steps)) for _ in range(REPEATS)]
+        return Measurement(float(np.median(times)), moved / BYTES_PER_US, error, moved, operations)
     timed = _first_token_times if kind == "prefill" else _decode_times
-    runs = [timed(generator, peer, prompt) for peer in _peers(shape, backend, quantized, length + steps)]
+    runs = [timed(generator, peer, prompt) for peer in _peers(shape, backend, quantized, length + steps, new_tokens)]
     ours, theirs = min(runs, key=lambda times: times[1])
-    if kind == "prefill":
-        return Measurement(ours, theirs, error, *least_work(shape, length, length, 2))
-    weight_bytes = INT4_BYTES_PER_WEIGHT if quantized else 2
-    return Measurement(ours, theirs, error, *least_work(shape, 1, length + steps // 2, weight_bytes))
+    return Measurement(ours, theirs, error, moved, operations)

@@ -20,8 +20,8 @@ from models.shapes import DecoderShape
 from runtime.graph.facts import MICROSOFT
 
 
-def _graph(shape: DecoderShape, context: int, quantized: bool) -> tuple[bytes, Arrays]:
-    """The model, and its inputs: the token, the last position, and two caches for each layer."""
+def _graph(shape: DecoderShape, context: int, quantized: bool, tokens: int) -> tuple[bytes, Arrays]:
+    """The model, and its inputs: the tokens, the last position, and two caches for each layer."""
     random, nodes, weights = np.random.default_rng(0), list[onnx.NodeProto](), dict[str, np.ndarray]()
     noise = random.standard_normal(1_000_003, np.float32)
 
@@ -50,7 +50,7 @@ def _graph(shape: DecoderShape, context: int, quantized: bool) -> tuple[bytes, A
     angles = np.arange(context)[:, None] * shape.rope_theta ** -(np.arange(0, size, 2) / size)
     weights |= {"cos": np.cos(angles).astype(np.float16), "sin": np.sin(angles).astype(np.float16)}
     weights["total"] = np.array(context, np.int32)
-    inputs: Arrays = {"token": np.zeros((1, 1), np.int32), "last": np.zeros(1, np.int32)}
+    inputs: Arrays = {"token": np.zeros((1, tokens), np.int32), "last": np.zeros(1, np.int32)}
     x = op("Gather", seeded(shape.vocabulary, hidden), "token")
     normed = op("SimplifiedLayerNormalization", x, gain, epsilon=1e-5)
     for layer in range(shape.layers):
@@ -71,13 +71,16 @@ def _graph(shape: DecoderShape, context: int, quantized: bool) -> tuple[bytes, A
         gate = op("Split", linear(normed, hidden, 2 * shape.intermediate), outputs=(up,), axis=-1, num_outputs=2)
         gated = op("Mul", op("QuickGelu", gate, domain=MICROSOFT, alpha=1.0), up)
         x, normed = add_and_norm(x, linear(gated, shape.intermediate, hidden))
+    if tokens > 1:
+        normed = op("Slice", normed, np.array([-1]), np.array([tokens]), np.array([1]))
     logits = op("Cast", linear(normed, hidden, shape.vocabulary), to=onnx.TensorProto.FLOAT)
     return model_of(nodes, weights, [logits, *(f"new {name}" for name in list(inputs)[2:])], inputs), inputs
 
 
 class FusedDecoder:
-    def __init__(self, shape: DecoderShape, context: int, *, quantized: bool) -> None:
-        model, inputs = _graph(shape, context, quantized)
+    def __init__(self, shape: DecoderShape, context: int, *, quantized: bool, tokens: int = 1) -> None:
+        """Each call has `tokens` new tokens, and gives the logits of the last."""
+        model, inputs = _graph(shape, context, quantized, tokens)
         self._session = peer_session(model, enableGraphCapture="1")
         self._binding, self._held = self._session.io_binding(), {}
         self._logits = np.zeros((1, 1, shape.vocabulary), np.float32)
@@ -94,12 +97,18 @@ class FusedDecoder:
     def _write(self, name: str, array: np.ndarray) -> None:
         onnxruntime.copy_tensors([onnxruntime.OrtValue.ortvalue_from_numpy(array)], [self._held[name]])
 
+    def _call(self, tokens: list[int], last_position: int) -> int:
+        self._write("token", np.array([tokens], np.int32))
+        self._write("last", np.array([last_position], np.int32))
+        self._session.run_with_iobinding(self._binding)
+        onnxruntime.copy_tensors([self._held["logits"]], [self._read])
+        return int(self._logits.argmax())
+
+    def first_token(self, prompt: list[int]) -> int:
+        return self._call(prompt, len(prompt) - 1)
+
     def generate(self, past: int, count: int) -> Iterator[int]:
         """Decode after `past` tokens, whose keys and values are random."""
         token = 0
         for position in range(past - 1, past - 1 + count):
-            self._write("token", np.array([[token]], np.int32))
-            self._write("last", np.array([position], np.int32))
-            self._session.run_with_iobinding(self._binding)
-            onnxruntime.copy_tensors([self._held["logits"]], [self._read])
-            yield (token := int(self._logits.argmax()))
+            yield (token := self._call([token], position))

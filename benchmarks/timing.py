@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from runtime.session.executor import DeviceExecutor
 
 REPEATS = 15
 _WARM_UP_SECONDS = 0.1  # in which the clocks settle
+_LOAD_SIZE = 4096  # of a product that keeps an H100 busy for some milliseconds
 
 Arrays = dict[str, np.ndarray]
 
@@ -90,10 +91,27 @@ def peer_replayed(calls: list[Callable[[], object]]) -> float:
     return _queued(graph.replay, torch.cuda.synchronize, len(kept))
 
 
+@cache
+def _heavy_load() -> Callable[[], object]:
+    square = np.full((_LOAD_SIZE, _LOAD_SIZE), 1 / _LOAD_SIZE, np.float16)
+    feeds = {"unit": np.ones(1, np.float16)}
+    nodes = [
+        helper.make_node("Mul", ["square", "unit"], ["x"]),
+        helper.make_node("MatMul", ["x", "square"], ["product"]),
+        helper.make_node("Gather", ["product", "first"], ["row"]),
+    ]
+    return partial(
+        on_webgpu(model_of(nodes, {"square": square, "first": np.array(0)}, ["row"], feeds)).run, None, feeds
+    )
+
+
 def chained(open_session: Callable[[Any], Any], chain: Callable[[int], tuple[Any, Arrays]], calls: int) -> float:
-    """The difference in wall-clock time between a long chain and a short one, through a session's `run`."""
+    """The difference in wall-clock time between a long chain and a short one, through a session's `run`.
+
+    A card lowers its clocks under a light load, so a heavy one comes before each pair.
+    """
     runs = [partial(open_session(model).run, None, feeds) for model, feeds in map(chain, (2, 2 + calls))]
-    short, long = in_turns(*runs, repeats=3 * REPEATS)
+    _, short, long = in_turns(_heavy_load(), *runs, repeats=3 * REPEATS)
     return (long - short) / calls
 
 
