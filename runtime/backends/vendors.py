@@ -1,7 +1,7 @@
 """How much parallel work each vendor's WebGPU adapters are taken to need, since WebGPU does not say.
 
 The figure is a count of multiprocessors. It sets tile shapes, split counts, and where Split-K takes over: below about
-4096 results for each. Intel's figures put that point near where onnxruntime has measured it.
+4096 results for each, or 16384 above 64 rows. Intel's figures put the first near where onnxruntime has measured it.
 """
 
 from __future__ import annotations

@@ -118,7 +118,7 @@ def target_of(adapter: wgpu.GPUAdapter, gpu: wgpu.GPUDevice, adapter_limits: Map
         tuned_routes=tuned_routes(name),
     )
     if "llvmpipe" in name:
-        target = replace(target, loop_iterations=_LLVMPIPE_LOOP_ITERATIONS)
+        target = replace(target, loop_iterations=_LLVMPIPE_LOOP_ITERATIONS, compiles_slowly=True)
     lowered: dict[str, Any] = {field: min(limit, getattr(target, field)) for field, limit in adapter_limits.items()}
     target = replace(target, **lowered)
     buffer_bytes = target.buffer_bytes // _BINDING_ALIGNMENT * _BINDING_ALIGNMENT

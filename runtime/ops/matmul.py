@@ -15,6 +15,9 @@ OP_TYPES = (OP_TYPE, "Gemm", "MatMulNBits")
 LIBRARY_BYTES = 32 << 20  # cuBLAS's workspace, which all matmuls share
 STAGING_BYTES = 16 << 20  # through which weights pass to be transposed on a CUDA device
 _MIN_SLICE = 128  # of `k`, in one split
+_MIN_LARGE_SLICE = 384  # the same for large tiles
+_PARTIALS_TIME = 64  # a large tile's partial sums take as long as this much of `k`
+_LONE_TILE_TIME = 1.25
 _MAX_SPLITS = 16
 _LARGE_WEIGHT = 1 << 24
 
@@ -48,18 +51,23 @@ class Tile:
     width: int
 
     @property
+    def side(self) -> int:
+        """An invocation owns this many rows, and as many columns."""
+        return 8 if self.height > 64 else 4
+
+    @property
     def threads(self) -> int:
-        return min(self.height * self.width // 16, 256)
+        return self.height * self.width // self.side**2
 
     def count(self, rows: int, columns: int) -> int:
         """The tiles that cover a result."""
         return -(-rows // self.height) * -(-columns // self.width)
 
 
-def choose_tile(rows: int, columns: int, target: Target) -> Tile:
-    """The largest tile that still leaves one for each multiprocessor."""
+def choose_tile(rows: int, columns: int, target: Target, splits: int = 1) -> Tile:
+    """The largest tile that still leaves one for each multiprocessor, if each has `splits` slices of `k`."""
     large = Tile(128, 128)
-    if rows > 64 and large.count(rows, columns) >= target.multiprocessors:
+    if rows > 64 and large.count(rows, columns) * splits >= target.multiprocessors:
         return large
     if rows > 32:
         return Tile(64, 64)
@@ -69,10 +77,19 @@ def choose_tile(rows: int, columns: int, target: Target) -> Tile:
 
 
 def _useful_splits(geometry: Geometry, target: Target) -> int:
-    """Enough slices of `k` for about 512 threads on each multiprocessor."""
-    tile = choose_tile(geometry.rows, geometry.n, target)
-    threads = tile.count(geometry.rows, geometry.n) * tile.threads
-    wanted = 512 * target.multiprocessors // threads
+    """The slices of `k` that keep the multiprocessors evenly busy. Small tiles need about 512 threads on each."""
+    most = max(min(geometry.k // _MIN_LARGE_SLICE, _MAX_SPLITS), 1)
+    tile = choose_tile(geometry.rows, geometry.n, target, most)
+    tiles = tile.count(geometry.rows, geometry.n)
+    if tile.side > 4 and tiles < target.multiprocessors:
+
+        def time(splits: int) -> float:
+            """A multiprocessor runs two large tiles side by side, and a lone one takes longer than half of that."""
+            pairs, lone = divmod(-(-tiles * splits // target.multiprocessors), 2)
+            return (2 * pairs + _LONE_TILE_TIME * lone) * (geometry.k / splits + _PARTIALS_TIME * (splits > 1))
+
+        return min(range(min(-(-target.multiprocessors // tiles), most), most + 1), key=time)
+    wanted = 512 * target.multiprocessors // (tiles * tile.threads)
     return max(min(wanted, geometry.k // _MIN_SLICE, _MAX_SPLITS), 1)
 
 
@@ -132,7 +149,9 @@ def _no_use_splitting(geometry: Geometry, target: Target) -> str | None:
     return None
 
 
-def _too_few_columns(geometry: Geometry, target: Target) -> str | None:
+def _better_in_tiles(geometry: Geometry, target: Target) -> str | None:
+    if geometry.rows > 8 and (geometry.bits or not geometry.in_vectors):
+        return "above 8 rows it pays only for an unquantized weight that can be read in vectors"
     is_narrow_and_deep = geometry.n <= 512 and geometry.k >= 1024
     if geometry.rows > 2 and is_narrow_and_deep and _useful_splits(geometry, target) > 1:
         return "too few columns to occupy the device"
@@ -191,7 +210,7 @@ ROUTES: tuple[MatmulRoute, ...] = (
     ),
     _split_k("cuda"),
     MatmulRoute("tiled", "cuda"),
-    MatmulRoute("matvec", "webgpu", max_rows=8, drawback=_too_few_columns),
+    MatmulRoute("matvec", "webgpu", max_rows=16, drawback=_better_in_tiles),
     _split_k("webgpu"),
     MatmulRoute("tiled", "webgpu"),
 )

@@ -42,6 +42,7 @@ class Target:
     buffer_bytes: int = 1 << 62  # of one allocation
     bindings: int = 64
     loop_iterations: int = 1 << 62  # of all loops of one invocation together
+    compiles_slowly: bool = False  # so that unrolling is not worth the wait
     subgroups: bool = True  # whether neighboring invocations can swap values
     pins: Mapping[str, str] = field(default_factory=dict)  # routes by op type, which override those of the model
     tuned_routes: Mapping[str, str] = field(default_factory=dict)  # measured routes, by a geometry's `key`

@@ -291,4 +291,6 @@ MATMULS = [
     QuantizedCase(F16, 1, 96, 33, 4, 32, False),
     QuantizedCase(F32, 3, 100, 7, 4, 16, True),
     QuantizedCase(F32, 70, 160, 65, 8, 32, True),
+    QuantizedCase(F32, 150, 800, 133, 4, 32, True),
+    MatmulCase(F32, 13, 776, 67),
 ]

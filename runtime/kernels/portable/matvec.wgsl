@@ -1,10 +1,10 @@
 // A few rows x[M, k] times weight[n, k], summed in float32, with an RMS norm of x when there is a gain.
-// A workgroup is groups of lanes. A group owns a few columns of every part, and its lanes share k in chunks. A chunk is
-// an element, a vector of four, or 16 bytes of levels that share scale(column, k) and zero_point(column, k).
+// A workgroup is groups of lanes. A group owns a few rows and a few columns of every part, and its lanes share k in
+// chunks. A chunk is an element, a vector of four, or 16 bytes of levels that share a scale and a zero point.
 {% from "portable/macros.wgsl" import quad %}
 {% macro weight_index(slot, load) %}column{{ slot }} * {{ chunks }} + at{{ load.index }}{% endmacro %}
 {% macro k_index(load, vector) %}at{{ load.index }} * {{ chunk_vectors }} + {{ vector }}{% endmacro %}
-{% macro x_index(row, index) %}min({{ row }}, M - 1) * {{ row_vectors }} + {{ index }}{% endmacro %}
+{% macro x_index(row, index) %}min(first_row + {{ row }}, M - 1) * {{ row_vectors }} + {{ index }}{% endmacro %}
 {# Loads a chunk of the column in `slot`. Packed levels are loaded one chunk at a time. #}
 {% macro load_weights(slot, load) %}
 {% if level_bits %}
@@ -34,7 +34,7 @@
 {% if in_vectors %}
       let x{{ row }} = {{ quad("x", x_index(row, index), cuda) }};
 {% else %}
-      let x{{ row }} = x(min({{ row }}, M - 1), at{{ load.index }});
+      let x{{ row }} = x(min(first_row + {{ row }}, M - 1), at{{ load.index }});
 {% endif %}
 {% if has_norm %}
       let y{{ row }} = x{{ row }} * {{ quad("gain", index, cuda) }};
@@ -63,7 +63,11 @@
 {% endmacro %}
   {{ shared("sums", "f32", shared_sums) }}
   let lane = thread % {{ lanes }};
-  let first_column = (group * {{ lane_groups }} + thread / {{ lanes }}) * {{ thread_columns }};
+  let first_row = group % {{ row_blocks }} * {{ max_rows }};
+{% if row_blocks > 1 %}
+  if (first_row >= M) { return; }
+{% endif %}
+  let first_column = (group / {{ row_blocks }} * {{ lane_groups }} + thread / {{ lanes }}) * {{ thread_columns }};
 {% for column in owned_columns %}
   let column{{ column.slot }} = min(first_column + {{ column.offset }}, {{ columns - 1 }}) + {{ column.part_offset }};
 {% endfor %}
@@ -110,13 +114,13 @@
   sums[{{ slot_start }} + thread] = sum{{ row }}_{{ loop.index0 }};
 {% endfor %}
   workgroupBarrier();
-  if (lane < {{ thread_columns }} && first_column + lane < {{ columns }} && {{ row }} < M) {
+  if (lane < {{ thread_columns }} && first_column + lane < {{ columns }} && first_row + {{ row }} < M) {
 {% if has_norm %}
     let factor = 1.0f / sqrt(({{ total(squares_slot) }}) / {{ k | f32 }} + {{ epsilon | f32 }});
 {% else %}
     let factor = 1.0f;
 {% endif %}
-    epilogue({{ row }}, first_column + lane
+    epilogue(first_row + {{ row }}, first_column + lane
       {%- for part in range(num_parts) %}, ({{ total(part_slot(part)) }}) * factor{% endfor %});
   }
 {% if not loop.last %}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from runtime.graph import expr
 from runtime.graph.expr import Dim
@@ -15,46 +15,27 @@ from runtime.plan.ir.scalar import Scalar
 
 BatchedElement = Callable[[Dim, Dim, Dim], Scalar]  # the element at a batch, a row and a column
 
-_SQUARE_DISTANCE = 64  # the rows, or the columns, from one of a thread's squares to the next
+_SHARED_VECTORS = 1024  # in the 16 KiB that WebGPU promises
 
 
 @dataclass(frozen=True, kw_only=True)
-class UnitLoad:
-    """The threads that each load a unit of one operand, 4 rows by 4 of K, in one pass over a tile."""
+class Load:
+    """A vector of four along K that each invocation loads for each tile."""
 
-    operand: str  # "left" or "right"
-    pass_index: int
-    first_thread: int  # negative if the operand's first units belong to an earlier pass
-    end_thread: int
-    array: str | None  # the array that holds the operand in vectors along K, if one does
-    first_row: int  # the operand's first row in that array
-
-    @property
-    def is_left(self) -> bool:
-        return self.operand == "left"
+    is_left: bool
+    first_line: int  # of the tile's rows and then its columns: the one that the first invocation loads
+    array: str | None  # that holds the operand along K, or else it is read through its function
+    first_row: int = 0  # the operand's first line in that array
+    level_bits: int = 0  # if the array holds words of packed levels
 
     @property
-    def thread_to_unit(self) -> int:
-        return -self.first_thread
+    def name(self) -> str:
+        return f"next{self.first_line}"
 
-
-@dataclass(frozen=True)
-class Square:
-    """Where the operands of a thread's square lie in shared memory, in vectors after those of its first square."""
-
-    index: int
-    left_offset: int
-    right_offset: int
-
-
-@dataclass(frozen=True)
-class Line:
-    """One of the rows, or of the columns, of a thread's results."""
-
-    index: int
-    square: int
-    component: str  # of the square's vector
-    offset: int  # from the thread's first row or column
+    @property
+    def per_item(self) -> int:
+        """The elements in one item of the array."""
+        return 32 // self.level_bits if self.level_bits else 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,108 +43,43 @@ class TiledMatmulOptions(Options):
     template = "portable/matmul.wgsl"
 
     tile: Tile
+    is_unrolled: bool
     splits: int = 1  # if more than one, each batch is a slice of K
-    # The arrays that hold an operand in vectors of four along K. An operand without one is read through its function.
     left_array: str | None = None
     right_array: str | None = None
     right_first_row: int = 0  # the row of `right_array` that holds column 0 of the right operand
+    right_level_bits: int = 0  # of packed levels, whose blocks have `scale(column, k)` and `zero_point(column, k)`
 
     @property
-    def is_split(self) -> bool:
-        return self.splits > 1
+    def lines(self) -> int:
+        return self.tile.height + self.tile.width
 
     @property
-    def squares_per_side(self) -> int:
-        return 2 if self.tile.height == 128 else 1
-
-    @property
-    def threads_across(self) -> int:
-        return self.right_vectors // self.squares_per_side
+    def steps(self) -> int:
+        """The vectors of each line that are in shared memory at a time."""
+        return min(_SHARED_VECTORS // self.lines, 8)
 
     @property
     def depth(self) -> int:
-        """How much of K is in shared memory at a time."""
-        return 32 // self.squares_per_side
+        return 4 * self.steps
 
     @property
-    def depth_vectors(self) -> int:
-        return self.depth // 4
+    def blocks_across(self) -> int:
+        return self.tile.width // (8 * self.tile.side)
 
     @property
-    def depth_of_all_splits(self) -> int:
-        return self.depth * self.splits
-
-    @property
-    def left_vectors(self) -> int:
-        """For each k, shared memory holds this many vectors of the left operand, and then `right_vectors`."""
-        return self.tile.height // 4
-
-    @property
-    def right_vectors(self) -> int:
-        return self.tile.width // 4
-
-    @property
-    def vectors_per_k(self) -> int:
-        return self.left_vectors + self.right_vectors
-
-    @property
-    def shared_vectors(self) -> int:
-        return self.depth * self.vectors_per_k
-
-    @property
-    def swizzle_stride(self) -> int:
-        return 8 // self.depth_vectors
-
-    @property
-    def left_swizzle_period(self) -> int:
-        return min(self.left_vectors, 8)
-
-    @property
-    def right_swizzle_period(self) -> int:
-        return min(self.right_vectors, 8)
-
-    @property
-    def passes(self) -> int:
-        """The units that a thread loads for each tile, at most."""
-        return -(-self.vectors_per_k * self.depth_vectors // self.tile.threads)
-
-    @property
-    def loads(self) -> list[UnitLoad]:
-        """The left operand's units and then the right's are dealt out to the threads, pass by pass."""
-        left_units = self.left_vectors * self.depth_vectors
-        all_units = self.vectors_per_k * self.depth_vectors
-        operands = (
-            ("left", range(left_units), self.left_array, 0),
-            ("right", range(left_units, all_units), self.right_array, self.right_first_row),
+    def loads(self) -> list[Load]:
+        height = self.tile.height
+        at_once = self.tile.threads // self.steps
+        left = Load(is_left=True, first_line=0, array=self.left_array)
+        right = Load(
+            is_left=False,
+            first_line=height,
+            array=self.right_array,
+            first_row=self.right_first_row,
+            level_bits=self.right_level_bits,
         )
-        loads = []
-        for pass_index in range(self.passes):
-            first_unit = pass_index * self.tile.threads
-            for operand, units, array, first_row in operands:
-                load = UnitLoad(
-                    operand=operand,
-                    pass_index=pass_index,
-                    first_thread=units.start - first_unit,
-                    end_thread=units.stop - first_unit,
-                    array=array,
-                    first_row=first_row,
-                )
-                if load.first_thread < self.tile.threads and load.end_thread > 0:
-                    loads.append(load)
-        return loads
-
-    @property
-    def squares(self) -> list[Square]:
-        distance = _SQUARE_DISTANCE // 4
-        return [Square(i, i * distance, self.left_vectors + i * distance) for i in range(self.squares_per_side)]
-
-    @property
-    def lines(self) -> list[Line]:
-        lines = []
-        for index in range(4 * self.squares_per_side):
-            square, within = divmod(index, 4)
-            lines.append(Line(index, square, "xyzw"[within], square * _SQUARE_DISTANCE + within))
-        return lines
+        return [replace(left if line < height else right, first_line=line) for line in range(0, self.lines, at_once)]
 
 
 def tiled_matmul(
@@ -177,12 +93,13 @@ def tiled_matmul(
     left: BatchedElement,
     right: BatchedElement,
     epilogue: Function,
+    tile: Tile | None = None,
 ) -> Kernel:
     """`left[batch, m, k] @ right[batch, k, n]`. `epilogue` takes `(row, column, sum)`, for `batch * m` rows."""
-    tile = choose_tile(program.bound(m), program.bound(n), program.target)
+    tile = tile or choose_tile(program.bound(m), program.bound(n), program.target)
     return Kernel(
         label=f"{label} (tiled)",
-        options=TiledMatmulOptions(tile=tile),
+        options=TiledMatmulOptions(tile=tile, is_unrolled=tile.side > 4 or not program.target.compiles_slowly),
         groups=batch * expr.ceil_div(m, tile.height) * expr.ceil_div(n, tile.width),
         threads=tile.threads,
         functions={

@@ -86,6 +86,6 @@ def test_tuned_routes_are_taken(case, webgpu, cli):
 )
 def test_a_smaller_adapter_stops_splitting_sooner(adapter, splits):
     target = Target("webgpu", multiprocessors=multiprocessors(*adapter))
-    geometries = [matmul.Geometry(ir.DataType.FLOAT16, rows, 768, 3072) for rows in (32, 64, 256)]
+    geometries = [matmul.Geometry(ir.DataType.FLOAT16, rows, 768, 3072) for rows in (32, 64, 512)]
     routes = [decide(matmul.ROUTES, each, target, rows=each.rows, pinned=None)[0].name for each in geometries]
     assert [route == "split_k" for route in routes] == splits

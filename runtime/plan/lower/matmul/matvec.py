@@ -12,6 +12,9 @@ from runtime.plan.ir.program import Program
 from runtime.plan.lower.matmul.route import EpilogueOptions, RouteLowering, matvec_arrays, matvec_functions
 
 _THREADS = 256
+_MAX_THREAD_ROWS = 8
+_STREAMED_ELEMENTS = 1 << 22
+_BLOCK = 4  # the rows, and the columns, of a thread that does not take all rows
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,8 @@ class MatvecOptions(EpilogueOptions):
     template = "portable/matvec.wgsl"
 
     k: int
-    max_rows: int
+    max_rows: int  # of a thread
+    row_blocks: int  # the neighboring workgroups that take those of the same columns
     chunk_size: int  # the elements along `k` that one load brings
     level_bits: int  # zero unless a chunk is packed levels, which the kernel unpacks itself
     lanes: int  # the threads that share a column
@@ -134,8 +138,22 @@ def _chunk_size(weight: Weight) -> int:
     return 128 // weight.bits if weight.bits else 4
 
 
+def _takes_row_blocks(step: MatmulStep, max_rows: int) -> bool:
+    is_dense = step.weight.vectors is not None and not step.weight.bits
+    return max_rows > (2 if is_dense else _MAX_THREAD_ROWS)
+
+
+def _streams(step: MatmulStep, max_rows: int) -> bool:
+    """Whether the weight is large enough to occupy the device with few threads, that each have many loads under way."""
+    return max_rows == 1 and not step.weight.bits and step.n * step.k >= _STREAMED_ELEMENTS
+
+
 def _thread_columns(step: MatmulStep, max_rows: int, target: Target) -> int:
-    """A thread's columns share its loads of `x`, which outweigh those of a quantized weight."""
+    """A thread's columns share its loads of `x`, which outweigh those of a quantized weight, or if rows are many."""
+    if _takes_row_blocks(step, max_rows):
+        return _BLOCK // step.epilogue.num_parts
+    if _streams(step, max_rows):
+        return 2 // step.epilogue.num_parts
     if not isinstance(step.weight, QuantizedWeight) or max_rows > 2:
         return 1
     weight_columns = 4 if step.n >= 64 * target.multiprocessors else 2
@@ -161,19 +179,26 @@ def _options(step: MatmulStep, program: Program) -> MatvecOptions:
     if isinstance(step.weight, QuantizedWeight):
         min_loads = 1
         max_unroll = 1
+    elif _streams(step, max_rows):
+        min_loads = 8
+        max_unroll = 9
     elif max_rows == 1:
         min_loads = 2
         max_unroll = 6
     else:
         min_loads = 4
-        max_unroll = 4
+        max_unroll = 3 if max_rows > 2 else 4
     thread_columns = _thread_columns(step, max_rows, target)
-    lanes = _lanes(chunks=chunks, min_loads=min_loads, lane_groups=epilogue.columns // thread_columns, target=target)
+    thread_rows = min(_BLOCK, max_rows) if _takes_row_blocks(step, max_rows) else max_rows
+    row_blocks = -(-max_rows // max(thread_rows, 1))
+    lane_groups = epilogue.columns // thread_columns * row_blocks
+    lanes = _lanes(chunks=chunks, min_loads=min_loads, lane_groups=lane_groups, target=target)
     return MatvecOptions(
         columns=epilogue.columns,
         part_offsets=epilogue.part_offsets,
         k=step.k,
-        max_rows=max_rows,
+        max_rows=thread_rows,
+        row_blocks=row_blocks,
         chunk_size=chunk_size,
         level_bits=0 if step.weight.vectors is None else step.weight.bits,
         lanes=lanes,
@@ -190,7 +215,7 @@ def portable_kernels(step: MatmulStep, program: Program) -> list[Kernel]:
     kernel = Kernel(
         label=step.label,
         options=options,
-        groups=expr.ceil_div(options.columns, options.lane_groups * options.thread_columns),
+        groups=options.row_blocks * expr.ceil_div(options.columns, options.lane_groups * options.thread_columns),
         threads=_THREADS,
         functions=matvec_functions(step),
         arrays=matvec_arrays(step),

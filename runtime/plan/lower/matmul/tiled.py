@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from runtime.plan.ir.kernel import Array, Kernel
-from runtime.plan.ir.matmul import DenseWeight, Epilogue, Fusible, MatmulStep
+from runtime.ops.matmul import choose_tile
+from runtime.plan.ir.kernel import Array, Kernel, reader
+from runtime.plan.ir.matmul import DenseWeight, Epilogue, Fusible, MatmulStep, QuantizedWeight
 from runtime.plan.ir.program import Program
 from runtime.plan.ir.scalar import Buffer
 from runtime.plan.lower.matmul.route import RouteLowering
@@ -25,6 +26,7 @@ def tiled_kernel(step: MatmulStep, program: Program, epilogue: Epilogue) -> Kern
         left=lambda _split, row, depth: step.x_element(row, depth),
         right=lambda _split, depth, column: step.weight.element(column + first_column, depth),
         epilogue=epilogue.function,
+        tile=choose_tile(program.bound(step.m), epilogue.columns, program.target, step.splits),
     )
     assert isinstance(kernel.options, TiledMatmulOptions)
     options = replace(kernel.options, splits=step.splits)
@@ -40,6 +42,13 @@ def tiled_kernel(step: MatmulStep, program: Program, epilogue: Epilogue) -> Kern
         del functions["right"]
         arrays["right_rows"] = Array(step.weight.buffer, width=4)
         options = replace(options, right_array="right_rows", right_first_row=first_column)
+    elif isinstance(weight := step.weight, QuantizedWeight) and weight.vectors is not None:
+        del functions["right"]
+        extents = {"column": epilogue.columns, "k": step.k}
+        functions["scale"] = reader(extents, lambda column, k: weight.scale(column + first_column, k))
+        functions["zero_point"] = reader(extents, lambda column, k: weight.zero_point(column + first_column, k))
+        arrays["levels"] = Array(weight.vectors)
+        options = replace(options, right_array="levels", right_first_row=first_column, right_level_bits=weight.bits)
     operations = 2 * step.m * epilogue.columns * step.k
     return replace(kernel, label=step.label, options=options, functions=functions, arrays=arrays, operations=operations)
 
