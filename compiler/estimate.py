@@ -92,9 +92,9 @@ def estimate(
     if batch < 1 or not 1 <= context <= _LONGEST:
         raise FeedError(f"--batch must be at least 1, and --context from 1 to {_LONGEST}")
     model = load(path, need_weights=False)
-    interface = Interface.read(model)
     name, target = _target(backend, device)
-    graph = Graph.to_run(model, on_device=target is not None)
+    graph = Graph.to_run(model, on_device=target is not None)  # first, as it names what is wrong with a damaged model
+    interface = Interface.read(model)
     if token_shape(interface)[0] != BATCH:  # such a model's requests run one after another
         batch = 1
     context = min(context, _context_limit(interface))

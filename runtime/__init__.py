@@ -6,7 +6,7 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from runtime.errors import BackendError, FeedError, ModelError, TooLargeError
+from runtime.errors import BackendError, FeedError, KernelError, ModelError, TooLargeError
 
 # Or onnxruntime would report to its maker from every process. It reads this once, as it starts.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -47,6 +47,7 @@ __all__ = [
     "GraphOptimizationLevel",
     "IOBinding",
     "InferenceSession",
+    "KernelError",
     "Logprobs",
     "ModelError",
     "ModelMetadata",

@@ -105,7 +105,7 @@ def test_an_error_is_a_value_error_and_leaves_the_model():
     with pytest.raises(ValueError, match="a role is given for 'absent'"):
         compiler.Pipeline(roles={"absent": "tokens"})(model)
     assert as_bytes(model) == before
-    with pytest.raises(ValueError, match="gqa, dsa, gdn, moe, norms"):
+    with pytest.raises(ValueError, match="gqa, dsa, gdn, moe, mha, norms"):
         compiler.Pipeline(skip=["everything"])
     with pytest.raises(ModelError, match="not ModelProto"):
         compiler.Pipeline()(support.export(LLAMA))

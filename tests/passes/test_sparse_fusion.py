@@ -156,7 +156,7 @@ def test_folded_heads_in_an_engine(backend, exports, monkeypatch):
 
 
 def test_skip(exports):
-    counts = compiler.optimize(exports("dsa-qwen4-mask")[0], skip=["dsa"]).log[-1]["after"]
+    counts = compiler.optimize(exports("dsa-qwen4-mask")[0], skip=["dsa", "mha"]).log[-1]["after"]
     assert (counts["Softmax"], counts.get("DynamicSparseAttention")) == (2, None)
 
 
