@@ -93,7 +93,7 @@ def _searches(g):
 
 CASES = {
     "searches": _searches,
-    **{name: _row(name) for name in ELEMENTWISE},
+    **{name: _row(name) for name in ELEMENTWISE if name != "Saturate"},  # only quantizing ops use that row
     **{name: _reduction(name) for name in REDUCTIONS},
     "special values": _special,
     "large angles": lambda g: [g.Sin(g.Mul("x", 5000.0)), g.Cos(g.Mul("x", 5000.0))],
