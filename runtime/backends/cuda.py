@@ -14,6 +14,7 @@ from runtime.ops.matmul import LIBRARY_BYTES, STAGING_BYTES
 from runtime.ops.routing import Target
 from runtime.plan.codegen.launch import Launch
 from runtime.plan.ir.kernel import Gemm
+from runtime.plan.ir.repacking import Repacking
 from runtime.plan.ir.scalar import Buffer
 
 try:
@@ -21,7 +22,7 @@ try:
 
     from runtime.backends.cublas import Cublas
     from runtime.backends.cuda_host_memory import HostMemory
-    from runtime.backends.cuda_kernels import BoundKernel, address, bind_gemm, load_function
+    from runtime.backends.cuda_kernels import BoundKernel, address, bind_gemm, load_function, load_plain_kernel
     from runtime.backends.cuda_runner import CAPTURING, BoundLaunch, CudaRunner
     from runtime.backends.nvrtc import CompileError, check_architecture, compile_all, nvrtc_version
 except ImportError as error:
@@ -30,6 +31,7 @@ except ImportError as error:
     ) from error
 
 _DLPACK_CUDA = 2
+_REPACKING_THREADS = 256
 # The peak of one multiprocessor in 16-bit matmuls, by architecture.
 _OPERATIONS_PER_CLOCK = {70: 1024, 75: 1024, 80: 2048, 86: 1024, 89: 1024, 90: 4096}
 _UNSIGNED_BY_SIZE = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
@@ -192,15 +194,21 @@ class CudaDevice(Device):
             offset += size
         staging = self._allocate_staging(sizes)
         for buffer, span in spans.items():
-            self._write_parts(span, buffer, staging)
+            if buffer.repacking and staging:
+                self._write_repacked(span, buffer.parts, buffer.repacking, staging)
+            else:
+                self._write_parts(span, buffer, staging)
         self.stream.synchronize()
         return spans
 
     def _allocate_staging(self, buffers: Iterable[Buffer]) -> Span | None:
-        """Memory through which column-major parts are transposed, if there are any."""
+        """Memory through which parts are transposed or repacked, if any are."""
         sizes = []
         for buffer in buffers:
-            sizes += [part.size * buffer.dtype.bitwidth // 8 for part in buffer.parts if _is_column_major(part)]
+            if buffer.repacking:
+                sizes += [part.nbytes for part in buffer.parts]
+            else:
+                sizes += [part.size * buffer.dtype.bitwidth // 8 for part in buffer.parts if _is_column_major(part)]
         return self.allocate(min(max(sizes), STAGING_BYTES)) if sizes else None
 
     def _write_parts(self, span: Span, buffer: Buffer, staging: Span | None) -> None:
@@ -223,6 +231,22 @@ class CudaDevice(Device):
             with self.stream:
                 columns = self._view(staging, dtype, rows.shape).T
                 self._view(span, dtype, array.T.shape)[:, first : first + step] = columns
+
+    def _write_repacked(self, span: Span, parts: Sequence[np.ndarray], repacking: Repacking, staging: Span) -> None:
+        """The rows of `parts` are a weight's columns. As many as fit `staging` are repacked at a time."""
+        repack = load_plain_kernel("repack", self._architecture, self.card.id)
+        piece_units = repacking.piece_bytes // 2
+        layout = (repacking.columns, repacking.steps, piece_units, repacking.field_bits, repacking.span)
+        destination = address(span)
+        for part in parts:
+            column_bytes = part[:1].nbytes
+            for columns in np.array_split(part, -(-len(part) // (staging.size // column_bytes))):
+                self.write(staging, np.ascontiguousarray(columns))
+                blocks = -(-len(columns) * repacking.steps * piece_units // _REPACKING_THREADS)
+                pointers = map(np.uint64, (destination, address(staging)))
+                sizes = map(np.int32, (len(columns), column_bytes, *layout))
+                repack((blocks,), (_REPACKING_THREADS,), (*pointers, *sizes), stream=self.stream)
+                destination += len(columns) * repacking.piece_bytes
 
     def adopt(self, feed: Any) -> Borrowed | None:
         if not hasattr(feed, "__dlpack_device__") or tuple(feed.__dlpack_device__()) != (_DLPACK_CUDA, self.card.id):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
+from importlib.resources import files
 from typing import Any
 
 import cupy
@@ -12,7 +13,7 @@ from cuda.bindings import driver
 
 from runtime.backends.base import Span
 from runtime.backends.cublas import Cublas
-from runtime.backends.nvrtc import checked
+from runtime.backends.nvrtc import checked, compile_source
 from runtime.plan.codegen.launch import Launch, TensorMap
 from runtime.plan.ir.kernel import Gemm
 from runtime.plan.ir.scalar import Buffer
@@ -35,6 +36,12 @@ def load_function(binary: bytes, card_id: int, shared_bytes: int) -> Any:
         attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(driver.cuFuncSetAttribute(driver.CUfunction(function.ptr), attribute, shared_bytes))
     return function
+
+
+def load_plain_kernel(name: str, architecture: int, card_id: int) -> Any:
+    """A kernel that no plan holds. Its file is whole source text, after an opening Jinja comment."""
+    template = files("runtime").joinpath(f"kernels/cuda/{name}.cu").read_text()
+    return load_function(compile_source(template.partition("#}")[2], architecture), card_id, 0)
 
 
 def _encode_tensor_map(span: Span, tensor_map: TensorMap) -> Any:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from importlib.resources import files
 from itertools import pairwise
 from typing import Any
 
@@ -16,8 +15,7 @@ import cupy
 import numpy as np
 
 from runtime.backends.base import Fetch, Runner, Span
-from runtime.backends.cuda_kernels import address, load_function
-from runtime.backends.nvrtc import compile_source
+from runtime.backends.cuda_kernels import address, load_plain_kernel
 from runtime.errors import BackendError
 from runtime.graph import expr
 from runtime.graph.compiled import compiled
@@ -160,9 +158,7 @@ class CudaRunner(Runner):
 
     def time_launches(self, sizes: Mapping[str, int]) -> list[float]:
         self._card.use()
-        template = files("runtime").joinpath("kernels/cuda/pause.cu").read_text()
-        source = template.partition("#}")[2]  # without the opening Jinja comment
-        pause = load_function(compile_source(source, self._architecture), self._card.id, 0)
+        pause = load_plain_kernel("pause", self._architecture, self._card.id)
         calls = [partial(launch.enqueue, int(expr.evaluate(launch.extent, sizes))) for launch in self._launches]
         times = []
         for start in range(0, len(calls), _LAUNCHES_PER_TIMING_BATCH):

@@ -13,7 +13,7 @@ from runtime.ops.routing import MAX_ELEMENTS, Region, Route, Target
 OP_TYPE = "MatMul"
 OP_TYPES = (OP_TYPE, "Gemm", "MatMulNBits")
 LIBRARY_BYTES = 32 << 20  # cuBLAS's workspace, which all matmuls share
-STAGING_BYTES = 16 << 20  # through which weights pass to be transposed on a CUDA device
+STAGING_BYTES = 16 << 20  # through which weights pass to be transposed or repacked on a CUDA device
 _MIN_SLICE = 128  # of `k`, in one split
 _MIN_LARGE_SLICE = 384  # the same for large tiles
 _PARTIALS_TIME = 64  # a large tile's partial sums take as long as this much of `k`
@@ -32,6 +32,7 @@ class Geometry:
     k: int
     bits: int = 0  # of a quantized weight
     in_vectors: bool = True  # whether the weight can be read 16 bytes at a time, each with one scale and zero point
+    is_repacked: bool = False  # whether it is quantized, and laid out for tensor cores instead
 
     @property
     def key(self) -> str:
@@ -103,23 +104,35 @@ def _tensor_core_obstacle(geometry: Geometry, target: Target) -> str | None:
         return "tensor cores need float16 or bfloat16"
     if target.architecture < 80:
         return "needs compute capability 8.0"
-    if not geometry.in_vectors:
+    if geometry.bits and not geometry.is_repacked:
+        return "needs 4 or 8 bits, constant scales, integer zero points, and a k that is a multiple of 8"
+    if not geometry.bits and not geometry.in_vectors:
         return "the weight cannot be read 16 bytes at a time"
-    if geometry.bits == 8 and geometry.dtype == ir.DataType.BFLOAT16:
-        return "bfloat16 cannot hold 8-bit levels"
+    return None
+
+
+def _quantized_obstacle(geometry: Geometry, target: Target) -> str | None:
+    if not geometry.bits:
+        return "the weight is not quantized"
+    return _tensor_core_obstacle(geometry, target)
+
+
+def _warpgroup_obstacle(geometry: Geometry, target: Target) -> str | None:
+    if target.architecture != 90:
+        return "needs compute capability 9.0"
+    if geometry.n % 8:
+        return "the columns are not a multiple of 8"
     return None
 
 
 def _hopper_obstacle(geometry: Geometry, target: Target) -> str | None:
-    if reason := _tensor_core_obstacle(geometry, target):
-        return reason
-    if target.architecture != 90:
-        return "needs compute capability 9.0"
     if geometry.bits:
         return "the weight is quantised"
-    if geometry.n % 8:
-        return "the columns are not a multiple of 8"
-    return None
+    return _tensor_core_obstacle(geometry, target) or _warpgroup_obstacle(geometry, target)
+
+
+def _hopper_quantized_obstacle(geometry: Geometry, target: Target) -> str | None:
+    return _quantized_obstacle(geometry, target) or _warpgroup_obstacle(geometry, target)
 
 
 def _not_an_up_projection(geometry: Geometry, target: Target) -> str | None:
@@ -132,8 +145,8 @@ def _not_an_up_projection(geometry: Geometry, target: Target) -> str | None:
 
 
 def _too_few_rows(geometry: Geometry, _target: Target) -> str | None:
-    if geometry.rows < 3 and not geometry.bits:
-        return "pays only for 3 rows or more, or a quantised weight"
+    if geometry.rows < 3:
+        return "pays only for 3 rows or more"
     return None
 
 
@@ -200,6 +213,11 @@ def _split_k(backend: str) -> MatmulRoute:
 
 ROUTES: tuple[MatmulRoute, ...] = (
     MatmulRoute(
+        "hopper_quantized_matvec", "cuda", _hopper_quantized_obstacle, min_rows=9, max_rows=128, needs_all_rows=True
+    ),
+    MatmulRoute("quantized_matvec", "cuda", _quantized_obstacle, max_rows=128),
+    MatmulRoute("hopper_quantized_tiled", "cuda", _hopper_quantized_obstacle, needs_all_rows=True),
+    MatmulRoute(
         "hopper_matvec", "cuda", obstacle=_hopper_obstacle, max_rows=128, drawback=_too_small, needs_all_rows=True
     ),
     MatmulRoute("tensor_matvec", "cuda", obstacle=_tensor_core_obstacle, max_rows=16, drawback=_too_few_rows),
@@ -217,15 +235,15 @@ ROUTES: tuple[MatmulRoute, ...] = (
 
 
 def _weight_regions(geometry: Geometry, backend: str) -> list[Region]:
-    """A dense weight is held only as `packed_weight`, with `k` innermost. A quantized one is held as it is."""
-    if geometry.bits:
-        return []
+    """A dense weight is held only as `packed_weight`, with `k` innermost. A quantized one is held once too."""
     count = geometry.n * geometry.k
-    regions = [Region("packed_weight", geometry.dtype, count, stage="preparation", lifetime="persistent")]
-    if backend == "cuda":  # which transposes weights on the device as it uploads them, whatever the route
-        size = min(count * geometry.dtype.bitwidth // 8, STAGING_BYTES)
-        regions.append(Region("staging", ir.DataType.UINT8, size, stage="preparation", lifetime="initialisation"))
-    return regions
+    size = min(count * (geometry.bits or geometry.dtype.bitwidth) // 8, STAGING_BYTES)
+    staging = Region("staging", ir.DataType.UINT8, size, stage="preparation", lifetime="initialisation")
+    if geometry.bits:
+        return [staging] if geometry.is_repacked else []
+    packed = Region("packed_weight", geometry.dtype, count, stage="preparation", lifetime="persistent")
+    # CUDA transposes weights on the device as it uploads them, whatever the route.
+    return [packed, staging] if backend == "cuda" else [packed]
 
 
 def recipe(route: MatmulRoute, geometry: Geometry, *, rows: Dim, splits: Dim) -> list[Region]:

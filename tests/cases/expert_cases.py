@@ -186,4 +186,8 @@ EXPERTS = [
     ExpertsCase(BFLOAT16, 9, bits=4, hidden=160, width=160, activation="relu", gating=None),
     ExpertsCase(F32, 40, bits=2, block=16),
     ExpertsCase(F32, 3, bits=4, hidden=18, width=10),
+    ExpertsCase(F16, 1, bits=4, block=32, hidden=4640, width=96, zero_points=True, **GPT_OSS),
+    ExpertsCase(BFLOAT16, 1, bits=8, block=16, k=3, hidden=80, width=2320, gating="halves", zero_points=True),
+    ExpertsCase(BFLOAT16, 1, bits=4, hidden=160, width=1056, activation="relu", gating=None),
+    ExpertsCase(F16, 1, bits=4, hidden=64, router_weights=True, normalizes=False),
 ]

@@ -178,6 +178,8 @@ class MatmulCase:
 
 @dataclass(frozen=True)
 class QuantizedCase:
+    """One MatMulNBits, or with `layer` a norm, a gated MLP of three of them, and a residual sum."""
+
     dtype: type
     m: int
     k: int
@@ -185,33 +187,51 @@ class QuantizedCase:
     bits: int
     block: int
     zero_points: bool
+    layer: bool = False
+    route: str | None = None
 
     def __str__(self):
-        return f"{np.dtype(self.dtype).name}-int{self.bits}-{self.m}x{self.k}x{self.n}"
+        form = f"int{self.bits}-{self.block}{'z' * self.zero_points}"
+        return f"{np.dtype(self.dtype).name}-{form}-{self.m}x{self.k}x{self.n}{'-layer' * self.layer}-{self.route}"
 
-    def build(self):
-        random, g, blocks = np.random.default_rng(self.k), Graph(), -(-self.k // self.block)
+    def weight(self, random, k, n):
+        """The inputs of the node, and the weight that they stand for, as `[k, n]` in float64."""
+        blocks, middle = -(-k // self.block), 1 << self.bits - 1
 
         def pack(levels):
             fields = 8 // self.bits
-            padded = np.pad(levels, ((0, 0), (0, -levels.shape[1] % fields))).reshape(self.n, -1, fields)
+            padded = np.pad(levels, ((0, 0), (0, -levels.shape[1] % fields))).reshape(n, -1, fields)
             return (padded << self.bits * np.arange(fields)).sum(-1).astype(np.uint8)
 
-        levels = random.integers(0, 1 << self.bits, (self.n, blocks * self.block))
-        zeros = (
-            random.integers(0, 1 << self.bits, (self.n, blocks))
-            if self.zero_points
-            else np.full((self.n, blocks), 1 << self.bits - 1)
-        )
-        scales, x = (
-            random.standard_normal(shape).astype(self.dtype) / 16 for shape in ((self.n, blocks), (self.m, self.k))
-        )
-        weight = ((levels - zeros.repeat(self.block, 1)) * scales.astype(np.float64).repeat(self.block, 1))[:, : self.k]
-        result = g.MatMulNBits(
-            g.like("x", x), pack(levels).reshape(self.n, blocks, -1), scales, pack(zeros) if self.zero_points else None,
-            domain="com.microsoft", K=self.k, N=self.n, bits=self.bits, block_size=self.block,
-        )  # fmt: skip
-        return g.model(result), {"x": x}, [x.astype(np.float64) @ weight.T]
+        levels = random.integers(0, 2 * middle, (n, blocks * self.block))
+        zeros = random.integers(0, 2 * middle, (n, blocks)) if self.zero_points else np.full((n, blocks), middle)
+        scales = (random.standard_normal((n, blocks)) * k**-0.5 / middle).astype(self.dtype)
+        exact = (levels - zeros.repeat(self.block, 1)) * scales.astype(np.float64).repeat(self.block, 1)
+        inputs = (pack(levels).reshape(n, blocks, -1), scales, pack(zeros) if self.zero_points else None)
+        return inputs, exact[:, :k].T
+
+    def build(self):
+        random, g = np.random.default_rng(self.k), Graph()
+
+        def product(source, k, n):
+            inputs, exact = self.weight(random, k, n)
+            sizes = {"K": k, "N": n, "bits": self.bits, "block_size": self.block}
+            result = g.MatMulNBits(source, *inputs, domain="com.microsoft", **sizes)
+            g.nodes[-1].metadata_props.add(key=ROUTE_KEY, value=json.dumps({"version": 1, "pinned": self.route}))
+            return result, exact
+
+        x = random.standard_normal((self.m, self.k)).astype(self.dtype)
+        exact = x.astype(np.float64)
+        g.like("x", x)
+        if not self.layer:
+            result, weight = product("x", self.k, self.n)
+            return g.model(result), {"x": x}, [exact @ weight]
+        gain = random.standard_normal(self.k).astype(self.dtype)
+        normed = g.SimplifiedLayerNormalization("x", gain, epsilon=1e-5)
+        (gate, w), (up, u) = (product(normed, self.k, self.n) for _ in range(2))
+        down, d = product(g.Mul(g.Mul(gate, g.Sigmoid(gate)), up), self.n, self.k)
+        y = exact / np.sqrt((exact**2).mean(-1, keepdims=True) + 1e-5) * gain.astype(np.float64)
+        return g.model(g.Add("x", down)), {"x": x}, [exact + (y @ w / (1 + np.exp(-y @ w)) * (y @ u)) @ d]
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,17 @@
-// One token's x times the weights of its experts, which are 16-bit and laid out as [part, expert, column, K]. Sums are
-// float32. A block owns OWNED columns, and has a warp for each expert that `scores` pick. Each block finds those
-// itself.
+// One token's x times the weights of its experts, which are laid out as [part, expert, column, K]. They are 16-bit, or
+// levels of which each 16 bytes have one scale and zero point. Sums are float32. A block owns OWNED columns, and has a
+// warp for each expert that `scores` pick. Each block finds those itself.
 // The first matmul calls put(slot, column, result). The second has a row of x for each slot, and calls put(column, sum)
 // with the weighted sum of the slots' results. It starts only once the first has seen the scores, so it picks the
 // experts and requests its weights before the first has ended.
 {% from "portable/macros.wgsl" import ordered_bits %}
-  using T = {{ weight_type }};
+  using T = {{ x_type }};
   constexpr int EXPERTS = {{ geometry.experts }},
                 PICKS = {{ geometry.top_k }},
                 SCORES = (EXPERTS + 31) / 32;  // of a lane
   constexpr int PARTS = {{ parts }},
                 COLUMNS = {{ columns }},
-                CHUNKS = {{ k }} / 8,  // of 16 bytes
+                CHUNKS = {{ k }} / {{ chunk_size }},  // of 16 bytes
                 OWNED = {{ block_columns }},
                 LOADS = {{ loads }};
   constexpr bool MIXES = {{ mixes | lower }};
@@ -69,6 +69,10 @@
   const int expert = picks[slot];
 
   uint4 weights[LOADS][OWNED][PARTS] = {};
+{% if geometry.bits %}
+  constexpr int BITS = {{ geometry.bits }};
+  f32 scales[LOADS][OWNED][PARTS], zero_points[LOADS][OWNED][PARTS];
+{% endif %}
   auto load_weights = [&](int base) {
 #pragma unroll
     for (int i = 0; i < LOADS * OWNED * PARTS; i++) {
@@ -80,6 +84,15 @@
       if (CHUNKS % (LOADS * 32) == 0 || chunk < CHUNKS)
         weights[load][owned][part] = streamed((const uint4*)weight + size_t(row) * CHUNKS + chunk);
     }
+{% for part in range(parts) if geometry.bits %}
+#pragma unroll
+    for (int i = 0; i < LOADS * OWNED; i++) {
+      const int column = min(first_column + i % OWNED, COLUMNS - 1),
+                depth = min(base + i / OWNED * 32 + lane, CHUNKS - 1) * {{ chunk_size }};
+      scales[i / OWNED][i % OWNED][{{ part }}] = scale{{ part }}(expert, column, depth),
+      zero_points[i / OWNED][i % OWNED][{{ part }}] = zero_point{{ part }}(expert, column, depth);
+    }
+{% endfor %}
   };
   const auto finish_column = finish(expert, own_column);  // starts its loads
   load_weights(0);
@@ -98,6 +111,31 @@
     for (int load = 0; load < LOADS; load++) {
       const int chunk = base + load * 32 + lane;
       if (CHUNKS % (LOADS * 32) && chunk >= CHUNKS) continue;
+{% if geometry.bits %}
+      // A level is masked into the low bits of 2^23 where it lies in its half of a word, and x undoes that shift.
+      constexpr int CHUNK_SIZE = 128 / BITS;
+      f32 inputs[CHUNK_SIZE];
+#pragma unroll
+      for (int i = 0; i < CHUNK_SIZE / 8; i++)
+        unpack<T>(((const uint4*)x)[((MIXES ? slot * CHUNKS : 0) + chunk) * (CHUNK_SIZE / 8) + i], inputs + 8 * i);
+#pragma unroll
+      for (int i = 0; i < OWNED * PARTS; i++) {
+        const int owned = i / PARTS,
+                  part = i % PARTS;
+        const uint4 levels = weights[load][owned][part];
+        const u32 words[4] = {levels.x, levels.y, levels.z, levels.w};
+        f32 sum = 0.0f;
+#pragma unroll
+        for (int j = 0; j < CHUNK_SIZE; j++) {
+          const int bit = j * BITS,
+                    unit = 1 << bit % 16;
+          u32 biased = words[bit / 32] >> (bit & 16);
+          asm("lop3.b32 %0, %0, %1, 0x4b000000, 0xea;" : "+r"(biased) : "r"(((1 << BITS) - 1) * unit));
+          sum += (from_bits(biased) - (0x1p23f + zero_points[load][owned][part] * unit)) * (inputs[j] * (1.0f / unit));
+        }
+        sums[owned][part] += sum * scales[load][owned][part];
+      }
+{% else %}
       f32 inputs[8], factors[8];
       unpack<T>(((const uint4*)x)[(MIXES ? slot * CHUNKS : 0) + chunk], inputs);
 #pragma unroll
@@ -106,6 +144,7 @@
 #pragma unroll
         for (int j = 0; j < 8; j++) sums[i / PARTS][i % PARTS] += inputs[j] * factors[j];
       }
+{% endif %}
     }
   }
 

@@ -1,13 +1,10 @@
 // Up to 16 rows x[M, K] times weight[n, K] on tensor cores (compute capability 8.0 and up), with float32 sums.
 // A block owns 16 columns, or 8 of each of two parts, and its warps share K. Operands go straight to registers: the
-// order of the summed axis is free, so a thread takes a chunk of 16 bytes in a row. With BITS of 4 or 8 those are
-// levels in one block of a column, which has scale(column, k) and zero_point(column, k).
-{% from "cuda/tensor_cores.cu" import tensor_cores, dequantize %}
+// order of the summed axis is free, so a thread takes a chunk of 16 bytes in a row.
+{% from "cuda/tensor_cores.cu" import tensor_cores %}
   using T = {{ x_type }};
   constexpr int K = {{ k }},
-                BITS = {{ bits }},
-                CHUNK_SIZE = 128 / BITS,
-                CHUNKS = K / CHUNK_SIZE,
+                CHUNKS = K / 8,
                 LOADS = {{ loads }},
                 WARPS = {{ warps }};
   constexpr int PARTS = {{ num_parts }},
@@ -21,21 +18,11 @@
     own_columns[half] = min(group * (16 / PARTS) + lane / 4 + (PARTS == 1) * 8 * half, COLUMNS - 1)
                         + PART_OFFSETS[half % PARTS];
   uint4 weights[LOADS][2];
-  u32 scales[LOADS][2], zeros[LOADS][2];
-  // Adding this to a small integer puts it in the low bits of a 16-bit number.
-  constexpr f32 MAGIC = {{ magic }}f;
   auto load_weights = [&](int load, int base) {
     const int chunk = min(base + load * 4 + lane % 4, CHUNKS - 1);
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
+    for (int half = 0; half < 2; half++)
       weights[load][half] = streamed((const uint4*)weight + size_t(own_columns[half]) * CHUNKS + chunk);
-{% if is_quantized %}
-      const f32 factor = scale(own_columns[half], chunk * CHUNK_SIZE),
-                biased_zero = zero_point(own_columns[half], chunk * CHUNK_SIZE) + MAGIC;
-      scales[load][half] = pack(factor, factor),
-      zeros[load][half] = pack(-biased_zero, -biased_zero);
-{% endif %}
-    }
   };
 #pragma unroll
   for (int load = 0; load < LOADS; load++) load_weights(load, warp * LOADS * 4);
@@ -47,33 +34,16 @@
 #pragma unroll
     for (int load = 0; load < LOADS; load++) {
       const int chunk = base + load * 4 + lane % 4;
+      const uint4 first = weights[load][0],
+                  second = weights[load][1];
+      const u32 left[2][4] = { {first.x, second.x, first.y, second.y}, {first.z, second.z, first.w, second.w} };
 #pragma unroll
-      for (int run = 0; run < CHUNK_SIZE / 8; run++) {  // of 8 along K
-        u32 left[2][4];
-#pragma unroll
-        for (int i = 0; i < 8; i++) {
-          const int half = i % 2,
-                    pair = i / 2;
-          const u32 words[4] = {weights[load][half].x, weights[load][half].y,
-                                weights[load][half].z, weights[load][half].w};
-          u32& to = left[pair / 2][pair % 2 * 2 + half];
-{% if is_quantized %}
-{{ dequantize(x_type, "zeros[load][half]", "scales[load][half]") -}}
-{% else %}
-          to = words[pair];
-{% endif %}
-        }
-#pragma unroll
-        for (int row_tile = 0; row_tile < ROW_TILES; row_tile++) {
-          uint4 row = make_uint4(0, 0, 0, 0);
-          if (chunk < CHUNKS && row_tile * 8 + lane / 4 < M)
-            row = ((const uint4*)x)[(row_tile * 8 + lane / 4) * (K / 8) + chunk * (CHUNK_SIZE / 8) + run];
-          if (BITS == 4)  // a pair of levels is 4 apart
-            row = make_uint4(__byte_perm(row.x, row.z, 0x5410), __byte_perm(row.x, row.z, 0x7632),
-                             __byte_perm(row.y, row.w, 0x5410), __byte_perm(row.y, row.w, 0x7632));
-          multiply_half(sums[row_tile], left[0], row.x, row.y);
-          multiply_half(sums[row_tile], left[1], row.z, row.w);
-        }
+      for (int row_tile = 0; row_tile < ROW_TILES; row_tile++) {
+        uint4 row = make_uint4(0, 0, 0, 0);
+        if (chunk < CHUNKS && row_tile * 8 + lane / 4 < M)
+          row = ((const uint4*)x)[(row_tile * 8 + lane / 4) * CHUNKS + chunk];
+        multiply_half(sums[row_tile], left[0], row.x, row.y);
+        multiply_half(sums[row_tile], left[1], row.z, row.w);
       }
       if (CHUNKS > WARPS * LOADS * 4 && base + WARPS * LOADS * 4 < CHUNKS)
         load_weights(load, base + WARPS * LOADS * 4);

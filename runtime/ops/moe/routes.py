@@ -34,11 +34,11 @@ def _portable_obstacle(geometry: Geometry, _target: Target) -> str | None:
     return None
 
 
-def _tensor_core_obstacle(geometry: Geometry, target: Target) -> str | None:
+def _vector_obstacle(geometry: Geometry, target: Target) -> str | None:
     if geometry.dtype not in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
         return "needs float16 or bfloat16"
-    if geometry.bits == 2 or (geometry.bits == 8 and geometry.dtype == ir.DataType.BFLOAT16):
-        return "takes levels of 4 bits, or of 8 with float16"
+    if geometry.bits == 2:
+        return "takes levels of 4 or 8 bits"
     chunk_size = 128 // (geometry.bits or 16)
     if any(size % chunk_size for size in (geometry.hidden_size, geometry.width, geometry.block_size)):
         return f"needs a hidden size, an expert width and any blocks that are multiples of {chunk_size}"
@@ -49,20 +49,24 @@ def _tensor_core_obstacle(geometry: Geometry, target: Target) -> str | None:
     return _portable_obstacle(geometry, target)
 
 
-def _half_obstacle(geometry: Geometry, target: Target) -> str | None:
-    return "takes no quantized weights" if geometry.bits else _tensor_core_obstacle(geometry, target)
+def _tensor_core_obstacle(geometry: Geometry, target: Target) -> str | None:
+    if geometry.bits == 8 and geometry.dtype == ir.DataType.BFLOAT16:
+        return "takes levels of 8 bits only with float16"
+    return _vector_obstacle(geometry, target)
 
 
 def _matvec_obstacle(geometry: Geometry, target: Target) -> str | None:
     if geometry.top_k > _MAX_MATVEC_PICKS:
         return f"takes at most {_MAX_MATVEC_PICKS} experts for a token"
-    return _half_obstacle(geometry, target)
+    if geometry.has_router_weights:
+        return "takes no router_weights"
+    return _vector_obstacle(geometry, target)
 
 
 def _hopper_obstacle(geometry: Geometry, target: Target) -> str | None:
     if target.architecture != 90:
         return "needs compute capability 9.0"
-    return _half_obstacle(geometry, target)
+    return "takes no quantized weights" if geometry.bits else _vector_obstacle(geometry, target)
 
 
 def _activations(geometry: Geometry, _pairs: Dim, all_pairs: Dim) -> list[Region]:

@@ -55,7 +55,7 @@ def fuse_matmuls(steps: list[Step], outputs: Collection[Buffer], target: Target)
         if not isinstance(step, MatmulStep):
             continue
         matmul = step
-        if matmul.accepts_norm and dataflow.is_private(matmul.x):
+        if matmul.fusible.norm_prologue and dataflow.is_private(matmul.x):
             producer = dataflow.only_writer(matmul.x)
             if with_prologue := _with_prologue(matmul, producer):
                 matmul = with_prologue
@@ -116,7 +116,7 @@ def _with_epilogue(matmul: MatmulStep, consumer: Step, target: Target) -> Matmul
 
     part_offsets = []
     for offset in offsets:
-        if not isinstance(offset, int) or not 0 <= offset <= matmul.n - columns:
+        if not isinstance(offset, int) or not 0 <= offset <= matmul.n - columns or offset % matmul.part_multiple:
             return None
         part_offsets.append(offset)
     if not 1 <= len(part_offsets) <= matmul.fusible.max_epilogue_parts:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import Function, Store, writer
+from runtime.plan.ir.kernel import Array, Function, Store, writer
 from runtime.plan.ir.options import RmsNorm
+from runtime.plan.ir.repacking import COLUMN_MULTIPLE, RepackedForm
 from runtime.plan.ir.scalar import Buffer, Scalar
 
 WeightElement = Callable[[Dim, Dim], Scalar]  # at a column of the result, and an index along `k`
@@ -33,8 +34,27 @@ class DenseWeight:
         """The buffer, if a kernel can read each column 16 bytes at a time."""
         return self.buffer if self.k % 8 == 0 else None
 
+    @property
+    def repacked(self) -> Repacked | None:
+        return None
+
     def element(self, column: Dim, depth: Dim) -> Scalar:
         return scalar.load(self.buffer, column * self.k + depth)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Repacked:
+    """The buffers of a quantized weight that is laid out for tensor cores."""
+
+    form: RepackedForm
+    levels: Buffer
+    scales: Buffer
+    zero_points: Buffer | None
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        buffers = {"levels": self.levels, "scales": self.scales, "zero_points": self.zero_points}
+        return {name: Array(buffer, width=4) for name, buffer in buffers.items() if buffer}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +69,7 @@ class QuantizedWeight:
     zero_point: WeightElement
     # The packed levels, if a kernel can read them 16 bytes at a time, each with one constant scale and zero point.
     vectors: Buffer | None
+    repacked: Repacked | None = None
 
     def element(self, column: Dim, depth: Dim) -> Scalar:
         return (self.level(column, depth) - self.zero_point(column, depth)) * self.scale(column, depth)
@@ -87,7 +108,7 @@ def store_sums(out: Buffer, *, rows: Dim, columns: Dim, stride: Dim, first_colum
 class Fusible:
     """The neighboring work that a route's kernels can take over."""
 
-    norm_prologue: bool = False  # an RMS norm of `x`, provided that the weight can be read in vectors
+    norm_prologue: bool = False  # an RMS norm of `x`
     max_epilogue_parts: int = 0  # with none, the route can only store its sums
     epilogue_run: int = 1  # the neighboring columns that are finished together, so an epilogue has a multiple of them
 
@@ -124,8 +145,9 @@ class MatmulStep:
         return f"{self.op_type} ({self.route})"
 
     @property
-    def accepts_norm(self) -> bool:
-        return self.fusible.norm_prologue and self.weight.vectors is not None
+    def part_multiple(self) -> int:
+        """The columns at whose multiples the parts of an epilogue may start."""
+        return COLUMN_MULTIPLE if self.weight.repacked else 1
 
     def x_element(self, row: Dim, depth: Dim) -> Scalar:
         return scalar.load(self.x, row * self.k + depth)

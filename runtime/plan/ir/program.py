@@ -19,6 +19,7 @@ from runtime.graph.facts import FOLD_LIMIT, Index
 from runtime.ops.routing import MAX_ELEMENTS, Target
 from runtime.plan.ir import scalar
 from runtime.plan.ir.kernel import Store, map_kernel
+from runtime.plan.ir.repacking import Repacking
 from runtime.plan.ir.scalar import Buffer, Scalar, kind_of
 from runtime.plan.ir.stacking import Stacking
 from runtime.plan.ir.tensor import Tensor, from_buffer, pick
@@ -108,6 +109,12 @@ class Program:
         places = tuple(map(_identity, parts))
         buffer = Buffer(stored, sum(part.size for part in parts), "constant", (stored, places), tuple(parts))
         return self._constants.setdefault(buffer.key, buffer)
+
+    def repacked_buffer(self, parts: Sequence[np.ndarray], dtype: ir.DataType, repacking: Repacking) -> Buffer:
+        """One array of a quantized weight, which is repacked as it is uploaded. It is shared as other weights are."""
+        key = (dtype, tuple(map(_identity, parts)), repacking)
+        buffer = Buffer(dtype, repacking.size * 8 // dtype.bitwidth, "constant", key, tuple(parts), repacking=repacking)
+        return self._constants.setdefault(key, buffer)
 
     def row_blocks(self, array: np.ndarray, dtype: ir.DataType) -> list[np.ndarray]:
         """`array` cut along its first axis into pieces that each fit one binding."""

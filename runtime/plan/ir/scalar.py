@@ -18,6 +18,7 @@ from runtime.graph.expr import Atom, Dim, Shape, Symbol
 from runtime.graph.facts import Index, Unknown
 from runtime.graph.levels import LEVEL_TYPES
 from runtime.graph.op_table import ELEMENTWISE
+from runtime.plan.ir.repacking import Repacking
 
 _NUMPY = {"f": np.float32, "i": np.int64, "b": np.bool_}
 # The types of quantized levels, which are moved and converted, but not computed in.
@@ -61,6 +62,7 @@ class Buffer:
     key: Hashable = None
     parts: tuple[np.ndarray, ...] = ()
     node: str = ""  # the name of the node that fills it, for error messages
+    repacking: Repacking | None = None  # of `parts`, whose rows are then a quantized weight's columns
     # The rest matters only to a plan for many requests; see `stacking.py`.
     part: Dim | None = None  # its memory holds several of it end to end, and this is the number of the request's own
     holds_matrix: bool = False  # whose rows, for all requests, lie end to end without a gap

@@ -10,6 +10,7 @@ from runtime.ops.accuracy import relative_error
 from runtime.ops.gqa import Geometry
 from runtime.ops.gqa.reference import attend
 from tests import support
+from tests.conftest import need
 
 HEADS = 4
 KV_HEADS = 2
@@ -134,6 +135,26 @@ class LatentDecoder(Decoder):
         return np.einsum("shk,hkn->shn", latents, w["expand"]).reshape(len(x), -1)
 
 
+class QuantizedDecoder(Decoder):
+    """Its weights are levels times a power of two, and each block spans all levels. So rounding changes none."""
+
+    def __init__(self, bits):
+        super().__init__(64, None)
+        self.bits = bits
+        random = np.random.default_rng(bits)
+        middle = 1 << bits - 1
+        for name, weight in self.weights.items():
+            step = 2 ** np.round(np.log2(2 * weight.std(dtype=np.float64) / middle))
+            levels = np.clip(np.round(weight / step), 1 - middle, middle - 1)
+            # In the same channels, the table's extremes times the matmuls' would swamp all else.
+            extremes = levels[:, 1::32] if name == "embedding" else levels[::32]
+            extremes[:] = middle * random.choice([-1, 1], extremes.shape)
+            self.weights[name] = (levels * step).astype(np.float16)
+
+    def model(self):
+        return compiler.quantize(super().model(), weights=f"int{self.bits}", calibration="none").model
+
+
 @pytest.mark.parametrize(
     ("kind", "size", "window"),
     [
@@ -143,7 +164,16 @@ class LatentDecoder(Decoder):
 )
 @pytest.mark.sweep(only="64-150")
 def test_requests_of_awkward_lengths_that_share_a_prefix(kind, size, window, gpu):
-    decoder = kind(size, window)
+    check_requests(kind(size, window), gpu)
+
+
+@pytest.mark.parametrize("backend_name", ["cuda"])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_quantized_weights(bits, backend_name):
+    check_requests(QuantizedDecoder(bits), need(backend_name))
+
+
+def check_requests(decoder, gpu):
     random = np.random.default_rng(0)
     count = 140 if gpu == "cuda" else 4
     shared = random.integers(0, VOCABULARY, 260).tolist()

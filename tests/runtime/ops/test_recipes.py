@@ -104,7 +104,7 @@ def test_the_bound_holds_for_every_route_and_shape():
             assert route in recipe["reachable"]
             seen.add((node.op_type, target.backend, route))
     every = {(op, route.backend, route.name) for op, contract in CONTRACTS.items() for route in contract.routes}
-    assert seen == every - {("QMoE", "cuda", "matvec"), ("QMoE", "cuda", "hopper_grouped")}
+    assert seen == every - {("QMoE", "cuda", "hopper_grouped")}
 
 
 def test_split_counts_stay_under_their_limit_at_every_length():

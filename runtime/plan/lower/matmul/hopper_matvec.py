@@ -13,8 +13,8 @@ from runtime.plan.ir.program import Program
 from runtime.plan.ir.vectors import LANES
 from runtime.plan.lower.matmul.route import EpilogueOptions, RouteLowering, epilogue_in_runs
 
-_PANEL = 64  # the columns of a warpgroup, and the elements of `k` in a step
-_X_PANEL_ROWS = 32  # that the copy engine fetches at once
+PANEL = 64  # the columns of a warpgroup, and the elements of `k` in a step
+X_PANEL_ROWS = 32  # that the copy engine fetches at once
 _MAX_SPLITS = 6  # the blocks of a cluster. Larger ones leave multiprocessors unused
 _RING_BYTES = 110 << 10  # so that a multiprocessor also holds a block of the next kernel
 _SMALL_WEIGHT = 1 << 22  # elements. Waiting takes longer than reading fewer, so more blocks share the rows
@@ -25,19 +25,17 @@ class Tiling:
     rows: int  # that are multiplied, whatever their number in a call
     warpgroups: int
     splits: int
-    stages: int  # of the ring in shared memory
     row_tiles: int = 1  # the most that a call has, each of `rows` rows
 
     @property
     def x_panel_rows(self) -> int:
-        return min(self.rows, _X_PANEL_ROWS)
+        return min(self.rows, X_PANEL_ROWS)
 
     @property
-    def shared_bytes(self) -> int:
+    def sums_bytes(self) -> int:
         """At the end the block's sums take the ring's place, with a share of the rows from each split."""
         received = self.splits * -(-self.rows // self.splits) if self.splits > 1 else 0
-        sums = 4 * (self.rows + received) * (self.warpgroups * _PANEL + 4)
-        return max(self.stages * _stage_bytes(self.rows, self.warpgroups), sums) + RING_SPARE_BYTES
+        return 4 * (self.rows + received) * (self.warpgroups * PANEL + 4)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,69 +47,77 @@ class HopperMatvecOptions(EpilogueOptions):
     tiling: Tiling
 
     @property
+    def stages(self) -> int:
+        """Of the ring in shared memory."""
+        steps = -(-self.k // PANEL)
+        return min(_RING_BYTES // self._stage_bytes, -(-steps // self.tiling.splits))
+
+    @property
+    def shared_bytes(self) -> int:
+        return max(self.stages * self._stage_bytes, self.tiling.sums_bytes) + RING_SPARE_BYTES
+
+    @property
+    def _stage_bytes(self) -> int:
+        return (self.tiling.warpgroups * PANEL + self.tiling.rows) * PANEL_ROW_BYTES
+
+    @property
     def cluster_size(self) -> int:
         return self.tiling.splits
 
 
-def _stage_bytes(rows: int, warpgroups: int) -> int:
-    return (warpgroups * _PANEL + rows) * PANEL_ROW_BYTES
-
-
 def _padded_rows(rows: int) -> int:
     """Tensor cores take a multiple of 8, and the ring whole panels."""
-    multiple = 8 if rows <= _X_PANEL_ROWS else _X_PANEL_ROWS
+    multiple = 8 if rows <= X_PANEL_ROWS else X_PANEL_ROWS
     return -(-max(rows, 1) // multiple) * multiple
 
 
-def _tiles(step: MatmulStep, warpgroups: int) -> int:
-    return -(-step.epilogue.columns * step.epilogue.num_parts // (warpgroups * _PANEL))
+def count_tiles(step: MatmulStep, warpgroups: int) -> int:
+    return -(-step.epilogue.columns * step.epilogue.num_parts // (warpgroups * PANEL))
 
 
-def _tiling(step: MatmulStep, rows: int, target: Target) -> Tiling:
-    steps = -(-step.k // _PANEL)
+def choose_tiling(step: MatmulStep, program: Program, *, min_warpgroups: int) -> Tiling:
+    target = program.target
+    steps = -(-step.k // PANEL)
     # Few columns are cut into more blocks than there are multiprocessors, since clusters do not spread evenly.
-    is_wide = _tiles(step, 1) > target.multiprocessors
-    warpgroups = 2 if is_wide else step.epilogue.num_parts
+    is_wide = count_tiles(step, 1) > target.multiprocessors
+    warpgroups = 2 if is_wide else min_warpgroups
     blocks = target.multiprocessors if is_wide else target.multiprocessors * 3 // 2
-    splits = max(min(blocks // _tiles(step, warpgroups), steps // 2, _MAX_SPLITS), 1)
-    stages = min(_RING_BYTES // _stage_bytes(rows, warpgroups), -(-steps // splits))
-    return Tiling(rows=rows, warpgroups=warpgroups, splits=splits, stages=stages)
+    splits = max(min(blocks // count_tiles(step, warpgroups), steps // 2, _MAX_SPLITS), 1)
+    return Tiling(rows=_padded_rows(program.bound(step.m)), warpgroups=warpgroups, splits=splits)
 
 
 def _with_row_tiles(step: MatmulStep, tiling: Tiling, target: Target) -> Tiling:
     """For a small weight, as an encoder's. A block then has fewer rows to wait for, and fewer sums to exchange."""
-    steps = -(-step.k // _PANEL)
-    blocks_per_tile = target.multiprocessors * 3 // 2 // _tiles(step, tiling.warpgroups)
-    for rows in (_X_PANEL_ROWS, 2 * _X_PANEL_ROWS):
+    steps = -(-step.k // PANEL)
+    blocks_per_tile = target.multiprocessors * 3 // 2 // count_tiles(step, tiling.warpgroups)
+    for rows in (X_PANEL_ROWS, 2 * X_PANEL_ROWS):
         row_tiles = -(-tiling.rows // rows)
         if step.n * step.k < _SMALL_WEIGHT and 1 < row_tiles <= blocks_per_tile // 2:
             splits = max(min(blocks_per_tile // row_tiles, steps // 6, _MAX_SPLITS), 1)
-            stages = min(_RING_BYTES // _stage_bytes(rows, tiling.warpgroups), -(-steps // splits))
-            return replace(tiling, rows=rows, row_tiles=row_tiles, splits=splits, stages=stages)
+            return replace(tiling, rows=rows, row_tiles=row_tiles, splits=splits)
     return tiling
 
 
 def _kernels(step: MatmulStep, program: Program) -> list[Kernel]:
     assert isinstance(step.weight, DenseWeight)
     epilogue = step.epilogue
-    tiling = _tiling(step, _padded_rows(program.bound(step.m)), program.target)
+    tiling = choose_tiling(step, program, min_warpgroups=epilogue.num_parts)
     if program.stacking is None:
         tiling = _with_row_tiles(step, tiling, program.target)
     row_tiles = expr.ceil_div(step.m, tiling.rows) if tiling.row_tiles > 1 else 1
+    options = HopperMatvecOptions(columns=epilogue.columns, part_offsets=epilogue.part_offsets, k=step.k, tiling=tiling)
     kernel = Kernel(
         label=step.label,
-        options=HopperMatvecOptions(
-            columns=epilogue.columns, part_offsets=epilogue.part_offsets, k=step.k, tiling=tiling
-        ),
-        groups=row_tiles * _tiles(step, tiling.warpgroups) * tiling.splits,
+        options=options,
+        groups=row_tiles * count_tiles(step, tiling.warpgroups) * tiling.splits,
         threads=128 * tiling.warpgroups + 32,
         functions={"epilogue": epilogue_in_runs(epilogue)},
         arrays={
             "x": Array(step.x, tile=(step.k, tiling.x_panel_rows)),
-            "weight": Array(step.weight.buffer, tile=(step.k, _PANEL)),
+            "weight": Array(step.weight.buffer, tile=(step.k, PANEL)),
         },
         sizes={"ALL_ROWS": step.m},
-        shared_bytes=tiling.shared_bytes,
+        shared_bytes=options.shared_bytes,
         operations=2 * step.m * epilogue.columns * epilogue.num_parts * step.k,
     )
     return [kernel]

@@ -108,6 +108,7 @@ def _add_steps(ctx: LoweringContext, weights: Sequence[Weight], source: Tensor) 
         k=weights[0].k,
         bits=weights[0].bits,
         in_vectors=weights[0].vectors is not None,
+        is_repacked=weights[0].repacked is not None,
     )
     route = choose_route(ctx, routes, geometry, rows)
     assert isinstance(route, matmul.MatmulRoute)
@@ -124,7 +125,7 @@ def _add_steps(ctx: LoweringContext, weights: Sequence[Weight], source: Tensor) 
         step = MatmulStep(
             op_type=ctx.node.op_type,
             route=route.name,
-            fusible=ROUTE_LOWERINGS[route.backend, route.name].fusible,
+            fusible=ROUTE_LOWERINGS[route.backend, route.name].fusible_for(geometry),
             x=x,
             weight=weight,
             m=m,

@@ -1,4 +1,4 @@
-"""Weights quantized in blocks along `k`. They stay as the model has them, and kernels unpack what they read."""
+"""Weights quantized in blocks along `k`. They stay quantized on the device, and kernels unpack what they read."""
 
 from __future__ import annotations
 
@@ -16,9 +16,11 @@ from runtime.ops.routing import MAX_ELEMENTS
 from runtime.plan.ir import scalar
 from runtime.plan.ir.matmul import QuantizedWeight, WeightElement
 from runtime.plan.ir.program import Program
+from runtime.plan.ir.repacking import RepackedForm
 from runtime.plan.ir.scalar import Buffer, Scalar, Unsupported
 from runtime.plan.ir.tensor import Tensor, from_buffer
 from runtime.plan.lower.context import LoweringContext
+from runtime.plan.lower.matmul.repacked import can_repack, repack
 
 
 class WeightSlots(NamedTuple):
@@ -67,9 +69,15 @@ def quantized_weight(
         raise Unsupported("its weights are not constant bytes of 2, 4 or 8 bits a value")
 
     column_levels = _total_size(levels) // n * 8 // bits  # with the padding of the last block
-    all_scales = _concatenated(program, scales, ctx.op.dtype(slots.scales)) if scales else ctx.input(slots.scales)
-    if column_levels < k or all_scales.count != n * blocking.blocks or not _zero_points_fit(zero_points, blocking):
+    scale_count = _total_size(scales) if scales else ctx.input(slots.scales).count
+    if column_levels < k or scale_count != n * blocking.blocks or not _zero_points_fit(zero_points, blocking):
         raise Mismatch("the sizes of its weights, scales and zero points do not agree")
+    has_plain_blocks = bool(scales) and (not zero_points or _are_bytes(zero_points))
+    form = RepackedForm(n=n, k=k, bits=bits, block_size=block_size, has_zero_points=bool(zero_points))
+    if has_plain_blocks and ctx.op.dtype(slots.scales) == ctx.dtype and can_repack(form, ctx.dtype, program.target):
+        return repack(program, form, ctx.dtype, levels=levels, scales=scales, zero_points=zero_points)
+
+    all_scales = _concatenated(program, scales, ctx.op.dtype(slots.scales)) if scales else ctx.input(slots.scales)
     if n * column_levels > MAX_ELEMENTS and column_levels * bits % 32:
         raise Unsupported("it has more than 2^31 weights, in columns that do not fill whole words")
     words = _as_words(program, levels)
@@ -82,9 +90,8 @@ def quantized_weight(
 
     zero_point = _zero_point_reader(ctx, zero_points, slots.zero_points, blocking)
     blocks_fill_vectors = bits > 2 and column_levels == k and block_size * bits % 128 == 0
-    has_integer_zero_points = not zero_points or _are_bytes(zero_points)
     vectors = None
-    if blocks_fill_vectors and scales and has_integer_zero_points:
+    if blocks_fill_vectors and has_plain_blocks:
         vectors = _in_one_binding(program, words)
     return QuantizedWeight(n=n, k=k, bits=bits, level=level, scale=scale, zero_point=zero_point, vectors=vectors)
 

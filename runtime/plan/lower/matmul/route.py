@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from runtime.graph import expr
+from runtime.ops.matmul import Geometry
 from runtime.plan.ir import scalar
 from runtime.plan.ir.kernel import Array, Function, Gemm, Kernel, call_substitution, reader
-from runtime.plan.ir.matmul import Epilogue, Fusible, MatmulStep, QuantizedWeight
+from runtime.plan.ir.matmul import Epilogue, Fusible, MatmulStep, QuantizedWeight, Repacked
 from runtime.plan.ir.options import Options
 from runtime.plan.ir.program import Program
 from runtime.plan.ir.vectors import LANES
@@ -18,6 +19,10 @@ from runtime.plan.ir.vectors import LANES
 class RouteLowering:
     kernels: Callable[[MatmulStep, Program], Sequence[Kernel | Gemm]]  # called after fusion
     fusible: Fusible
+    has_room_for_norm: Callable[[Geometry], bool] = lambda geometry: geometry.in_vectors
+
+    def fusible_for(self, geometry: Geometry) -> Fusible:
+        return self.fusible if self.has_room_for_norm(geometry) else replace(self.fusible, norm_prologue=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +45,11 @@ def epilogue_in_runs(epilogue: Epilogue) -> Function:
     calls = [call_substitution(scalars, {"column": run * LANES + lane}, *sums[lane::LANES]) for lane in range(LANES)]
     stores = tuple(store.rebuilt(call) for store in epilogue.function.stores for call in calls)
     return Function(("row", "run"), sums, stores=stores, vectors=True)
+
+
+def repacked_weight(step: MatmulStep) -> Repacked:
+    assert step.weight.repacked is not None, "the route's conditions ask for it"
+    return step.weight.repacked
 
 
 def matvec_arrays(step: MatmulStep) -> dict[str, Array]:

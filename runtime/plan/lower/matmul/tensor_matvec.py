@@ -1,19 +1,20 @@
-"""Route `tensor_matvec`: up to 16 rows on tensor cores, with a dense or a quantized weight."""
+"""Route `tensor_matvec`: up to 16 rows on tensor cores."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import onnx_ir as ir
-
 from runtime.ops.routing import Target
-from runtime.plan.ir.kernel import Kernel
+from runtime.plan.ir.kernel import Gemm, Kernel
 from runtime.plan.ir.matmul import Fusible, MatmulStep
 from runtime.plan.ir.program import Program
+from runtime.plan.lower.matmul import quantized_matvec
 from runtime.plan.lower.matmul.route import EpilogueOptions, RouteLowering, matvec_arrays, matvec_functions
 
 _BLOCK_COLUMNS = 16  # of the weight, which one block owns
-_WARP_LOAD_BITS = 512  # of each column, which a warp reads with one load
+_WARP_LOAD = 32  # the elements of each column that a warp reads with one load
+_MAX_LOADS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,24 +23,13 @@ class TensorMatvecOptions(EpilogueOptions):
 
     k: int
     max_rows: int
-    bits: int  # of an element of the weight, whether or not it is quantized
     warps: int  # which share `k`
     loads: int  # that a thread has in flight for each of its columns
-    magic: float  # of `dequantizing_magic`
-
-    @property
-    def is_quantized(self) -> bool:
-        return self.bits < 16
 
     @property
     def row_tiles(self) -> int:
         """Tensor cores take 8 rows at a time."""
         return -(-self.max_rows // 8)
-
-
-def dequantizing_magic(dtype: ir.DataType) -> float:
-    """The least number of a 16-bit type whose last bit is worth 1. A small integer added to it lies in the low bits."""
-    return 1024.0 if dtype == ir.DataType.FLOAT16 else 128.0
 
 
 def _max_warps(blocks: int, target: Target) -> int:
@@ -51,22 +41,21 @@ def _max_warps(blocks: int, target: Target) -> int:
     return 4
 
 
-def _kernels(step: MatmulStep, program: Program) -> list[Kernel]:
+def _kernels(step: MatmulStep, program: Program) -> Sequence[Kernel | Gemm]:
+    """A repacked weight comes here only by a pin."""
+    if step.weight.repacked:
+        return quantized_matvec.LOWERING.kernels(step, program)
     epilogue = step.epilogue
-    bits = step.weight.bits or 16
     blocks = -(-epilogue.columns * epilogue.num_parts // _BLOCK_COLUMNS)
-    warp_loads = -(-step.k * bits // _WARP_LOAD_BITS)
+    warp_loads = -(-step.k // _WARP_LOAD)
     warps = min(_max_warps(blocks, program.target), warp_loads)
-    max_loads = 4 if step.weight.bits else 8
     options = TensorMatvecOptions(
         columns=epilogue.columns,
         part_offsets=epilogue.part_offsets,
         k=step.k,
         max_rows=program.bound(step.m),
-        bits=bits,
         warps=warps,
-        loads=min(-(-warp_loads // warps), max_loads),
-        magic=dequantizing_magic(step.x.dtype),
+        loads=min(-(-warp_loads // warps), _MAX_LOADS),
     )
     kernel = Kernel(
         label=step.label,

@@ -16,6 +16,8 @@ from runtime.plan.lower.moe.call import ExpertsCall
 # The loads of 16 bytes that a thread's registers hold, in the first matmul and in the second.
 _UP_LOADS = 16
 _DOWN_LOADS = 12
+_QUANTIZED_UP_LOADS = 8
+_QUANTIZED_DOWN_LOADS = 4
 _MAX_BLOCK_COLUMNS = 8
 
 
@@ -29,6 +31,7 @@ class CudaMatvecOptions(HeadOptions):
     parts: int
     columns: int
     k: int
+    chunk_size: int  # the weights in a load
     block_columns: int
     loads: int  # which a thread makes at once for each column of each part
 
@@ -55,9 +58,16 @@ def lower(call: ExpertsCall) -> Tensor:
     return output
 
 
+def _thread_loads(geometry: Geometry, mixes: bool) -> int:
+    if geometry.bits:
+        return _QUANTIZED_DOWN_LOADS if mixes else _QUANTIZED_UP_LOADS
+    return _DOWN_LOADS if mixes else _UP_LOADS
+
+
 def _kernel(call: ExpertsCall, bank: Bank, *, scores: Buffer, x: Buffer, put: Function, mixes: bool) -> Kernel:
-    budget = (_DOWN_LOADS if mixes else _UP_LOADS) // len(bank.parts)
-    column_loads = -(-bank.k // (8 * 32))
+    chunk_size = 128 // (call.geometry.bits or 16)
+    budget = _thread_loads(call.geometry, mixes) // len(bank.parts)
+    column_loads = -(-bank.k // (chunk_size * 32))
     iterations = -(-column_loads // budget)
     loads = -(-column_loads // iterations)
     options = CudaMatvecOptions(
@@ -66,6 +76,7 @@ def _kernel(call: ExpertsCall, bank: Bank, *, scores: Buffer, x: Buffer, put: Fu
         parts=len(bank.parts),
         columns=len(bank.columns),
         k=bank.k,
+        chunk_size=chunk_size,
         block_columns=min(budget // loads, _MAX_BLOCK_COLUMNS),
         loads=loads,
         accepts_epilogue=mixes,
@@ -76,7 +87,7 @@ def _kernel(call: ExpertsCall, bank: Bank, *, scores: Buffer, x: Buffer, put: Fu
         options=options,
         groups=-(-options.columns // options.block_columns),
         threads=32 * call.geometry.top_k,
-        functions={"finish": bank.finish(), "put": put},
+        functions={"finish": bank.finish(), "put": put, **bank.quantization()},
         arrays={"scores": Array(scores), "x": Array(x, width=4), "weight": Array(bank.buffer, width=4)},
         bytes_moved=work.bytes_moved,
         operations=work.operations,

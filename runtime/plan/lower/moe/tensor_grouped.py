@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import onnx_ir as ir
+
 from runtime.graph.expr import Dim
 from runtime.plan.ir.kernel import Array, Kernel
 from runtime.plan.ir.options import Options
 from runtime.plan.ir.tensor import Tensor
-from runtime.plan.lower.matmul.tensor_matvec import dequantizing_magic
 from runtime.plan.lower.moe import pairs
 from runtime.plan.lower.moe.call import ExpertsCall, Matmul
 
@@ -28,7 +29,7 @@ class TensorGroupedOptions(Options):
     k: int
     rows: int  # the most in a tile
     bits: int
-    magic: float  # of `dequantizing_magic`
+    magic: float  # the least number whose last bit is worth 1. A small integer added to it lies in the low bits
 
     @property
     def is_quantized(self) -> bool:
@@ -53,7 +54,7 @@ def _kernel(call: ExpertsCall, matmul: Matmul, rows: int, tiles: Dim) -> Kernel:
         k=bank.k,
         rows=rows,
         bits=call.geometry.bits or 16,
-        magic=dequantizing_magic(call.geometry.dtype),
+        magic=1024.0 if call.geometry.dtype == ir.DataType.FLOAT16 else 128.0,
     )
     work = bank.least_work(call.all_pairs)
     return Kernel(

@@ -10,7 +10,7 @@ import runtime
 from tests.cases import op_cases
 from tests.cases.expert_cases import ExpertsCase, group_router
 from tests.cases.indexer_cases import INDEXERS
-from tests.cases.kernel_cases import ATTENTION, F16, F32, MATMULS, NORMS, MatmulCase
+from tests.cases.kernel_cases import ATTENTION, F16, F32, MATMULS, NORMS, MatmulCase, QuantizedCase
 from tests.cases.latent_cases import BY_HEAD, LATENT, SPARSE_LATENT, SideBySideCase
 from tests.cases.level_cases import EXACT, ROUNDED
 from tests.cases.recurrence_cases import RECURRENCES
@@ -32,6 +32,7 @@ def test_every_template_compiles(described, nvrtc, exports):
     run_kernel_cases([LATENT[0], LATENT[6], LATENT[9], SPARSE_LATENT[2], BY_HEAD[1], BY_HEAD[4], SideBySideCase()])
     run_kernel_cases([ExpertsCase(dtype, tokens) for dtype in (F16, F32) for tokens in (1, 40)])
     run_kernel_cases([*EXACT[:3], ROUNDED[0]])
+    run_kernel_cases([QuantizedCase(F16, 129, 264, 72, 4, 32, True)])
     run_kernel_cases([ExpertsCase(F16, 9, bits=4, block=32, hidden=64)])
     runtime.InferenceSession(group_router(np.zeros(24, F32)), strict=True).run(None, {"z": np.zeros((1, 2, 24), F32)})
     for case in INDEXERS[1:4]:

@@ -102,6 +102,8 @@ def test_a_token_without_finite_scores_spoils_no_other(gpu):
         (80, EXPERTS[3], "matvec"),
         (80, EXPERTS[4], "tensor_grouped"),
         (90, ExpertsCase(F16, 9, bits=4, block=32, hidden=64, zero_points=True), "tensor_grouped"),
+        (80, ExpertsCase(F16, 1, bits=4, block=32, hidden=64, zero_points=True), "matvec"),
+        (90, ExpertsCase(F16, 1, bits=4, hidden=64, router_weights=True), "generic_matvec"),
         (75, EXPERTS[0], "generic_matvec"),
         (75, EXPERTS[2], "generic"),
     ],
