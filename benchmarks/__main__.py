@@ -49,6 +49,8 @@ ROWS = {
     **{f"cuda-experts-{work}": ("cuda", "experts", f"cuda-{work}") for work in ("1", "32", "2k", "oss-2k")},
     "cuda-decode-moe": ("cuda", "experts_decode", "cuda qwen3-30b-a3b 8"),
     **{f"cuda-indexer-{work}": ("cuda", "indexer", work) for work in ("decode", "decode-128k", "prefill")},
+    **{f"cuda-int4-m{rows}": ("cuda", "quantized", f"llama-3.1-8b {rows}") for rows in (1, 16, 64)},
+    "cuda-decode-8b-int4": ("cuda", "quantized", "llama-3.1-8b token"),
     **{f"cuda-encoder-{batch}": ("cuda", "encoder", batch) for batch in ("1", "32")},
     "webgpu-decode-135m": ("webgpu", "decode", "webgpu decode smollm2-135m"),
     "webgpu-decode-1b-int4": ("webgpu", "decode", "webgpu decode llama-3.2-1b int4"),
