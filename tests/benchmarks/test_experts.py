@@ -28,6 +28,7 @@ def test_the_timed_layer_is_the_one_that_is_checked(name):
 def test_the_webgpu_row_is_timed_against_the_limit(monkeypatch, tmp_path):
     monkeypatch.setitem(experts.WORK, "tiny", tiny("webgpu-1", "cpu", ir.DataType.FLOAT16))
     monkeypatch.setattr(timing, "REPEATS", 1)
+    monkeypatch.setattr(timing, "_LOAD_SIZE", 16)
     found = experts.measure("tiny", tmp_path)
     assert found.moved == 2 * (8 * 3 * 32 * 16 + 32 * 12 + 2 * 32)
     assert found.peer_us == found.moved / 3.02e6 and found.error < 2e-3

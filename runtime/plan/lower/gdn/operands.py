@@ -60,6 +60,11 @@ class Operands:
     def all_readers(self) -> dict[str, Function]:
         return self.readers("query", "key", "value", "decay", "beta", "capture_count")
 
+    def compute_once(self, *names: str) -> None:
+        """For operands that several workgroups read."""
+        for name in names:
+            self._program.inline(self._tensors[name], cheap=True)
+
     def materialize(self, name: str) -> Buffer:
         """An operand in memory, for a template that addresses it itself."""
         return self._program.materialize(self._tensors[name])

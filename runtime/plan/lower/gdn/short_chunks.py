@@ -43,7 +43,7 @@ class _ChunkOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class SolveOptions(_ChunkOptions):
-    template = "portable/delta_short_solve.wgsl"
+    template = "webgpu/delta_short_solve.wgsl"
 
     @property
     def pitch(self) -> int:
@@ -53,7 +53,7 @@ class SolveOptions(_ChunkOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class ScanOptions(_ChunkOptions):
-    template = "portable/delta_short_scan.wgsl"
+    template = "webgpu/delta_short_scan.wgsl"
 
     has_past: bool  # or else the state starts as zeros
 
@@ -81,6 +81,7 @@ class ScanOptions(_ChunkOptions):
 
 def lower(call: DeltaCall) -> None:
     operands = call.operands
+    operands.compute_once("query", "key", "value")
     factors = call.regions["factors"]
     solving = SolveOptions(geometry=call.geometry, threads=_SOLVE_THREADS)
     chunks = expr.ceil_div(operands.max_length, solving.chunk)

@@ -42,7 +42,9 @@ def test_every_template_compiles(described, nvrtc, exports):
         runtime.InferenceSession(op_cases.build(name), strict=True).run(None, op_cases.FEEDS)
     runtime.Generator(exports(LLAMA)[1]).generate_batch([[1, 2, 3], [4]], 2, 1.0, top_k=3)
     SamplerRig(card, 128256, ir.DataType.BFLOAT16)
-    compiled = "\n".join(card.compile())
+    older = described(75)  # which selects with the portable kernel
+    runtime.InferenceSession(INDEXERS[0].model().SerializeToString(), strict=True).run(None, INDEXERS[0].feeds())
+    compiled = "\n".join(card.compile() + older.compile())
     for template in (
         *files("runtime").joinpath("kernels/cuda").iterdir(),
         *files("runtime").joinpath("kernels/portable").iterdir(),

@@ -1,7 +1,7 @@
 // The part of the chunked delta rule that needs no state, in float32. A workgroup owns one chunk of one head.
 // Invocation (t, s) relates token t to token s. With D[t, s] the decay from after s to after t, the chunk's row of
 // `factors` gets beta D (k[t] . k[s]) and scale D (q[t] . k[s]), and then each token's own factors: see FactorLayout.
-{% from "portable/delta_short_macros.wgsl" import load_tiles, store_tiles %}
+{% from "webgpu/delta_short_macros.wgsl" import load_tiles, store_tiles %}
   {{ shared("queries", "vec4f", chunk * pitch) }}
   {{ shared("keys", "vec4f", chunk * pitch) }}
   {{ shared("log_decays", "f32", chunk) }}

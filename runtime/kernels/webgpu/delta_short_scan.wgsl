@@ -2,7 +2,7 @@
 // The state is [request, head, value channel, key channel]. A workgroup owns some value channels (columns) of one head.
 // An invocation keeps one slice of a column's key channels in registers, so the past and the present may be one buffer.
 // Neighbouring invocations have the same slice, and so read the same words of workgroup memory.
-{% from "portable/delta_short_macros.wgsl" import load_tiles, store_tiles %}
+{% from "webgpu/delta_short_macros.wgsl" import load_tiles, store_tiles %}
 {# Loads what the chunk from token `start` needs. It is used only after the chunk before it is done. #}
 {% macro load_chunk(declare, start) %}
 {{ load_tiles(declare, start, geometry, row_vectors, passes) }}
