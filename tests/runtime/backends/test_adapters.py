@@ -15,7 +15,7 @@ from runtime.io import cache_folder as caching
 from runtime.ops import matmul
 from runtime.ops.accuracy import relative_error
 from runtime.ops.routing import Target, decide
-from tests.cases.kernel_cases import F32, MATMULS, MatmulCase
+from tests.cases.kernel_cases import F32, MatmulCase, QuantizedCase
 from tests.support import LLAMA, TOLERANCES
 
 LOSING = """
@@ -56,9 +56,7 @@ def test_exhausted_memory_is_an_exception(webgpu):
         open_device(webgpu).allocate(1 << 44)
 
 
-@pytest.mark.parametrize(
-    "case", [MatmulCase(F32, 3, 300, 40), next(c for c in MATMULS if "int4-3x" in str(c))], ids=str
-)
+@pytest.mark.parametrize("case", [MatmulCase(F32, 3, 300, 40), QuantizedCase(F32, 3, 100, 7, 4, 16, True)], ids=str)
 def test_tuned_routes_are_taken(case, webgpu, cli):
     model, feeds, wanted = case.build()
     onnx.save(model, "model.onnx")
