@@ -9,7 +9,7 @@
 {% for t in range(chunk) %}
   {{ declare }} value{{ t }} = value(min({{ start }} + {{ t }}, end - 1), h, column);
 {% endfor %}
-  {{ declare }} own_factor = factors[row + min(thread, {{ layout.size - 1 }})];
+  {{ declare }} own_factor = load_factor(row + min(thread, {{ layout.size - 1 }}));
 {% endmacro %}
 {# The sum over a column's slices of part number `part`. #}
 {% macro total(part) -%}

@@ -1,6 +1,6 @@
 // The part of the chunked delta rule that needs no state, in float32. A workgroup owns one chunk of one head.
 // Invocation (t, s) relates token t to token s. With D[t, s] the decay from after s to after t, the chunk's row of
-// `factors` gets beta D (k[t] . k[s]) and scale D (q[t] . k[s]), and then each token's own factors: see FactorLayout.
+// `put_factor` gets beta D (k[t] . k[s]) and scale D (q[t] . k[s]), then each token's own factors: see FactorLayout.
 {% from "webgpu/delta_short_macros.wgsl" import load_tiles, store_tiles %}
   {{ shared("queries", "vec4f", chunk * pitch) }}
   {{ shared("keys", "vec4f", chunk * pitch) }}
@@ -62,14 +62,14 @@
   let carried = exp(since_other) * other_scale;
   let kept = exp(since_start);
   let row = ((first(b) / {{ chunk }} + b + own_chunk) * {{ geometry.heads }} + h) * {{ layout.size }};
-  factors[row + {{ layout.overlaps }} + thread] = own_beta * key_scale * carried * overlap;
-  factors[row + {{ layout.scores }} + thread] = select(0.0f, query_scale * carried * score, s <= t);
+  put_factor(row + {{ layout.overlaps }} + thread, own_beta * key_scale * carried * overlap);
+  put_factor(row + {{ layout.scores }} + thread, select(0.0f, query_scale * carried * score, s <= t));
   if (s == 0) {
-    factors[row + {{ layout.on_value }} + t] = own_beta;
-    factors[row + {{ layout.on_recalled }} + t] = own_beta * key_scale * kept;
-    factors[row + {{ layout.on_read }} + t] = query_scale * kept;
+    put_factor(row + {{ layout.on_value }} + t, own_beta);
+    put_factor(row + {{ layout.on_recalled }} + t, own_beta * key_scale * kept);
+    put_factor(row + {{ layout.on_read }} + t, query_scale * kept);
   }
   if (t == {{ chunk - 1 }}) {
-    factors[row + {{ layout.on_delta }} + s] = carried;
-    if (s == 0) { factors[row + {{ layout.on_state }}] = kept; }
+    put_factor(row + {{ layout.on_delta }} + s, carried);
+    if (s == 0) { put_factor(row + {{ layout.on_state }}, kept); }
   }

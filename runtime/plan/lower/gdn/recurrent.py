@@ -24,7 +24,7 @@ def lower_for_cuda(call: DeltaCall) -> None:
 
 
 def lower_for_webgpu(call: DeltaCall) -> None:
-    _lower_token_loop(call, lanes=8 if call.operands.max_length == 1 else 4)
+    _lower_token_loop(call, lanes=4)
 
 
 def _lower_token_loop(call: DeltaCall, *, lanes: int) -> None:
