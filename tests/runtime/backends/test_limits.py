@@ -81,8 +81,8 @@ def test_a_kernel_that_does_not_compile_is_an_error_that_names_its_node(op, gpu,
 
 
 def test_a_kernel_that_does_not_compile_is_not_taken_for_a_lack_of_memory(webgpu, monkeypatch):
-    monkeypatch.setattr(SplitSumOptions, "template", "portable/softmax.wgsl")  # whose functions it lacks
-    monkeypatch.setattr(SplitSumOptions, "log", False, raising=False)
+    broken = {"columns": 8, "splits": 2, "part_offsets": [f"{UNDEFINED}()"]}
+    monkeypatch.setattr(SplitSumOptions, "template_variables", lambda _: broken)
     g = Graph()
     model = g.model(g.MatMul(g.input("x", np.float32, [20, 2000]), np.ones((2000, 8), np.float32)))
     with pytest.raises(BackendError, match="does not compile"):
