@@ -75,6 +75,16 @@ def writer(extents: Mapping[str, Dim], stores: Callable[..., Iterable[Store]], k
     return Function(tuple(extents), arguments, stores=tuple(stores(*indices, *arguments)))
 
 
+def buffer_reader(buffer: Buffer) -> Function:
+    """Of `(i)`: the element at that offset."""
+    return reader({"i": buffer.count}, lambda i: scalar.load(buffer, i))
+
+
+def buffer_writer(buffer: Buffer) -> Function:
+    """Of `(i, value)`, which it stores at that offset."""
+    return writer({"i": buffer.count}, lambda i, value: [Store(buffer, i, value)])
+
+
 @dataclass(frozen=True)
 class Array:
     """A buffer that a template addresses itself. In WGSL its elements are vectors of `width`."""

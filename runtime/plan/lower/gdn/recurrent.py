@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import Function, Kernel, Store, writer
+from runtime.plan.ir.kernel import Kernel, buffer_writer
 from runtime.plan.ir.tensor import Tensor
 from runtime.plan.lower.gdn import decode_step
 from runtime.plan.lower.gdn.call import DeltaCall
@@ -34,7 +34,7 @@ def _lower_token_loop(call: DeltaCall, *, lanes: int) -> None:
     functions["put"] = call.output_writer()
     if call.geometry.capture_capacity:
         _clear_state_update(call)
-        functions["store_update"] = _state_update_writer(call)
+        functions["store_update"] = buffer_writer(call.state_update)
     functions |= call.operands.all_readers()
     stages = call.operands.max_length // options.staged_tokens + 1
     kernel = Kernel(
@@ -80,7 +80,3 @@ def _clear_state_update(call: DeltaCall) -> None:
     """The kernel writes only the tokens that it captures."""
     zeros = Tensor((call.state_update.count,), ir.DataType.FLOAT, lambda _: scalar.constant(0))
     call.program.copy(zeros, call.state_update)
-
-
-def _state_update_writer(call: DeltaCall) -> Function:
-    return writer({"i": call.state_update.count}, lambda i, value: [Store(call.state_update, i, value)])

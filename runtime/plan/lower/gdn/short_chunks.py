@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from runtime.graph import expr
 from runtime.ops.gdn import Geometry, short_tiling
 from runtime.ops.gdn.short_tiling import FactorLayout
-from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import Kernel, Store, reader, writer
+from runtime.plan.ir.kernel import Kernel, buffer_reader, buffer_writer
 from runtime.plan.ir.options import Options
 from runtime.plan.lower.gdn.call import DeltaCall
 
@@ -84,8 +83,6 @@ def lower(call: DeltaCall) -> None:
     operands = call.operands
     operands.compute_once("query", "key", "value")
     factors = call.regions["factors"]
-    put_factor = writer({"i": factors.count}, lambda i, value: [Store(factors, i, value)])
-    load_factor = reader({"i": factors.count}, lambda i: scalar.load(factors, i))
     solving = SolveOptions(geometry=call.geometry, threads=_SOLVE_THREADS)
     chunks = expr.ceil_div(operands.max_length, solving.chunk)
     solve = Kernel(
@@ -93,7 +90,7 @@ def lower(call: DeltaCall) -> None:
         options=solving,
         groups=call.total_heads * chunks,
         threads=solving.threads,
-        functions=operands.readers("query", "key", "decay", "beta") | {"put_factor": put_factor},
+        functions=operands.readers("query", "key", "decay", "beta") | {"put_factor": buffer_writer(factors)},
         sizes={"CHUNKS": chunks},
     )
     call.add_kernel(solve)
@@ -105,7 +102,7 @@ def lower(call: DeltaCall) -> None:
         options=scanning,
         groups=call.total_heads * scanning.groups_per_head,
         threads=scanning.threads,
-        functions=operands.readers("query", "key", "value") | writers | {"load_factor": load_factor},
+        functions=operands.readers("query", "key", "value") | writers | {"load_factor": buffer_reader(factors)},
         loop_iterations=chunks + 1,
     )
     call.add_kernel(scan)

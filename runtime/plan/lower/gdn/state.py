@@ -10,7 +10,7 @@ from runtime.graph import expr
 from runtime.graph.expr import Shape
 from runtime.ops.gdn import Slot
 from runtime.plan.ir import scalar
-from runtime.plan.ir.kernel import Array, Function, Store, reader, writer
+from runtime.plan.ir.kernel import Array, Function, buffer_writer, reader
 from runtime.plan.ir.scalar import Buffer
 from runtime.plan.lower.context import LoweringContext
 
@@ -42,10 +42,9 @@ class StateBuffers:
 
     def element_functions(self) -> dict[str, Function]:
         """For a template that moves the state one number at a time."""
-        extents = {"i": self.present.count}
-        functions = {"store_present": writer(extents, lambda i, value: [Store(self.present, i, value)])}
+        functions = {"store_present": buffer_writer(self.present)}
         if past := self.past:
-            functions["load_past"] = reader(extents, lambda i: scalar.load(past, i))
+            functions["load_past"] = reader({"i": self.present.count}, lambda i: scalar.load(past, i))
         return functions
 
 
