@@ -6,7 +6,6 @@ No row changes, not even one of padding.
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from enum import StrEnum
 
@@ -28,7 +27,7 @@ from runtime.graph.facts import MICROSOFT
 from runtime.graph.walk import cone, operands
 from runtime.ops.gqa import Geometry
 from runtime.ops.heads import head_facts
-from runtime.ops.mha import HEAD_MULTIPLE, OP_TYPE, Slot
+from runtime.ops.mha import OP_TYPE, Slot, padded_head_size
 
 _FLOAT = ir.DataType.FLOAT
 _FEW_KEYS = Scenario("more queries than keys", 2, 9, -4)
@@ -85,7 +84,7 @@ class MultiHeadFusion:
         sizes = (extent(axes.d), extent(core.channel))
         if expr.symbols(*sizes):
             raise Miss("the heads have no fixed size", "export with fixed heads")
-        size = math.ceil(max(expr.fixed(sizes)) / HEAD_MULTIPLE) * HEAD_MULTIPLE
+        size = padded_head_size(*expr.fixed(sizes))
         # An op of the standard gives zeros to a query that sees no key, which a Softmax does not.
         dtype, mask = self._type_and_mask(core, may_pass=may_pass and anchor.op_type == "Softmax")
         output = core.result(mask.idle_guards)

@@ -30,6 +30,10 @@ class Slot(IntEnum):
     PAST_VALUE = 7
 
 
+def padded_head_size(key_size: int, value_size: int) -> int:
+    return math.ceil(max(key_size, value_size) / HEAD_MULTIPLE) * HEAD_MULTIPLE
+
+
 def geometry_of(op: Op) -> Geometry:
     """As the kernels see it: all keys are given, and whatever hides some of them is a bias."""
     heads = op.required("num_heads")
@@ -53,7 +57,7 @@ def geometry_of(op: Op) -> Geometry:
         dtype=op.dtype(),
         heads=heads,
         kv_heads=heads,
-        head_size=math.ceil(max(key_size, value_size) / HEAD_MULTIPLE) * HEAD_MULTIPLE,
+        head_size=padded_head_size(key_size, value_size),
         scale=op.attr("scale", 0.0) or key_size**-0.5,
         causal=False,
         shares_kv=True,
