@@ -11,11 +11,13 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
-from runtime.graph.facts import FOLD_LIMIT, MICROSOFT
+from runtime.graph.facts import FOLD_LIMIT, MICROSOFT, op_name
+from runtime.graph.walk import operands
 
 HALF_TYPES = frozenset({ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
 _FATAL_ONLY = 4  # a log severity
 _MAX_MESSAGE_LENGTH = 300
+_MATMULS = ("MatMul", "Gemm")
 _RELEASED_OPSET = 28  # onnxruntime 1.32 refuses a model of opset 29, whatever its ops
 
 
@@ -65,7 +67,9 @@ class OrtRegion:
         graph = onnx.GraphProto(name="region", node=[ir.serde.serialize_node(node) for node in nodes])
         graph.input.extend(_declare(value, dtype) for value, dtype in inputs.items())
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(self._output_names))
-        external = self._add_weights(graph, weights)
+        matrices = set() if widen else _float16_matrices(nodes, weights, outputs)
+        _multiply_in_float32(graph, {value.name or "" for value in matrices})
+        external = self._add_weights(graph, weights, matrices)
         _widen_graph(graph, self._widened_types)
         opsets = [onnx.helper.make_opsetid(domain, version) for domain, version in model.opset_imports.items()]
         proto = onnx.helper.make_model(graph, ir_version=model.ir_version, opset_imports=opsets)
@@ -78,13 +82,13 @@ class OrtRegion:
             self._session = open_session(proto, external, threads)
 
     def _add_weights(
-        self, graph: onnx.GraphProto, weights: Mapping[ir.Value, ir.TensorProtocol]
+        self, graph: onnx.GraphProto, weights: Mapping[ir.Value, ir.TensorProtocol], widened: Collection[ir.Value]
     ) -> dict[str, np.ndarray]:
         """Returns the large ones, to be handed over as arrays, which avoids a copy and protobuf's limit of 2 GB."""
         external = {}
         for value, tensor in weights.items():
             name = value.name or ""
-            array = as_float32(tensor.numpy(), self._widened_types)
+            array = as_float32(tensor.numpy(), HALF_TYPES if value in widened else self._widened_types)
             if array.size <= FOLD_LIMIT or array.dtype.kind not in "fiub" or tensor.dtype.bitwidth < 8:
                 graph.initializer.append(ir.serde.serialize_tensor(ir.tensor(array, name=name)))
             else:
@@ -103,6 +107,34 @@ class OrtRegion:
             array.astype(bfloat16) if convert else array
             for array, convert in zip(results, self._back_to_bfloat16, strict=True)
         ]
+
+
+def _float16_matrices(
+    nodes: Sequence[ir.Node], weights: Mapping[ir.Value, ir.TensorProtocol], outputs: Sequence[ir.Value]
+) -> set[ir.Value]:
+    """The large float16 weights that only matmuls read. onnxruntime would convert each to float32 in every run."""
+    others = [node for node in nodes if op_name(node) not in _MATMULS]
+    read_otherwise = {*outputs, *(value for node in others for value in operands(node))}
+    halves = {value for value, tensor in weights.items() if tensor.dtype == ir.DataType.FLOAT16}
+    return {value for value in halves - read_otherwise if weights[value].size > FOLD_LIMIT}
+
+
+def _multiply_in_float32(graph: onnx.GraphProto, matrices: set[str]) -> None:
+    """Put casts around the float16 matmuls that read `matrices`, which are float32 by now."""
+    nodes = []
+    for node in graph.node:
+        if matrices.isdisjoint(node.input):
+            nodes.append(node)
+            continue
+        (result,) = node.output
+        for slot, name in enumerate(node.input):
+            if name and name not in matrices:
+                node.input[slot] = f"fusewright.float32.{result}.{slot}"
+                nodes.append(onnx.helper.make_node("Cast", [name], [node.input[slot]], to=onnx.TensorProto.FLOAT))
+        node.output[0] = f"fusewright.float32.{result}.result"
+        nodes += [node, onnx.helper.make_node("Cast", node.output, [result], to=onnx.TensorProto.FLOAT16)]
+    del graph.node[:]
+    graph.node.extend(nodes)
 
 
 def _declare(value: ir.Value, dtype: ir.DataType | None) -> onnx.ValueInfoProto:

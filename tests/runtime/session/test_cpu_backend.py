@@ -1,9 +1,13 @@
 """The `cpu` backend computes the graph as it is written."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import runtime
+from runtime.ops import ort_region
 from tests import support
 
 
@@ -27,3 +31,27 @@ def test_onnxruntime_rewrites_nothing(build):
     model = g.model(build(g, g.like("x", feeds["x"])))
     (found,) = runtime.InferenceSession(model.SerializeToString(), "cpu").run(None, feeds)
     np.testing.assert_allclose(found, support.on_onnxruntime(model, feeds)[0], rtol=1e-6, atol=1e-6)
+
+
+HALF_USES = {
+    "MatMul": (lambda g, x, w: g.MatMul(x, w), 0),
+    "twice": (lambda g, x, w: g.Add(g.MatMul(x, w), g.MatMul(w, x)), 0),
+    "Gemm": (lambda g, x, w: g.Gemm(x, w, np.ones(160, np.float16), transB=1, alpha=0.5), 0),
+    "transposed": (lambda g, x, w: g.MatMul(x, g.Transpose(w)), 0),
+    "also added": (lambda g, x, w: g.Add(g.MatMul(x, w), w), 1),
+}
+
+
+@pytest.mark.parametrize("use", HALF_USES)
+def test_a_float16_matrix_is_converted_once_and_not_in_each_run(use, monkeypatch):
+    build, left_in_float16 = HALF_USES[use]
+    x, weight = np.random.default_rng(0).standard_normal((2, 160, 160)).astype(np.float16)
+    g = support.Graph()
+    g.weights.append(numpy_helper.from_array(weight, "weight"))
+    model = g.model(build(g, g.like("x", x), "weight"))
+    open_session = Mock(wraps=ort_region.open_session)
+    monkeypatch.setattr(ort_region, "open_session", open_session)
+    (found,) = runtime.InferenceSession(model.SerializeToString(), "cpu").run(None, {"x": x})
+    assert [array.dtype == np.float16 for array in open_session.call_args.args[1].values()] == [left_in_float16]
+    (wanted,) = support.on_onnxruntime(model, {"x": x})
+    np.testing.assert_allclose(found, wanted, rtol=1e-3, atol=0.03, strict=True)  # a rounding of sums up to 64
