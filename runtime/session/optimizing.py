@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from importlib import metadata
+from functools import cache
 from pathlib import Path
 
 import onnx_ir as ir
@@ -14,6 +14,9 @@ from runtime.graph.loading import ModelSource, load, model_path
 from runtime.graph.weight_data import weight_files
 from runtime.io import cache_folder
 from runtime.io.folders import OPTIMIZED
+
+_INSTALL_FOLDER = Path(__file__).parents[2]
+_PACKAGES = ("compiler", "passes", "runtime")
 
 
 def optimize_into(source: ModelSource, output: Path, *, progress: bool) -> None:
@@ -47,7 +50,7 @@ def _identity(source: ModelSource, loaded: ir.Model) -> str:
     """Text that changes whenever the model or this package does."""
     path = model_path(source)
     files = sorted(weight_files(loaded))
-    parts = [_own_version()]
+    parts = [_source_digest(_INSTALL_FOLDER)]
     if path is not None:
         files.append(path)
     elif isinstance(source, bytes):
@@ -60,8 +63,10 @@ def _identity(source: ModelSource, loaded: ir.Model) -> str:
     return "\n".join(parts)
 
 
-def _own_version() -> str:
-    try:
-        return metadata.version("fusewright")
-    except metadata.PackageNotFoundError:  # it runs from a checkout
-        return ""
+@cache
+def _source_digest(folder: Path) -> str:
+    """Of the code that fuses. A version number would not do: it stays the same while a checkout changes."""
+    digest = hashlib.sha256()
+    for file in sorted(file for package in _PACKAGES for file in (folder / package).rglob("[!.]*.py")):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()

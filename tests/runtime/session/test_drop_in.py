@@ -288,3 +288,16 @@ def test_a_model_is_fused_as_it_loads_and_only_once(exports, tmp_path, monkeypat
     path.write_bytes(path.read_bytes())
     with pytest.warns(UserWarning, match="the disk is full"):
         assert not is_fused(optimize=True)
+
+
+def test_a_changed_checkout_fuses_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSEWRIGHT_CACHE", str(tmp_path / "cache"))
+    g = Graph()
+    model = g.model(g.Neg(g.like("x", X))).SerializeToString()
+    for checkout, code, copies in (("a", "old", 1), ("b", "old", 1), ("c", "new", 2)):
+        source = tmp_path / checkout / "passes/attention/mask.py"
+        source.parent.mkdir(parents=True)
+        source.write_text(code)
+        monkeypatch.setattr("runtime.session.optimizing._INSTALL_FOLDER", tmp_path / checkout)
+        fusewright.InferenceSession(model, "cpu", optimize=True)
+        assert len(list(tmp_path.glob("cache/models/*"))) == copies
