@@ -60,7 +60,7 @@ def quantize(args: Namespace) -> int:
     from compiler.quantization import pipeline
     from compiler.quantization.summary import summary as decisions
 
-    source = model_file(args.model)
+    source = model_file(args.model, takes_original=True)
     stem = source.name.removesuffix(OPTIMIZED).removesuffix(".onnx")
     output = _output_path(source, args.output, f"{stem}.{args.weights}.onnx")
     refuse_overwrite([output], [Path(args.calibration)])

@@ -22,7 +22,7 @@ def optimized_path(model: Path) -> Path:
 
     The copy lies beside the model or, if that folder cannot be written, in the cache folder.
     """
-    source = model_file(model)
+    source = model_file(model, takes_original=True)
     loaded = load(source)
     if Interface.read_if_stored(loaded) is not None:
         original = source.with_name(source.name.removesuffix(OPTIMIZED) + ".onnx")

@@ -13,7 +13,9 @@ from onnx import helper
 
 import compiler
 import runtime
+from runtime.cli.optimizing import optimized_path
 from runtime.graph.loading import load
+from runtime.io.folders import model_file
 from runtime.ops.accuracy import relative_error
 from runtime.session.sample_feeds import sample_feeds
 from tests import support
@@ -89,6 +91,15 @@ def test_a_folder_with_no_single_model(cli):
     for name in ("a.onnx", "b.onnx"):
         Path(name).touch()
     assert "name one of a.onnx, b.onnx" in cli("compiler optimize .")[2]
+
+
+@pytest.mark.parametrize("stem", ["model", "llama"])
+def test_a_quantized_copy_does_not_stand_in_for_its_original(stem, cli, exports):
+    shutil.copy(exports(LLAMA)[0], f"{stem}.onnx")
+    shutil.copy(exports(LLAMA)[1], f"{stem}.int4.opt.onnx")  # as `chat` leaves it, whatever its weights
+    assert f"wrote {stem}.int8.onnx" in cli("compiler quantize . --weights int8 --calibration none")[1]
+    assert model_file(Path()).name == f"{stem}.int4.opt.onnx"  # the only one that a `Generator` can run
+    assert optimized_path(Path()).name == model_file(Path()).name == f"{stem}.opt.onnx"
 
 
 def test_a_read_only_folder(cli, exports, monkeypatch):
