@@ -33,7 +33,7 @@ def trace_files(model: Any) -> Iterator[tuple[str, ir.Model]]:
     tokens: Inputs = {"input_ids": (torch.ones(BATCH, LENGTH, dtype=torch.long), {0: "batch", 1: "sequence"})}
     if "attention_mask" in sources:
         tokens["encoder_attention_mask"] = (sources["attention_mask"][0], _SOURCE_AXES)
-    with without_data(model), torch.no_grad():
+    with without_data(model):
         (states,) = encode(_examples(sources))
         past_tokens = {"input_ids": torch.ones(BATCH, PAST, dtype=torch.long), "encoder_hidden_states": states}
         presents = _decode(model, _examples(tokens) | past_tokens)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -18,9 +20,22 @@ from models.errors import ExportError, first_line
 
 
 @contextmanager
+def quiet_inference() -> Iterator[None]:
+    """No gradients, and none of the warnings that PyTorch and transformers give about being traced."""
+    disabled_before = logging.root.manager.disable
+    logging.disable(max(disabled_before, logging.WARNING))
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            yield
+    finally:
+        logging.disable(disabled_before)
+
+
+@contextmanager
 def without_data(model: Any) -> Iterator[None]:
     """The model takes the branches that it takes when exported."""
     with (
+        quiet_inference(),
         _left_as_it_is(model),
         FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True),
         patch.object(torch.compiler, "_is_exporting_flag", True),

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import inspect
-import logging
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -15,7 +13,7 @@ import torch
 
 from models import cache, experts, hybrid, indexers, ngrams, rotary
 from models.errors import ExportError, first_line, root_cause
-from models.rehearsal import example_cache
+from models.rehearsal import example_cache, quiet_inference
 from models.repetition import find_twins
 from models.stamping import marked, stamp
 from models.weights import Weights
@@ -41,20 +39,9 @@ class _Flat(torch.nn.Module):
         return tuple(self.call(dict(zip(self.names, tensors, strict=True))))
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(logging.NOTSET)
-
-
 def trace(model: Any, *, decoder: bool) -> ir.Model:
     """Export `model`. Its weights are read only when the result is saved."""
-    with _quiet(), torch.no_grad(), ExitStack() as stack:
+    with ExitStack() as stack:
         for part in (hybrid, rotary, experts, indexers, ngrams):
             stack.enter_context(part.exportable(model))
         block = indexers.largest_block(model.config)
@@ -78,7 +65,7 @@ def trace_call(
 ) -> ir.Model:
     """Export one way to call `model`. Layers that repeat are traced once if `slots` lists all that its cache holds."""
     flat = _Flat(model, list(inputs), call).eval()
-    with _quiet(), torch.no_grad():
+    with quiet_inference():
         twins = []
         if slots is not None:
             twins = find_twins(model, slots, lambda: flat(*(tensor.clone() for tensor, _ in inputs.values())))
