@@ -57,7 +57,9 @@ class Inspection:
             yield from count_lines(self.model, self.log)
             yield from note_lines(self.model, self.log)
         else:
-            if not self.log:
+            if not self.log and KEY not in self.model.metadata_props:
+                yield f"{self.path.name} is not optimized; `optimize` finds what can be fused, and what is missed"
+            elif not self.log:
                 yield f"{log_path(self.path).name} is not beside the model, so facts and misses are not known"
             elif not self._shown(missed_only):
                 yield "nothing was missed"

@@ -18,6 +18,7 @@ def save_external(folder):
 
 def test_optimize_inspect_verify(cli, tmp_path):
     onnx.save(support.export(LLAMA), "model.onnx")
+    assert cli("compiler inspect model.onnx --missed")[1].startswith("model.onnx is not optimized")
     status, out, _ = cli("compiler optimize model.onnx --require-fused --route gqa=generic --max-context 100")
     assert status == 0 and "212 nodes became" in out and "fused 2 of 2 GroupQueryAttention" in out
     assert sorted(os.listdir()) == ["model.onnx", "model.opt.onnx", "model.opt.rewrites.jsonl"]
