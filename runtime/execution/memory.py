@@ -149,6 +149,8 @@ class Pool:
     def trim(self) -> None:
         """Free what has not been used since the last call."""
         self._reclaim()
+        if not self._idle and not self._free:
+            return
         self.size -= sum(size * len(spans) for size, spans in self._idle.items())
         self._idle = self._free
         self._free = defaultdict(list)

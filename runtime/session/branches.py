@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any
 
 import onnx_ir as ir
@@ -22,7 +23,7 @@ class Branch:
 
     def pairs(self, feeds: Values) -> Pairs:
         """The inputs that are fed what this model gave as outputs. `feeds` has every input, in order."""
-        origins: list[Any] = [getattr(feed, "origin", None) for feed in feeds.values()]
+        origins: list[Any] = list(map(getattr, feeds.values(), repeat("origin"), repeat(None)))
         if origins != self._last[0]:
             fed = zip(feeds, origins, strict=True)
             self._last = (origins, tuple((value, self.outputs[each]) for value, each in fed if each in self.outputs))

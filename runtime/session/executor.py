@@ -26,18 +26,19 @@ from runtime.plan.ir.graph import Graph
 from runtime.session.base_executor import Executor
 from runtime.session.branches import Branch, branch_of, condition_of
 from runtime.session.concatenate import Concatenator
-from runtime.session.fed_back import Pairs
 from runtime.session.feed_pattern import FeedRules
-from runtime.session.feeds import INDEX_TYPES, blaming_empty_feeds, pick_outputs
+from runtime.session.feeds import INDEX_TYPES, RUN_ERRORS, blame_empty_feeds, pick_outputs
 from runtime.session.host_executor import HostExecutor
 from runtime.session.options import RunOptions
-from runtime.session.stage_planner import SizedStage
 from runtime.session.staged_run import Call, StagedRun, Wanted
 from runtime.session.workspace import Values, Workspace
 
 __all__ = ["DeviceExecutor", "Executor", "open_executor"]
 
 _ARRAY_TYPES = frozenset({np.ndarray, DeviceArray, StateView})
+_HOST_TYPES = frozenset({np.ndarray})
+
+_Prepared = tuple[Branch, StagedRun, Call]  # what runs, and on which feeds
 
 
 @dataclass
@@ -93,10 +94,14 @@ class DeviceExecutor(Executor):
         donated: Collection[str] = (),
     ) -> list[Any]:
         with self._device.lock:
-            named, has_dlpack = self._adopted(input_feed)
-            as_cupy = has_dlpack and on_device is None
+            as_cupy = False
+            found = self._recognised(input_feed)
+            if found is None:
+                input_feed, has_dlpack = self._adopted(input_feed)
+                as_cupy = has_dlpack and on_device is None
+                found = self._recognised(input_feed)
             request = self._request(output_names, None if as_cupy else tuple(on_device or ()))
-            results = self._run(named, request, donated=donated, stats=RunStats())
+            results = self._run(found or self._prepared(input_feed), request, donated, RunStats())
             return list(map(_as_cupy, results)) if as_cupy else results
 
     def _request(self, names: Sequence[str] | None, on_device: tuple[str, ...] | None) -> _Request:
@@ -131,39 +136,37 @@ class DeviceExecutor(Executor):
         borrowed = self._device.adopt(item)
         return self._workspace.pool.borrow(borrowed) if borrowed else item
 
-    def _run(
-        self, named: Mapping[str, Any], request: _Request, *, donated: Collection[str], stats: RunStats
-    ) -> list[Any]:
-        found = self._recognised(named)
-        if found is None:
-            feeds = self._checked(named)
-            branch, staged_run = self._branch(feeds)
-            pairs = branch.pairs(feeds)
-            stage = None
-        else:
-            feeds, branch, staged_run, pairs, stage = found
+    def _run(self, prepared: _Prepared, request: _Request, donated: Collection[str], stats: RunStats) -> list[Any]:
+        branch, staged_run, call = prepared
         if stats.timings is None:
             self._stats = stats
-        call = Call(
-            feeds=feeds,
-            wanted=request.of_branch(branch),
-            pairs=pairs,
-            donated={self._inputs[name] for name in donated if name in self._inputs},
-            stage=stage,
-        )
-        with blaming_empty_feeds(feeds):
-            results = staged_run.run(call, stats)
-        for value, result in zip(request.outputs, results, strict=True):
-            if isinstance(result, DeviceArray):
-                result.origin = value
+        if donated:
+            call.donated = {self._inputs[name] for name in donated if name in self._inputs}
+        try:
+            results = staged_run.run(call, request.of_branch(branch), stats)
+        except RUN_ERRORS as error:
+            blame_empty_feeds(call.feeds, error)
+            raise
+        if request.on_device:
+            for value, result in zip(request.outputs, results, strict=True):
+                if isinstance(result, DeviceArray):
+                    result.origin = value
         return results
 
-    def _recognised(self, named: Mapping[str, Any]) -> tuple[Values, Branch, StagedRun, Pairs, SizedStage] | None:
-        """The short way, for feeds that a loaded plan serves as they are."""
-        if not isinstance(named, dict) or len(named) != len(self._inputs):
+    def _prepared(self, named: Mapping[str, Any]) -> _Prepared:
+        """The long way, which checks each feed."""
+        feeds = self._checked(named)
+        branch, staged_run = self._branch(feeds)
+        return branch, staged_run, Call(feeds, branch.pairs(feeds))
+
+    def _recognised(self, named: Mapping[str, Any]) -> _Prepared | None:
+        """The short way, for feeds that a loaded plan serves as they are. The device idles until its launch."""
+        if type(named) is not dict or len(named) != len(self._inputs):
             return None
         arrays: list[Any] = list(map(named.get, self._inputs))
         if not _ARRAY_TYPES.issuperset(map(type, arrays)):
+            return None
+        if not _HOST_TYPES.issuperset(map(type, map(named.get, self._inspected))):
             return None
         feeds = dict(zip(self._inputs.values(), arrays, strict=True))
         if self._can_widen and not all(
@@ -177,7 +180,7 @@ class DeviceExecutor(Executor):
             return None
         if self._value_requirements:
             check_values(self._value_requirements, named)
-        return feeds, branch, staged_run, pairs, stage
+        return branch, staged_run, Call(feeds, pairs, stage)
 
     def _branch(self, feeds: Values) -> tuple[Branch, StagedRun]:
         """What runs for these feeds."""
@@ -204,7 +207,8 @@ class DeviceExecutor(Executor):
     def time_launches(self, input_feed: Mapping[str, Any]) -> list[Timing]:
         stats = RunStats(timings=[])
         with self._device.lock:
-            self._run(self._adopted(input_feed)[0], _Request(None, [], []), donated=(), stats=stats)
+            named, _ = self._adopted(input_feed)
+            self._run(self._recognised(named) or self._prepared(named), _Request(None, [], []), (), stats)
         return stats.timings or []
 
     def profile(self, input_feed: Mapping[str, Any]) -> Profile:

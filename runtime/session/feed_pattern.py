@@ -45,7 +45,7 @@ class FeedRules:
             if symbol.name in plan.limits:
                 size = expr.of_atom(symbol)
                 conditions += [size - symbol.low, plan.limits[symbol.name] - size]
-        return FeedPattern(shapes, conditions)
+        return FeedPattern(shapes, conditions, list(plan.limits))
 
 
 def _any_declared_shape(value: ir.Value) -> Shape:
@@ -77,7 +77,7 @@ def _conditions(requirements: Sequence[Requirement], shapes: dict[ir.Value, Shap
 class FeedPattern:
     """Each dimension of `shapes` is a number or a symbol, and each of `conditions` must be at least 0."""
 
-    def __init__(self, shapes: dict[ir.Value, Shape], conditions: Sequence[Dim]) -> None:
+    def __init__(self, shapes: dict[ir.Value, Shape], conditions: Sequence[Dim], symbols: list[str]) -> None:
         self._dtypes = [value.dtype and value.dtype.numpy() for value in shapes]
         places: dict[str, tuple[int, int]] = {}  # the input and the axis at which each symbol first occurs
         for index, shape in enumerate(shapes.values()):
@@ -87,15 +87,20 @@ class FeedPattern:
         self._places = [(name, index, axis) for name, (index, axis) in places.items()]
         self._shapes = compiled(list(shapes.values()))
         self._conditions = compiled([0, *dict.fromkeys(conditions)])
+        self._symbols = symbols
+        self._last_match: tuple[object, dict[str, int]] = (None, {})  # shapes, and their sizes
 
     def match(self, dtypes: list[Any], shapes: tuple[tuple[int, ...], ...]) -> dict[str, int] | None:
-        """The size of each symbol, if the plan serves feeds of these types and shapes."""
+        """The size of each of `symbols`, if the plan serves feeds of these types and shapes. Do not change them."""
         if dtypes != self._dtypes:
             return None
+        if shapes == self._last_match[0]:
+            return self._last_match[1]
         try:
             sizes = {name: shapes[index][axis] for name, index, axis in self._places}
         except IndexError:
             return None
         if self._shapes(sizes) != shapes or min(self._conditions(sizes)) < 0:
             return None
-        return sizes
+        self._last_match = (shapes, {name: sizes[name] for name in self._symbols})
+        return self._last_match[1]

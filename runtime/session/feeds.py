@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from runtime.graph.inference import declared_dims
 
 _MAX_LISTED_NAMES = 6
 INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)  # a run checks such feeds on the host
+RUN_ERRORS = (FeedError, ModelError, BackendError)  # which an empty feed may cause
 
 
 def listed(names: Sequence[str | None]) -> str:
@@ -68,18 +68,13 @@ def without_fixed_defaults(
     return {name: feed for name, feed in feeds.items() if name not in fixed}
 
 
-@contextmanager
-def blaming_empty_feeds(feeds: Mapping[ir.Value, Any]) -> Iterator[None]:
-    """Where a run fails on an empty batch or sequence, say so. A KV cache is often empty, and is not to blame."""
-    try:
-        yield
-    except (FeedError, ModelError, BackendError) as error:
-        for index, (value, feed) in enumerate(feeds.items()):
-            shape = list(getattr(feed, "shape", ()))
-            may_be_cache = index > 0 and value.dtype is not None and not value.dtype.is_integer()
-            if 0 in (shape[:1] if may_be_cache else shape):
-                raise FeedError(f"input {value.name!r} has shape {shape}, so it is empty, and {error}") from error
-        raise
+def blame_empty_feeds(feeds: Mapping[ir.Value, Any], error: Exception) -> None:
+    """If a run failed on an empty batch or sequence, raise an error that says so. A KV cache is not to blame."""
+    for index, (value, feed) in enumerate(feeds.items()):
+        shape = list(getattr(feed, "shape", ()))
+        may_be_cache = index > 0 and value.dtype is not None and not value.dtype.is_integer()
+        if 0 in (shape[:1] if may_be_cache else shape):
+            raise FeedError(f"input {value.name!r} has shape {shape}, so it is empty, and {error}") from error
 
 
 def as_type(value: ir.Value, feed: Any) -> np.ndarray:

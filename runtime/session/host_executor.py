@@ -18,7 +18,7 @@ from runtime.ops.ort_region import Threads
 from runtime.plan.ir.graph import Graph
 from runtime.plan.ir.program import RouteChoice
 from runtime.session.base_executor import Executor
-from runtime.session.feeds import blaming_empty_feeds, pick_outputs
+from runtime.session.feeds import RUN_ERRORS, blame_empty_feeds, pick_outputs
 
 _NO_LAUNCHES = "only the cuda and webgpu backends have launches to profile"
 
@@ -51,12 +51,18 @@ class HostExecutor(Executor):
     ) -> list[Any]:
         wanted = pick_outputs(self.onnx_graph, output_names)
         feeds = self._checked(input_feed)
-        with blaming_empty_feeds(feeds):
-            try:
-                results = dict(zip(self.onnx_graph.outputs, self._region.run(feeds), strict=True))
-            except HostError as error:
-                raise FeedError(f"the model cannot take these inputs: {error}") from error
+        try:
+            results = dict(zip(self.onnx_graph.outputs, self._results(feeds), strict=True))
+        except RUN_ERRORS as error:
+            blame_empty_feeds(feeds, error)
+            raise
         return [results[value] for value in wanted]
+
+    def _results(self, feeds: dict[ir.Value, Any]) -> list[Any]:
+        try:
+            return self._region.run(feeds)
+        except HostError as error:
+            raise FeedError(f"the model cannot take these inputs: {error}") from error
 
     def report(self) -> dict[str, Any]:
         return self._stats.report(None) | {"device_bytes": 0, "memory": None}

@@ -40,6 +40,7 @@ from runtime.session.session_options import RunOptions, SessionOptions
 _Constructor = TypeVar("_Constructor", bound=Callable[..., None])
 _ONNXRUNTIME_POSITIONS = ("sess_options", "providers", "provider_options")
 _ONNXRUNTIME_KEYWORDS = ("disabled_optimizers", "enable_fallback", "read_config_from_model")
+_PLAIN_TYPES = frozenset({np.ndarray})
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -298,6 +299,8 @@ class InferenceSession:
 
     def _unwrapped(self, input_feed: Mapping[str, Any]) -> Mapping[str, Any]:
         """The feeds, with its contents in place of each `OrtValue`."""
+        if type(input_feed) is dict and _PLAIN_TYPES.issuperset(map(type, input_feed.values())):
+            return input_feed
         if not isinstance(input_feed, Mapping):
             return input_feed
         values = {name: feed for name, feed in input_feed.items() if isinstance(feed, OrtValue)}

@@ -15,7 +15,7 @@ from runtime.errors import BackendError, FeedError
 from runtime.execution.memory import Pool
 from runtime.session.description import NodeArg
 from runtime.session.feeds import listed
-from runtime.session.ort_value import HOST, OrtValue, Place, as_ort_value, place_named, place_of
+from runtime.session.ort_value import HOST, OrtValue, Place, as_feeds, as_ort_value, place_named, place_of
 
 _IS_EXPOSED = attrgetter("is_exposed")
 
@@ -151,7 +151,7 @@ class IOBinding:
         if self._summary is None or self._summary.device is not device:
             self._summary = self._summarise(device)
         given = self._summary.given
-        feeds = {name: value.as_feed(device) for name, value in self._inputs.items()}
+        feeds = dict(zip(self._inputs, as_feeds(self._inputs.values(), device), strict=True))
         donated = []
         if given:
             replaced = {id(target) for target in given if not target.is_exposed}

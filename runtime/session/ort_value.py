@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
+from itertools import repeat
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +23,7 @@ from runtime.session.feeds import INDEX_TYPES
 
 _DLPACK_CPU = 1
 _DLPACK_CUDA = 2
+_CONTENTS = attrgetter("contents")
 
 
 class Place(NamedTuple):
@@ -306,6 +309,15 @@ class OrtValue:
 
 def _described(array: Any) -> str:
     return f"{array.dtype}{list(array.shape)}" if hasattr(array, "shape") else "no tensor"
+
+
+def as_feeds(values: Collection[OrtValue], device: Device | None) -> list[Any]:
+    """`as_feed` of each. A decoder has dozens, nearly always on the device already, which one test shows."""
+    contents = list(map(_CONTENTS, values))
+    pools: set[Any] = set(map(getattr, contents, repeat("pool"), repeat(None)))
+    if list not in set(map(type, contents)) and all(pool is None or pool.device is device for pool in pools):
+        return contents
+    return [value.as_feed(device) for value in values]
 
 
 def as_ort_value(value: Any) -> OrtValue:

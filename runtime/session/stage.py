@@ -79,21 +79,47 @@ class Stage:
     def _output_shapes(self) -> Callable[[Mapping[str, int]], tuple[tuple[int, ...], ...]]:
         return compiled([output.fact.shape or () for output in self.outputs.values()])
 
-    def write_inputs(
+    @cached_property
+    def _may_check_late(self) -> bool:
+        """Kernels clamp the indices that they read, so a wrong one spoils only results, unless there is state."""
+        return self.state is None and not any(check.offsets for check, _ in self._index_checks)
+
+    def start(
         self,
         workspace: Workspace,
-        sizes: Mapping[str, int],
+        sizes: dict[str, int],
         values: Values,
         *,
-        remember: bool,
-        donated: Collection[ir.Value] = (),
+        donated: Collection[ir.Value],
+        is_awaited: bool,
+    ) -> Callable[[], object]:
+        """Check and write the inputs, and launch as early as that allows. Returns a wait until they have been read.
+
+        If the run `is_awaited` anyway, that wait may last until its end.
+        """
+        self.executable.plan.check_lengths(sizes)
+        if not self._may_check_late:
+            self._check_indices(sizes, values)
+        is_reading = self.write_inputs(workspace, values, remember=False, donated=donated)
+        wait = workspace.device.fence() if is_reading and not is_awaited else _at_once
+        workspace.launch(self.executable, sizes)
+        if is_reading and is_awaited:
+            wait = workspace.device.fence()
+        if self._may_check_late:
+            self._check_indices(sizes, values)
+        return wait
+
+    def check_inputs(self, sizes: Mapping[str, int], values: Values) -> None:
+        self.executable.plan.check_lengths(sizes)
+        self._check_indices(sizes, values)
+
+    def write_inputs(
+        self, workspace: Workspace, values: Values, *, remember: bool, donated: Collection[ir.Value] = ()
     ) -> bool:
-        """Check the inputs and copy them to the device. Returns whether a queued copy may still read one.
+        """Copy the inputs to the device. Returns whether a queued copy may still read one.
 
         `remember` is that of `Workspace.write_input`, and `donated` that of `ResidentState.receive`.
         """
-        self.executable.plan.check_lengths(sizes)
-        self._check_indices(sizes, values)
         is_sent = not remember and self._inbox.send(values)
         is_reading = False
         for buffer, value in (self._other_inputs if is_sent else self._used_inputs).items():
@@ -161,6 +187,10 @@ class Stage:
         if pooled:
             return workspace.copy_of(span, shape, fact.dtype)
         return workspace.device.read(span, output.buffer.dtype.numpy(), shape).astype(dtype, copy=False)
+
+
+def _at_once() -> None:
+    """A wait for nothing."""
 
 
 def _check_offsets(value: ir.Value, offsets: list[int], *, num_tokens: int) -> None:

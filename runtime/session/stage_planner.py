@@ -102,7 +102,7 @@ class StagePlanner:
             sizes = entry.pattern.match(dtypes, shapes) if entry.pattern and entry.pairs == pairs else None
             if sizes is not None:
                 self._cache.append(self._cache.pop(index))
-                return entry.stage, {name: sizes[name] for name in entry.stage.executable.plan.limits}
+                return entry.stage, sizes
         return None
 
     def stage_at(self, start: int, values: Values, horizon: int, pairs: Pairs = ()) -> SizedStage:

@@ -46,15 +46,14 @@ class Wanted:
         return cls(in_order=values, all=set(values), on_device=set(on_device))
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True)
 class Call:
-    """One run of a graph."""
+    """What one run of a graph is given."""
 
     feeds: Values
-    wanted: Wanted
     pairs: Pairs = ()
-    donated: Collection[ir.Value] = ()  # inputs that the caller will never look at again
     stage: SizedStage | None = None  # the whole graph, if `recognise` found it
+    donated: Collection[ir.Value] = ()  # inputs that the caller will never look at again
 
 
 class StagedRun:
@@ -83,23 +82,21 @@ class StagedRun:
         """The loaded plans of this graph, without those of its bodies. The one that ran last comes last."""
         return self._planner.executables
 
-    def run(self, call: Call, stats: RunStats) -> list[Any]:
+    def run(self, call: Call, wanted: Wanted, stats: RunStats) -> list[Any]:
         """Run the main graph, and give the caller results that it owns. The feeds are no longer read on return."""
         workspace = self._workspace
-        wanted = call.wanted
-        with workspace.running(stats):
+        try:
+            workspace.begin_run(stats)
             feeds_are_read: Callable[[], object] | None = None  # waits for that
             if call.stage:
                 stage, sizes = call.stage
-                if not stage.write_inputs(workspace, sizes, call.feeds, remember=False, donated=call.donated):
-                    feeds_are_read = _at_once
-                elif wanted.on_device:
-                    feeds_are_read = workspace.device.fence()
-                workspace.launch(stage.executable, sizes)
+                feeds_are_read = stage.start(
+                    workspace, sizes, call.feeds, donated=call.donated, is_awaited=not wanted.on_device
+                )
                 values = stage.read_outputs(workspace, sizes, pooled=wanted.on_device, copied=wanted.all)
                 owned = set(values)
             else:
-                values = self._run_nodes(call, horizon=0)
+                values = self._run_nodes(call, wanted, horizon=0)
                 owned = {value for value in values.keys() - call.feeds if value.producer() not in self._host_driven}
             results = []
             for value in wanted.in_order:
@@ -114,18 +111,20 @@ class StagedRun:
                     feeds_are_read = None
             (feeds_are_read or workspace.device.fence())()
             return results
+        finally:
+            workspace.end_run()
 
     def evaluate(self, feeds: Values, horizon: int) -> list[Any]:
         """Run a body once. Its results stay where they are computed."""
         outputs = self._graph.outputs
-        values = self._run_nodes(Call(feeds=feeds, wanted=Wanted.of(outputs, outputs)), horizon=horizon)
+        values = self._run_nodes(Call(feeds), Wanted.of(outputs, outputs), horizon=horizon)
         return [self._lookup(values, value) for value in outputs]
 
     def _lookup(self, values: Values, value: ir.Value | None) -> Any:
         """What has been fed or computed, or else a constant of the graph."""
         return values[value] if value in values else self._graph.array(value)
 
-    def _run_nodes(self, call: Call, *, horizon: int) -> Values:
+    def _run_nodes(self, call: Call, wanted: Wanted, *, horizon: int) -> Values:
         values = call.feeds
         nodes = self._graph.nodes
         start = 0
@@ -136,19 +135,20 @@ class StagedRun:
                 start += 1
                 continue
             stage, sizes = self._planner.stage_at(start, values, horizon, call.pairs)
-            stage.write_inputs(self._workspace, sizes, values, remember=self._is_body, donated=call.donated)
+            stage.check_inputs(sizes, values)
+            stage.write_inputs(self._workspace, values, remember=self._is_body, donated=call.donated)
             self._workspace.launch(stage.executable, sizes)
-            values.update(self._read_outputs(stage, sizes, call))
+            values.update(self._read_outputs(stage, sizes, wanted))
             start = stage.end
             if stage.host_reason is not None:
                 self._run_on_host(nodes[start], stage.host_reason, values)
                 start += 1
         return values
 
-    def _read_outputs(self, stage: Stage, sizes: dict[str, int], call: Call) -> Values:
+    def _read_outputs(self, stage: Stage, sizes: dict[str, int], wanted: Wanted) -> Values:
         is_last = stage.end == len(self._graph.nodes)
-        needed = call.wanted.all if is_last else stage.outputs
-        stays_on_device = self._is_body or (bool(self._host_driven) and not is_last) or bool(call.wanted.on_device)
+        needed = wanted.all if is_last else stage.outputs
+        stays_on_device = self._is_body or (bool(self._host_driven) and not is_last) or bool(wanted.on_device)
         pooled = needed if stays_on_device else ()
         return stage.read_outputs(self._workspace, sizes, pooled=pooled, copied=needed)
 
@@ -190,10 +190,6 @@ class StagedRun:
             values.update(zip(outputs, self._host_regions[node].run(feeds), strict=True))
         except HostError as error:
             raise FeedError(f"{node.op_type} node {node.name!r} fails on the host: {error}") from error
-
-
-def _at_once() -> None:
-    """A wait for nothing."""
 
 
 def _is_host_driven(node: ir.Node, opset: int) -> bool:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -95,17 +93,16 @@ class Workspace:
         self.device.copy(array.span, source, array.nbytes)
         return array
 
-    @contextmanager
-    def running(self, stats: RunStats) -> Iterator[None]:
-        """One run of the main graph, which is recorded in `stats`. Pooled memory that it leaves unused is freed."""
+    def begin_run(self, stats: RunStats) -> None:
+        """One of the main graph, which is recorded in `stats`."""
         self._stats = stats
-        self.forget_inputs()  # an interrupt may have kept the last run from doing so
+        self._written_inputs.clear()  # an interrupt may have kept the last run from doing so
         self.pool.settle()
-        try:
-            yield
-        finally:
-            self.forget_inputs()
-            self.pool.trim()
+
+    def end_run(self) -> None:
+        """Pooled memory that it left unused is freed."""
+        self._written_inputs.clear()
+        self.pool.trim()
 
     def write_input(
         self, executable: Executable, buffer: Buffer, array: Any, *, name: str | None, remember: bool

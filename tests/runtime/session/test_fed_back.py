@@ -99,6 +99,15 @@ def test_a_decode_step_moves_no_state_and_plans_nothing(exports, gpu, copies):
     decoder.check_every_step()
 
 
+def test_a_refused_token_leaves_the_state_as_it_was(exports, gpu):
+    decoder = Decoder(exports(LLAMA)[1], exports(LLAMA)[1], gpu)
+    step = decoder.step(decoder.step(decoder.step(None, [[4, 5, 6]]), [[1]]), [[2]])
+    with pytest.raises(runtime.FeedError, match="out of range"):
+        decoder.step(step, [[1000]])
+    decoder.step(step, [[3]])
+    decoder.check_every_step()
+
+
 def growing():
     """Also gives the past itself, and what it sums to."""
     g = Graph()
