@@ -95,9 +95,18 @@ class CudaRunner(Runner):
     def _varying(self) -> list[_Extent]:
         return [extent for extent in self._extents.values() if not isinstance(extent.dim, int)]
 
+    @cached_property
+    def _extent_of_each(self) -> Callable[[tuple[int, ...]], list[int]]:
+        """A function from the values of `_varying` to the extent of each launch."""
+        fixed = [extent for extent in self._extents.values() if isinstance(extent.dim, int)]
+        places = {(each.dim, each.cluster_size): place for place, each in enumerate([*self._varying, *fixed])}
+        chosen = [places[launch.extent, launch.cluster_size] for launch in self._launches]
+        fixed_values = tuple(extent.limit for extent in fixed)
+        return lambda values: list(map((values + fixed_values).__getitem__, chosen))
+
     def run(self, sizes: Mapping[str, int], readback: Span | None = None) -> Fetch:
         self._card.use()
-        self._enqueue([int(expr.evaluate(launch.extent, sizes)) for launch in self._launches])
+        self._enqueue(self._extent_of_each(self._needed(sizes)))
         return self._fetch(readback)
 
     def repeat(self, sizes: Mapping[str, int]) -> None:
@@ -109,9 +118,7 @@ class CudaRunner(Runner):
         key = self._last_padded[1]
         graph = self._graphs.pop(key, None)
         if graph is None:
-            padded = {(each.dim, each.cluster_size): value for each, value in zip(self._varying, key, strict=True)}
-            kinds = ((launch.extent, launch.cluster_size) for launch in self._launches)
-            extents = [padded.get(kind, self._extents[kind].limit) for kind in kinds]
+            extents = self._extent_of_each(key)
             if self._has_run and len(extents) >= _MIN_LAUNCHES_PER_GRAPH:
                 # Another library breaks a capture if it waits for the whole card. Any other fault shows again below.
                 with suppress(RuntimeError, BackendError):
