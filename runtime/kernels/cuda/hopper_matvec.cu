@@ -3,24 +3,27 @@
 // of columns, and each of its blocks a slice of K. In a block, one thread has the copy engine fill a ring buffer, and
 // each warpgroup multiplies 64 columns. The blocks then add their sums in a fixed order, through shared memory.
 // With a small weight the rows are cut into tiles of ROWS, each with clusters of its own.
+// Otherwise it may have two forms: where few rows are given, less of the ring goes to x and more to the weight.
 {% from "cuda/tensor_cores.cu" import tensor_cores %}
 {% from "cuda/hopper.cu" import hopper, wgmma, wait_for_wgmma %}
 {% from "cuda/hopper_splits.cu" import store_own_sums, finish_tile %}
   constexpr int PARTS = {{ num_parts }},
                 PART_OFFSETS[PARTS] = { {{ part_offsets | join(", ") }} },
                 COLUMNS = {{ columns }},
-                ROWS = {{ tiling.rows }},
                 WARPGROUPS = {{ tiling.warpgroups }},
                 TILE_COLUMNS = 64 * WARPGROUPS / PARTS;  // of each part
   constexpr int STEPS = ({{ k }} + 63) / 64,
-                SPLITS = {{ tiling.splits }},
-                STAGES = {{ stages }};
+                SPLITS = {{ tiling.splits }};
   constexpr int PANEL = 64 * 128,  // of the weight, in bytes
                 X_PANEL = {{ tiling.x_panel_rows }} * 128,
-                STAGE = WARPGROUPS * PANEL + ROWS * 128,
                 PITCH = 64 * WARPGROUPS + 4;  // of the sums, padded against bank conflicts
 {{ tensor_cores(x_type) }}
 {{ hopper() }}
+  extern __shared__ __align__(16) unsigned char tiles[];
+{% macro multiply(tiling) %}
+  constexpr int ROWS = {{ tiling.rows }},
+                STAGES = {{ stages[tiling.rows] }},
+                STAGE = WARPGROUPS * PANEL + ROWS * 128;
 {{ wgmma("add_products", x_type, tiling.rows, false, false) }}
 {% if tiling.row_tiles > 1 %}
   constexpr int TILE_BLOCKS = (COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS * SPLITS;
@@ -35,7 +38,6 @@
             M = ALL_ROWS;
   auto fetch_weight_panel = stream_panel;
 {% endif %}
-  extern __shared__ __align__(16) unsigned char tiles[];
   const u32 full = __cvta_generic_to_shared(tiles),
             empty = full + 8 * STAGES,
             gathered = empty + 8 * STAGES,
@@ -114,3 +116,11 @@
 {{ store_own_sums(128 * tiling.warpgroups) }}
   }
 {{ finish_tile(tiling.splits, num_parts, threads) }}
+{% endmacro %}
+{% if short_tiling %}
+  if (ALL_ROWS <= {{ short_tiling.rows }}) {
+{{ multiply(short_tiling) }}
+    return;
+  }
+{% endif %}
+{{ multiply(tiling) }}

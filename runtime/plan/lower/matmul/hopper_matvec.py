@@ -17,6 +17,7 @@ PANEL = 64  # the columns of a warpgroup, and the elements of `k` in a step
 X_PANEL_ROWS = 32  # that the copy engine fetches at once
 _MAX_SPLITS = 6  # the blocks of a cluster. Larger ones leave multiprocessors unused
 _RING_BYTES = 110 << 10  # so that a multiprocessor also holds a block of the next kernel
+_SHORT_ROWS = 64
 _SMALL_WEIGHT = 1 << 22  # elements. Waiting takes longer than reading fewer, so more blocks share the rows
 
 
@@ -30,6 +31,11 @@ class Tiling:
     @property
     def x_panel_rows(self) -> int:
         return min(self.rows, X_PANEL_ROWS)
+
+    @property
+    def stage_bytes(self) -> int:
+        """Of a ring that holds a dense weight."""
+        return (self.warpgroups * PANEL + self.rows) * PANEL_ROW_BYTES
 
     @property
     def sums_bytes(self) -> int:
@@ -47,18 +53,27 @@ class HopperMatvecOptions(EpilogueOptions):
     tiling: Tiling
 
     @property
-    def stages(self) -> int:
-        """Of the ring in shared memory."""
+    def short_tiling(self) -> Tiling | None:
+        """For calls with far fewer rows than the plan allows, such as a chat's new turn."""
+        if self.tiling.rows <= _SHORT_ROWS or self.tiling.row_tiles > 1:
+            return None
+        return replace(self.tiling, rows=_SHORT_ROWS)
+
+    @property
+    def stages(self) -> dict[int, int]:
+        """Of the ring in shared memory, by the rows of a form."""
         steps = -(-self.k // PANEL)
-        return min(_RING_BYTES // self._stage_bytes, -(-steps // self.tiling.splits))
+        own_steps = -(-steps // self.tiling.splits)
+        return {form.rows: min(_RING_BYTES // form.stage_bytes, own_steps) for form in self._forms}
 
     @property
     def shared_bytes(self) -> int:
-        return max(self.stages * self._stage_bytes, self.tiling.sums_bytes) + RING_SPARE_BYTES
+        ring_bytes = max(self.stages[form.rows] * form.stage_bytes for form in self._forms)
+        return max(ring_bytes, self.tiling.sums_bytes) + RING_SPARE_BYTES
 
     @property
-    def _stage_bytes(self) -> int:
-        return (self.tiling.warpgroups * PANEL + self.tiling.rows) * PANEL_ROW_BYTES
+    def _forms(self) -> list[Tiling]:
+        return [form for form in (self.tiling, self.short_tiling) if form]
 
     @property
     def cluster_size(self) -> int:

@@ -6,8 +6,8 @@ import pytest
 import runtime
 from runtime.ops.accuracy import relative_error
 from tests.cases import op_cases
-from tests.cases.kernel_cases import ATTENTION, F32, MATMULS, NORMS, AttentionCase, MatmulCase
-from tests.conftest import has_tensor_cores
+from tests.cases.kernel_cases import ATTENTION, F16, F32, MATMULS, NORMS, AttentionCase, MatmulCase
+from tests.conftest import has_tensor_cores, need
 from tests.support import TOLERANCES, on_onnxruntime, run_twice
 
 
@@ -58,6 +58,21 @@ def test_route_taken(case, routes, gpu):
     session.run(None, feeds)
     wanted = "generic" if routes[gpu] == "flash_prefill" and not has_tensor_cores(gpu) else routes[gpu]
     assert list(session.report()["routes"].values()) == [wanted]
+
+
+@pytest.mark.parametrize(
+    "case", [MatmulCase(F16, 128, 2056, 2056), MatmulCase(F16, 128, 520, 9000, layer=True)], ids=str
+)
+def test_a_plan_for_many_rows_serves_few(case):
+    """On compute capability 9.0 the kernel has another form for those."""
+    backend = need("cuda")
+    model, feeds, (exact,) = case.build()
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "rows"
+    session = runtime.InferenceSession(model, backend, strict=True)
+    for rows in (128, 65, 64, 33, 3):
+        (actual,) = run_twice(session, {"x": feeds["x"][:, :rows]})
+        assert relative_error(actual, exact[:, :rows]) < TOLERANCES[F16]
+    assert len(session.executor.executables) == 1
 
 
 def test_a_decode_mlp_is_two_launches(gpu):
