@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, repeat
 
 import numpy as np
 import wgpu
@@ -19,7 +20,9 @@ from runtime.graph.compiled import compiled
 from runtime.graph.expr import Dim
 
 _MAX_WORKGROUPS_PER_AXIS = 65535
-_DISPATCHES_PER_SUBMIT = 64  # which the device runs while the host encodes the next ones
+# The device runs a submit while the host encodes the next. It idles until the first, so they start small.
+_FIRST_SUBMITS = (8, 16, 32)
+_DISPATCHES_PER_SUBMIT = 64
 _DISPATCHES_PER_TIMING_BATCH = 1024
 _TIMESTAMP_BYTES = 8
 
@@ -65,9 +68,11 @@ class WebGpuRunner(Runner):
     def run(self, sizes: Mapping[str, int], readback: Span | None = None) -> Fetch:
         dispatches = self._dispatches_for(sizes)
         start = 0
-        while start + _DISPATCHES_PER_SUBMIT < len(dispatches):
-            wgpu_native.submit(self._gpu, dispatches[start : start + _DISPATCHES_PER_SUBMIT])
-            start += _DISPATCHES_PER_SUBMIT
+        for count in chain(_FIRST_SUBMITS, repeat(_DISPATCHES_PER_SUBMIT)):
+            if start + count >= len(dispatches):
+                break
+            wgpu_native.submit(self._gpu, dispatches[start : start + count])
+            start += count
         return self._submit(dispatches[start:], readback)
 
     def replay(self, readback: Span) -> Fetch:
