@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -13,7 +13,7 @@ from runtime.errors import ModelError
 from runtime.graph import expr
 from runtime.graph.bodies import BODY_RULES
 from runtime.graph.defaults import constant_tensor
-from runtime.graph.dims import Dims, GuardedDims, Mismatch, is_resolved
+from runtime.graph.dims import UNRESOLVED, Dims, GuardedDims, Mismatch, is_resolved
 from runtime.graph.facts import FOLD_LIMIT, Fact, Facts, Op, Rules, Unknown, op_name, tidy
 from runtime.graph.fallback import fallback_facts
 from runtime.graph.rules import apply_rule
@@ -22,6 +22,7 @@ from runtime.graph.sequences import SEQUENCE_RULES
 from runtime.graph.walk import operands
 
 _MAX_ROUNDS = 6
+_EXAMPLE_SIZE = 3  # of the batch and the tokens, in the first call that is tried
 
 Folder = Callable[[Op, list[Fact]], list[Fact]]  # adds the contents that the rules leave out to a node's facts
 
@@ -95,6 +96,15 @@ class Analysis:
         if self.fold:
             found = self.fold(op, found)
         self.facts.update(zip(node.outputs, map(self._resolved, found), strict=False))
+
+    def add_unresolved(self, reshape: ir.Node) -> None:
+        """Take only the type and the rank of a Reshape's result to be known."""
+        op = self.op(reshape)
+        (value,) = reshape.outputs
+        (rank,) = op.shape(1)
+        assert isinstance(rank, int)
+        shape = tuple(self.dims.symbol(f"{UNRESOLVED}{value.name}[{axis}]", 0) for axis in range(rank))
+        self.facts[value] = Fact(op.fact(0).dtype, shape)
 
     def assume(self, sizes: Mapping[expr.Atom, int], values: Iterable[ir.Value]) -> None:
         """Fix some dimensions, in the facts of `values` and in all that are inferred from now on."""
@@ -180,8 +190,55 @@ class Analysis:
 
 
 def infer_shapes(model: ir.Model, rules: Rules, fold: Folder | None = None) -> Analysis:
+    """Infer everything. A Reshape whose rule does not hold for an empty cache gets unresolved dimensions."""
+    analysis = _infer(model, rules, fold, Dims())
+    irregular = _irregular_reshapes(analysis)
+    return _infer(model, rules, fold, Dims(), irregular) if irregular else analysis
+
+
+def _irregular_reshapes(analysis: Analysis) -> set[ir.Node]:
+    """Those that give another shape in a first call than their rule does, as a computed size of 0 copies the input's.
+
+    There are none if the graph fails in a first call anyway, as most do where that happens. Only numbers show that.
+    """
+    zeros: dict[expr.Atom, expr.Dim] = dict.fromkeys(analysis.dims.cache_lengths - analysis.dims.relations.keys(), 0)
+    suspects = [node for node in analysis.model.graph if _reshapes_to_empty(analysis, node, zeros)]
+    if not suspects:
+        return set()
+    shapes = [analysis.facts[value].shape or () for value in analysis.model.graph.inputs]
+    symbols = expr.symbols(*(analysis.dims.resolve(dim) for shape in shapes for dim in shape))
+    dims = analysis.dims.fork()
+    dims.relations.update(dict.fromkeys(symbols, _EXAMPLE_SIZE) | zeros)
+    try:
+        first_call = _infer(analysis.model, analysis.rules, analysis.fold, dims)
+    except (ModelError, ZeroDivisionError):
+        return set()
+
+    def agrees(value: ir.Value) -> bool:
+        found = first_call.facts[value].shape
+        if found is None or not is_resolved(found):
+            return True
+        try:
+            return found == tuple(map(dims.resolve, analysis.shape(value)))
+        except ZeroDivisionError:
+            return False
+
+    return {node for node in suspects if not agrees(node.outputs[0])}
+
+
+def _reshapes_to_empty(analysis: Analysis, node: ir.Node, zeros: Mapping[expr.Atom, expr.Dim]) -> bool:
+    if op_name(node) != "Reshape":
+        return False
+    try:
+        return any(expr.substitute(dim, zeros) == 0 for dim in analysis.facts[node.outputs[0]].shape or ())
+    except ZeroDivisionError:
+        return True
+
+
+def _infer(
+    model: ir.Model, rules: Rules, fold: Folder | None, dims: Dims, unresolved: Collection[ir.Node] = ()
+) -> Analysis:
     """Infer everything, again after each round that finds input dimensions to be related."""
-    dims = Dims()
     constants = initializer_facts(model.graph)
     inputs = sorted((value for value in model.graph.inputs if value not in constants), key=_is_float)
     declared = _input_dims(inputs)
@@ -202,7 +259,10 @@ def infer_shapes(model: ir.Model, rules: Rules, fold: Folder | None = None) -> A
             shape = None if value.shape is None else tuple(map(to_dim, declared[value]))
             analysis.facts[value] = Fact(value.dtype, shape)
         for node in model.graph:
-            analysis.add(node)
+            if node in unresolved:
+                analysis.add_unresolved(node)
+            else:
+                analysis.add(node)
         if len(dims.relations) == relations_before:
             break
     return analysis

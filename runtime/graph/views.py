@@ -72,13 +72,20 @@ def _reshape(op: Op) -> list[View]:
         dims = [source[axis] if dim == 0 else dim for axis, dim in enumerate(dims)]
         if -1 in dims:
             dims = [_copied_if_zero(dim, source, axis) for axis, dim in enumerate(dims)]
-    known_size = expr.product(dim for dim in dims if dim != -1)
-    is_ambiguous = dims.count(-1) > 1 or (-1 in dims and known_size == 0)
+    may_guess = op.attr("allowzero", 0) and 0 in source
+    is_ambiguous = dims.count(-1) > 1 or (-1 in dims and 0 in dims and not may_guess)
     if is_ambiguous or any(isinstance(dim, int) and dim < -1 for dim in dims):
         raise Mismatch(f"cannot reshape {list(source)} to {dims}")
-    dims = [expr.product(source) // known_size if dim == -1 else dim for dim in dims]
+    dims = [_remaining_size(dims, source) if dim == -1 else dim for dim in dims]
     _require_same_size(op, dims, source)
     return _reshape_to(op, dims)
+
+
+def _remaining_size(dims: Sequence[Dim], source: Shape) -> Dim:
+    """What the -1 in `dims` stands for. Beside a 0 ONNX leaves that open, and onnxruntime leaves out the zeros."""
+    if 0 in dims:
+        source = tuple(dim for dim in source if dim != 0)
+    return expr.product(source) // expr.product(dim for dim in dims if dim not in (0, -1))
 
 
 def _copied_if_zero(dim: Dim, source: Shape, axis: int) -> Dim:
@@ -90,13 +97,22 @@ def _copied_if_zero(dim: Dim, source: Shape, axis: int) -> Dim:
 
 
 def _require_same_size(op: Op, shape: Sequence[Dim], source: Shape) -> None:
-    """The dimensions that both shapes have cancel first, which leaves a simpler equation."""
+    """The dimensions that both shapes have cancel first, which leaves a simpler equation.
+
+    One that may be 0 stays if the equation is about it, or else `n * n == 8 * n` would be taken to mean that n is 8.
+    """
     dims = list(shape)
     source_dims = list(source)
+    may_be_zero = []
     for dim in shape:
         if dim in source_dims and dim != 0:
             dims.remove(dim)
             source_dims.remove(dim)
+            if not expr.nonnegative(dim - 1):
+                may_be_zero.append(dim)
+    kept = [dim for dim in may_be_zero if expr.symbols(dim) & expr.symbols(*dims, *source_dims)]
+    dims += kept
+    source_dims += kept
     op.dims.equal(expr.product(dims), expr.product(source_dims))
 
 

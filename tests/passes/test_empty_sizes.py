@@ -6,11 +6,17 @@ import pytest
 
 import compiler
 import runtime
+from runtime.graph.loading import load
+from runtime.ops.shape_rules import analyse
 from tests.support import Graph, on_onnxruntime
 
 
 def length(g):
     return g.Gather(g.Shape("past"), [2])
+
+
+def allowzero(g):
+    return {"allowzero": 1} if g.opset >= 14 else {}
 
 
 CHAINS = {
@@ -19,6 +25,12 @@ CHAINS = {
         g.Unsqueeze(g.Einsum("past", "past", equation="bhpd,bhqd->bpq"), [0]), [0]
     ),
     "the 0 copies an axis that is not empty": lambda g: g.Reshape("x", g.Concat(length(g), [-1], [4], axis=0)),
+    "the 0 copies an axis of the empty past": lambda g: g.Reshape("past", g.Concat([-1], length(g), axis=0)),
+    "a later Reshape reads that": lambda g: g.Reshape(
+        g.Reshape("past", g.Concat([2], length(g), [-1], axis=0)), g.Concat([-1], length(g), axis=0)
+    ),
+    "a -1 stands beside the 0": lambda g: g.Reshape("past", g.Concat([1], length(g), [-1], axis=0), **allowzero(g)),
+    "the length is also an axis of 2": lambda g: g.Reshape("past", g.Concat([0, 4], length(g), length(g), axis=0)),
 }
 
 
@@ -38,3 +50,14 @@ def test_an_optimized_model_takes_an_empty_past(name, opset, backend):
         for actual in (on_onnxruntime(optimized, feeds), session.run(None, feeds)):
             for each, expected in zip(actual, wanted, strict=True):
                 np.testing.assert_array_equal(each, expected, strict=True)
+
+
+def test_a_reshape_keeps_its_shape_if_the_original_takes_no_empty_past():
+    """Attention over `[batch * heads, past, size]` is recognised only if those axes are known."""
+    g = Graph()
+    g.input("x", np.float32, ["b", 2, "s", 4])
+    g.input("past", np.float32, ["b", 2, "p", 4])
+    past = g.Reshape("past", g.Concat([-1], length(g), [4], axis=0))
+    new = g.Reshape("x", g.Concat([-1], g.Gather(g.Shape("x"), [2]), [4], axis=0))
+    model = load(g.model(g.Concat(past, new, axis=1)))
+    assert analyse(model).unresolved() == []
