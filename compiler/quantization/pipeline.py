@@ -56,7 +56,7 @@ def quantize(
     form = Format.checked(weights, block)
     backend_named(backend)
     bars = Progress(progress)
-    path = model_path(model)
+    path = model_path(model, takes_original=True)
     only_rounds = calibration in (None, "none")
     text = None if calibration is None or calibration in ("auto", "none") else Path(calibration)
     loaded = load(path or model)

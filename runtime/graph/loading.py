@@ -28,8 +28,10 @@ ORIGINAL_OPS = "original_ops"  # in `model.meta`: the op counts of the file, bef
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto | ir.Model
 
 
-def model_path(source: ModelSource, *, optimized: bool = True) -> Path | None:
-    return model_file(Path(source), optimized=optimized) if isinstance(source, str | os.PathLike) else None
+def model_path(source: ModelSource, *, optimized: bool = True, takes_original: bool = False) -> Path | None:
+    if not isinstance(source, str | os.PathLike):
+        return None
+    return model_file(Path(source), optimized=optimized, takes_original=takes_original)
 
 
 def load(source: ModelSource, *, need_weights: bool = True, may_be_empty: bool = False) -> ir.Model:

@@ -13,6 +13,7 @@ from onnx import helper
 
 import compiler
 import runtime
+from compiler.result import log_path
 from runtime.cli.optimizing import optimized_path
 from runtime.graph.loading import load
 from runtime.io.folders import model_file
@@ -97,7 +98,9 @@ def test_a_folder_with_no_single_model(cli):
 def test_a_quantized_copy_does_not_stand_in_for_its_original(stem, cli, exports):
     shutil.copy(exports(LLAMA)[0], f"{stem}.onnx")
     shutil.copy(exports(LLAMA)[1], f"{stem}.int4.opt.onnx")  # as `chat` leaves it, whatever its weights
+    shutil.copy(log_path(exports(LLAMA)[1]), f"{stem}.int4.opt.rewrites.jsonl")
     assert f"wrote {stem}.int8.onnx" in cli("compiler quantize . --weights int8 --calibration none")[1]
+    assert not any(entry["pass"] == "attention" for entry in compiler.quantize(".", calibration="none").log)
     assert model_file(Path()).name == f"{stem}.int4.opt.onnx"  # the only one that a `Generator` can run
     assert optimized_path(Path()).name == model_file(Path()).name == f"{stem}.opt.onnx"
 
