@@ -30,6 +30,10 @@ ROWS = {
     "cuda-mixed-hybrid": ("cuda", "serving", "cuda mixed qwen3.5-0.8b"),
     "cuda-turn-1b": ("cuda", "serving", "cuda turn llama-3.2-1b"),
     "cuda-serve-8b": ("cuda", "http_serving", "cuda llama-3.1-8b"),
+    "cuda-verify-1b": ("cuda", "drafting", "cuda step llama-3.2-1b 7"),
+    "cuda-verify-hybrid": ("cuda", "drafting", "cuda step qwen3.5-0.8b 2"),
+    "cuda-draft-right": ("cuda", "drafting", "cuda reply llama-3.2-1b 7"),
+    "cuda-draft-useless": ("cuda", "drafting", "cuda reply llama-3.2-1b 0"),
     "cuda-session-1b": ("cuda", "session_loop", "llama-3.2-1b"),
     **{
         f"cuda-gqa-{work}": ("cuda", "attention", work)

@@ -11,7 +11,7 @@ from runtime.plan.codegen.launch import Launch
 
 class NullRunner(Runner):
     def run(self, sizes, readback=None):
-        return lambda: np.zeros(readback.size, np.uint8)
+        return lambda: np.zeros(readback.size if readback else 0, np.uint8)
 
     def replay(self, readback):
         return self.run({}, readback)

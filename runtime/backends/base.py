@@ -58,7 +58,7 @@ class Runner(ABC):
         self.run(sizes)
 
     @abstractmethod
-    def replay(self, readback: Span) -> Fetch:
+    def replay(self, readback: Span | None) -> Fetch:
         """Queue every launch with the grids of the plan's limits, as cheaply as the backend can."""
 
     @abstractmethod

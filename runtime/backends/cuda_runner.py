@@ -132,7 +132,7 @@ class CudaRunner(Runner):
         self._graphs[key] = graph
         graph.launch(self._stream)
 
-    def replay(self, readback: Span) -> Fetch:
+    def replay(self, readback: Span | None) -> Fetch:
         self._card.use()
         if self._graph is None:
             self._graph = self._capture([expr.interval(launch.extent, self._limits)[1] for launch in self._launches])

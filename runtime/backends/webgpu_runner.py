@@ -75,7 +75,7 @@ class WebGpuRunner(Runner):
             start += count
         return self._submit(dispatches[start:], readback)
 
-    def replay(self, readback: Span) -> Fetch:
+    def replay(self, readback: Span | None) -> Fetch:
         return self._submit(self._replay_dispatches, readback)
 
     @cached_property

@@ -9,7 +9,7 @@ from typing import Any
 from runtime.cli.cuda_warm_up import start_cuda
 from runtime.cli.sampling_flags import add_sampling_flags
 from runtime.cli.serve_arguments import add_serve_arguments
-from runtime.cli.terminal import FEEDS, add_backend_option, add_budget_option, add_route_option
+from runtime.cli.terminal import FEEDS, add_backend_option, add_budget_option, add_draft_option, add_route_option
 
 
 def add_commands(commands: Any) -> str:
@@ -46,6 +46,7 @@ def _add_generate_arguments(command: ArgumentParser) -> None:
     command.add_argument("--max-new-tokens", type=int, metavar="N", help="default: 256, or what the context allows")
     command.add_argument("--max-context", type=int, metavar="N", help="default: the prompt and the new tokens")
     add_sampling_flags(command, defaults_from_files=False)
+    add_draft_option(command)
     _add_model_arguments(command)
     _add_profile_arguments(command)
 
@@ -57,6 +58,7 @@ def _add_chat_arguments(command: ArgumentParser) -> None:
     )
     command.add_argument("--max-context", type=int, default=4096, metavar="N", help="default: 4096")
     add_sampling_flags(command, defaults_from_files=True)
+    add_draft_option(command)
     _add_model_arguments(command)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
+from runtime.cli.optimizing import draft_argument, optimized_path
 from runtime.cli.prompt import from_argument, read_prompt
 from runtime.cli.reply_output import ReplyOutput
 from runtime.cli.sampling_flags import NEUTRAL, sampling_arguments, spelled
@@ -81,6 +82,7 @@ def generate(args: Namespace) -> int:
         strict=args.strict,
         routes=dict(args.route),
         memory_budget=args.budget,
+        draft=draft_argument(args.draft),
     )
     end_tokens = settings.end_tokens(path) | text.end_tokens
     tokens = generator.generate(
@@ -92,8 +94,11 @@ def generate(args: Namespace) -> int:
     for piece in text.stream(prompt, clock.watch(tokens), stops=stops, on_reasoning=output.reasoning):
         output.answer(piece)
     output.close()
-    print_placement(generator.report(), sys.stderr)
+    report = generator.report()
+    print_placement(report, sys.stderr)
     print(f"{len(prompt)} prompt tokens, {clock.summary()}", file=sys.stderr)
+    if args.draft and not report["not_drafted"]:
+        print(f"{report['accepted']} of {report['drafted']} drafted tokens were accepted", file=sys.stderr)
     if (args.profile or args.trace) and clock.num_tokens:
         total_length = len(prompt) + clock.num_tokens - 1  # the last token is never fed
         profile = generator.driver.profile(prompt_length=len(prompt), total_length=total_length)
@@ -103,15 +108,16 @@ def generate(args: Namespace) -> int:
 
 def chat(args: Namespace) -> int:
     from runtime.cli.conversation import Conversation
-    from runtime.cli.optimizing import optimized_path
     from runtime.generation.engine.engine import Engine
 
     _check_chat(args)
+    draft = draft_argument(args.draft)
     with Engine(
         optimized_path(args.model),
         args.backend,
         args.max_context,
         memory_budget=args.budget,
+        draft=draft,
         max_requests=1,
         strict=args.strict,
         routes=dict(args.route),

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 from runtime.cli.terminal import say
+from runtime.generation.engine.opening import NGRAM, existing_draft
 from runtime.graph.interface import Interface
 from runtime.graph.loading import load
 from runtime.graph.weight_data import weight_files
@@ -40,6 +41,13 @@ def optimized_path(model: Path) -> Path:
         say(f"{source} is not optimized; optimizing it into {output}, which is done once")
         optimize_into(source, output, progress=True)
     return output
+
+
+def draft_argument(flag: str | None) -> str | None:
+    """What `--draft` stands for. A model is optimized on its first use, and a name that is none is refused at once."""
+    if flag is None or flag == NGRAM:
+        return flag
+    return str(optimized_path(existing_draft(flag)).absolute())
 
 
 def _is_newer(output: Path, inputs: list[Path]) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 
 from starlette.types import ASGIApp
 
-from runtime.cli.optimizing import optimized_path
+from runtime.cli.optimizing import draft_argument, optimized_path
 from runtime.cli.serve_arguments import check_serve_arguments
 from runtime.cli.terminal import print_placement, printable, say
 from runtime.io.folders import OPTIMIZED
@@ -32,6 +32,7 @@ def run(args: Namespace) -> int:
     with server.bind(args.host, args.port) as listener:
         if args.api_key is None and not is_loopback(listener.getsockname()[0]):
             warnings.warn(f"anyone who can reach {args.host} can use this server; set --api-key", stacklevel=1)
+        draft = draft_argument(args.draft)
         path = optimized_path(args.model)
         settings = Settings(
             model=path,
@@ -40,6 +41,7 @@ def run(args: Namespace) -> int:
             max_context=args.max_context,
             memory_budget=args.budget,
             max_waiting=args.max_waiting,
+            draft=draft,
         )
         with _on_replicas(settings, args.replicas) if args.replicas else _in_this_process(settings) as app:
             server.listen(listener)

@@ -6,7 +6,7 @@ import os
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from runtime.cli.terminal import add_backend_option, add_budget_option
+from runtime.cli.terminal import add_backend_option, add_budget_option, add_draft_option
 from runtime.errors import FeedError
 
 _KEY_VARIABLE = "FUSEWRIGHT_API_KEY"
@@ -21,6 +21,7 @@ def add_serve_arguments(command: ArgumentParser) -> None:
         "--max-context", type=int, default=4096, metavar="N", help="the most tokens of one request (default: 4096)"
     )
     add_budget_option(command)
+    add_draft_option(command)
     command.add_argument(
         "--api-key",
         default=os.environ.get(_KEY_VARIABLE),

@@ -39,6 +39,10 @@ def print_placement(report: dict[str, Any], file: TextIO) -> None:
     lines = [f"backend {report['backend']} ({report['device']})", *host_lines(report)]
     if report.get("fallback"):
         lines.append(f"state passes through the host: {report['fallback']}")
+    if report.get("draft_fallback"):
+        lines.append(f"the draft model's state passes through the host: {report['draft_fallback']}")
+    if report.get("not_drafted"):
+        lines.append(f"nothing is drafted: {report['not_drafted']}")
     for line in lines:
         print(printable(line), file=file)
 
@@ -54,6 +58,11 @@ def pair(text: str) -> tuple[str, str]:
 def add_backend_option(command: argparse.ArgumentParser, default: str = "auto") -> None:
     help_text = f"{', '.join(BACKENDS)}, or webgpu:ADAPTER as `devices` lists it (default: {default})"
     command.add_argument("--backend", type=str.lower, default=default, metavar="B", help=help_text)
+
+
+def add_draft_option(command: argparse.ArgumentParser) -> None:
+    help_text = "guess tokens from the text so far, or with a smaller model; the output stays the same"
+    command.add_argument("--draft", metavar="ngram|MODEL", help=help_text)
 
 
 def add_budget_option(command: argparse.ArgumentParser) -> None:

@@ -56,7 +56,7 @@ def _settings(sampling: Sampling, *, seed: int, vocabulary: int, masked: bool) -
 def mask_contents(allowed: np.ndarray | None, bits: np.ndarray | None = None) -> dict[str, np.ndarray]:
     """What to write before each step of a masked request: the tokens that both masks allow.
 
-    `allowed` has a boolean for each token, and `bits` is already packed. One of them may be None.
+    `allowed` has a boolean for each token, and `bits` is already packed, in a row for each draw. One may be None.
     """
     if allowed is None:
         assert bits is not None
@@ -64,7 +64,7 @@ def mask_contents(allowed: np.ndarray | None, bits: np.ndarray | None = None) ->
     packed = np.packbits(allowed, bitorder="little")
     words = np.zeros(-(-packed.size // 4), np.int32)
     words.view(np.uint8)[: packed.size] = packed
-    return {"allowed": words if bits is None else words & bits}
+    return {"allowed": words if bits is None else words & bits[0]}
 
 
 def read_draw(words: np.ndarray, sampling: Sampling) -> Draw:

@@ -12,13 +12,11 @@ from runtime.errors import FeedError
 from runtime.execution.interrupts import keeps_interrupts
 from runtime.generation import arguments, settings
 from runtime.generation.engine.driver import Batch, Driver
-from runtime.generation.engine.limits import token_shape
+from runtime.generation.engine.limits import Limits
+from runtime.generation.engine.opening import DraftSource, Source, open_speculation
 from runtime.generation.sampling import Sampling
-from runtime.graph.interface import Interface
-from runtime.graph.loading import ModelSource, load, model_path
-from runtime.ops.independence import with_independence
+from runtime.graph.loading import ModelSource
 from runtime.plan.integers import for_generation
-from runtime.plan.ir.graph import Graph
 from runtime.session.options import resolve_options
 
 
@@ -36,6 +34,7 @@ class Generator:
             `subgroups`.
         routes: Routes to pin, such as `{"gqa": "generic"}`. They override the model's own pins.
         memory_budget: The most device memory to allocate, in bytes or like `"8GiB"`.
+        draft: As for `Engine`.
     """
 
     @keeps_interrupts
@@ -49,20 +48,22 @@ class Generator:
         adapter_limits: Mapping[str, int] | None = None,
         routes: Mapping[str, str] | None = None,
         memory_budget: int | str | None = None,
+        draft: DraftSource | None = None,
     ) -> None:
         context = arguments.whole("max_context", max_context, 1)
         device = open_device(backend, adapter_limits)
-        graph = Graph.to_run(load(model), on_device=device is not None)
-        interface = with_independence(graph.model, Interface.read(graph.model))
-        token_shape(interface)  # which raises for a model that cannot generate
+        source = Source.read(model, device)
+        graph, interface, path = source
         options = resolve_options(graph, device, strict=strict, routes=routes, memory_budget=memory_budget)
         if options.target is not None:
             options = replace(options, target=for_generation(graph, interface, options.target))
         self._interface = interface
-        self._context = min(context, interface.max_context or context)
-        path = model_path(model)
+        self._context = source.context(context)
         self._end_tokens = settings.end_tokens(path) if path else frozenset()
-        self.driver = Driver(graph, interface, device, options, self._context)  # not a stable interface
+        limits = Limits(context=self._context, requests=1, budget=options.budget)
+        speculation = open_speculation(draft, source, device, options, limits)
+        options = replace(options, budget=speculation.budget_left(options.budget))
+        self.driver = Driver(graph, interface, device, options, self._context, speculation)  # not a stable interface
 
     def generate(
         self,
@@ -130,6 +131,8 @@ class Generator:
 
         `fallback` says why state passes through the host, `not_chunked` why a prompt goes through in one call,
         `not_batched` why requests run apart, and `not_padded` why only as many run at once as have equal length.
+        `drafted` counts the drafts that the model has scored, and `accepted` those that it has kept.
+        `not_drafted` says why it cannot score any, and `draft_fallback` is the draft model's `fallback`.
         """
         return self.driver.report()
 

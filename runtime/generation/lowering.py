@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -36,9 +36,34 @@ class Call:
     state: Callable[[StateKey, ir.DataType, Shape], Buffer]  # is given the state's greatest shape
 
 
+State = tuple[StateBuffer, Port]
+
+
 def lower_call(planner: Planner, interface: Interface, call: Call) -> Buffer:
     """Returns the buffer that starts with the logits. Raises `Unsupported` if the call cannot stay on the device."""
-    return _Lowering(planner, interface, call).lower()
+    lowering = CallLowering(planner, interface, call)
+    states = lowering.bind_inputs()
+    tail = tail_of(planner.graph, lowering.logits, {cache.successor for cache, _ in states})
+    late = set(tail)
+    planner.lower_all([node for node in planner.graph.nodes if node not in late])
+    _keep_last_position(planner, tail)
+    planner.lower_all(tail)
+    every = planner.tensor(lowering.logits)
+    last = _last_position(every) if len(every.shape) == 3 and every.shape[1] != 1 else every
+    buffer = planner.program.materialize(last)
+    lowering.carry(states)
+    return buffer
+
+
+def _keep_last_position(planner: Planner, tail: list[ir.Node]) -> None:
+    inside = {value for node in tail for value in node.outputs}
+    read = (value for node in tail for value in operands(node) if value not in inside)
+    shapes = {value: planner.fact(value).shape or () for value in read if not planner.graph.is_constant(value)}
+    if max(map(len, shapes.values()), default=0) == 3:
+        long = [value for value, shape in shapes.items() if len(shape) > 1 and shape[-2] != 1]
+        tensors = list(map(planner.tensor, long))  # a deferred node must still read whole tensors
+        for value, tensor in zip(long, tensors, strict=True):
+            planner.bind(value, _last_position(tensor))
 
 
 def _last_position(tensor: Tensor) -> Tensor:
@@ -46,34 +71,27 @@ def _last_position(tensor: Tensor) -> Tensor:
     return Tensor((*batch, 1, width), tensor.dtype, lambda at: tensor.at((*at[:-2], length - 1, at[-1])), (tensor,))
 
 
-class _Lowering:
+class CallLowering:
+    """What comes before a call's nodes, and after them."""
+
     def __init__(self, planner: Planner, interface: Interface, call: Call) -> None:
         self._planner = planner
         self._program = planner.program
         self._interface = interface
         self._call = call
         self._outputs = {value.name: value for value in planner.graph.model.graph.outputs}
+        self.logits = self._outputs[interface.logits]
 
-    def lower(self) -> Buffer:
-        planner = self._planner
+    def bind_inputs(self, *, is_tentative: bool = False) -> list[State]:
         states = []
-        for value in planner.graph.model.graph.inputs:
+        for value in self._planner.graph.model.graph.inputs:
             port = self._interface.inputs[value.name or ""]
             tensor = self._input(value, port)
-            planner.bind(value, tensor)
+            self._planner.bind(value, tensor)
             if tensor.cache:
+                tensor.cache = replace(tensor.cache, is_tentative=is_tentative)
                 states.append((tensor.cache, port))
-        logits = self._outputs[self._interface.logits]
-        tail = tail_of(planner.graph, logits, {cache.successor for cache, _ in states})
-        late = set(tail)
-        self._lower_nodes([node for node in planner.graph.nodes if node not in late])
-        self._keep_last_position(tail)
-        self._lower_nodes(tail)
-        every = planner.tensor(logits)
-        last = _last_position(every) if len(every.shape) == 3 and every.shape[1] != 1 else every
-        buffer = self._program.materialize(last)
-        self._carry(states)
-        return buffer
+        return states
 
     def _input(self, value: ir.Value, port: Port) -> Tensor:
         call = self._call
@@ -108,26 +126,7 @@ class _Lowering:
             return scalar.dim(sizes[PAST] + at[-1])
         return scalar.dim(sizes[PAST] if port.role == "past_length" else 0)
 
-    def _lower_nodes(self, nodes: list[ir.Node]) -> None:
-        self._planner.together = set(nodes)
-        for node in nodes:
-            try:
-                self._planner.lower(node)
-            except Unsupported as reason:
-                raise Unsupported(f"{node.op_type} node {node.name!r}: {reason}") from None
-
-    def _keep_last_position(self, tail: list[ir.Node]) -> None:
-        planner = self._planner
-        inside = {value for node in tail for value in node.outputs}
-        read = (value for node in tail for value in operands(node) if value not in inside)
-        shapes = {value: planner.fact(value).shape or () for value in read if not planner.graph.is_constant(value)}
-        if max(map(len, shapes.values()), default=0) == 3:
-            long = [value for value, shape in shapes.items() if len(shape) > 1 and shape[-2] != 1]
-            tensors = list(map(planner.tensor, long))  # a deferred node must still read whole tensors
-            for value, tensor in zip(long, tensors, strict=True):
-                planner.bind(value, _last_position(tensor))
-
-    def _carry(self, states: list[tuple[StateBuffer, Port]]) -> None:
+    def carry(self, states: list[State]) -> None:
         """Copy back the state that was not updated in place, once nothing reads the old state any more."""
         following = {**self._call.sizes, PAST: self._call.sizes[TOTAL]}
         copies = []

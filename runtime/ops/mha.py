@@ -66,7 +66,11 @@ def geometry_of(op: Op) -> Geometry:
 
 def _routes() -> tuple[gqa_routes.AttentionRoute, ...]:
     """Those that read whole keys. None rotates its queries into a region."""
-    routes = [route for route in gqa_routes.ROUTES if not route.latent and route.name != "in_place_decode"]
+    routes = [
+        route
+        for route in gqa_routes.ROUTES
+        if not route.latent and route.name not in ("in_place_decode", "split_verify")
+    ]
     return tuple(
         replace(route, own_region=None) if route.own_region is gqa_routes.query_region else route for route in routes
     )

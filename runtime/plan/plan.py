@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 
 from runtime.errors import FeedError
 from runtime.graph import expr
@@ -43,6 +44,16 @@ class Plan:
     def length_checks(self) -> list[tuple[expr.Dim, expr.Dim, str]]:
         """For each index that follows from the lengths alone: its greatest value, its axis's extent, and its node."""
         return [(each.indices, each.extent, each.node) for each in self.checks if not isinstance(each.indices, Buffer)]
+
+    def in_runs(self) -> list[Plan]:
+        """Itself, cut after each kernel that changes the lengths. The parts share its memory."""
+        ends = [
+            end
+            for end, each in enumerate(self.launches, 1)
+            if isinstance(each, Launch) and each.kernel.options.changes_lengths
+        ]
+        bounds = sorted({0, *ends, len(self.launches)})
+        return [replace(self, launches=self.launches[start:end]) for start, end in pairwise(bounds)]
 
     def check_lengths(self, sizes: Mapping[str, int]) -> None:
         """Raises `FeedError` if such an index is out of range."""

@@ -67,7 +67,10 @@ class Planner(ValueTable):
         self._stacking = stacking
         self._can_shrink = stacking is not None or dict(limits) != dict(example)  # the caller has smaller plans to try
         self.lengths = stacking.table if stacking else Buffer(ir.DataType.INT32, len(limits), "external", LENGTHS)
-        self._indexers = IndexerLowering(self, graph.indexers)
+
+    def start_over(self) -> None:
+        super().start_over()
+        self._indexers = IndexerLowering(self, self.graph.indexers)
 
     def lower(self, node: ir.Node) -> None:
         """Raises `Unsupported` if the node must run on the host."""
@@ -83,6 +86,15 @@ class Planner(ValueTable):
                 buffer.node = buffer.node or node.name or ""
         self.facts.update(zip(node.outputs, ctx.results, strict=False))
         self._bind_results(node, zip(node.outputs, tensors, strict=False))
+
+    def lower_all(self, nodes: Sequence[ir.Node]) -> None:
+        """They may share kernels with each other. `Unsupported` names the node."""
+        self.together = set(nodes)
+        for node in nodes:
+            try:
+                self.lower(node)
+            except Unsupported as reason:
+                raise Unsupported(f"{node.op_type} node {node.name!r}: {reason}") from None
 
     def tensor(self, value: ir.Value) -> Tensor:
         """A node that was deferred is lowered when its value is first read."""

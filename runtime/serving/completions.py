@@ -50,7 +50,9 @@ class Completions(Service):
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
         self._name = settings.name
         self._usual_temperature = sampling(settings.model).temperature or 1.0
-        self._engine = Engine(settings.model, settings.backend, settings.max_context, None, settings.memory_budget)
+        self._engine = Engine(
+            settings.model, settings.backend, settings.max_context, None, settings.memory_budget, settings.draft
+        )
         self._admission = Admission(self._engine.report()["max_requests"], settings.max_waiting)
         self._metrics = EngineMetrics(metrics, self._engine.report)
         self.context = self._engine.max_context

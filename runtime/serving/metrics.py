@@ -19,7 +19,12 @@ _GAUGES = {
     "cache_tokens": "The size of the KV cache",
     "cache_tokens_held": "What unfinished requests hold of the KV cache",
 }
-_COUNTERS = {"steps": "Passes through the model", "preemptions": "Times that a request gave up its pages"}
+_COUNTERS = {
+    "steps": "Passes through the model",
+    "preemptions": "Times that a request gave up its pages",
+    "drafted": "Drafted tokens that the model has scored",
+    "accepted": "Drafted tokens that became part of a reply",
+}
 
 
 class Metrics:

@@ -24,3 +24,4 @@ class Settings:
     max_context: int
     memory_budget: str | None
     max_waiting: int
+    draft: str | None = None  # "ngram", or an optimized model's file

@@ -137,6 +137,11 @@ ATTENTION = [
     AttentionCase(F16, 4, 1, 128, 65, (0, 190), bias="padding", route="flash_prefill"),
     AttentionCase(F16, 8, 2, 256, 1, (2500,), rotary=64),
     AttentionCase(F32, 3, 1, 200, 1, (5, 400), sink=True),
+    AttentionCase(F16, 9, 3, 64, 8, (0, 124, 1021), rotary=64, sink=True),
+    AttentionCase(BFLOAT16, 8, 1, 128, 7, (250, 3000), rotary=64, window=130, bias="padding", packed=True),
+    AttentionCase(F16, 3, 3, 256, 3, (127, 600), softcap=3.0, bias="general"),
+    AttentionCase(F32, 5, 1, 72, 8, (29, 300), rotary=48, interleaved=True, window=3),
+    AttentionCase(F16, 4, 2, 8, 2, (0, 1023)),
 ]
 
 

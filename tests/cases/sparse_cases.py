@@ -124,6 +124,7 @@ SELECTIONS = [
     SparseCase(F16, (4, 1, 33), 1, (300,), 200, 0, "int8"),
     SparseCase(F16, (4, 2, 16), 2, (20,), 9, 0, "bf16-output"),
     SparseCase(F32, (34, 2, 7), 67, (1, 5), 65, 0, "f16-cache smooth"),
+    SparseCase(F16, (8, 2, 128), 8, (900,), 700, 0, "rotary sink committed"),
     SparseCase(F32, (1, 1, 4), 1, (300_000,), 1500),
     EVERYTHING,
 ]

@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from runtime.errors import TooLargeError
 from runtime.generation.engine.capacity import Capacity
 from runtime.generation.engine.layout import PAGE_TOKENS, state_layout
-from runtime.generation.engine.limits import Limits, calls_of, capacity_for, usual_longest_call
+from runtime.generation.engine.limits import VERIFIED_REQUESTS, Limits, calls_of, capacity_for, usual_longest_call
 from runtime.generation.engine.memory import StateMemory
 from runtime.generation.engine.pass_plan import PassKind, PassPlanner
-from runtime.generation.engine.variants import Lengths, Variants, decode_lengths, prompt_lengths
+from runtime.generation.engine.table import MAX_SCORED
+from runtime.generation.engine.variants import Lengths, Variants, decode_lengths, few_token_lengths, prompt_lengths
 from runtime.graph.interface import Interface
 from runtime.io.sizes import shown_size
 from runtime.ops.routing import Target
@@ -40,12 +41,14 @@ class Blueprint:
     decode: tuple[Variants, ...]  # by their number of requests
     prefill: Variants | None  # None if the model takes one token at a time
     not_batched: str | None  # why each pass has only one request
-    short_prefill: Variants | None = None  # for one request with few tokens. It is replayed
+    short_prefill: tuple[Variants, ...] = ()  # for few requests with few tokens. These are replayed
+    verify: tuple[Variants, ...] = ()  # by their number of requests
+    not_drafted: str | None = None  # why there are none of those, although they were asked for
     narrows_replays: bool = True  # whether a decode plan is also captured for fewer requests than it can take
 
     @property
     def plans(self) -> list[Plan]:
-        kinds = (*self.decode, self.prefill, self.short_prefill)
+        kinds = (*self.decode, self.prefill, *self.short_prefill, *self.verify)
         return [plan for variants in kinds if variants for plan in variants.plans]
 
     def footprint(self) -> Footprint:
@@ -85,18 +88,14 @@ class _Sizer:
         self._can_cut = calls_of(interface).chunks.holds
         page_tokens = PAGE_TOKENS[target.backend]
         layout = state_layout(graph, interface, context=limits.context, page_tokens=page_tokens, slides=self._can_cut)
-        self._memory = StateMemory(layout, target, vocabulary)
+        self._memory = StateMemory(
+            layout, target, vocabulary, VERIFIED_REQUESTS[target.backend][-1] if limits.verifies else 0
+        )
         self._least_pages = -(-min(limits.context, limits.cache_tokens or limits.context) // page_tokens)
         self._usual_chunk = usual_longest_call(interface, target.backend, limits.context)
         alone = capacity_for(layout, interface, pages=self._least_pages, chunk=self._usual_chunk, slots=1)
-        self._planner = PassPlanner(
-            graph=graph,
-            interface=interface,
-            target=target,
-            layout=layout,
-            vocabulary=vocabulary,
-            request_pages=tuple(group.pages for group in alone.groups),
-        )
+        request_pages = tuple(group.pages for group in alone.groups)
+        self._planner = PassPlanner(graph=graph, interface=interface, memory=self._memory, request_pages=request_pages)
         self._variants: dict[PassKind, Variants] = {}
         self._context = limits.context
 
@@ -146,6 +145,7 @@ class _Sizer:
     def _with_least_pages(self, chunk: int, slots: int, *, low_memory: bool) -> Blueprint:
         decode, not_batched = self._decode_variants(slots, low_memory=low_memory)
         prefill = self._prefill_variants(chunk, decode[-1].kind.requests, low_memory=low_memory)
+        verify, not_drafted = self._verify_variants(decode[-1].kind.requests, low_memory=low_memory)
         asked = self._limits.cache_tokens
         pages = self._least_pages if asked is None else -(-asked // self._memory.layout.page_tokens)
         return Blueprint(
@@ -154,7 +154,9 @@ class _Sizer:
             context=self._context,
             decode=decode,
             prefill=prefill,
-            short_prefill=self._short_prefill_variants(chunk),
+            short_prefill=self._short_prefill_variants(chunk, decode[-1].kind.requests),
+            verify=verify,
+            not_drafted=not_drafted,
             not_batched=not_batched,
         )
 
@@ -180,11 +182,26 @@ class _Sizer:
                 raise
             return self._planned(replace(kind, requests=1))
 
-    def _short_prefill_variants(self, chunk: int) -> Variants | None:
+    def _short_prefill_variants(self, chunk: int, requests: int) -> tuple[Variants, ...]:
+        if self._limits.is_draft_model and min(chunk, self._context - 1) >= MAX_SCORED:
+            counts = sorted({1, min(requests, chunk // MAX_SCORED)})
+            return tuple(self._planned(PassKind.of_few_tokens(count, verifies=False)) for count in counts)
         tokens = _SHORT_PROMPT.get(self._backend)
         if tokens is None or tokens >= chunk:
-            return None
-        return self._planned(PassKind(decode=False, requests=1, tokens=tokens))
+            return ()
+        return (self._planned(PassKind(decode=False, requests=1, tokens=tokens)),)
+
+    def _verify_variants(self, most: int, *, low_memory: bool) -> tuple[tuple[Variants, ...], str | None]:
+        """For as many requests as can share a pass, and the reason if not even one can be verified."""
+        counts = VERIFIED_REQUESTS[self._backend] if self._limits.verifies else ()
+        found: list[Variants] = []
+        for requests in sorted({min(each, most) for each in counts}):
+            kind = replace(PassKind.of_few_tokens(requests, verifies=True), low_memory=low_memory)
+            try:
+                found.append(self._planned(kind))
+            except (Unsupported, TooLargeError) as reason:
+                return tuple(found), None if found else str(reason)
+        return tuple(found), None
 
     def _planned(self, kind: PassKind) -> Variants:
         if kind not in self._variants:
@@ -198,7 +215,9 @@ class _Sizer:
         longest = max(self._context - 1, 1)
         if kind.decode:
             return decode_lengths(longest)
-        return prompt_lengths(longest, kind.tokens, after_past=self._can_cut)
+        if kind.verifies:
+            return few_token_lengths(1, longest)
+        return prompt_lengths(longest, kind.sequence, after_past=self._can_cut)
 
     def _capacity(self, pages: int, chunk: int, slots: int) -> Capacity:
         """A layer's pool stays within one binding. If one request needs more, it has just that, as plans assume."""

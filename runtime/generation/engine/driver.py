@@ -24,6 +24,7 @@ from runtime.generation.engine.limits import Limits, calls_of
 from runtime.generation.engine.model import Job, Model
 from runtime.generation.engine.reply import Channel
 from runtime.generation.engine.scheduler import Scheduler
+from runtime.generation.engine.speculation import Speculation
 from runtime.generation.engine.stepper import Stepper
 from runtime.generation.engine.table import MAX_REQUESTS
 from runtime.generation.engine.whole_contexts import ContextSizer, plan_batch
@@ -75,11 +76,18 @@ class Driver:
     """Each batch has a scheduler of its own, so one that is interrupted or dropped leaves nothing to clean up."""
 
     def __init__(
-        self, graph: Graph, interface: Interface, device: Device | None, options: RunOptions, context: int
+        self,
+        graph: Graph,
+        interface: Interface,
+        device: Device | None,
+        options: RunOptions,
+        context: int,
+        speculation: Speculation,
     ) -> None:
         self.device = device
         self.options = options
         self.model: Model | None = None  # that of the last batch
+        self.speculation = speculation
         self._graph = graph
         self._interface = interface
         self._calls = calls_of(interface)
@@ -136,7 +144,7 @@ class Driver:
                 raise BackendError(f"this step cannot run on the device: {reason}; use the cpu backend") from None
         is_padded = isinstance(model, HostModel) and self._interface.honours_padding and self._calls.batch.holds
         jobs = batch.jobs(max(lengths) if is_padded else 0)
-        stepper = Stepper(Scheduler(model.capacity, self._calls, prompts_first=len(jobs) > 1))
+        stepper = Stepper(Scheduler(model.capacity, self._calls, prompts_first=len(jobs) > 1), self.speculation)
         for job in jobs:
             stepper.accept(job)
         return stepper, jobs
@@ -153,6 +161,7 @@ class Driver:
                 self._constants = None
                 self._kept = {}
         self.model = self.model or self._on_host(size)
+        self.speculation.start_over(self.model)
         return self.model
 
     def _batch_size(self, lengths: list[int]) -> int:
@@ -170,7 +179,9 @@ class Driver:
         self._kept = {} if budget else dict(list(self._kept.items())[1 - _KEPT_MODELS :])
         if model is None or model.capacity.chunk < min_chunk:
             assert self.options.target is not None
-            sizer = ContextSizer(self._graph, self._interface, self.options.target, size, min_chunk)
+            sizer = ContextSizer(
+                self._graph, self._interface, self.options.target, size, min_chunk, verifies=self.speculation.is_wanted
+            )
             plan = partial(plan_batch, lengths=lengths, new_tokens=new_tokens)
             blueprint = sizer.within(self._context, budget) if budget else sizer.usual(self._context, plan)
             model = DeviceModel(constants, blueprint)
@@ -180,7 +191,12 @@ class Driver:
     def _on_host(self, size: int) -> HostModel:
         if self._executor is None:
             self._executor = open_executor(self._graph, self.device, self.options)
-        limits = Limits(context=self._context, requests=min(size, MAX_REQUESTS), whole_contexts=True)
+        limits = Limits(
+            context=self._context,
+            requests=min(size, MAX_REQUESTS),
+            whole_contexts=True,
+            verifies=self.speculation.is_wanted,
+        )
         backend = self.device.target.backend if self.device else "cpu"
         return HostModel(self._graph, self._interface, self._executor, limits, backend=backend)
 
@@ -191,7 +207,7 @@ class Driver:
             if isinstance(model, DeviceModel):
                 report["not_batched"] = report["not_batched"] or model.blueprint.not_batched
             report["device_bytes"] += sum(other.size for other in self._kept.values() if other is not model)
-        return report
+            return self.speculation.added_to(report)
 
     def last_logits(self) -> np.ndarray:
         """Those of the pass that was launched last, as `[requests, vocabulary]`, from the shortest prompt on."""

@@ -9,32 +9,22 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
-from runtime.backends.base import Device
 from runtime.backends.devices import open_device
 from runtime.errors import FeedError
-from runtime.execution.constants import Constants
 from runtime.execution.interrupts import keeps_interrupts
 from runtime.generation import arguments, settings
-from runtime.generation.engine.blueprint import draw_up
-from runtime.generation.engine.device_model import DeviceModel
-from runtime.generation.engine.host_model import HostModel
-from runtime.generation.engine.limits import USUAL_REQUESTS, Limits, calls_of, token_shape
-from runtime.generation.engine.model import Job, Model, TokenFilter
+from runtime.generation.engine.limits import USUAL_REQUESTS, Limits, calls_of
+from runtime.generation.engine.model import Job, TokenFilter
+from runtime.generation.engine.opening import DraftSource, Source, open_model, open_speculation
 from runtime.generation.engine.prompts import Prompts, PromptSource
 from runtime.generation.engine.reply import Channel, Reply
 from runtime.generation.engine.scheduler import Scheduler
+from runtime.generation.engine.stepper import Stepper
 from runtime.generation.engine.table import MAX_REQUESTS
 from runtime.generation.engine.worker import Worker
 from runtime.generation.sampling import Sampling
 from runtime.generation.text.tools import checked_tools
-from runtime.graph.interface import Interface
-from runtime.graph.loading import load, model_path
-from runtime.ops.independence import with_independence
-from runtime.plan.integers import for_generation
-from runtime.plan.ir.graph import Graph
-from runtime.plan.ir.scalar import Unsupported
-from runtime.session.executor import open_executor
-from runtime.session.options import RunOptions, resolve_options
+from runtime.session.options import resolve_options
 
 
 class Engine:
@@ -49,6 +39,8 @@ class Engine:
         max_context: The most tokens of one request, prompt included. The model's own limit also holds.
         cache_tokens: The size of the KV cache that all requests share. By default it follows from the memory.
         memory_budget: The most device memory to allocate, in bytes or like `"8GiB"`.
+        draft: Guesses tokens, of which the model then verifies several in one pass. The output stays the same.
+            It is `"ngram"`, the path of a smaller model with the same vocabulary, or a function.
         max_requests: The most that run at once, up to 256. Others wait.
         strict: Raise where a GPU backend would compute a node on the host.
         adapter_limits: Lowers a WebGPU adapter's `bindings`, `binding_bytes`, `buffer_bytes`, `float16`, `int64` or
@@ -64,6 +56,7 @@ class Engine:
         max_context: int = 4096,
         cache_tokens: int | None = None,
         memory_budget: int | str | None = None,
+        draft: DraftSource | None = None,
         *,
         max_requests: int | None = None,
         strict: bool = False,
@@ -76,45 +69,37 @@ class Engine:
         if max_requests is not None and arguments.whole("max_requests", max_requests, 1) > MAX_REQUESTS:
             raise FeedError(f"max_requests can be at most {MAX_REQUESTS}, not {max_requests}; further requests wait")
         device = open_device(backend, adapter_limits)
-        graph = Graph.to_run(load(model), on_device=device is not None)
-        self._interface = with_independence(graph.model, Interface.read(graph.model))
-        token_shape(self._interface)  # which raises for a model that cannot generate
+        source = Source.read(model, device)
+        graph, self._interface, path = source
         options = resolve_options(graph, device, strict=strict, routes=routes, memory_budget=memory_budget)
-        path = model_path(model)
         self._end_tokens = settings.end_tokens(path) if path else frozenset()
         self._sampling = settings.sampling(path) if path else Sampling()
         self._usual_new_tokens = settings.max_new_tokens(path) if path else None
         limits = Limits(
-            context=min(self._asked_context, self._interface.max_context or self._asked_context),
+            context=source.context(self._asked_context),
             requests=int(max_requests or USUAL_REQUESTS[device.target.backend if device else "cpu"]),
             cache_tokens=cache_tokens,
             budget=options.budget,
             free_bytes=device.free_bytes() if device else None,
         )
-        self._fallback: str | None = None
-        opened = self._open_model(graph, device, options, limits)
+        speculation = open_speculation(draft, source, device, options, limits)
+        options = replace(options, budget=speculation.budget_left(options.budget))
+        limits = replace(
+            limits,
+            budget=options.budget,
+            free_bytes=speculation.budget_left(limits.free_bytes),
+            verifies=speculation.is_wanted,
+        )
+        opened, self._fallback = open_model(source, device, options, limits)
+        speculation.start_over(opened)
         self._capacity = opened.capacity
         self._context = opened.context
         self._vocabulary = opened.vocabulary
         self._prompts = Prompts(path, vocabulary=self._interface.vocabulary, logits=opened.vocabulary)
         if self._prompts.text is not None:
             self._end_tokens |= self._prompts.text.end_tokens
-        self._worker = Worker(opened, Scheduler(opened.capacity, calls_of(self._interface)))
+        self._worker = Worker(opened, Stepper(Scheduler(opened.capacity, calls_of(self._interface)), speculation))
         self._finalizer = weakref.finalize(self, self._worker.stop)
-
-    def _open_model(self, graph: Graph, device: Device | None, options: RunOptions, limits: Limits) -> Model:
-        interface = self._interface
-        if device is not None and options.target is not None:
-            target = for_generation(graph, interface, options.target)
-            options = replace(options, target=target)
-            try:
-                model = DeviceModel(Constants(device), draw_up(graph, interface, target, limits))
-                model.warm_up()
-                return model
-            except Unsupported as reason:
-                self._fallback = str(reason)
-        executor = open_executor(graph, device, options)
-        return HostModel(graph, interface, executor, limits, backend=device.target.backend if device else "cpu")
 
     def submit(
         self,
@@ -245,7 +230,7 @@ class Engine:
         `requests_running` and `requests_waiting` say how many do, and how many wait.
         """
         scheduler = self._worker.stepper.scheduler
-        return self._worker.model_report() | {
+        return self._worker.stepper.speculation.added_to(self._worker.model_report()) | {
             "fallback": self._fallback,
             "not_chunked": self._interface.restrictions()["not_chunked"],
             "not_padded": None,

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +18,14 @@ from runtime.errors import FeedError
 from runtime.generation.engine.blueprint import logits_width
 from runtime.generation.engine.capacity import Capacity
 from runtime.generation.engine.layout import PAGE_TOKENS, state_layout, whole_context_layout
-from runtime.generation.engine.limits import Limits, calls_of, capacity_for, usual_chunk, usual_longest_call
+from runtime.generation.engine.limits import (
+    VERIFIED_REQUESTS,
+    Limits,
+    calls_of,
+    capacity_for,
+    usual_chunk,
+    usual_longest_call,
+)
 from runtime.generation.engine.model import Drawn, Draws, Job, Model, Pass, job_of
 from runtime.generation.engine.request import Start, Step, Work
 from runtime.generation.sampling import Draw, draw
@@ -62,11 +69,19 @@ class HostModel(Model):
         else:
             self._layout = state_layout(graph, interface, context=context, page_tokens=PAGE_TOKENS["cpu"], slides=False)
             self.capacity = self._paged_capacity(limits, backend)
+        paged = (
+            state_layout(graph, interface, context=context, page_tokens=1, slides=False)
+            if limits.verifies
+            else self._layout
+        )
+        self._token_axes = {each.key.name: each.axis for each in paged.paged}  # of the states that only gain rows
+        self.verified_requests = 1 if self._shares_calls else VERIFIED_REQUESTS["cpu"][-1]
+        self.not_drafted = None
         self._slots = [_Slot() for _ in range(self.capacity.slots)]
         self._pages: dict[int, _State] = {}
         self._snapshots: dict[int, _State] = {}
         self._last_call = _Call([], {})
-        self._last_logits = np.zeros(0)
+        self._last_logits: np.ndarray = np.zeros(0)
 
     def _paged_capacity(self, limits: Limits, backend: str) -> Capacity:
         layout = self._layout
@@ -88,6 +103,12 @@ class HostModel(Model):
         for start in step.starts:
             if start.length:
                 self._slots[start.slot].state = self._cached_state(start)
+        for rewind in step.rewinds:
+            saved = {} if rewind.snapshot is None else self._snapshots[rewind.snapshot]
+            self._slots[rewind.slot].state = self._cut_back(self._slots[rewind.slot].state, rewind.length) | saved
+
+    def _cut_back(self, state: _State, length: int) -> _State:
+        return state | {name: state[name].take(np.arange(length), axis) for name, axis in self._token_axes.items()}
 
     def _cached_state(self, start: Start) -> _State:
         pages = self._slots[start.slot].pages[: start.length // self._layout.page_tokens]
@@ -100,33 +121,58 @@ class HostModel(Model):
     def passes(self, work: Sequence[Work]) -> Iterator[Pass]:
         calls = defaultdict(list)
         for each in work:
-            calls[(each.past, each.end, each.samples) if self._shares_calls else each].append(each)
-        return (Pass(together, partial(self._run, together)) for together in calls.values())
+            calls[(each.past, each.end, each.samples) if self._shares_calls and not each.drafted else each].append(each)
+        for together in calls.values():
+            yield Pass(together, partial(self._verify if together[0].drafted else self._run, together))
 
     def _run(self, work: list[Work]) -> Draws:
-        interface = self._interface
-        end = work[0].end
         nothing_drawn = partial(Drawn, [-1] * len(work), {})
-        if not interface.state and not work[0].samples:
+        if not self._interface.state and not work[0].samples:
             return nothing_drawn
         jobs = [job_of(each.request) for each in work]
-        slots = [self._slots[each.tenancy.slot] for each in work]
-        past = work[0].past if interface.state else 0  # without state it sees all tokens again
-        tokens = np.array([job.tokens[past:end] for job in jobs])
-        mask = np.arange(end) >= np.array([[job.padding] for job in jobs])
-        feeds = step_feeds(self._model, interface, tokens, mask, self._joined([slot.state for slot in slots]))
-        logits, *presents = self._executor.run([interface.logits or "", *interface.state.values()], feeds)
-        self._last_call = self._split(dict(zip(interface.state, presents, strict=True)), len(work))
-        for each, slot, state in zip(work, slots, self._last_call.rows, strict=True):
-            slot.state = state
-            if self._shares_prefixes:
-                self._keep_for_others(each, slot)
+        past = work[0].past if self._interface.state else 0  # without state it sees all tokens again
+        logits, state = self._call(work, [job.tokens[past : work[0].end] for job in jobs], work[0].end)
+        self._keep(work, state)
         if not work[0].samples:
             return nothing_drawn
         last = logits[:, -1] if logits.ndim == 3 else logits.reshape(-1, logits.shape[-1])
         self._last_logits = last[-len(work) :]  # a model whose batch is fixed has the one request in each row
-        draws = list(map(_draw, self._last_logits, jobs))
+        draws = [_draw(row, job) for row, job in zip(self._last_logits, jobs, strict=True)]
         return partial(Drawn, [each.token for each in draws], dict(enumerate(each.logprobs for each in draws)))
+
+    def _verify(self, together: list[Work]) -> Draws:
+        """State that does more than gain rows is computed again, for the tokens that are kept."""
+        (work,) = together
+        job = job_of(work.request)
+        logits, state = self._call(together, [work.tokens], work.end)
+        draws = [_draw(logits[-1, 0], job)]
+        while len(draws) < len(work.tokens) and draws[-1].token == work.tokens[len(draws)]:
+            draws.append(_draw(logits[-1, len(draws)], job, work.tokens[1 : len(draws) + 1]))
+        self._last_logits = logits[-1:, len(draws) - 1]
+        kept = replace(work, tokens=work.tokens[: len(draws)])
+        if kept.end < work.end and state.keys() == self._token_axes.keys():
+            state = self._cut_back(state, kept.end)
+        elif kept.end < work.end:
+            _, state = self._call(together, [kept.tokens], kept.end)
+        self._keep([kept], state)
+        return partial(Drawn.of_several, [draws])
+
+    def _call(self, work: list[Work], tokens: Sequence[Sequence[int]], end: int) -> tuple[np.ndarray, _State]:
+        """The logits, and the next state."""
+        interface = self._interface
+        mask = np.arange(end) >= np.array([[job_of(each.request).padding] for each in work])
+        state = self._joined([self._slots[each.tenancy.slot].state for each in work])
+        feeds = step_feeds(self._model, interface, np.array(tokens), mask, state)
+        logits, *presents = self._executor.run([interface.logits or "", *interface.state.values()], feeds)
+        return logits, dict(zip(interface.state, presents, strict=True))
+
+    def _keep(self, work: list[Work], state: _State) -> None:
+        self._last_call = self._split(state, len(work))
+        for each, own in zip(work, self._last_call.rows, strict=True):
+            slot = self._slots[each.tenancy.slot]
+            slot.state = own
+            if self._shares_prefixes:
+                self._keep_for_others(each, slot)
 
     def _batch_axes(self) -> dict[str, int]:
         """Of each state that has one. Any other is the same for requests of equal length."""
@@ -165,12 +211,16 @@ class HostModel(Model):
         return self._executor.report() | {"replay": False, "not_batched": None if self._shares_calls else not_batched}
 
 
-def _draw(logits: np.ndarray, job: Job) -> Draw:
+def _draw(logits: np.ndarray, job: Job, drafts: Sequence[int] = ()) -> Draw:
+    """The token that follows the job's own, and these."""
     if job.allowed is not None and len(job.allowed) != len(logits):
         raise FeedError(f"allowed_tokens must give {len(logits)} booleans, not {len(job.allowed)}")
     allowed = job.allowed
     if job.allowed_bits is not None:
-        unpacked = np.unpackbits(job.allowed_bits.view(np.uint8), count=len(logits), bitorder="little").view(bool)
+        bits = job.allowed_bits[len(drafts)].view(np.uint8)
+        unpacked = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
         allowed = unpacked if allowed is None else allowed & unpacked
     prompt = job.tokens[job.padding : job.prompt_length]
-    return draw(logits, job.sampling, seed=job.seed, prompt=prompt, generated=job.generated, allowed=allowed)
+    return draw(
+        logits, job.sampling, seed=job.seed, prompt=prompt, generated=[*job.generated, *drafts], allowed=allowed
+    )

@@ -122,6 +122,12 @@ class Ledger:
             step.add_pages(PageRun(tenancy.slot, group, len(own), pages))
             own += pages
 
+    def draft_reach(self, tenancy: Tenancy) -> int:
+        """The length up to which a request may be given drafts. They stop where a snapshot may be due."""
+        if not tenancy.marks:
+            return self.reach(tenancy)
+        return self._capacity.pages_for(tenancy.computed) * self._capacity.page_tokens
+
     def take_snapshot(self, tenancy: Tenancy, length: int) -> int | None:
         """Where to copy the slot once it has `length` tokens, if that is worth it.
 

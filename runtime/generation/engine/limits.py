@@ -10,6 +10,8 @@ from runtime.generation.engine.layout import StateLayout
 from runtime.graph.interface import SEQUENCE, Independence, Interface, Verdict
 
 USUAL_REQUESTS = {"cuda": 256, "webgpu": 64, "cpu": 32}
+# A pass that verifies drafts is planned for each of these numbers of requests. With more, none is drafted for.
+VERIFIED_REQUESTS = {"cuda": (1, 4, 16, 32), "webgpu": (1, 8), "cpu": (32,)}
 CHUNKS = {"cuda": 2048, "webgpu": 512, "cpu": 256}  # prompt tokens that go through the model at once, of all requests
 
 
@@ -21,6 +23,8 @@ class Limits:
     budget: int | None = None  # in bytes
     free_bytes: int | None = None  # on the device, if it tells
     whole_contexts: bool = False  # each running request owns room for a whole context, and shares none of it
+    verifies: bool = False  # drafts
+    is_draft_model: bool = False  # which catches up on a few tokens at a time
 
     def most_slots(self, page_tokens: int) -> int:
         """Each running request needs a page."""

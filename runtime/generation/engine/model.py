@@ -12,7 +12,7 @@ import numpy as np
 from runtime.generation.engine.capacity import Capacity
 from runtime.generation.engine.reply import Channel
 from runtime.generation.engine.request import Request, Step, Work
-from runtime.generation.sampling import Logprobs, Sampling
+from runtime.generation.sampling import Draw, Logprobs, Sampling
 
 if TYPE_CHECKING:
     from runtime.generation.text.grammar import Grammar
@@ -25,6 +25,16 @@ class Drawn(NamedTuple):
 
     tokens: Sequence[int]  # for each work; -1 if no token could be drawn
     logprobs: Mapping[int, Logprobs | None]  # by the work's position, for the requests that asked
+    further: Mapping[int, Sequence[Draw]] = {}  # likewise, the draw that follows each draft that is accepted
+
+    @classmethod
+    def of_several(cls, draws: Sequence[Sequence[Draw]]) -> Drawn:
+        """From all that each work has drawn."""
+        return cls(
+            [own[0].token for own in draws],
+            {index: own[0].logprobs for index, own in enumerate(draws)},
+            {index: own[1:] for index, own in enumerate(draws)},
+        )
 
 
 Draws = Callable[[], Drawn]  # waits for a pass
@@ -42,7 +52,7 @@ class Job(Request):
     allowed_tokens: TokenFilter | None = None
     grammar: Grammar | None = None
     allowed: np.ndarray | None = None  # what `allowed_tokens` has said of the next token
-    allowed_bits: np.ndarray | None = None  # and what the grammar has, as `Grammar.mask` gives it
+    allowed_bits: np.ndarray | None = None  # and what the grammar has of it and of that after each draft, a row each
 
     @property
     def is_masked(self) -> bool:
@@ -68,6 +78,8 @@ class Model(ABC):
     context: int
     vocabulary: int | None  # of the logits
     passes_in_flight: int  # that may have been launched, and their draws not yet taken
+    verified_requests: int  # the most for which drafts may be in one step
+    not_drafted: str | None  # why that is 0, if drafts were asked for
 
     @abstractmethod
     def prepare(self, step: Step) -> None:
@@ -79,7 +91,7 @@ class Model(ABC):
 
     @abstractmethod
     def last_logits(self) -> np.ndarray:
-        """Those of the pass that was launched last, as `[requests, vocabulary]`."""
+        """Those of the pass that was launched last, as `[requests, vocabulary]`: of each one's last draw."""
 
     @abstractmethod
     def report(self) -> dict[str, Any]:

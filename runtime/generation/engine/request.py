@@ -58,6 +58,7 @@ class Work:
     tokens: Sequence[int]
     samples: bool  # they are the last that it has, so the next one is drawn
     snapshot: int | None  # where its slot is copied afterwards
+    drafted: int = 0  # of its last tokens. A token is drawn before each of those too, and it is kept if they are equal
 
     @property
     def end(self) -> int:
@@ -89,6 +90,7 @@ class Step:
     freed_slots: list[int] = field(default_factory=list)
     page_runs: list[PageRun] = field(default_factory=list)
     starts: list[Start] = field(default_factory=list)
+    rewinds: list[Start] = field(default_factory=list)  # as a start, from what the request's own slot and pages hold
     work: list[Work] = field(default_factory=list)
 
     def add_pages(self, run: PageRun) -> None:

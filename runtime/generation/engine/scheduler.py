@@ -8,6 +8,7 @@ before it has completed.
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Sequence
 
 from runtime.errors import TooLargeError
 from runtime.generation.engine.capacity import Capacity
@@ -68,6 +69,28 @@ class Scheduler:
         if token is not None:
             request.tokens.append(token)
         self.ledger.completed(work)
+
+    def add_drafts(self, step: Step, work: Work, drafts: Sequence[int]) -> None:
+        """Add as many as there is room for to a reply's next token. No step may be planned before it has completed."""
+        request = work.request
+        ends = [request.prompt_length + request.max_new_tokens - 1, self.ledger.draft_reach(work.tenancy)]
+        ends += [switch for switch in self._independence.switches if switch > work.past]
+        work.drafted = min(len(drafts), min(ends) - work.end)
+        if work.drafted:
+            work.tokens = [*work.tokens, *drafts[: work.drafted]]
+            self.ledger.grow(work.tenancy, work.end, step)
+            work.snapshot = self.ledger.take_snapshot(work.tenancy, work.end)
+
+    def verified(self, work: Work, tokens: Sequence[int]) -> None:
+        """As `completed`, for work with drafts. It counts only as far as the request has taken `tokens` from it."""
+        if len(tokens) < len(work.tokens):
+            work.tokens = work.tokens[: max(len(tokens), 1)]
+            if work.snapshot is not None:
+                self.ledger.snapshots.release(work.snapshot)
+                work.snapshot = None
+        work.tenancy.computed = work.end
+        work.request.tokens.extend(tokens)
+        self.completed(work, None)
 
     def schedule(self) -> Step:
         step = Step()

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import traceback
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from operator import eq
 from typing import Any
 
 import numpy as np
 
 from runtime.errors import FeedError, ModelError, TooLargeError
+from runtime.generation.engine.failures import callback_failure, without_frames
 from runtime.generation.engine.model import Drawn, Draws, Job, Model, Pass, job_of
 from runtime.generation.engine.reply import Completion, FinishReason, announce
-from runtime.generation.engine.request import Work
+from runtime.generation.engine.request import Step, Work
 from runtime.generation.engine.scheduler import Scheduler
-from runtime.generation.sampling import Logprobs
+from runtime.generation.engine.speculation import Speculation
+from runtime.generation.sampling import Draw, Logprobs
 
 _NOT_FINITE = "the model's logits are not finite; if it is in float16, export it in bfloat16 or float32"
 
@@ -24,8 +26,10 @@ _NOT_FINITE = "the model's logits are not finite; if it is in float16, export it
 class Stepper:
     """It has no thread and no lock: one thread at a time may call it."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, speculation: Speculation) -> None:
         self.scheduler = scheduler
+        self.speculation = speculation
+        self._is_verifying = False  # so that the requests' lengths are not known yet
         self.steps = 0
         self._open: dict[object, Job] = {}  # by their tickets
         self._in_flight: deque[tuple[Sequence[Work], Draws]] = deque()
@@ -54,26 +58,56 @@ class Stepper:
 
     def step(self, model: Model) -> bool:
         """False if there was nothing to do."""
+        is_drafting = self.speculation.most_requests > 0
+        drafts = self._drafts() if is_drafting else {}
         step = self.scheduler.schedule()
+        masked = [job_of(work.request) for work in step.work if work.samples and not work.request.runs_ahead]
+        if grammars := [job.grammar for job in masked if job.grammar]:
+            grammars[0].compute_masks(grammars)
+        for job in masked:
+            self._ask_for_mask(job, model.vocabulary, drafts.get(job, []))
+        if is_drafting:
+            self._add_drafts(step, drafts)
+            self.speculation.planned(step.work)
         model.prepare(step)
         if not step.work:
             if not self._in_flight:
                 return bool(self._open)
             self._collect()
-        masked = [job_of(work.request) for work in step.work if work.samples and not work.request.runs_ahead]
-        if grammars := [job.grammar for job in masked if job.grammar]:
-            grammars[0].compute_masks(grammars)
-        for job in masked:
-            self._ask_for_mask(job, model.vocabulary)
         for each in model.passes(step.work):
             self._launch(each)
             while len(self._in_flight) >= model.passes_in_flight:
                 self._collect()
         return True
 
-    def _ask_for_mask(self, job: Job, vocabulary: int | None) -> None:
+    def _drafts(self) -> dict[Job, list[int]]:
+        """Drafts follow tokens that the host has seen, so such a step is not queued ahead."""
+        running = self.scheduler.running
+        if not self._is_verifying and not self.speculation.is_due(running):
+            return {}
+        self.drain()
+        drafts = {}
+        for job, proposal in self.speculation.propose(running).items():
+            if isinstance(proposal, Exception):
+                self._end(job, proposal)
+            else:
+                drafts[job] = proposal
+        return drafts
+
+    def _add_drafts(self, step: Step, drafts: dict[Job, list[int]]) -> None:
+        self._is_verifying = False
+        for work in step.work if drafts else ():
+            job = job_of(work.request)
+            if drafts.get(job) and not job.ended and work.past + 1 == work.end == len(job.tokens):
+                self.scheduler.add_drafts(step, work, drafts[job])
+                self._is_verifying |= bool(work.drafted)
+
+    def _ask_for_mask(self, job: Job, vocabulary: int | None, drafts: list[int]) -> None:
+        """It cuts `drafts` where the grammar refuses one."""
         try:
-            job.allowed_bits = job.grammar.mask() if job.grammar else None
+            if job.grammar:
+                job.allowed_bits = job.grammar.masks_along(drafts)
+                del drafts[len(job.allowed_bits) - 1 :]
         except FeedError as error:
             without_frames(error)
             self._end(job, error)
@@ -82,9 +116,7 @@ class Stepper:
         try:
             job.allowed = _checked_mask(job.allowed_tokens(job.generated), vocabulary)
         except BaseException as error:  # of the user's own function. No signal arrives on this thread
-            failure = FeedError(f"allowed_tokens has failed: {described(error)}")
-            failure.__cause__ = without_frames(error)
-            self._end(job, failure)
+            self._end(job, callback_failure("allowed_tokens", error))
 
     def _launch(self, each: Pass) -> None:
         try:
@@ -100,22 +132,39 @@ class Stepper:
     def _collect(self) -> None:
         """Wait for the oldest pass."""
         all_work, draws = self._in_flight.popleft()
-        tokens, logprobs = draws()
+        tokens, logprobs, further = draws()
         with_news = []
         for index, work in enumerate(all_work):
             job = job_of(work.request)
             token = tokens[index]
-            if token < 0 and work.samples:
-                self._end(job, _why_no_token(job))
-            if job.ended or not work.samples:
+            if work.drafted:
+                outcome = self._verified(work, [Draw(token, logprobs.get(index)), *further.get(index, ())])
+            elif job.ended or not work.samples:
                 self.scheduler.completed(work, None)
                 continue
-            self.scheduler.completed(work, token)
-            if outcome := _hand_out(job, token, logprobs.get(index)):
+            else:
+                self.scheduler.completed(work, token if token >= 0 else None)
+                outcome = _hand_out(job, token, logprobs.get(index))
+            if outcome:
                 self._end(job, outcome)
             elif job.channel.waiters:
                 with_news.append(job.channel)
         announce(with_news)
+        self.speculation.collected(all_work)
+
+    def _verified(self, work: Work, draws: list[Draw]) -> FinishReason | Exception | None:
+        """Hand out the tokens, up to one that ends the request."""
+        job = job_of(work.request)
+        before = len(job.channel.tokens)
+        outcome = None
+        for token, logprobs in () if job.ended else draws:
+            if outcome := _hand_out(job, token, logprobs):
+                break
+        taken = job.channel.tokens[before:]
+        self.speculation.drafted += work.drafted
+        self.speculation.accepted += sum(map(eq, work.tokens[1:], taken))
+        self.scheduler.verified(work, taken)
+        return outcome
 
     def _end(self, job: Job, outcome: FinishReason | Exception) -> None:
         """Its memory is free before its reply hears of the end."""
@@ -124,12 +173,15 @@ class Stepper:
         del self._open[job.channel.ticket]
         try:
             self.scheduler.end(job)
+            self.speculation.forget(job)
         finally:
             job.channel.close(outcome if isinstance(outcome, Exception) else _completion(job, outcome))
 
 
 def _hand_out(job: Job, token: int, logprobs: Logprobs | None) -> FinishReason | Exception | None:
     """Give a token to its reply. Returns how the request ends, if it does."""
+    if token < 0:
+        return _why_no_token(job)
     reason: FinishReason | None = None
     try:
         if token in job.end_tokens or (job.grammar is not None and job.grammar.advance(token)):
@@ -140,24 +192,6 @@ def _hand_out(job: Job, token: int, logprobs: Logprobs | None) -> FinishReason |
     except Exception as error:  # tokenizers raises nothing narrower, and other requests must go on
         without_frames(error)
         return error if isinstance(error, FeedError) else ModelError(f"the reply cannot be decoded: {error}")
-
-
-def described(error: BaseException) -> str:
-    return str(error) or type(error).__name__
-
-
-def without_frames(error: BaseException) -> BaseException:
-    """Turn the tracebacks of an error and its causes into notes. Their frames would keep the model's memory alive."""
-    pending: list[BaseException | None] = [error]
-    while pending:
-        each = pending.pop()
-        if each is None or each.__traceback__ is None:
-            continue
-        frames = "".join(traceback.format_tb(each.__traceback__)).rstrip()
-        each.add_note(f"In the step:\n{frames}")
-        each.__traceback__ = None
-        pending += [each.__cause__, each.__context__]
-    return error
 
 
 def _checked_mask(answer: Any, vocabulary: int | None) -> np.ndarray:

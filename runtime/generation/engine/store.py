@@ -9,8 +9,7 @@ import numpy as np
 
 from runtime.backends.base import Device, Span
 from runtime.generation.engine.capacity import Capacity
-from runtime.generation.engine.memory import StateMemory
-from runtime.generation.engine.pass_plan import RESULTS
+from runtime.generation.engine.memory import RESULTS, VERIFIED, StateMemory
 from runtime.generation.engine.request import DRAWN, PageRun, Work
 from runtime.plan.plan import LENGTHS
 
@@ -26,7 +25,7 @@ class StateStore:
         allocate = device.allocate_arena if memory.layout.paged else device.allocate
         self.spans = {key: allocate(size) for key, size in memory.buffer_bytes(capacity).items()}
         self.spans[LENGTHS] = device.allocate(memory.table_bytes(capacity))
-        self.spans[RESULTS] = device.allocate_readback(memory.result_bytes(capacity))
+        self.spans |= {key: device.allocate_readback(size) for key, size in memory.result_bytes(capacity).items()}
         self._next_decode: list[tuple[int, int, bool, Sequence[int]]] = []  # the pass for which the table is ready
         self._snapshots: dict[Hashable, Span] = {}
         if capacity.snapshots:  # apart from the slots, since WebGPU cannot copy within one buffer
@@ -35,7 +34,7 @@ class StateStore:
 
     @property
     def size(self) -> int:
-        own = [span for key, span in self.spans.items() if key != RESULTS]  # which the host may hold
+        own = [span for key, span in self.spans.items() if key not in (RESULTS, VERIFIED)]  # which the host may hold
         return sum(span.size for span in (*own, *self._snapshots.values()))
 
     def _slot(self, key: Hashable, slot: int) -> Span:

@@ -21,33 +21,37 @@ from runtime.graph import expr
 from runtime.graph.interface import PAST, SEQUENCE
 from runtime.plan.ir import scalar
 from runtime.plan.ir.kernel import Store
-from runtime.plan.ir.scalar import Buffer
+from runtime.plan.ir.scalar import Buffer, Scalar
 from runtime.plan.ir.stacking import FIRST_TOKEN, REQUEST, REQUESTS, TOKENS, Stacking
 from runtime.plan.plan import LENGTHS
 
 MAX_REQUESTS = 256  # of one pass
 PASSES_IN_FLIGHT = 2  # the host reads the results of one while the next is queued
+MAX_SCORED = 8  # tokens of one request in a pass that verifies drafts: its last one, and the drafted ones
 # Symbols of one request.
 SLOT = "slot"
 SAMPLES = "samples"  # 1 if a token is drawn for it
 RESULT = "result"  # the number of the record to which that token goes. Passes take turns at a request's records
 TOKEN_IDS = "token_ids"  # where its new tokens are in the table
 PAGE_TABLES = "page_tables"  # where its page tables are, one group after another
+KEPT = "kept"  # of its new tokens. A pass that verifies drafts writes it, and then commits the state of so many
 
 _TOTALS = {REQUESTS: 0, TOKENS: 1}
-_COLUMNS = (PAST, SEQUENCE, FIRST_TOKEN, SLOT, SAMPLES, RESULT, TOKEN_IDS, PAGE_TABLES)
+_COLUMNS = (PAST, SEQUENCE, FIRST_TOKEN, SLOT, SAMPLES, RESULT, TOKEN_IDS, PAGE_TABLES, KEPT)
 _STARTS = {name: len(_TOTALS) + index * MAX_REQUESTS for index, name in enumerate(_COLUMNS)}
 _OWNERS = len(_TOTALS) + len(_COLUMNS) * MAX_REQUESTS
+KEPT_COLUMN = _STARTS[KEPT]
 
 
-def stacking(*, requests: int, tokens: int, context: int) -> Stacking:
-    """For a plan that takes up to so many requests, with so many new tokens together."""
+def stacking(*, requests: int, tokens: int, sequence: int, context: int) -> Stacking:
+    """For a plan that takes up to so many requests, with so many new `tokens` together, and `sequence` of each."""
+    limits = {PAST: context - 1, SEQUENCE: min(sequence, context), SAMPLES: 1, REQUESTS: requests, TOKENS: tokens}
     return Stacking(
         table=Buffer(ir.DataType.INT32, _OWNERS, "external", LENGTHS),
         totals=_TOTALS,
         columns=_STARTS,
         owners=_OWNERS,
-        limits={PAST: context - 1, SEQUENCE: min(tokens, context), SAMPLES: 1, REQUESTS: requests, TOKENS: tokens},
+        limits=limits | {KEPT: MAX_SCORED},
     )
 
 
@@ -71,11 +75,15 @@ def next_decode(stacking: Stacking) -> tuple[Store, ...]:
     return tuple(Store(stacking.table, _STARTS[name] + request, scalar.dim(value)) for name, value in entries.items())
 
 
+def store_kept(stacking: Stacking, count: Scalar) -> Store:
+    return Store(stacking.table, KEPT_COLUMN + _request(stacking), count)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Table:
     layout: StateLayout
     slots: int
-    chunk: int
+    tokens: int  # the most of one pass
 
     @property
     def words(self) -> int:
@@ -83,7 +91,7 @@ class Table:
 
     def page_table(self, slot: int, group: int) -> int:
         """Where one starts."""
-        first = _OWNERS + 2 * max(self.chunk, self.slots)
+        first = _OWNERS + 2 * self.tokens
         return first + slot * self._words_per_slot + group * self.layout.pages_per_request
 
     @property

@@ -8,6 +8,7 @@ import numpy as np
 
 from runtime.errors import FeedError
 from runtime.generation.engine.pass_plan import PassKind, PassPlanner
+from runtime.generation.engine.table import MAX_SCORED
 from runtime.graph import expr
 from runtime.graph.interface import PAST, SEQUENCE
 from runtime.plan.ir.scalar import Unsupported
@@ -51,6 +52,9 @@ class Variants:
             possible = _served(plan, calls) & ~_out_of_range(plan, calls)
             self._by_past |= dict.fromkeys(calls.past[possible].tolist(), plan)
         return plan
+
+    def has_plan(self, past: int, sequence: int) -> bool:
+        return any(plan.dims.allows({PAST: past, SEQUENCE: sequence}) for plan in self.plans)
 
     def foresee(self, calls: Lengths) -> list[Plan]:
         """The plans for these calls, in their order. If nearly each call needs its own, only the first are made."""
@@ -114,6 +118,14 @@ def _out_of_range(plan: Plan, calls: Lengths) -> np.ndarray:
 
 def decode_lengths(longest: int) -> Lengths:
     return Lengths(np.arange(longest), np.ones(longest, np.int64))
+
+
+def few_token_lengths(first_past: int, longest: int) -> Lengths:
+    """All calls of 2 to `MAX_SCORED` tokens from that past on."""
+    past, sequence = (
+        grid.ravel() for grid in np.meshgrid(np.arange(first_past, longest), np.arange(2, MAX_SCORED + 1))
+    )
+    return Lengths(past, sequence).where(past + sequence <= longest)
 
 
 def whole_chunk_lengths(ends: np.ndarray, chunk: int) -> Lengths:

@@ -14,11 +14,18 @@ from runtime.errors import TooLargeError
 from runtime.generation.engine.blueprint import SLOW_CHUNK, Blueprint, device_vocabulary
 from runtime.generation.engine.capacity import Capacity
 from runtime.generation.engine.layout import whole_context_layout
-from runtime.generation.engine.limits import calls_of, usual_chunk
+from runtime.generation.engine.limits import VERIFIED_REQUESTS, calls_of, usual_chunk
 from runtime.generation.engine.memory import StateMemory
 from runtime.generation.engine.pass_plan import PassKind, PassPlanner
 from runtime.generation.engine.table import MAX_REQUESTS
-from runtime.generation.engine.variants import Lengths, Variants, decode_lengths, prompt_lengths, whole_chunk_lengths
+from runtime.generation.engine.variants import (
+    Lengths,
+    Variants,
+    decode_lengths,
+    few_token_lengths,
+    prompt_lengths,
+    whole_chunk_lengths,
+)
 from runtime.graph.interface import Interface
 from runtime.io.sizes import shown_size
 from runtime.ops.routing import Target
@@ -41,7 +48,7 @@ def plan_batch(blueprint: Blueprint, lengths: Collection[int], new_tokens: int) 
         prefill.foresee(_first_chunk(blueprint))
     if not decode.plans:
         decode.foresee(Lengths(np.array([min(*lengths, blueprint.context - 1)]), np.array([1])))
-    return needed
+    return needed + [plan for variants in blueprint.verify for plan in variants.plans]
 
 
 def _first_chunk(blueprint: Blueprint) -> Lengths:
@@ -51,7 +58,16 @@ def _first_chunk(blueprint: Blueprint) -> Lengths:
 class ContextSizer:
     """Planning raises `Unsupported` if the model cannot stay on the device."""
 
-    def __init__(self, graph: Graph, interface: Interface, target: Target, batch: int, min_chunk: int = 1) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        interface: Interface,
+        target: Target,
+        batch: int,
+        min_chunk: int = 1,
+        *,
+        verifies: bool = False,
+    ) -> None:
         """`min_chunk` tokens of a prompt must go through the model in one call."""
         self._graph = graph
         self._interface = interface
@@ -60,9 +76,11 @@ class ContextSizer:
         self._batch = batch
         self._min_chunk = min_chunk
         self._not_batched: str | None = None
+        self._verified = VERIFIED_REQUESTS[target.backend][-1] if verifies else 0
 
     def _memory(self, context: int) -> StateMemory:
-        return StateMemory(whole_context_layout(self._graph, self._interface, context), self._target, self._vocabulary)
+        layout = whole_context_layout(self._graph, self._interface, context)
+        return StateMemory(layout, self._target, self._vocabulary, self._verified)
 
     def _slots(self, context: int) -> int:
         """The rest of the batch waits for them."""
@@ -72,17 +90,11 @@ class ContextSizer:
         memory = self._memory(context)
         slots = self._slots(context)
         planner = PassPlanner(
-            graph=self._graph,
-            interface=self._interface,
-            target=self._target,
-            layout=memory.layout,
-            vocabulary=self._vocabulary,
-            request_pages=(1,),
-            has_one_slot=slots == 1,
+            graph=self._graph, interface=self._interface, memory=memory, request_pages=(1,), has_one_slot=slots == 1
         )
         decode = PassKind(decode=True, requests=slots, tokens=1, low_memory=low_memory)
         prefill = replace(decode, decode=False, requests=min(slots, chunk // 2), tokens=chunk)
-        return Blueprint(
+        blueprint = Blueprint(
             capacity=Capacity.of_whole_contexts(context=context, slots=slots, chunk=chunk),
             memory=memory,
             context=context,
@@ -91,6 +103,17 @@ class ContextSizer:
             not_batched=self._not_batched,
             narrows_replays=False,
         )
+        return self._with_verifying(blueprint, planner, low_memory=low_memory) if self._verified else blueprint
+
+    def _with_verifying(self, blueprint: Blueprint, planner: PassPlanner, *, low_memory: bool) -> Blueprint:
+        """These passes are planned at once, as a model that cannot verify must still generate."""
+        kind = PassKind.of_few_tokens(min(blueprint.capacity.slots, self._verified), verifies=True)
+        verify = Variants(planner, replace(kind, low_memory=low_memory))
+        try:
+            verify.complete(few_token_lengths(1, blueprint.context - 1))
+        except (Unsupported, TooLargeError) as reason:
+            return replace(blueprint, not_drafted=str(reason))
+        return replace(blueprint, verify=(verify,))
 
     def _complete(self, blueprint: Blueprint) -> Blueprint:
         """Plan every pass that any request can need."""

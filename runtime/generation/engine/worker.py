@@ -11,16 +11,16 @@ from queue import SimpleQueue
 from typing import Any
 
 from runtime.errors import BackendError, FeedError
+from runtime.generation.engine.failures import described, without_frames
 from runtime.generation.engine.model import Job, Model
-from runtime.generation.engine.scheduler import Scheduler
-from runtime.generation.engine.stepper import Stepper, described, without_frames
+from runtime.generation.engine.stepper import Stepper
 
 
 class Worker:
     """Other threads may call its public methods. They leave a message, which its thread takes before the next step."""
 
-    def __init__(self, model: Model, scheduler: Scheduler) -> None:
-        self.stepper = Stepper(scheduler)
+    def __init__(self, model: Model, stepper: Stepper) -> None:
+        self.stepper = stepper
         self._model: Model | None = model
         self._last_report: dict[str, Any] = {}
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()  # a finalizer may put into it at any moment
@@ -53,7 +53,7 @@ class Worker:
         """Raises if the calling thread would wait for a reply for ever."""
         self._check_process()
         if threading.current_thread() is self._thread:
-            raise FeedError("allowed_tokens runs on the engine's thread, so it cannot wait for a reply")
+            raise FeedError("allowed_tokens and draft run on the engine's thread, so they cannot wait for a reply")
 
     def _check_process(self) -> None:
         if os.getpid() != self._process:
@@ -69,6 +69,7 @@ class Worker:
             self._last_report = model.report()
         finally:
             self._model = None  # which frees its memory
+            self.stepper.speculation.drafter.close()
             self._stopped.set()
 
     def _run_until_stopped(self, model: Model) -> BackendError | None:

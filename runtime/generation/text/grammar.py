@@ -6,6 +6,8 @@ import json
 import os
 import re
 from collections.abc import Sequence, Set
+from contextlib import suppress
+from copy import copy
 from typing import Any
 
 import llguidance
@@ -94,6 +96,20 @@ class Grammar:
         for token in self._end_tokens:
             _set_bit(bits, token, may_end)
         return self.computed[: -(-self.vocabulary.logits // 32)]
+
+    def masks_along(self, drafts: Sequence[int]) -> np.ndarray:
+        """A row as from `mask` for the next token, and one after each draft that the reply could go on from."""
+        masks = [self.mask()]
+        if drafts:
+            ahead = copy(self)
+            ahead.matcher = self.matcher.deep_copy()
+        with suppress(FeedError):  # which the reply meets again, if it does take that token
+            for token in drafts:
+                is_allowed = masks[-1][token // 32] >> token % 32 & 1
+                if not is_allowed or token in self._end_tokens or ahead.advance(token):
+                    break
+                masks.append(ahead.mask())
+        return np.stack(masks) if drafts else masks[0][None]
 
     def _check(self) -> None:
         if self.matcher.is_error():

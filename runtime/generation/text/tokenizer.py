@@ -71,6 +71,9 @@ class Tokenizer:
     def token_of(self, spelling: str) -> int | None:
         return self._library.token_to_id(spelling)
 
+    def spelling_of(self, token: int) -> str | None:
+        return self._library.id_to_token(token)
+
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         try:
             text.encode()

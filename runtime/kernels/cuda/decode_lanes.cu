@@ -1,6 +1,6 @@
 {# The main loop of split_decode.cu without tensor cores, in float32. LANES threads own a key, eight channels each, so
    a block takes PASS keys at a time and DEPTH such passes make a tile. #}
-{% from "portable/macros.wgsl" import score, HIDDEN, FLOOR %}
+{% from "portable/macros.wgsl" import first_key, score, HIDDEN, FLOOR %}
 
 {# Defines load_tile(start), which starts loading the cached keys and values of a tile into registers. #}
 {% macro define_load_tile(type, paged) %}
@@ -42,7 +42,7 @@
 {% endmacro %}
 
 {# Leaves each warp's weighted sum of values, maximum score and softmax denominator in `warps`. #}
-{% macro attend(geometry, has_bias) %}
+{% macro attend(geometry, has_bias, tokens) %}
   f32 q[HEADS][8],
       sums[HEADS][8] = {},
       max_score[HEADS],
@@ -54,7 +54,7 @@
     for (int i = 0; i < 8; i++) q[head][i] = channel < D ? queries[head][channel + i] : 0.0f;
   }
   for (int start = low + split * TILE; start < length;) {
-    // Score the tile. The new token comes from shared memory, not from the cache.
+    // Score the tile. New tokens come from shared memory, not from the cache.
     f32 scores[DEPTH][HEADS],
         numbers[8];
 #pragma unroll
@@ -62,9 +62,10 @@
       const int t = start + pass * PASS + slot;
 #pragma unroll
       for (int word = 0; word < WORDS; word++) {
-        if (t == num_cached && t < length && channel < D) {
-          k[pass][word] = ((const uint4*)(new_kv[0] + channel))[word];
-          v[pass][word] = ((const uint4*)(new_kv[1] + channel))[word];
+        if (t >= num_cached && t < length && channel < D) {
+          const int token = {{ "0" if tokens == 1 else "t - num_cached" }};
+          k[pass][word] = ((const uint4*)(new_kv[token][0] + channel))[word];
+          v[pass][word] = ((const uint4*)(new_kv[token][1] + channel))[word];
         }
         unpack<T>(k[pass][word], numbers + 4 * word);
       }
@@ -75,8 +76,9 @@
         for (int i = 0; i < 8; i++) dot += q[head][i] * numbers[i];
 #pragma unroll
         for (int distance = LANES / 2; distance; distance /= 2) dot += __shfl_xor_sync(~0u, dot, distance);
-        scores[pass][head] = t < length
-            ? {{ score("dot", geometry, has_bias, "b, first_head + min(head, heads - 1), 0, t") }}
+        const int own = min(head, heads - 1);
+        scores[pass][head] = t < end_of(own) && ({{ tokens }} == 1 || t >= {{ first_key(geometry, "end_of(own) - 1") }})
+            ? {{ score("dot", geometry, has_bias, "b, head_of(own), token_of(own), t") }}
             : {{ HIDDEN }};
       }
     }

@@ -53,6 +53,6 @@
   };
 {% endmacro %}
 
-{% macro attend(geometry, has_bias) %}
-{{ attend_to_tile(geometry, has_bias, listed=true) }}
+{% macro attend(geometry, has_bias, tokens) %}
+{{ attend_to_tile(geometry, has_bias, tokens, listed=true) }}
 {% endmacro %}

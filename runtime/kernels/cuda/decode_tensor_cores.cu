@@ -1,7 +1,7 @@
 {# The main loop of split_decode.cu on tensor cores, with float32 sums. It has the same macros as decode_lanes.cu.
    A warp owns 16 keys of a tile, which go straight to registers: the order of channels is free, so a thread takes 16
    contiguous bytes. Head lane / 4 is a row of each matmul. #}
-{% from "portable/macros.wgsl" import score, HIDDEN, FLOOR %}
+{% from "portable/macros.wgsl" import first_key, score, HIDDEN, FLOOR %}
 {% from "cuda/tensor_cores.cu" import tensor_cores %}
 
 {% macro define_tile() %}
@@ -74,9 +74,18 @@
   };
 {% endmacro %}
 
-{% macro attend(geometry, has_bias, listed=false) %}
-{% set is_new = "row_at(%s(start, %s)) == CAPACITY" if listed else "%s(start, %s) == num_cached" %}
-  const int head = min(lane / 4, heads - 1);
+{% macro attend(geometry, has_bias, tokens, listed=false) %}
+  const int head = min(lane / 4, heads - 1),
+            head_end = end_of(head),
+            head_start = {{ first_key(geometry, "head_end - 1") }};
+  // The new token that a key is, or a negative number.
+{% if listed %}
+  auto new_token = [&](int t) { return row_at(t) == CAPACITY ? 0 : -1; };
+{% elif tokens == 1 %}
+  auto new_token = [&](int t) { return t == num_cached ? 0 : -1; };
+{% else %}
+  auto new_token = [&](int t) { return t < length ? t - num_cached : -1; };
+{% endif %}
   u32 q[D / 8];
   auto load_query = [&](int i) {
     float2 pair;
@@ -92,7 +101,7 @@
   f32 sums[D / 8][2] = {},
       max_score = {{ FLOOR }},
       weight_sum = 0.0f;
-  // The new token comes from shared memory, not from the cache.
+  // New tokens come from shared memory, not from the cache.
 {% if listed %}
   if (const int start = split * TILE; start < length) {
     if (__any_sync(~0u, listed_row == CAPACITY)) {
@@ -102,10 +111,10 @@
 {% endif %}
 #pragma unroll
       for (int i = 0; i < D / 16; i++) {
-        if ({{ is_new % ("key_at", "i / (D / 32)") }})
-          k[i / (D / 32)][i % (D / 32)] = ((const uint4*)new_kv[0])[i % (D / 32) * 4 + lane % 4];
-        if ({{ is_new % ("value_at", "i / (D / 64)") }})
-          v[i / (D / 64)][i % (D / 64)] = ((const uint4*)new_kv[1])[i % (D / 64) * 8 + lane / 4];
+        if (const int token = new_token(key_at(start, i / (D / 32))); token >= 0)
+          k[i / (D / 32)][i % (D / 32)] = ((const uint4*)new_kv[token][0])[i % (D / 32) * 4 + lane % 4];
+        if (const int token = new_token(value_at(start, i / (D / 64))); token >= 0)
+          v[i / (D / 64)][i % (D / 64)] = ((const uint4*)new_kv[token][1])[i % (D / 64) * 8 + lane / 4];
       }
     }
 
@@ -130,8 +139,8 @@
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const int t = value_at(start, i);
-      scores[i] = t < length && (low == first_visible || t >= first_visible)
-          ? {{ score("dots[i / 2][i % 2]", geometry, has_bias, "b, first_head + head, 0, t") }}
+      scores[i] = t < head_end && (low == head_start || t >= head_start)
+          ? {{ score("dots[i / 2][i % 2]", geometry, has_bias, "b, head_of(head), token_of(head), t") }}
           : {{ HIDDEN }};
       new_max = max(new_max, scores[i]);
     }

@@ -1,41 +1,11 @@
 // One token of the delta rule, in float32. The state is [request, head, value channel, key channel]. A block owns a
 // head, and holds its state in registers: eight threads share each of ROWS value channels. With an output norm, the
 // head's results go through `normed` and an RMS norm before `put`.
-  constexpr int DK = {{ geometry.key_size }},
-                DV = {{ geometry.value_size }},
-                THREADS = {{ threads }},
-                LOADS = (DK + 31) / 32,  // of one thread, for each value channel
-                PADDED = 32 * LOADS;
-  constexpr int ROW_STRIDE = THREADS / 8,
-                ROWS = (DV + ROW_STRIDE - 1) / ROW_STRIDE;
+{% include "cuda/delta_step_state.cu" %}
+
   __shared__ __align__(16) f32 staged[3][PADDED];  // the query, the key and the decays
   __shared__ f32 values[DV], head_beta, partial_sums[2][LOADS];
-  if (group >= GROUPS) {
-    wait_for_inputs();
-    return;
-  }
-  const int n = group / {{ geometry.heads }},
-            h = group % {{ geometry.heads }},
-            lane = thread % 8;
-  auto column = [&](int row) { return row * ROW_STRIDE + thread / 8; };
-  // In vectors of four, or -1 outside the head.
-  auto state_index = [&](int row, int load) {
-    return column(row) < DV && 8 * load + lane < DK / 4 ? (group * DV + column(row)) * (DK / 4) + 8 * load + lane : -1;
-  };
-
-{% if not loads_state_early %}
-  wait_for_inputs();
-{% endif %}
-  vec4f state[ROWS][LOADS] = {};
-{% if has_past %}
-#pragma unroll
-  for (int i = 0; i < ROWS * LOADS; i++)
-    if (state_index(i / LOADS, i % LOADS) >= 0)
-      state[i / LOADS][i % LOADS] = __ldcg((const vec4f*){{ past_array }} + state_index(i / LOADS, i % LOADS));
-{% endif %}
-{% if loads_state_early %}
-  wait_for_inputs();
-{% endif %}
+  const int n = request;
   const int output_channel = lane * ROW_STRIDE + thread / 8;  // which this thread writes, if lane < ROWS
   const auto finish_put = put(n, h, min(output_channel, DV - 1));  // starts the epilogue's loads
 

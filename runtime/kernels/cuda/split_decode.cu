@@ -1,14 +1,11 @@
 // Decode attention: rotates each request's new token, appends it, and attends, in one launch and in float32.
 // keys and values are [batch, kv heads, capacity, D]. A block owns every SPLITS-th tile of one KV head, and reads it
-// once for HEADS query heads. partials is [batch, heads, SPLITS, D + 2]: the weighted sum of values, the maximum score
+// once for HEADS query heads. partials is [tokens, heads, SPLITS, D + 2]: the weighted sum of values, the maximum score
 // and the softmax denominator. The block that finishes last merges them, always in the same order.
+// With several new tokens, each one's query heads count as further heads of the group, and see the keys up to its own.
 {% from "portable/macros.wgsl" import first_key, FLOOR %}
 {% from main_loop import define_load_tile, attend %}
 {% from "cuda/decode_listed.cu" import prefetch_rows, look_up_row %}
-{# The indices of the query channel that a thread loads in pass `i`. #}
-{% macro query_indices(i) -%}
-  b, first_head + min(query_head({{ i }}), heads - 1), min(query_channel({{ i }}), D - 1)
-{%- endmacro %}
 {# Merges partial results into `results`. It loads `batch` rows at once, of which the first `count` are real. `row` is
    the address of row j. #}
 {% macro merge(batch, count, row, load) %}
@@ -56,8 +53,17 @@
             head_tile = head_block % HEAD_TILES;
   const int kv = head_block / HEAD_TILES % {{ geometry.kv_heads }},
             b = head_block / (HEAD_TILES * {{ geometry.kv_heads }});
+{% if tokens == 1 %}
   const int first_head = kv * GROUP + head_tile * HEADS,
             heads = min(HEADS, GROUP - head_tile * HEADS);
+  auto head_of = [&](int i) { return first_head + i; };
+  auto token_of = [](int) { return 0; };
+{% else %}
+  const int heads = min(HEADS, GROUP * SEQUENCE - head_tile * HEADS);
+  auto head_of = [&](int i) { return kv * GROUP + (head_tile * HEADS + i) % GROUP; };
+  auto token_of = [&](int i) { return (head_tile * HEADS + i) / GROUP; };
+  if (heads <= 0) return;
+{% endif %}
   constexpr int KEY_PITCH = {{ steps.keys }} * D,  // from a token's channels to the next one's
                 VALUE_PITCH = {{ steps.values }} * D;
 {% if listed and prefetches_rows %}
@@ -77,7 +83,13 @@
 {% endif %}
   const int length = total(b),
             num_cached = length - num_new_tokens(b),
-            first_visible = {{ first_key(geometry, "length - 1") }};
+            first_visible = {{ first_key(geometry, "length - 1" if tokens == 1 else "own_end(b, 0) - 1") }};
+  // Where the keys end that the block's query i sees.
+{% if tokens == 1 %}
+  auto end_of = [&](int) { return length; };
+{% else %}
+  auto end_of = [&](int i) { return own_end(b, token_of(i)); };
+{% endif %}
 {% if paged and uses_tensor_cores %}
   const int low = first_visible - first_visible % 16;  // so that the keys of a warp lie in one page
 {% else %}
@@ -114,75 +126,11 @@
   wait_for_inputs();
 {% endif %}
 
-  // The new token. A thread takes a channel of the key, the value and a few queries. Calling key, value or query only
-  // starts its loads, and returns a function that finishes the work, so all loads start before any is used.
-  __shared__ __align__(16) f32 queries[HEADS][D];
-  __shared__ __align__(16) T new_kv[2][D];
-  constexpr int WARPS_PER_HEAD = (D + 31) / 32,
-                PADDED = 32 * WARPS_PER_HEAD;
-  const int new_channel = min(thread, D - 1);
-  const auto finish_key = key(b, kv, new_channel);
-  const auto finish_value = value(b, kv, new_channel);
-  auto query_head = [&](int query_pass) { return min((query_pass * THREADS + thread) / PADDED, HEADS - 1); };
-  auto query_channel = [&](int query_pass) { return (query_pass * THREADS + thread) % PADDED; };
-{% for i in range(query_passes) %}
-  const auto finish_query{{ i }} = query({{ query_indices(i) }});
-{% endfor %}
-{% if sums %}
-  // A fused norm needs a sum over each head. Every warp leaves its part: first the key's, then each query pass's.
-  __shared__ f32 parts[{{ sums_per_warp }} * WARPS];
-  {% if sums_key %}
-  const f32 key_part = over_warp(select(0.0f, key_term(b, kv, new_channel), thread < D));
-  {% endif %}
-  {% for i in range(query_passes) if sums_query %}
-  const f32 part{{ i }} = over_warp(select(0.0f, query_term({{ query_indices(i) }}), query_channel({{ i }}) < D));
-  {% endfor %}
-  if (thread % 32 == 0) {
-  {% if sums_key %}
-    parts[thread / 32] = key_part;
-  {% endif %}
-  {% for i in range(query_passes) if sums_query %}
-    parts[{{ loop.index }} * WARPS + thread / 32] = part{{ i }};
-  {% endfor %}
-  }
-  __syncthreads();
-  auto head_sum = [&](int first) {
-    f32 sum = 0.0f;
-#pragma unroll
-    for (int piece = 0; piece < WARPS_PER_HEAD; piece++) sum += parts[first + piece];
-    return sum;
-  };
-{% endif %}
-{% for i in range(query_passes) %}
-  if ({{ i }} * THREADS + thread < HEADS * PADDED && query_channel({{ i }}) < D)
-    queries[query_head({{ i }})][query_channel({{ i }})] =
-  {% if sums_query %}
-        finish_query{{ i }}(head_sum(WARPS + query_head({{ i }}) * WARPS_PER_HEAD));
-  {% else %}
-        finish_query{{ i }}();
-  {% endif %}
-{% endfor %}
-  if (thread < D) {
-    const T new_key = T(finish_key({% if sums_key %}head_sum(0){% endif %})),
-            new_value = T(finish_value());
-    new_kv[0][thread] = new_key,
-    new_kv[1][thread] = new_value;
-{% if not geometry.shares_kv %}
-    if (split == 0 && head_tile == 0 && num_cached < length)
-  {% if paged %}
-      keys[size_t(key_row(b, kv, num_cached)) * D + thread] = new_key,
-      values[size_t(value_row(b, kv, num_cached)) * D + thread] = new_value;
-  {% else %}
-      key_rows[num_cached * D + thread] = new_key,
-      value_rows[num_cached * D + thread] = new_value;
-  {% endif %}
-{% endif %}
-  }
-  __syncthreads();
+{% include "cuda/decode_new_token.cu" if tokens == 1 else "cuda/decode_new_tokens.cu" %}
 
   // Attend to this split's tiles. Each warp leaves a row for each head, laid out as those of partials.
   __shared__ __align__(8) f32 warps[WARPS][HEADS][D + 2];
-{{ attend(geometry, has_bias) }}
+{{ attend(geometry, has_bias, tokens) }}
   __syncthreads();
 
   // Merge the warps. From here a thread owns OUTPUTS channels of one head.
@@ -191,7 +139,7 @@
   const int own_head = min(OUTPUTS * thread / D, heads - 1),
             d = OUTPUTS * thread % D;
 {% for i in range(outputs_per_thread) %}
-  const auto finish_put{{ i }} = put(b, 0, first_head + own_head, d + {{ i }});
+  const auto finish_put{{ i }} = put(b, token_of(own_head), head_of(own_head), d + {{ i }});
 {% endfor %}
   f32 merged_max = {{ FLOOR }},
       results[OUTPUTS] = {},
@@ -202,7 +150,8 @@
 
   // Merge the splits. Each block stores its rows and draws a ticket, and only the one with the last ticket goes on.
   if (arrivals > 1) {
-    f32* const rows = partials + (b * {{ geometry.heads }} + first_head + own_head) * SPLITS * (D + 2);
+    const int own_token = {{ "b" if tokens == 1 else "b * SEQUENCE + token_of(own_head)" }};
+    f32* const rows = partials + (own_token * {{ geometry.heads }} + head_of(own_head)) * SPLITS * (D + 2);
     if (has_output{% if listed %} && split < SPLITS{% endif %}) {
 #pragma unroll
       for (int i = 0; i < OUTPUTS; i += 2)
@@ -235,7 +184,7 @@
   if (!has_output) return;
   f32 output_scale = 1.0f;
 {% if has_sink %}
-  const f32 sink_logit = sink(first_head + own_head),
+  const f32 sink_logit = sink(head_of(own_head)),
             new_max = max(merged_max, sink_logit);
   output_scale = __expf(merged_max - new_max),
   weight = weight * output_scale + __expf(sink_logit - new_max);

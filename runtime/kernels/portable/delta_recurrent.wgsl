@@ -170,10 +170,10 @@
       // Record the token's delta, decays and key in the request's row of state_update.
       let position = start + t - begin;
       if (in_range && position < capture_count(b)) {
-        let update_row = b * {{ capture_layout.size }};
+        let update_row = b * {{ geometry.capture_layout.size }};
         if (lane == 0) {
           store_update(
-            update_row + {{ capture_layout.deltas_start }}
+            update_row + {{ geometry.capture_layout.deltas_start }}
               + (position * {{ geometry.heads }} + h) * {{ geometry.value_size }} + column,
             delta);
         }
@@ -190,7 +190,7 @@
     {% endif %}
           if (h % {{ geometry.group }} == 0) {
             store_update(
-              update_row + {{ capture_layout.keys_start }}
+              update_row + {{ geometry.capture_layout.keys_start }}
                 + (position * {{ geometry.key_heads }} + h / {{ geometry.group }}) * {{ geometry.key_size }}
                 + lane * {{ access_width }} + {{ register.channel }},
               k{{ register.channel }} * key_scale);
@@ -204,7 +204,7 @@
   }
 
   // Store the state.
-{% for access in state_accesses %}
+{% for access in state_accesses if stores_state %}
   if (in_range && lane < {{ access.active_lanes }}) {
   {% if vectorized %}
     {{ as_vectors("present") }}[row + {{ access.offset }}] = vec4f(

@@ -1,6 +1,6 @@
 // Draws from the tokens of each split that are certainly kept, and lists those in the bins where the cut may lie.
-// The draw goes to summaries, which is [split, field]. `undecided` is [split, (keys, tokens), entry], in any order.
-// A split with too long a list has a key for each of its tokens there instead, which is 0 for those not listed.
+// The draw goes to summaries, which is [row, split, field]. `undecided` is [row, split, (keys, tokens), entry].
+// Its entries are in any order. A split with too many has a key for each of its tokens, which is 0 if not listed.
 // A workgroup owns a split. Each finds the same bins, by adding the splits' histograms in float32 in a fixed order.
 {% from "portable/macros.wgsl" import arg_max %}
 {% import "portable/sampler_macros.wgsl" as sampler %}
@@ -13,6 +13,7 @@
   {{ shared("num_listed", "atomic<u32>", 1) }}
   {{ shared("best_listed", "atomic<u32>", 1) }}
   if (ACTIVE == 0) { return; }
+{{ sampler.locate(max_rows, num_splits, num_splits, summary) }}
 {{ sampler.load_settings(setting_words) }}
   if (temperature == 0.0f) { return; }
   if (thread == 0) {
@@ -39,8 +40,9 @@
       var count = 0.0f;
       var mass = 0.0f;
       for (var split = thread / 16; split < {{ num_splits }}; split += 16) {
-        count += from_bits(u32(summaries[split * {{ summary.words }} + {{ summary.bin_counts }} + item]));
-        mass += from_bits(u32(summaries[split * {{ summary.words }} + {{ summary.bin_masses }} + item]));
+        let record = row_summaries + split * {{ summary.words }};
+        count += from_bits(u32(summaries[record + {{ summary.bin_counts }} + item]));
+        mass += from_bits(u32(summaries[record + {{ summary.bin_masses }} + item]));
       }
       partial_counts[thread] = count;
       partial_masses[thread] = mass;
@@ -120,9 +122,9 @@
   storageBarrier();
   if (atomicLoad(&num_listed[0]) <= {{ list_capacity }}u) { return; }
   for (var entry = thread; entry < {{ tokens_per_split }}; entry += {{ threads }}) {
-    let place = {{ sampler.token_at("group", "entry", threads, num_splits) }};
+    let place = {{ sampler.token_at("own_split", "entry", threads, num_splits) }};
     let id = min(place, VOCABULARY - 1);
-    let raw = logit(id);
+    let raw = logit(row, id);
 {{ sampler.load_score("id") }}
     let bin = {{ sampler.bin_of(sampler.gap_below_top("score")) }};
     undecided[own_list + entry] = i32(select(0u, key, place < VOCABULARY && bin >= first_bin && bin <= last_bin));

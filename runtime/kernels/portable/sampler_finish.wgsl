@@ -1,6 +1,6 @@
-// Chooses the token from summaries, which is [split, field], and from the lists that sampler_draw left in `undecided`.
-// It writes the token to next_token and, with its log-probabilities, to `result`, and adds it to `counts`.
-// One workgroup owns the request. The cut is accumulated in integers, and the softmax's sum in float32.
+// Chooses the token from summaries, which is [row, split, field], and from sampler_draw's lists in `undecided`.
+// It writes the token to `drawn` and, with its log-probabilities, to `result`. That of a lone row goes into `counts`.
+// One workgroup owns a row. The cut is accumulated in integers, and the softmax's sum in float32.
 {% from "portable/macros.wgsl" import add, all_reduce, arg_max %}
 {% import "portable/sampler_macros.wgsl" as sampler %}
   {{ shared("scores", "u32", threads) }}
@@ -11,9 +11,11 @@
   {{ shared("runs", "f32", 16) }}
   {{ shared("best_listed", "atomic<u32>", 1) }}
   if (ACTIVE == 0) { return; }
+{{ sampler.locate(max_rows, 1, num_splits, summary) }}
 {{ sampler.load_settings(setting_words) }}
+  let record = row * {{ record_words }};
   let has_split = thread < {{ num_splits }};
-  let own = min(thread, {{ num_splits - 1 }}) * {{ summary.words }};
+  let own = row_summaries + min(thread, {{ num_splits - 1 }}) * {{ summary.words }};
   if (thread == 0) { atomicStore(&best_listed[0], 0u); }
   var best = u32(summaries[own + {{ summary.top_key }}]);
   var token = summaries[own + {{ summary.top_token }}];
@@ -36,22 +38,22 @@
     token = chosen;
     // The exact cut matters only if an undecided token would win. Otherwise the lists count as empty.
     let split = thread / {{ lanes_per_split }};
-    let own_list = split * {{ tokens_per_split }};
+    let own_list = (row * {{ num_splits }} + split) * {{ tokens_per_split }};
     let lane = thread % {{ lanes_per_split }};
     var num_entries = 0;
     if (is_valid && split < {{ num_splits }} && atomicLoad(&best_listed[0]) >= best) {
-      num_entries = summaries[split * {{ summary.words }} + {{ summary.num_undecided }}];
+      num_entries = summaries[row_summaries + split * {{ summary.words }} + {{ summary.num_undecided }}];
     }
     let has_every_key = num_entries > {{ list_capacity }};
     if (has_every_key) { num_entries = {{ tokens_per_split }}; }
     let top_score = {{ sampler.value_of("top_key") }};
-    let kept_mass = from_bits(u32(summaries[{{ summary.kept_mass }}]));
+    let kept_mass = from_bits(u32(summaries[row_summaries + {{ summary.kept_mass }}]));
     let last_shift = select(0, {{ last_raw_shift }}, biased == 0 && penalised == 0);
 
     // A radix select, a byte at a time: by count in stage 0, and then by mass in stage 1. Bin 0 has the best keys.
     var cut = 1u;
     for (var stage = i32(top_k == 0); stage <= i32(top_p < 1.0f); stage++) {
-      var goal = f32(top_k - summaries[{{ summary.kept_count }}]);
+      var goal = f32(top_k - summaries[row_summaries + {{ summary.kept_count }}]);
       var prefix = 0u;
       for (var shift = 24; shift >= last_shift; shift -= 8) {
         atomicStore(&high_words[thread], 0u);
@@ -92,7 +94,8 @@
         workgroupBarrier();
         if (stage == 1 && shift == 24) {
 {{ sampler.sum_of_16("listed_mass", "runs", 0) }}
-          goal = select(from_bits(u32(summaries[{{ summary.row_mass }}])), kept_mass + listed_mass, top_k > 0);
+          let row_mass = from_bits(u32(summaries[row_summaries + {{ summary.row_mass }}]));
+          goal = select(row_mass, kept_mass + listed_mass, top_k > 0);
           goal = top_p * goal - kept_mass;
         }
         var found = 0;
@@ -123,10 +126,14 @@
 
   chosen = select(-1, chosen, is_valid);
   if (thread == 0) {
-    next_token[0] = max(chosen, 0);
-    result[{{ reported.token }}] = chosen;
+    result[record + {{ reported.token }}] = chosen;
+{% if max_rows > 1 %}
+    drawn[row] = chosen;
+{% else %}
+    drawn[0] = max(chosen, 0);
     if (penalised != 0 && chosen >= 0) { counts[chosen] += 2; }
     afterwards();
+{% endif %}
   }
   if (logprobs < 0) { return; }
 
@@ -153,8 +160,10 @@
       log_total = log(total);
     }
     if (thread == 0) {
-      result[{{ reported.top_tokens }} + rank] = tokens[0];
-      result[{{ reported.top_logprobs }} + rank] = i32(to_bits((raw - raw_top) - log_total));
+      result[record + {{ reported.top_tokens }} + rank] = tokens[0];
+      result[record + {{ reported.top_logprobs }} + rank] = i32(to_bits((raw - raw_top) - log_total));
     }
   }
-  if (thread == 0) { result[{{ reported.logprob }}] = i32(to_bits((logit(max(chosen, 0)) - raw_top) - log_total)); }
+  if (thread == 0) {
+    result[record + {{ reported.logprob }}] = i32(to_bits((logit(row, max(chosen, 0)) - raw_top) - log_total));
+  }

@@ -1,5 +1,5 @@
 // For top-k and top-p: the count and the mass of each split's tokens, by their gap below the row's best score.
-// Both go to summaries, which is [split, field], as 256 bins and then the sums of their 16 runs of 16.
+// Both go to summaries, which is [row, split, field], as 256 bins and then the sums of their 16 runs of 16.
 // A workgroup owns a split, and an invocation writes a bin. Bins are accumulated in integers, and runs in float32.
 {% import "portable/sampler_macros.wgsl" as sampler %}
   {{ shared("tallies", "atomic<u32>", 256) }}
@@ -8,6 +8,7 @@
   {{ shared("bin_counts", "f32", 256) }}
   {{ shared("bin_masses", "f32", 256) }}
   if (ACTIVE == 0) { return; }
+{{ sampler.locate(max_rows, num_splits, num_splits, summary) }}
 {{ sampler.load_settings(setting_words) }}
   if (top_k == 0 && top_p >= 1.0f) { return; }
   atomicStore(&tallies[thread], 0u);

@@ -6,6 +6,14 @@
 {% set INVALID = "0xffffffffu" %}
 {% set LARGEST = "3.4028234e38f" %}
 
+{# Declares the `row` of logits that the workgroup serves, its `own_split` of that, and where the row's summaries start.
+   Row r follows the first r drafted tokens. #}
+{% macro locate(rows, groups_per_row, num_splits, summary) %}
+  let row = {{ "group / %d" % groups_per_row if rows > 1 else 0 }};
+  let own_split = group - row * {{ groups_per_row }};
+  let row_summaries = row * {{ num_splits * summary.words }};
+{% endmacro %}
+
 {# Declares each setting under its name. They are read-only, so a barrier may depend on them. #}
 {% macro load_settings(setting_words) %}
 {% for name, is_float in setting_words %}
@@ -36,10 +44,12 @@
 {% macro each_token(threads, num_splits, cuda) %}
 {% set stride = threads * num_splits %}
 {% if cuda %}
-  for (var first_id = group * {{ threads }} + thread; first_id < VOCABULARY; first_id += {{ 8 * stride }}) {
+  for (var first_id = own_split * {{ threads }} + thread; first_id < VOCABULARY; first_id += {{ 8 * stride }}) {
     f32 loaded[8];
 #pragma unroll
-    for (var load = 0; load < 8; load++) { loaded[load] = logit(min(first_id + load * {{ stride }}, VOCABULARY - 1)); }
+    for (var load = 0; load < 8; load++) {
+      loaded[load] = logit(row, min(first_id + load * {{ stride }}, VOCABULARY - 1));
+    }
 #pragma unroll
     for (var load = 0; load < 8; load++) {
       let id = first_id + load * {{ stride }};
@@ -49,8 +59,8 @@
     }
   }
 {% else %}
-  for (var id = group * {{ threads }} + thread; id < VOCABULARY; id += {{ stride }}) {
-    let raw = logit(id);
+  for (var id = own_split * {{ threads }} + thread; id < VOCABULARY; id += {{ stride }}) {
+    let raw = logit(row, id);
 {{ caller() }}
   }
 {% endif %}
@@ -71,10 +81,11 @@
       score = {{ saturated("score + offset") }};
     }
     if (masked != 0) {
-      dropped = dropped || ((u32(allowed[{{ token }} / 32]) >> u32({{ token }} % 32)) & 1u) == 0u;
+      let word = allowed[row * ((VOCABULARY + 31) / 32) + {{ token }} / 32];
+      dropped = dropped || ((u32(word) >> u32({{ token }} % 32)) & 1u) == 0u;
     }
     if (penalised != 0) {
-      let seen = counts[{{ token }}];
+      let seen = counts[{{ token }}] + 2 * times_drafted(row, {{ token }});
       if (seen > 0) {
         score = {{ saturated("select(score / repetition_penalty, score * repetition_penalty, score < 0.0f)") }};
       }
@@ -93,7 +104,7 @@
   if (thread == 0) { atomicStore(&greatest[0], 0u); }
   workgroupBarrier();
   if (thread < {{ num_splits }}) {
-    atomicMax(&greatest[0], u32(summaries[thread * {{ summary.words }} + {{ summary.top_key }}]));
+    atomicMax(&greatest[0], u32(summaries[row_summaries + thread * {{ summary.words }} + {{ summary.top_key }}]));
   }
   workgroupBarrier();
   let top_key = atomicLoad(&greatest[0]);
@@ -157,7 +168,7 @@
 
 {# Declares `stream`, from which the noise of this step follows. #}
 {% macro start_noise() %}
-      var stream = u32(seed) + u32(POSITION) * 0x9e3779b9u;
+      var stream = u32(seed) + u32(POSITION + row) * 0x9e3779b9u;
 {{ hash("stream") }}
 {% endmacro %}
 

@@ -1,4 +1,4 @@
-// The best score of each split of logit(token), and its token, written to summaries as [split, field].
+// The best score of each split of logit(token), and its token, written to summaries as [row, split, field].
 // For log-probabilities it adds the split's likeliest raw logits, in order, and the sum of its softmax.
 // A workgroup owns a split. It compares keys, and accumulates in float32.
 {% from "portable/macros.wgsl" import add, all_reduce, arg_max %}
@@ -7,6 +7,7 @@
   {{ shared("tokens", "i32", threads) }}
   {{ shared("scratch", "f32", threads) }}
   if (ACTIVE == 0) { return; }
+{{ sampler.locate(max_rows, num_splits, num_splits, summary) }}
 {{ sampler.load_settings(setting_words) }}
   let own = group * {{ summary.words }};
   var best = 0u;

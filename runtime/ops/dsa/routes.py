@@ -13,7 +13,7 @@ from runtime.graph.expr import Dim
 from runtime.ops import latent
 from runtime.ops.dsa.geometry import Geometry
 from runtime.ops.gqa.routes import MAX_SPLITS, WORKGROUP_BYTES, head_norm_regions, ticket_region
-from runtime.ops.gqa.tiling import DECODE_THREADS
+from runtime.ops.gqa.tiling import DECODE_THREADS, VERIFY_TOKENS
 from runtime.ops.latent import LatentKernel
 from runtime.ops.routing import Region, Route, Target
 
@@ -75,9 +75,15 @@ def _portable_obstacle(geometry: Geometry, _target: Target) -> str | None:
 ROUTES: tuple[SparseRoute, ...] = (
     *(SparseRoute(each.route, each.backend, each.obstacle, can_split=True, latent=each) for each in latent.KERNELS),
     SparseRoute("split_decode", "cuda", _tensor_core_obstacle, max_rows=1, on_tensor_cores=True, can_split=True),
+    SparseRoute(
+        "split_verify", "cuda", _tensor_core_obstacle, max_rows=VERIFY_TOKENS, on_tensor_cores=True, can_split=True
+    ),
     SparseRoute("grouped_prefill", "cuda", _tensor_core_obstacle, on_tensor_cores=True, can_split=False),
     SparseRoute("generic", "cuda", _portable_obstacle, on_tensor_cores=False, can_split=True),
     SparseRoute("split_decode", "webgpu", _portable_obstacle, max_rows=1, on_tensor_cores=False, can_split=True),
+    SparseRoute(
+        "split_verify", "webgpu", _portable_obstacle, max_rows=VERIFY_TOKENS, on_tensor_cores=False, can_split=True
+    ),
     SparseRoute("grouped_prefill", "webgpu", _portable_obstacle, on_tensor_cores=False, can_split=False),
 )
 

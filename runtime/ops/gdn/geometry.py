@@ -53,6 +53,14 @@ class CaptureWidths(NamedTuple):
     deltas: int
 
 
+class CaptureLayout(NamedTuple):
+    """A request's row of `state_update`: the decays of all captured tokens, then their keys, then their deltas."""
+
+    keys_start: int
+    deltas_start: int
+    size: int
+
+
 class _HeadSizes(NamedTuple):
     key_heads: int
     heads: int
@@ -90,6 +98,15 @@ class Geometry:
             decays=self.heads * self.decays_per_head,
             keys=self.key_heads * self.key_size,
             deltas=self.heads * self.value_size,
+        )
+
+    @property
+    def capture_layout(self) -> CaptureLayout:
+        widths = self.capture_widths
+        return CaptureLayout(
+            keys_start=self.capture_capacity * widths.decays,
+            deltas_start=self.capture_capacity * (widths.decays + widths.keys),
+            size=self.capture_capacity * sum(widths),
         )
 
 

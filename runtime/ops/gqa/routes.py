@@ -75,6 +75,20 @@ def _portable_decode_obstacle(geometry: Geometry, _target: Target) -> str | None
     return None
 
 
+def _cuda_verify_obstacle(geometry: Geometry, target: Target) -> str | None:
+    if geometry.head_size * geometry.dtype.bitwidth > 4096:
+        return "the new tokens do not fit in shared memory"
+    return _verify_obstacle(geometry) or _cuda_decode_obstacle(geometry, target)
+
+
+def _portable_verify_obstacle(geometry: Geometry, target: Target) -> str | None:
+    return _verify_obstacle(geometry) or _portable_decode_obstacle(geometry, target)
+
+
+def _verify_obstacle(geometry: Geometry) -> str | None:
+    return None if geometry.causal else "the attention is not causal"
+
+
 def _flash_obstacle(geometry: Geometry, target: Target) -> str | None:
     if geometry.dtype not in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
         return "tensor cores need float16 or bfloat16"
@@ -129,11 +143,28 @@ ROUTES: tuple[AttentionRoute, ...] = (
     AttentionRoute(
         "generic_decode", "cuda", _portable_decode_obstacle, max_rows=1, decode_tiling=tiling.portable_decode_tiling
     ),
+    AttentionRoute(
+        "split_verify",
+        "cuda",
+        _cuda_verify_obstacle,
+        max_rows=tiling.VERIFY_TOKENS,
+        own_region=lambda geometry, batch, _sequence: ticket_region(
+            batch, geometry.kv_heads, geometry.group * tiling.VERIFY_TOKENS
+        ),
+        decode_tiling=tiling.cuda_verify_tiling,
+    ),
     AttentionRoute("hopper_prefill", "cuda", _hopper_obstacle, splits_short_prompts=True),
     AttentionRoute("flash_prefill", "cuda", _flash_obstacle),
     AttentionRoute("generic", "cuda"),
     AttentionRoute(
         "split_decode", "webgpu", _portable_decode_obstacle, max_rows=1, decode_tiling=tiling.portable_decode_tiling
+    ),
+    AttentionRoute(
+        "split_verify",
+        "webgpu",
+        _portable_verify_obstacle,
+        max_rows=tiling.VERIFY_TOKENS,
+        decode_tiling=tiling.portable_verify_tiling,
     ),
     AttentionRoute("tiled_prefill", "webgpu"),
 )
@@ -193,8 +224,9 @@ def recipe(
     if route.latent:
         regions += latent.partials_regions(geometry, tokens, splits)
     if route.decode_tiling:
-        # For each head and split: the weighted sum of values, the maximum score and the softmax denominator.
-        regions.append(Region("partials", _FLOAT, batch * geometry.heads * splits * (geometry.head_size + 2)))
+        # For each query and split: the weighted sum of values, the maximum score and the softmax denominator.
+        queries = batch * expr.minimum(sequence, route.max_rows or 1)
+        regions.append(Region("partials", _FLOAT, queries * geometry.heads * splits * (geometry.head_size + 2)))
     if route.splits_short_prompts and splits != 1:  # the same, for each query
         rows = batch * expr.minimum(sequence, tiling.HOPPER_QUERIES) * expr.minimum(splits, _MAX_PREFILL_SPLITS)
         regions.append(Region("partials", _FLOAT, rows * geometry.heads * (geometry.head_size + 2)))

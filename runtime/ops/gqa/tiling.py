@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from runtime.ops.gqa.geometry import Geometry
 from runtime.ops.hopper import RING_SPARE_BYTES
@@ -12,6 +12,7 @@ from runtime.ops.routing import Target
 DECODE_THREADS = 256  # of a block of split_decode.cu
 FLASH_QUERIES = 64  # of a block of flash_prefill.cu
 HOPPER_QUERIES = 128  # of a work item of hopper_prefill.cu
+VERIFY_TOKENS = 8  # the most new tokens of a request for which decode kernels serve
 PORTABLE_DECODE_KEYS = 64  # of a tile of split_decode.wgsl
 
 
@@ -72,6 +73,16 @@ def cuda_decode_tiling(geometry: Geometry, target: Target) -> DecodeTiling:
         # With the registers that large heads take, a multiprocessor holds one block.
         blocks_per_multiprocessor=1 if geometry.head_size > 64 else 2,
     )
+
+
+def cuda_verify_tiling(geometry: Geometry, target: Target) -> DecodeTiling:
+    """The queries of all new tokens count as the heads of one group."""
+    return cuda_decode_tiling(replace(geometry, heads=geometry.heads * VERIFY_TOKENS), target)
+
+
+def portable_verify_tiling(_geometry: Geometry, _target: Target) -> DecodeTiling:
+    """Each new token has workgroups of its own."""
+    return DecodeTiling(tile_keys=PORTABLE_DECODE_KEYS, head_tiles=VERIFY_TOKENS, blocks_per_multiprocessor=4)
 
 
 def portable_decode_tiling(_geometry: Geometry, _target: Target) -> DecodeTiling:

@@ -5,6 +5,6 @@ a symbolic index depends on (`dependence`). At each fused op and at the logits, 
 own request, the tokens up to it, and their slots (`judge`). An op without a rule proves nothing.
 """
 
-from runtime.ops.independence.derive import derive_independence, with_independence
+from runtime.ops.independence.derive import causal_values, derive_independence, with_independence
 
-__all__ = ["derive_independence", "with_independence"]
+__all__ = ["causal_values", "derive_independence", "with_independence"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -69,13 +69,35 @@ def _objections(model: ir.Model, interface: Interface) -> Iterator[Dependence]:
         yield from against_all(f"the model may not take every size: {error}")
 
 
-def _objections_to(step: Step, *, ragged: bool) -> Iterator[Dependence]:
+def causal_values(model: ir.Model, interface: Interface, candidates: Iterable[ir.Value]) -> dict[ir.Value, int]:
+    """Those with a row for each new token that is the same however many tokens follow it, each with that axis."""
+    step = next(steps_of(model, interface))
+    flow = _flow(step, ragged=False)
+    found = {}
+    for value in candidates:
+        shape = step.analysis.facts[value].shape if value in flow.dependences else None
+        varying = [dim for dim in shape or () if not isinstance(dim, int) and dim != step.batch]
+        if not shape or shape[0] != step.batch or varying != [step.sequence]:
+            continue
+        axis = shape.index(step.sequence)
+        at = own_index(shape)
+        objections = Judge(flow, "", at[0], step.past + at[axis]).objections(flow.dependences[value])
+        if not any(isinstance(each, Obstacle) and each.claim == Claim.CHUNKS for each in objections):
+            found[value] = axis
+    return found
+
+
+def _flow(step: Step, *, ragged: bool) -> Flow:
     flow = Flow(step, ragged=ragged)
     for value, port in step.ports.items():
         _start(flow, value, port)
     for node in step.nodes:
         _advance(flow, node)
+    return flow
 
+
+def _objections_to(step: Step, *, ragged: bool) -> Iterator[Dependence]:
+    flow = _flow(step, ragged=ragged)
     shape = step.analysis.facts[step.logits].shape
     if not shape or shape[0] != step.batch:
         yield from against_all("the logits are not known to have a row for each request")

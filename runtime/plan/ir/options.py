@@ -16,6 +16,8 @@ class Options:
     template: ClassVar[str]  # its path under `runtime/kernels`
     # CUDA functions that start their loads when given their indices, and take their arguments in a second call.
     prefetching_functions: ClassVar[tuple[str, ...]] = ()
+    # Later kernels read lengths that it writes. They would do so before it has ended, so they need a run of their own.
+    changes_lengths: ClassVar[bool] = False
 
     @property
     def cluster_size(self) -> int:

@@ -71,6 +71,8 @@ class Program:
     choices: dict[str, RouteChoice] = field(default_factory=dict)
     updated: set[Buffer] = field(default_factory=set)  # state that a kernel has already overwritten with its successor
     appended: set[Buffer] = field(default_factory=set)  # state that became its successor by gaining rows alone
+    # For tentative state that a kernel has recorded the changes to: what makes those of so many tokens.
+    commits: dict[Buffer, Callable[[Dim], Step]] = field(default_factory=dict)
     _constants: dict[object, Buffer] = field(default_factory=dict)
 
     def bound(self, dim: Dim) -> int:

@@ -67,6 +67,7 @@ class StateBuffer:
     capacity: Shape
     successor: ir.Value
     is_observed: bool = False  # a caller fills it and reads it, so it must lie as the graph declares it
+    is_tentative: bool = False  # the call's later tokens may be taken back, so it may gain rows, and must lose nothing
 
 
 def from_buffer(buffer: Buffer, shape: Shape, dtype: ir.DataType, layout: Shape | None = None) -> Tensor:

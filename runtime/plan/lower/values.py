@@ -23,12 +23,16 @@ class ValueTable:
     def __init__(self, graph: Graph, program: Program) -> None:
         self.graph = graph
         self.program = program
+        self.start_over()
+
+    def start_over(self) -> None:
+        """Forget all values, so that nodes can be lowered again, at other lengths. The steps so far stay."""
         self.facts: Facts = {}
         # The result of each matmul with a weight. One that is packed with a sibling is here before it is lowered.
         self.projections: dict[ir.Node, Callable[[Index], Scalar]] = {}
         self.words: dict[tuple[ir.Value, int], Tensor] = {}  # packed operands of MatMulInteger, by value and slot
         self.key_counts: dict[Function, Buffer] = {}  # of each request before its padding, by what is counted
-        self.together = set(graph.nodes)  # the nodes that may share a kernel with the one that is lowered
+        self.together = set(self.graph.nodes)  # the nodes that may share a kernel with the one that is lowered
         self._tensors: dict[ir.Value, Tensor] = {}
 
     def bind(self, value: ir.Value, tensor: Tensor, fact: Fact | None = None) -> None:

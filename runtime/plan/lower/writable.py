@@ -42,15 +42,17 @@ def append_in_place(program: Program, state: Tensor, pieces: Iterable[Tensor], *
     return result
 
 
-def writable_copy(ctx: LoweringContext, source: Tensor, *, output: int) -> WritableTensor:
+def writable_copy(ctx: LoweringContext, source: Tensor, *, output: int, appends: bool = False) -> WritableTensor:
     """The node's output number `output`, which starts as `source`.
 
     If `source` is state, perhaps with rows appended, and the output is its next value, it is the state's own memory.
+    `appends` promises that only the new tokens' rows are written, which are read no more if those are taken back.
     """
     program = ctx.program
     axis, (first, *appended) = source.parts or (0, (source,))
     cache = first.cache
-    if cache and cache.successor is ctx.node.outputs[output] and first.uses == source.uses == 1:
+    is_private = first.uses == source.uses == 1
+    if cache and cache.successor is ctx.node.outputs[output] and is_private and (appends or not cache.is_tentative):
         result = append_in_place(program, first, appended, axis=axis, shape=source.shape)
         return WritableTensor(result, cache.buffer, cache.capacity)
     result, buffer = program.result(source.shape, source.dtype)

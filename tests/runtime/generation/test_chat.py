@@ -270,6 +270,14 @@ def test_a_bad_flag_is_one_line(line, named, cli, here):
     assert status == 2 and named in err and err.count("\n") == 1
 
 
+def test_chat_says_the_same_with_a_draft(cli, here, monkeypatch):
+    replies = []
+    for flags in ("", "--draft ngram", "--draft ."):
+        typing(monkeypatch, b"Why?\nWhy?\n")
+        replies.append(cli(f"{CHAT} {flags}")[:2])
+    assert replies == [(0, replies[0][1])] * 3
+
+
 def test_chat_optimizes_a_model_once(cli, model, monkeypatch):
     for path in model.parent.glob("*.opt.*"):
         path.unlink()

@@ -5,6 +5,8 @@ import pstats
 import random
 from array import array
 from collections import Counter, deque
+from dataclasses import replace
+from itertools import product
 
 import pytest
 
@@ -76,6 +78,17 @@ class Memory:
             return self.drawn[slot]
         return None
 
+    def verify(self, work, truth):
+        """Returns the tokens that are drawn, up to the request's end. Refused drafts leave their rows behind."""
+        kept = 1
+        while kept < len(work.tokens) and work.tokens[kept] == next_token(truth[: work.past] + work.tokens[:kept]):
+            kept += 1
+        self.run(replace(work, tokens=work.tokens[:kept]), truth)
+        for group, position in product(range(len(self.capacity.groups)), range(work.past + kept, work.end)):
+            self.rows[self.row(work.tenancy.slot, group, position)] = "refused"
+        assert not any(work.past < switch < work.end for switch in self.independence.switches)
+        return truth[work.past + 1 :][:kept]
+
 
 class Driver:
     """Does what the engine's thread does, with `ahead` steps queued beyond the one that it waits for."""
@@ -104,13 +117,33 @@ class Driver:
         if step.work:
             self.in_flight.append([(work, self.memory.run(work, self.truths[work.request])) for work in step.work])
         if len(self.in_flight) > (self.ahead if step.work else 0):
-            for work, token in self.in_flight.popleft():
-                request = work.request
-                self.scheduler.completed(work, None if request.ended else token)
-                if not request.ended and len(request.tokens) == len(self.truths[request]):
-                    self.scheduler.end(request)
+            self.collect()
         self.check_holdings()
         return step
+
+    def collect(self):
+        for work, drawn in self.in_flight.popleft():
+            request = work.request
+            if work.drafted:
+                self.scheduler.verified(work, drawn)
+            else:
+                self.scheduler.completed(work, None if request.ended else drawn)
+            if not request.ended and len(request.tokens) == len(self.truths[request]):
+                self.scheduler.end(request)
+
+    def step_with_drafts(self, rng):
+        while self.in_flight:
+            self.collect()
+        step = self.scheduler.schedule()
+        for work in step.work:
+            if work.request.prompt_length < work.past + 1 == work.end == len(work.request.tokens):
+                right = self.truths[work.request][work.end :][: rng.randint(0, 7)]
+                self.scheduler.add_drafts(step, work, right + rng.choices(range(3), k=rng.randint(0, 7 - len(right))))
+        self.memory.prepare(step)
+        runs = [self.memory.verify if work.drafted else self.memory.run for work in step.work]
+        self.in_flight.append([(w, run(w, self.truths[w.request])) for w, run in zip(step.work, runs, strict=True)])
+        self.collect()
+        self.check_holdings()
 
     def check_holdings(self):
         ledger = self.scheduler.ledger
@@ -168,7 +201,10 @@ def test_random_histories_leak_no_page_and_share_none_wrongly(seed):
             if rng.random() < 0.05 and (unfinished := [each for each in driver.truths if not each.ended]):
                 cancelled.add(victim := rng.choice(unfinished))
                 driver.scheduler.end(victim)
-            driver.step()
+            if seed % 2 and independence.chunks.holds and rng.random() < 0.5:
+                driver.step_with_drafts(rng)
+            else:
+                driver.step()
         driver.drain()
         assert all(
             request.tokens.tolist() == truth for request, truth in driver.truths.items() if request not in cancelled

@@ -3,6 +3,7 @@
 import json
 import random
 import warnings
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -68,6 +69,11 @@ def drawn_multi_head(chance):
     return MultiHeadCase(dtype, 2, size, queries, (keys, keys), chance.choice(("token", "head"))), 2, max(queries, keys)
 
 
+def drawn_prompt(chance):
+    tokens = chance.choice((9, 70))
+    return AttentionCase(F16, 4, 2, 64, tokens, (700,)), 1, 700 + tokens
+
+
 def drawn_experts(chance):
     dtype, tokens = chance.choice((F16, F16, F32)), chance.choice((1, 3, 70))
     return ExpertsCase(dtype, tokens, hidden=32, bits=chance.choice((0, 4))), 1, tokens
@@ -84,7 +90,8 @@ def drawn_latent(chance):
 def test_the_bound_holds_for_every_route_and_shape():
     """What the planner allocates on described devices, against the metadata for limits that cover the call."""
     chance, seen = random.Random(0), set()
-    for draw in [drawn] * 260 + [drawn_experts] * 110 + [drawn_latent] * 70 + [drawn_multi_head] * 150:
+    counts = {drawn: 260, drawn_experts: 110, drawn_latent: 70, drawn_multi_head: 150, drawn_prompt: 30}
+    for draw in Counter(counts).elements():
         case, batch, length = draw(chance)
         target, (model, feeds, _) = chance.choice(TARGETS), case.build()
         loaded = load(model)
@@ -183,7 +190,12 @@ def recipes_of(name, exports, **options):
 
 def test_only_reachable_routes_are_charged(exports):
     name = "cohere-dynamo-sdpa-op18-fp16"
-    assert recipes_of(name, exports)["cuda"]["reachable"] == ["split_decode", "flash_prefill", "generic"]
+    assert recipes_of(name, exports)["cuda"]["reachable"] == [
+        "split_decode",
+        "split_verify",
+        "flash_prefill",
+        "generic",
+    ]
     assert recipes_of(name, exports, routes={"gqa": "generic"})["cuda"]["reachable"] == ["generic"]
     short = recipes_of(name, exports, max_context=1)["webgpu"]
     assert (short["reachable"], short["bound"]) == (["split_decode"], short["routes"]["split_decode"]["bound"])

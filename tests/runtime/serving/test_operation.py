@@ -112,6 +112,13 @@ def test_a_soak_of_64_clients(chat_folder):
         assert "Traceback" not in server.log
 
 
+def test_drafts_are_counted(chat_folder):
+    with serving(chat_folder, "--draft", "ngram") as server:
+        reply = server.client.completions.create(model="m", prompt="a", max_tokens=20, logit_bias={"97": 100})
+        assert reply.choices[0].text == "a" * 20
+        assert server.metric("drafted_total") == server.metric("accepted_total") > 10
+
+
 def test_a_key_is_needed_and_sigterm_lets_open_requests_finish(chat_folder):
     with serving(chat_folder, "--api-key", "secret") as server:
         with pytest.raises(openai.AuthenticationError):

@@ -116,7 +116,7 @@ class KvCache:
             return None
         zero = scalar.constant(0, scalar.kind_of(geometry.cache_dtype))
         past = self._past(kv) or Tensor(call.cache_shape, geometry.cache_dtype, lambda _: zero)
-        present = writable_copy(call.ctx, past, output=kv.present)
+        present = writable_copy(call.ctx, past, output=kv.present, appends=True)
         new = self.new_tokens.tensors[kv.new]
 
         def stores(i: Dim) -> list[Store]:

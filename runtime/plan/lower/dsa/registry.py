@@ -13,8 +13,10 @@ from runtime.plan.lower.dsa.kv_cache import KvCache
 ROUTE_LOWERINGS: dict[tuple[str, str], Callable[[SparseAttention], KvCache]] = {
     **{(each.backend, each.route): latent.lower for each in KERNELS},
     ("cuda", "split_decode"): tensor_cores.lower,
+    ("cuda", "split_verify"): tensor_cores.lower,
     ("cuda", "grouped_prefill"): tensor_cores.lower,
     ("cuda", "generic"): portable.lower,
     ("webgpu", "split_decode"): portable.lower,
+    ("webgpu", "split_verify"): portable.lower,
     ("webgpu", "grouped_prefill"): portable.lower,
 }

@@ -1,4 +1,4 @@
-"""The `recurrent` route's kernel for a decode step on CUDA: one token, with a block for each head."""
+"""The `recurrent` route's kernels for one token, and for a few drafted ones, on CUDA. A block owns a head."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from runtime.ops.gdn import Geometry
-from runtime.plan.ir.kernel import Kernel
+from runtime.plan.ir.kernel import Array, Kernel
 from runtime.plan.ir.options import HeadOptions
 from runtime.plan.lower.gdn.call import DeltaCall
 from runtime.plan.lower.gdn.state import VECTOR_WIDTH
@@ -14,6 +14,7 @@ from runtime.plan.lower.gdn.state import VECTOR_WIDTH
 _THREADS = 512
 _LANES = 8  # the threads that share a value channel
 _MAX_STATE_VECTORS = 16  # in the registers of one thread
+_MAX_VERIFIED_VALUES = 256  # of a head, for its tokens to fit in shared memory
 _BLOCKS_PER_MULTIPROCESSOR = 2
 _STAGED_FUNCTIONS = ("query", "key")  # in the order of their rows in shared memory
 
@@ -49,11 +50,23 @@ class DecodeStepOptions(HeadOptions):
         return [StagedInput(function, _STAGED_FUNCTIONS.index(function)) for function in self.sums]
 
 
+@dataclass(frozen=True, kw_only=True)
+class VerifyOptions(DecodeStepOptions):
+    template = "cuda/delta_verify.cu"
+
+    @property
+    def output_loads(self) -> int:
+        """The results of a token that each lane of a warp finishes."""
+        return -(-self.geometry.value_size // 32)
+
+
 def can_serve(call: DeltaCall) -> bool:
-    """Whether each request has one token, a block can hold a head's whole state, and it is the faster kernel."""
+    """Whether each request has one token or drafts, a block can hold a head's whole state, and it is faster."""
     geometry = call.geometry
     operands = call.operands
-    if operands.max_length != 1 or operands.ragged or geometry.capture_capacity or geometry.key_size % VECTOR_WIDTH:
+    is_one_token = operands.max_length == 1 and not operands.ragged and not geometry.capture_capacity
+    has_drafts = call.state.is_deferred and not geometry.per_key and geometry.value_size <= _MAX_VERIFIED_VALUES
+    if not (is_one_token or has_drafts) or geometry.key_size % VECTOR_WIDTH:
         return False
     vectors_per_row = -(-geometry.key_size // (_LANES * VECTOR_WIDTH))
     rows_per_thread = -(-geometry.value_size // (_THREADS // _LANES))
@@ -70,7 +83,7 @@ def kernel(call: DeltaCall) -> Kernel:
     geometry = call.geometry
     state = call.state
     past_is_constant = state.past is not None and state.past.kind == "constant"
-    options = DecodeStepOptions(
+    options = (VerifyOptions if state.is_deferred else DecodeStepOptions)(
         geometry=geometry,
         has_past=state.past is not None,
         past_array=state.past_array,
@@ -79,11 +92,15 @@ def kernel(call: DeltaCall) -> Kernel:
         accepts_epilogue=True,
         output_head_size=geometry.value_size,
     )
+    arrays = state.vector_arrays()
+    if state.is_deferred:
+        arrays["state_update"] = Array(call.state_update, written=True)
     return Kernel(
         label=call.label,
         options=options,
         groups=call.total_heads,
         threads=_THREADS,
         functions={**call.operands.all_readers(), "put": call.output_writer()},
-        arrays=state.vector_arrays(),
+        arrays=arrays,
+        sizes={"LENGTH": call.operands.max_length},
     )

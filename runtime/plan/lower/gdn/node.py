@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
+
 import onnx_ir as ir
 
 from runtime.graph.facts import MICROSOFT
@@ -9,6 +12,7 @@ from runtime.ops.gdn import OP_TYPE, geometry_of, routes
 from runtime.plan.ir.tensor import Tensor, from_buffer
 from runtime.plan.lower.context import Lowering, LoweringContext
 from runtime.plan.lower.gdn.call import DeltaCall
+from runtime.plan.lower.gdn.commit import commit_kernel
 from runtime.plan.lower.gdn.operands import Operands
 from runtime.plan.lower.gdn.registry import ROUTE_LOWERINGS
 from runtime.plan.lower.gdn.state import state_buffers
@@ -25,7 +29,12 @@ def _lower(ctx: LoweringContext) -> list[Tensor | None]:
 
     output_shape, state_shape, update_shape = (fact.shape or () for fact in ctx.results)
     output, output_buffer = program.result(output_shape, ctx.dtype)
-    state = state_buffers(ctx, state_shape)
+    can_defer = route.name == "recurrent" and not geometry.capture_capacity and not operands.ragged
+    state = state_buffers(ctx, state_shape, can_defer=can_defer)
+    if state.is_deferred:
+        geometry = replace(geometry, capture_capacity=program.bound(operands.max_length))
+        update_shape = (operands.requests, geometry.capture_layout.size)
+        operands.capture_all()
     update, update_buffer = program.result(update_shape, _FLOAT)
     recipe = routes.recipe(
         route, geometry, batch=operands.requests, sequence=operands.max_length, tokens=operands.tokens
@@ -41,6 +50,8 @@ def _lower(ctx: LoweringContext) -> list[Tensor | None]:
         regions=region_buffers(ctx, recipe),
     )
     ROUTE_LOWERINGS[route.backend, route.name](call)
+    if state.is_deferred:
+        program.commits[state.present] = partial(commit_kernel, call)
     return [output, from_buffer(state.present, state_shape, _FLOAT), update]
 
 

@@ -60,6 +60,11 @@ class Operands:
     def all_readers(self) -> dict[str, Function]:
         return self.readers("query", "key", "value", "decay", "beta", "capture_count")
 
+    def capture_all(self) -> None:
+        self._tensors["capture_count"] = Tensor(
+            (self.requests,), ir.DataType.INT32, lambda _: scalar.dim(self.max_length)
+        )
+
     def compute_once(self, *names: str) -> None:
         """For operands that several workgroups read."""
         for name in names:

@@ -33,8 +33,9 @@ def _lower_token_loop(call: DeltaCall, *, lanes: int) -> None:
     functions = {} if options.vectorized else call.state.element_functions()
     functions["put"] = call.output_writer()
     if call.geometry.capture_capacity:
-        _clear_state_update(call)
         functions["store_update"] = buffer_writer(call.state_update)
+    if call.geometry.capture_capacity and not call.state.is_deferred:
+        _clear_state_update(call)
     functions |= call.operands.all_readers()
     stages = call.operands.max_length // options.staged_tokens + 1
     kernel = Kernel(
@@ -64,6 +65,7 @@ def _options(call: DeltaCall, lanes: int) -> RecurrentOptions:
         ragged=call.operands.ragged,
         has_past=state.past is not None,
         past_array=state.past_array,
+        stores_state=not state.is_deferred,
         vectorized=geometry.key_size % VECTOR_WIDTH == 0 and fits_one_binding,
         head_functions=dict.fromkeys(("query", "key"), geometry.key_size) if is_decode else {},
     )

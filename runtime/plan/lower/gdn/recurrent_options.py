@@ -43,14 +43,6 @@ class DotProduct(NamedTuple):
     scratch_slots: range  # where the first column's lanes leave their parts, on an adapter without subgroups
 
 
-class CaptureLayout(NamedTuple):
-    """A request's row of `state_update`: the decays of all captured tokens, then their keys, then their deltas."""
-
-    keys_start: int
-    deltas_start: int
-    size: int
-
-
 @dataclass(frozen=True, kw_only=True)
 class RecurrentOptions(HeadOptions):
     template = "portable/delta_recurrent.wgsl"
@@ -62,6 +54,7 @@ class RecurrentOptions(HeadOptions):
     ragged: bool  # or else each request has `LENGTH` tokens
     has_past: bool  # or else the state starts as zeros
     past_array: str
+    stores_state: bool
     vectorized: bool  # whether the state is bound as arrays of vectors, or else reached through functions
 
     @property
@@ -162,16 +155,6 @@ class RecurrentOptions(HeadOptions):
     @property
     def shuffle_distances(self) -> list[int]:
         return [distance for distance in (1, 2, 4) if distance < self.lanes]
-
-    @property
-    def capture_layout(self) -> CaptureLayout:
-        capacity = self.geometry.capture_capacity
-        widths = self.geometry.capture_widths
-        return CaptureLayout(
-            keys_start=capacity * widths.decays,
-            deltas_start=capacity * (widths.decays + widths.keys),
-            size=capacity * sum(widths),
-        )
 
 
 def _staging_passes(tile_size: int) -> list[StagingPass]:

@@ -12,6 +12,7 @@ from runtime.ops.gdn import Slot
 from runtime.plan.ir import scalar
 from runtime.plan.ir.kernel import Array, Function, buffer_writer, reader
 from runtime.plan.ir.scalar import Buffer
+from runtime.plan.ir.tensor import StateBuffer
 from runtime.plan.lower.context import LoweringContext
 
 VECTOR_WIDTH = 4
@@ -23,6 +24,7 @@ class StateBuffers:
 
     past: Buffer | None  # None stands for zeros
     present: Buffer
+    is_deferred: bool = False  # the call leaves it as it is, and captures each token's update for later
 
     @property
     def in_place(self) -> bool:
@@ -35,31 +37,38 @@ class StateBuffers:
 
     def vector_arrays(self) -> dict[str, Array]:
         """For a template that moves the state in vectors. A buffer that is updated in place is bound once."""
-        arrays = {"present": Array(self.present, written=True, width=VECTOR_WIDTH)}
+        arrays = {"present": Array(self.present, written=not self.is_deferred, width=VECTOR_WIDTH)}
         if self.past is not None and not self.in_place:
             arrays["past"] = Array(self.past, width=VECTOR_WIDTH)
         return arrays
 
     def element_functions(self) -> dict[str, Function]:
         """For a template that moves the state one number at a time."""
-        functions = {"store_present": buffer_writer(self.present)}
+        functions = {} if self.is_deferred else {"store_present": buffer_writer(self.present)}
         if past := self.past:
             functions["load_past"] = reader({"i": self.present.count}, lambda i: scalar.load(past, i))
         return functions
 
 
-def state_buffers(ctx: LoweringContext, shape: Shape) -> StateBuffers:
+def state_buffers(ctx: LoweringContext, shape: Shape, *, can_defer: bool) -> StateBuffers:
     """State that stays on the device is updated in place, and any other is written to a new buffer."""
     program = ctx.program
-    if resident := _resident_state(ctx):
-        program.updated.add(resident)
-        return StateBuffers(past=resident, present=resident)
-    past = program.materialize(ctx.input(Slot.STATE)) if ctx.op.has(Slot.STATE) else None
+    resident = _resident_state(ctx)
+    past = None
+    if resident and not resident.is_tentative:
+        program.updated.add(resident.buffer)
+        return StateBuffers(past=resident.buffer, present=resident.buffer)
+    if resident and can_defer:
+        return StateBuffers(past=resident.buffer, present=resident.buffer, is_deferred=True)
+    if resident:
+        past = resident.buffer
+    elif ctx.op.has(Slot.STATE):
+        past = program.materialize(ctx.input(Slot.STATE))
     return StateBuffers(past=past, present=program.scratch(ir.DataType.FLOAT, expr.product(shape)))
 
 
-def _resident_state(ctx: LoweringContext) -> Buffer | None:
-    """The buffer of state that only this node reads and writes, if there is one."""
+def _resident_state(ctx: LoweringContext) -> StateBuffer | None:
+    """The state that only this node reads and writes, if there is one."""
     past = ctx.node.inputs[Slot.STATE] if ctx.op.has(Slot.STATE) else None
     if past is None or len(ctx.node.outputs) < 2:
         return None
@@ -69,7 +78,7 @@ def _resident_state(ctx: LoweringContext) -> Buffer | None:
     if resident and resident.is_observed and chain[0] is not past:
         return None
     if resident and is_private and resident.successor is chain[-1]:
-        return resident.buffer
+        return resident
     return None
 
 

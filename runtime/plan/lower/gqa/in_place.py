@@ -54,7 +54,10 @@ def lower_decode(call: AttentionCall) -> None:
         "value": cache_reader(Slot.PAST_VALUE, Slot.VALUE),
         "query": call.decode_reader(call.new_tokens.query, geometry.heads),
     }
-    program.steps += [portable_decode.split_kernel(call, functions), portable_decode.merge_kernel(call)]
+    program.steps += [
+        portable_decode.split_kernel(call, functions, call.batch),
+        portable_decode.merge_kernel(call, call.batch),
+    ]
 
 
 def lower_latent(kernel: LatentKernel, call: AttentionCall) -> None:
@@ -66,14 +69,10 @@ def lower_latent(kernel: LatentKernel, call: AttentionCall) -> None:
     def row(b: Dim, t: Dim, read: ReadRow) -> Scalar:
         return _past_or_new(call, past, b, t, old=lambda r: read(past, (b, 0, r)), new=lambda s: read(new, (b, s)))
 
-    def own_end(b: Dim, s: Dim) -> Scalar:
-        """The keys up to the token's own. Padding on the right counts as the last token."""
-        return apply("Min", lengths.key_index(b, s + 1), lengths.num_keys(b))
-
     def first_key(b: Dim, s: Dim) -> Scalar:
         if geometry.window is None:
             return scalar.dim(0)
-        return apply("Max", own_end(b, s) - scalar.dim(geometry.window), scalar.dim(0))
+        return apply("Max", lengths.own_end(b, s) - scalar.dim(geometry.window), scalar.dim(0))
 
     keys_read, keys_per_query = call.visible_keys()
     attention = LatentAttention(
@@ -88,7 +87,7 @@ def lower_latent(kernel: LatentKernel, call: AttentionCall) -> None:
         row=row,
         max_row=lengths.max_keys,
         first_key=first_key,
-        end_key=own_end if geometry.causal else lambda b, _s: lengths.num_keys(b),
+        end_key=lengths.own_end if geometry.causal else lambda b, _s: lengths.num_keys(b),
         bias=call.common_functions.get("bias"),
         sink=call.common_functions.get("sink"),
         out=call.out,

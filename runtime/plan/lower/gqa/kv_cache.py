@@ -70,6 +70,8 @@ class Cache:
         past = self._ctx.optional(self._slots.past)
         if past is None or past.cache is None or past.uses != 1:
             return None
+        if past.cache.is_tentative and self._geometry.evicts:
+            return None
         output = self._ctx.node.outputs[self._slots.output : self._slots.output + 1]
         return past.cache if past.cache.successor in output else None
 

@@ -62,6 +62,10 @@ class Lengths:
         """The row of the KV cache that belongs to new token `s`."""
         return self.num_keys(b) - self.num_new_tokens(b) + scalar.dim(s)
 
+    def own_end(self, b: Dim, s: Dim) -> Scalar:
+        """The keys up to that of new token `s`. Padding on the right counts as the last token."""
+        return apply("Min", self.key_index(b, s + 1), self.num_keys(b))
+
     def num_evicted(self, tokens: Dim) -> Dim:
         """How many of `tokens` a cache has dropped. It drops as many at once as it has room beyond the window."""
         capacity = self.present_shape[2]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from runtime.graph import expr
 from runtime.graph.expr import Dim
 from runtime.ops.gqa import routes, tiling
-from runtime.plan.ir.kernel import MAP_THREADS, Array, Function, Kernel, Store, writer
+from runtime.plan.ir.kernel import MAP_THREADS, Array, Function, Kernel, Store, call_substitution, reader, writer
 from runtime.plan.lower.gqa.call import AttentionCall
 from runtime.plan.lower.split_options import SPLIT_DECODE_THREADS, MergeSplitsOptions, SplitDecodeOptions
 
@@ -19,9 +20,28 @@ def lower(call: AttentionCall) -> None:
     has_room = tiling.portable_decode_shared_bytes(geometry, appends=True) <= routes.WORKGROUP_BYTES
     if geometry.qk_output or not has_room or not call.program.can_bind(kernel):
         call.add_rotate_and_append()
-        kernel = split_kernel(call, {"query": call.decode_reader(call.query, geometry.heads)})
+        kernel = split_kernel(call, {"query": call.decode_reader(call.query, geometry.heads)}, call.batch)
     call.program.steps.append(kernel)
-    call.program.steps.append(merge_kernel(call))
+    call.program.steps.append(merge_kernel(call, call.batch))
+
+
+def lower_verify(call: AttentionCall) -> None:
+    """The decode kernels, to which each new token is a request of its own that ends with that token."""
+    call.add_rotate_and_append()
+    tokens = call.batch * call.sequence
+    query = replace(reader(call.query_extents, call.query), indices=("b", "h", "d"))
+    own_end = replace(reader({"b": call.batch, "s": call.sequence}, call.lengths.own_end), indices=("b",))
+    for kernel in (split_kernel(call, {"query": query}, tokens), merge_kernel(call, tokens)):
+        functions = {name: _of_token(call, each) for name, each in {**kernel.functions, "total": own_end}.items()}
+        call.program.steps.append(replace(kernel, functions=functions))
+
+
+def _of_token(call: AttentionCall, function: Function) -> Function:
+    """Its index `b` then counts the new tokens of all requests, and `s` is ignored."""
+    token = expr.index("b", call.batch * call.sequence)
+    own = call_substitution(function.scalars(), {"b": token // call.sequence, "s": token % call.sequence})
+    stores = tuple(store.rebuilt(own) for store in function.stores)
+    return replace(function, result=function.result and own.scalar(function.result), stores=stores)
 
 
 def _appending_kernel(call: AttentionCall) -> Kernel:
@@ -32,13 +52,14 @@ def _appending_kernel(call: AttentionCall) -> Kernel:
         "query": call.decode_reader(call.new_tokens.query, call.geometry.heads),
         "append": writer(call.decode_extents(call.geometry.kv_heads), append, kinds=""),
     }
-    return split_kernel(call, new_token_functions)
+    return split_kernel(call, new_token_functions, call.batch)
 
 
-def split_kernel(call: AttentionCall, new_token_functions: Mapping[str, Function]) -> Kernel:
+def split_kernel(call: AttentionCall, new_token_functions: Mapping[str, Function], queries: Dim) -> Kernel:
     """It reads the new token with `query`, and stores it if there is an `append`.
 
     A `key` and a `value` among those functions take the place of the node's own cache.
+    `queries` is how many each head has, in all requests together.
     """
     geometry = call.geometry
     functions = {**call.common_functions, **call.cache_readers(), **new_token_functions}
@@ -55,7 +76,7 @@ def split_kernel(call: AttentionCall, new_token_functions: Mapping[str, Function
     )
     return call.attention_kernel(
         options,
-        groups=call.batch * geometry.kv_heads * call.splits,
+        groups=queries * geometry.kv_heads * call.splits,
         threads=SPLIT_DECODE_THREADS,
         functions=functions,
         arrays={"partials": Array(call.regions["partials"], written=True)},
@@ -63,7 +84,7 @@ def split_kernel(call: AttentionCall, new_token_functions: Mapping[str, Function
     )
 
 
-def merge_kernel(call: AttentionCall) -> Kernel:
+def merge_kernel(call: AttentionCall, queries: Dim) -> Kernel:
     geometry = call.geometry
     functions = {**call.common_functions, "put": call.output_writer()}
     functions.pop("bias", None)  # the splits have added it
@@ -72,9 +93,9 @@ def merge_kernel(call: AttentionCall) -> Kernel:
         options=MergeSplitsOptions(
             geometry=geometry, splits=call.splits, has_sink=call.has_sink, accepts_epilogue=True
         ),
-        groups=expr.ceil_div(call.batch * geometry.heads * geometry.head_size, MAP_THREADS),
+        groups=expr.ceil_div(queries * geometry.heads * geometry.head_size, MAP_THREADS),
         threads=MAP_THREADS,
         functions=functions,
         arrays={"partials": Array(call.regions["partials"])},
-        sizes={"BATCH": call.batch, "SEQUENCE": call.sequence},
+        sizes={"BATCH": queries},
     )

@@ -14,9 +14,11 @@ ROUTE_LOWERINGS: dict[tuple[str, str], RouteLowering] = {
     ("webgpu", "in_place_decode"): in_place.lower_decode,
     ("cuda", "split_decode"): split_decode.lower,
     ("cuda", "generic_decode"): portable_decode.lower,
+    ("cuda", "split_verify"): split_decode.lower_verify,
     ("cuda", "hopper_prefill"): hopper_prefill.lower,
     ("cuda", "flash_prefill"): flash_prefill.lower,
     ("cuda", "generic"): tiled_prefill.lower,
     ("webgpu", "split_decode"): portable_decode.lower,
+    ("webgpu", "split_verify"): portable_decode.lower_verify,
     ("webgpu", "tiled_prefill"): tiled_prefill.lower,
 }

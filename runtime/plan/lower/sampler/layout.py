@@ -46,7 +46,8 @@ class Result:
     logprob = 1
     top_tokens = 2  # the likeliest first, and -1 once no finite logit is left
     top_logprobs = top_tokens + MAX_LOGPROBS
-    words = top_logprobs + MAX_LOGPROBS
+    kept = top_logprobs + MAX_LOGPROBS  # in the first of several rows' records: how many of them count
+    words = kept + 1
 
 
 class Summary:
@@ -80,15 +81,16 @@ def _in_whole_blocks(words: int) -> int:
 RESULT_WORDS = _in_whole_blocks(Result.words)
 
 
-def request_buffers(vocabulary: int) -> dict[str, tuple[ir.DataType, int]]:
+def request_buffers(vocabulary: int, rows: int = 1) -> dict[str, tuple[ir.DataType, int]]:
     """The type and the element count of each buffer that a request keeps from step to step.
 
     `counts` has twice the times that each token was generated, plus one if it is in the prompt. It is the only one
     that a kernel writes. `bias` has a float for each token, and `allowed` a bit, starting from each word's lowest.
+    That has a mask of whole words for each of the `rows` that are sampled at once.
     """
     return {
         "settings": (ir.DataType.INT32, _in_whole_blocks(len(SETTING_NAMES))),
         "counts": (ir.DataType.INT32, _in_whole_blocks(vocabulary)),
         "bias": (ir.DataType.FLOAT, _in_whole_blocks(vocabulary)),
-        "allowed": (ir.DataType.INT32, _in_whole_blocks(-(-vocabulary // 32))),
+        "allowed": (ir.DataType.INT32, _in_whole_blocks(rows * -(-vocabulary // 32))),
     }

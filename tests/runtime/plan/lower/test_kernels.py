@@ -30,15 +30,15 @@ def test_reference_agrees_with_onnxruntime(case):
     assert relative_error(on_onnxruntime(model, feeds)[0], wanted[0]) < TOLERANCES[F32]
 
 
-@pytest.mark.parametrize(("tokens", "past"), [(1, 20_000), (3, 60_000), (3, 70_000)])
-@pytest.mark.sweep(every=3)
+@pytest.mark.parametrize(("tokens", "past"), [(1, 20_000), (9, 60_000), (9, 70_000), (3, 70_000)])
+@pytest.mark.sweep(every=4)
 def test_long_context(tokens, past, gpu):
-    """Mesa's software adapter cuts long loops short, so there the last case has to go to the host."""
+    """Mesa's software adapter cuts long loops short, so there the longest prompt has to go to the host."""
     model, feeds, wanted = AttentionCase(F32, 2, 1, 128, tokens, (past,)).build()
     session = runtime.InferenceSession(model, gpu)
     assert relative_error(session.run(None, feeds)[0], wanted[0]) < 1e-5
     assert bool(session.report()["host_nodes"]) == (
-        "llvmpipe" in session.report()["device"] and (tokens, past) == (3, 70_000)
+        "llvmpipe" in session.report()["device"] and (tokens, past) == (9, 70_000)
     )
 
 
@@ -48,7 +48,9 @@ def test_long_context(tokens, past, gpu):
         (ATTENTION[0], {"cuda": "split_decode", "webgpu": "split_decode"}),
         (ATTENTION[5], {"cuda": "generic", "webgpu": "split_decode"}),
         (ATTENTION[8], {"cuda": "flash_prefill", "webgpu": "tiled_prefill"}),
-        (ATTENTION[12], {"cuda": "generic", "webgpu": "tiled_prefill"}),
+        (ATTENTION[11], {"cuda": "generic", "webgpu": "tiled_prefill"}),
+        (ATTENTION[12], {"cuda": "generic", "webgpu": "split_verify"}),
+        (ATTENTION[24], {"cuda": "split_verify", "webgpu": "split_verify"}),
     ],
     ids=str,
 )

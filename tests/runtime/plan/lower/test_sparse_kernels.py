@@ -31,7 +31,8 @@ def test_matches_float64(case, backend):
     assert_matches(first, wanted, case)
     is_mixed = "int8" in case.features or "output" in case.features
     generic = backend == "cuda" and (case.dtype is F32 or is_mixed or not has_tensor_cores(backend))
-    route = "generic" if generic else "split_decode" if case.tokens == 1 else "grouped_prefill"
+    by_tokens = "split_decode" if case.tokens == 1 else "split_verify" if case.tokens <= 8 else "grouped_prefill"
+    route = "generic" if generic else by_tokens
     if "same" in case.features and case.heads[1] == 1:
         route = "latent"  # on CUDA, the kernel's name comes before that
     (taken,) = session.report()["routes"].values()
