@@ -7,6 +7,7 @@
 {% from "cuda/tensor_cores.cu" import tensor_cores %}
 {% from "cuda/hopper.cu" import hopper, wgmma, wait_for_wgmma %}
 {% from "cuda/hopper_splits.cu" import store_own_sums, finish_tile %}
+{% from "cuda/hopper_inbox.cu" import open_inbox, send_sums, finish_from_inbox %}
   constexpr int PARTS = {{ num_parts }},
                 PART_OFFSETS[PARTS] = { {{ part_offsets | join(", ") }} },
                 COLUMNS = {{ columns }},
@@ -41,8 +42,8 @@
   const u32 full = __cvta_generic_to_shared(tiles),
             empty = full + 8 * STAGES,
             gathered = empty + 8 * STAGES,
-            ring = (gathered + 8 + 1023) & ~1023u;
-  // At the end the ring holds this block's sums, as [ROWS, PITCH], and then those that the other blocks send.
+            ring = (gathered + 16 + {{ tiling.inbox_bytes }} + 1023) & ~1023u;
+  // Without an inbox, the ring ends up with this block's sums, as [ROWS, PITCH], and those that others send.
   f32* const own_sums = (f32*)(tiles + (ring - full));
   const int rank = block % SPLITS,
             left = block / SPLITS * TILE_COLUMNS,
@@ -54,6 +55,9 @@
     start_barrier(empty + 8 * thread, 4 * WARPGROUPS),
     publish_tiles();
   __syncthreads();
+{% if tiling.inbox_bytes %}
+{{ open_inbox() }}
+{% endif %}
 
   if (warp == 4 * WARPGROUPS) {
     // The producer. It leaves out the panels of x that lie past its last row, whose sums nobody reads.
@@ -113,9 +117,13 @@
       if (lane == 0) signal(empty + 8 * (step % STAGES));
     }
     hold(sums, ROWS / 8);
-{{ store_own_sums(128 * tiling.warpgroups) }}
+{{ send_sums() if tiling.inbox_bytes else store_own_sums(128 * tiling.warpgroups) }}
   }
+{% if tiling.inbox_bytes %}
+{{ finish_from_inbox(num_parts, threads) }}
+{% else %}
 {{ finish_tile(tiling.splits, num_parts, threads) }}
+{% endif %}
 {% endmacro %}
 {% if short_tiling %}
   if (ALL_ROWS <= {{ short_tiling.rows }}) {

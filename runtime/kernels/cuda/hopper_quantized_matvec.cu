@@ -6,6 +6,7 @@
 {% from "cuda/quantized.cu" import slabs, slab_fetch %}
 {% from "cuda/hopper_slabs.cu" import two_rings, multiply_slabs %}
 {% from "cuda/hopper_splits.cu" import store_own_sums, finish_tile %}
+{% from "cuda/hopper_inbox.cu" import open_inbox, send_sums, finish_from_inbox %}
   constexpr int PARTS = {{ num_parts }},
                 PART_OFFSETS[PARTS] = { {{ part_offsets | join(", ") }} },
                 COLUMNS = {{ columns }},
@@ -24,13 +25,16 @@
 {{ hopper() }}
 {{ slabs(x_type, form) }}
 {{ slab_fetch(read_once=true) }}
-{{ two_rings(tiling.x_panel_rows) }}
+{{ two_rings(tiling.x_panel_rows, tiling.inbox_bytes) }}
   f32* const own_sums = (f32*)(tiles + (ring - first_byte));
   const int rank = group % SPLITS,
             left = group / SPLITS * TILE_COLUMNS,
             first_step = rank * STEPS / SPLITS,
             steps = (rank + 1) * STEPS / SPLITS - first_step,
             consumer = __shfl_sync(~0u, warp, 0);
+{% if tiling.inbox_bytes %}
+{{ open_inbox() }}
+{% endif %}
   if (consumer >= WARPS) {
     if (thread == 32 * WARPS) fetch_slabs(left, first_step, steps);
     if (thread == 32 * WARPS + 32) {
@@ -39,9 +43,15 @@
       fetch_x(top, first_step, steps);
     }
     __syncwarp();
+{% if not tiling.inbox_bytes %}
     asm volatile("bar.sync 1, {{ threads }};" ::: "memory");  // the barrier of store_own_sums
+{% endif %}
   } else {
 {{ multiply_slabs(x_type, tiling.rows) }}
-{{ store_own_sums(threads) }}
+{{ send_sums() if tiling.inbox_bytes else store_own_sums(threads) }}
   }
+{% if tiling.inbox_bytes %}
+{{ finish_from_inbox(num_parts, threads) }}
+{% else %}
 {{ finish_tile(tiling.splits, num_parts, threads) }}
+{% endif %}

@@ -1,13 +1,13 @@
 {# Rows of x times a repacked weight on compute capability 9.0. One thread fills a ring of slabs, and another a ring of
    panels of x, so that weights need not wait for the previous kernel. Each of WARPS warps dequantizes 16 columns into
    registers, while the tensor cores multiply those before. It needs hopper.cu and quantized.cu. #}
-{% macro two_rings(x_panel_rows) %}
+{% macro two_rings(x_panel_rows, inbox_bytes=0) %}
   constexpr int MAX_STAGES = 16,
                 X_PANEL_ROWS = {{ x_panel_rows }};  // that the copy engine fetches at once
   extern __shared__ __align__(16) unsigned char tiles[];
   const u32 first_byte = __cvta_generic_to_shared(tiles),
             gathered = first_byte + 32 * MAX_STAGES,
-            ring = (gathered + 8 + 1023) & ~1023u;
+            ring = (gathered + 16 + {{ inbox_bytes }} + 1023) & ~1023u;
   // Each thread keeps its own place in a ring. Barriers tell when a slot is full, and when it is empty again.
   struct Ring {
     u32 barriers, start;

@@ -1,5 +1,6 @@
 {# The end of a kernel in which a cluster owns a tile of columns, and each of its blocks a slice of K. The blocks add
-   their sums in a fixed order, through the shared memory of their rings, and hand them to the epilogue. #}
+   their sums in a fixed order, through the shared memory of their rings, and hand them to the epilogue.
+   It serves a lone block, and a cluster that has no room for the inboxes of hopper_inbox.cu. #}
 
 {# A consumer warp puts its `sums` into `own_sums`, which is [ROWS, PITCH], once so many `threads` have met. #}
 {% macro store_own_sums(threads) %}

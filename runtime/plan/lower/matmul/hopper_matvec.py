@@ -18,6 +18,8 @@ X_PANEL_ROWS = 32  # that the copy engine fetches at once
 _MAX_SPLITS = 6  # the blocks of a cluster. Larger ones leave multiprocessors unused
 _RING_BYTES = 110 << 10  # so that a multiprocessor also holds a block of the next kernel
 _SHORT_ROWS = 64
+_LONG_SLICE = 1536  # elements of `k`
+_INBOX_WARP_BYTES = 144  # a warp's sums for a pair of rows, padded
 _SMALL_WEIGHT = 1 << 22  # elements. Waiting takes longer than reading fewer, so more blocks share the rows
 
 
@@ -27,6 +29,7 @@ class Tiling:
     warpgroups: int
     splits: int
     row_tiles: int = 1  # the most that a call has, each of `rows` rows
+    may_have_inbox: bool = False
 
     @property
     def x_panel_rows(self) -> int:
@@ -38,8 +41,18 @@ class Tiling:
         return (self.warpgroups * PANEL + self.rows) * PANEL_ROW_BYTES
 
     @property
+    def inbox_bytes(self) -> int:
+        """Beside the ring, for the sums that the blocks of a cluster send each other."""
+        if self.splits == 1 or not self.may_have_inbox:
+            return 0
+        pairs = self.splits * -(-self.rows // (2 * self.splits))
+        return pairs * 4 * self.warpgroups * _INBOX_WARP_BYTES
+
+    @property
     def sums_bytes(self) -> int:
         """At the end the block's sums take the ring's place, with a share of the rows from each split."""
+        if self.inbox_bytes:
+            return 0
         received = self.splits * -(-self.rows // self.splits) if self.splits > 1 else 0
         return 4 * (self.rows + received) * (self.warpgroups * PANEL + 4)
 
@@ -64,11 +77,11 @@ class HopperMatvecOptions(EpilogueOptions):
         """Of the ring in shared memory, by the rows of a form."""
         steps = -(-self.k // PANEL)
         own_steps = -(-steps // self.tiling.splits)
-        return {form.rows: min(_RING_BYTES // form.stage_bytes, own_steps) for form in self._forms}
+        return {form.rows: min((_RING_BYTES - form.inbox_bytes) // form.stage_bytes, own_steps) for form in self._forms}
 
     @property
     def shared_bytes(self) -> int:
-        ring_bytes = max(self.stages[form.rows] * form.stage_bytes for form in self._forms)
+        ring_bytes = max(self.stages[form.rows] * form.stage_bytes + form.inbox_bytes for form in self._forms)
         return max(ring_bytes, self.tiling.sums_bytes) + RING_SPARE_BYTES
 
     @property
@@ -113,12 +126,20 @@ def _with_row_tiles(step: MatmulStep, tiling: Tiling, target: Target) -> Tiling:
     return tiling
 
 
+def _with_inbox(step: MatmulStep, tiling: Tiling) -> Tiling:
+    """Unless the ring would become too short. A long slice of `k` needs more stages to read at full speed."""
+    with_inbox = replace(tiling, may_have_inbox=True)
+    min_stages = 5 if step.k > _LONG_SLICE * tiling.splits else 3
+    return with_inbox if with_inbox.inbox_bytes + min_stages * tiling.stage_bytes <= _RING_BYTES else tiling
+
+
 def _kernels(step: MatmulStep, program: Program) -> list[Kernel]:
     assert isinstance(step.weight, DenseWeight)
     epilogue = step.epilogue
     tiling = choose_tiling(step, program, min_warpgroups=epilogue.num_parts)
     if program.stacking is None:
         tiling = _with_row_tiles(step, tiling, program.target)
+    tiling = _with_inbox(step, tiling)
     row_tiles = expr.ceil_div(step.m, tiling.rows) if tiling.row_tiles > 1 else 1
     options = HopperMatvecOptions(columns=epilogue.columns, part_offsets=epilogue.part_offsets, k=step.k, tiling=tiling)
     kernel = Kernel(

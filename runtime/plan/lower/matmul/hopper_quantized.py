@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from runtime.ops.hopper import PANEL_ROW_BYTES
 from runtime.plan.ir.kernel import Array, Kernel
@@ -18,6 +18,7 @@ _MIN_STAGES = 3
 _SPARE_BYTES = 1536 + 128  # to align the rings, and for their barriers
 _MATVEC_BYTES = 110 << 10  # so that a multiprocessor also holds a block of the next kernel
 _DEEP = 8192  # a `k` from which blocks of two warpgroups, in more splits, are faster
+_INBOX_ROWS = range(17, 65)  # for which an inbox saves more than the room that it takes from the rings costs
 _TILED_BYTES = (227 << 10) - _SPARE_BYTES
 _TILED_COLUMNS = 2 * PANEL
 _TILED_HEIGHTS = (256, 128, 64, 32)
@@ -78,12 +79,19 @@ def _rings(rows: int, slab_bytes: int, room: int) -> Rings:
 def _matvec_options(step: MatmulStep, program: Program) -> QuantizedMatvecOptions:
     form = repacked_weight(step).form
     tiling = choose_tiling(step, program, min_warpgroups=2 if form.k >= _DEEP else 1)
+    slab_bytes = form.slab_bytes(tiling.warpgroups * PANEL)
+    rings = _rings(tiling.rows, slab_bytes, _MATVEC_BYTES)
+    with_inbox = replace(tiling, may_have_inbox=True)
+    shorter_rings = _rings(tiling.rows, slab_bytes, _MATVEC_BYTES - with_inbox.inbox_bytes)
+    if tiling.rows in _INBOX_ROWS and shorter_rings.slab_stages >= _MIN_STAGES:
+        tiling = with_inbox
+        rings = shorter_rings
     return QuantizedMatvecOptions(
         columns=step.epilogue.columns,
         part_offsets=step.epilogue.part_offsets,
         form=form,
         tiling=tiling,
-        rings=_rings(tiling.rows, form.slab_bytes(tiling.warpgroups * PANEL), _MATVEC_BYTES),
+        rings=rings,
     )
 
 
@@ -113,7 +121,7 @@ def _matvec_kernels(step: MatmulStep, program: Program) -> list[Kernel]:
         groups=count_tiles(step, tiling.warpgroups) * tiling.splits,
         threads=128 * tiling.warpgroups + 64,
         x_panel_rows=tiling.x_panel_rows,
-        shared_bytes=max(ring_bytes, tiling.sums_bytes),
+        shared_bytes=max(ring_bytes + tiling.inbox_bytes, tiling.sums_bytes),
     )
     return [kernel]
 

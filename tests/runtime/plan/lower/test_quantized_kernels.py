@@ -53,6 +53,17 @@ def test_matches_float64(case, card):
     assert relative_error(actual, wanted) < TOLERANCES[case.dtype]
 
 
+@pytest.mark.parametrize("rows", [16, 32, 64, 128])
+@pytest.mark.parametrize(("bits", "block"), [(4, 128), (8, 16)])
+def test_an_inbox_leaves_room_for_the_rings(rows, bits, block):
+    model, feeds, _ = QuantizedCase(F16, rows, 8192, 16, bits, block, True).build()
+    with null_device(DEVICES["h100"]) as device:
+        runtime.InferenceSession(model, strict=True).run(None, feeds)
+    options = device.plans[0][-1].kernel.options
+    assert options.tiling.splits > 1
+    assert min(options.rings.slab_stages, options.rings.x_stages) >= 3
+
+
 def gathered_and_multiplied(case):
     """Rows of a table, times that table."""
     random, g = np.random.default_rng(0), Graph()
