@@ -57,7 +57,7 @@ def _reaches(kernel: Kernel | Gemm, buffer: Buffer, program: Program) -> bool:
         return program.bound(kernel.m) <= MAX_ELEMENTS
     arrays = [array for array in kernel.arrays.values() if array.buffer is buffer]
     if arrays:
-        in_vectors = all(array.width == 4 or array.tile for array in arrays)
+        in_vectors = all(array.width >= 4 or array.tile for array in arrays)
         return buffer.kind == "constant" and in_vectors and program.max_count(buffer) <= MAX_WEIGHT_ELEMENTS
     if program.target.backend != "cuda":
         return False

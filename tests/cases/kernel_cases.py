@@ -318,4 +318,5 @@ MATMULS = [
     QuantizedCase(F32, 70, 160, 65, 8, 32, True),
     QuantizedCase(F32, 150, 800, 133, 4, 32, True),
     MatmulCase(F32, 13, 776, 67),
+    MatmulCase(F16, 1, 4104, 1027),
 ]

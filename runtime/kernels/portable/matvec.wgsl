@@ -1,6 +1,7 @@
 // A few rows x[M, k] times weight[n, k], summed in float32, with an RMS norm of x when there is a gain.
 // A workgroup is groups of lanes. A group owns a few rows and a few columns of every part, and its lanes share k in
-// chunks. A chunk is an element, a vector of four, or 16 bytes of levels that share a scale and a zero point.
+// chunks. A chunk is an element, a vector of four, or 16 bytes: of float16, or of levels that share a scale and a
+// zero point.
 {% from "portable/macros.wgsl" import quad %}
 {% macro weight_index(slot, load) %}column{{ slot }} * {{ chunks }} + at{{ load.index }}{% endmacro %}
 {% macro k_index(load, vector) %}at{{ load.index }} * {{ chunk_vectors }} + {{ vector }}{% endmacro %}
@@ -15,6 +16,8 @@
 {% endif %}
     let scale{{ slot }} = scale(column{{ slot }}, at0 * {{ chunk_size }});
     let zero{{ slot }} = zero_point(column{{ slot }}, at0 * {{ chunk_size }});
+{%- elif in_words %}
+    let words{{ load.index }}_{{ slot }} = weight[{{ weight_index(slot, load) }}];
 {%- elif in_vectors %}
     let w{{ load.index }}_{{ slot }} = {{ quad("weight", weight_index(slot, load), cuda) }};
 {%- else %}
@@ -28,6 +31,11 @@
         {%- if not loop.last %},{% endif +%}
 {% endfor %}
       );
+{%- endmacro %}
+{% macro unpack_halves(slot, load, vector) %}
+{% set words = "words%d_%d" % (load.index, slot) %}
+      let w{{ load.index }}_{{ slot }} =
+        vec4f(unpack2x16float({{ words }}.{{ "xz"[vector] }}), unpack2x16float({{ words }}.{{ "yw"[vector] }}));
 {%- endmacro %}
 {# Multiplies vector `index` of one row, or an element, with every owned column. #}
 {% macro accumulate(row, load, index) %}
@@ -94,6 +102,10 @@
 {% if level_bits %}
 {% for column in owned_columns %}
 {{ unpack_levels(column.slot, packed_levels[vector]) }}
+{% endfor %}
+{% elif in_words %}
+{% for column in owned_columns %}
+{{ unpack_halves(column.slot, load, vector) }}
 {% endfor %}
 {% endif %}
 {% for row in range(max_rows) %}

@@ -42,6 +42,7 @@ class Binding:
     buffer: Buffer
     width: int = 1  # in WGSL its elements are vectors of this many
     start: int = 0  # in bytes: a buffer that is too large for one binding is bound in pieces
+    in_words: bool = False  # as in `Array`
 
 
 class Access(NamedTuple):
@@ -65,7 +66,9 @@ class Bindings:
         # Whether generated functions compute their offsets in 64 bits.
         self.wide = self.cuda and any(map(layout.is_vast, kernel.function_buffers()))
         self.int64 = self.cuda or target.int64
-        self.bound = [Binding(name, array.buffer, array.width) for name, array in kernel.arrays.items()]
+        self.bound = [
+            Binding(name, array.buffer, array.width, in_words=array.in_words) for name, array in kernel.arrays.items()
+        ]
 
     def name_of(self, buffer: Buffer, start: int = 0) -> str:
         """The binding through which single elements are addressed. It is added at its first use."""

@@ -153,6 +153,10 @@ def _wgsl_frame(kernel: Kernel, bindings: Bindings, writable: tuple[bool, ...], 
 
 def _storage_buffer(binding: Binding, is_written: bool) -> StorageBuffer:
     element_type = STORAGE_TYPES[binding.buffer.dtype]
-    if binding.width > 1:
-        element_type = f"vec{binding.width}<{element_type}>"
+    width = binding.width
+    if binding.in_words:
+        element_type = "u32"
+        width //= 2
+    if width > 1:
+        element_type = f"vec{width}<{element_type}>"
     return StorageBuffer(binding.name, "read_write" if is_written else "read", element_type)

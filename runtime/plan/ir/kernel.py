@@ -93,6 +93,7 @@ class Array:
     written: bool = False
     width: int = 1
     tile: tuple[int, int] | None = None  # for the copy engine: the length of its rows, and how many make a tile
+    in_words: bool = False  # in WGSL, a vector of float16 comes as half as many u32, for `unpack2x16float`
 
 
 class Work(NamedTuple):

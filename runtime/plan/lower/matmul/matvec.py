@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
 
 from runtime.graph import expr
 from runtime.ops.routing import Target
 from runtime.plan.ir.kernel import Kernel
-from runtime.plan.ir.matmul import Fusible, MatmulStep, QuantizedWeight, Weight
+from runtime.plan.ir.matmul import Fusible, MatmulStep, QuantizedWeight
 from runtime.plan.ir.program import Program
 from runtime.plan.lower.matmul.route import EpilogueOptions, RouteLowering, matvec_arrays, matvec_functions
 
 _THREADS = 256
 _MAX_THREAD_ROWS = 8
 _STREAMED_ELEMENTS = 1 << 22
+_WIDE_CHUNK = 8
 _BLOCK = 4  # the rows, and the columns, of a thread that does not take all rows
 
 
@@ -62,6 +65,11 @@ class MatvecOptions(EpilogueOptions):
     @property
     def in_vectors(self) -> bool:
         return self.chunk_size > 1
+
+    @property
+    def in_words(self) -> bool:
+        """Whether a chunk is 16 bytes of float16, which the kernel unpacks itself."""
+        return self.chunk_size == _WIDE_CHUNK and not self.level_bits
 
     @property
     def chunks(self) -> int:
@@ -131,11 +139,15 @@ class MatvecOptions(EpilogueOptions):
         return range(0, self.lanes, 4 if self.shuffles else 1)
 
 
-def _chunk_size(weight: Weight) -> int:
-    """One element, a vector of four, or 16 bytes of levels."""
+def _chunk_size(step: MatmulStep, max_rows: int, target: Target) -> int:
+    """One element, a vector of four, or 16 bytes."""
+    weight = step.weight
     if weight.vectors is None:
         return 1
-    return 128 // weight.bits if weight.bits else 4
+    if weight.bits:
+        return 128 // weight.bits
+    is_wide = target.backend == "webgpu" and weight.vectors.dtype == ir.DataType.FLOAT16 and step.k % _WIDE_CHUNK == 0
+    return _WIDE_CHUNK if is_wide and _streams(step, max_rows) else 4
 
 
 def _takes_row_blocks(step: MatmulStep, max_rows: int) -> bool:
@@ -174,13 +186,13 @@ def _options(step: MatmulStep, program: Program) -> MatvecOptions:
     target = program.target
     epilogue = step.epilogue
     max_rows = program.bound(step.m)
-    chunk_size = _chunk_size(step.weight)
+    chunk_size = _chunk_size(step, max_rows, target)
     chunks = step.k // chunk_size
     if isinstance(step.weight, QuantizedWeight):
         min_loads = 1
         max_unroll = 1
     elif _streams(step, max_rows):
-        min_loads = 8
+        min_loads = 32 // chunk_size if chunk_size > 1 else 8
         max_unroll = 9
     elif max_rows == 1:
         min_loads = 2
@@ -212,13 +224,16 @@ def _options(step: MatmulStep, program: Program) -> MatvecOptions:
 
 def portable_kernels(step: MatmulStep, program: Program) -> list[Kernel]:
     options = _options(step, program)
+    arrays = matvec_arrays(step)
+    if options.in_words:
+        arrays["weight"] = replace(arrays["weight"], width=_WIDE_CHUNK, in_words=True)
     kernel = Kernel(
         label=step.label,
         options=options,
         groups=options.row_blocks * expr.ceil_div(options.columns, options.lane_groups * options.thread_columns),
         threads=_THREADS,
         functions=matvec_functions(step),
-        arrays=matvec_arrays(step),
+        arrays=arrays,
         sizes={"M": step.m},
         loop_iterations=options.chunks // options.lanes + 1,
     )
