@@ -121,6 +121,9 @@ RECURRENCES = [
     RecurrenceCase(F16, (66, 66), (1, 2, 256, 72), layout="packed", rule="delta"),
     RecurrenceCase(BFLOAT16, (67,), (2, 2, 40, 8), rule="gated", stateless=True),
     RecurrenceCase(F16, (65, 65), layout="flat", rule="linear"),
+    RecurrenceCase(F16, (23,), (1, 2, 64, 40), route="chunked"),
+    RecurrenceCase(F16, (9,), (1, 33, 128, 40), route="chunked"),
+    RecurrenceCase(F16, (9, 0, 15), (2, 2, 24, 34), layout="ragged", route="chunked"),
     RecurrenceCase(
         F32, (5, 1, 20), (2, 4, 10, 7), layout="ragged", per_key=True, gate="sigmoid", normalises=True, capture=3
     ),

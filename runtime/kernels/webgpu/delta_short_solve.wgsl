@@ -1,9 +1,9 @@
 // The part of the chunked delta rule that needs no state, in float32. A workgroup owns one chunk of one head.
-// Invocation (t, s) relates token t to token s. With D[t, s] the decay from after s to after t, the chunk's row of
-// `put_factor` gets beta D (k[t] . k[s]) and scale D (q[t] . k[s]), then each token's own factors: see FactorLayout.
+// An invocation relates a token t to a token s that is no later. With D[t, s] the decay from after s to after t, one
+// triangle of invocations gives scale D (q[t] . k[s]) and the other beta D (k[t] . k[s]). Those on the diagonal also
+// give each token's own factors. All go to the chunk's row of `put_factor`: see FactorLayout.
 {% from "webgpu/delta_short_macros.wgsl" import load_tiles, store_tiles %}
-  {{ shared("queries", "vec4f", chunk * pitch) }}
-  {{ shared("keys", "vec4f", chunk * pitch) }}
+  {{ shared("tiles", "vec4f", 2 * chunk * pitch) }}
   {{ shared("log_decays", "f32", chunk) }}
   let h = group % {{ geometry.heads }};
   let own_chunk = group / {{ geometry.heads }} % CHUNKS;
@@ -11,65 +11,69 @@
   let start = first(b) + own_chunk * {{ chunk }};
   let end = first(b + 1);
   if (as_uniform(thread, end - start) <= 0) { return; }
-  let t = min(thread / {{ chunk }}, {{ chunk - 1 }});
-  let s = thread % {{ chunk }};
+  let down = min(thread / {{ chunk }}, {{ chunk - 1 }});
+  let across = thread % {{ chunk }};
+  let is_score = across <= down;
+  let t = max(down, across);
+  let s = min(down, across);
 
   // A token past the end decays nothing and writes nothing.
-{{ load_tiles("let", "start", geometry, row_vectors, passes) }}
+{{ load_tiles("let", "start", geometry, row_vectors, passes, in_arrays) }}
 {% if geometry.delta %}
   let own_beta = select(0.0f, beta(min(start + t, end - 1), h, 0), start + t < end);
 {% else %}
   let own_beta = f32(start + t < end);
 {% endif %}
 {% if geometry.gated %}
-  if (t == 0) { log_decays[s] = select(0.0f, max(decay(min(start + s, end - 1), h, 0), -100.0f), start + s < end); }
+  if (down == 0) { log_decays[t] = select(0.0f, max(decay(min(start + t, end - 1), h, 0), -100.0f), start + t < end); }
 {% else %}
-  if (t == 0) { log_decays[s] = 0.0f; }
+  if (down == 0) { log_decays[t] = 0.0f; }
 {% endif %}
-{{ store_tiles(chunk, row_vectors, pitch, passes) }}
+{{ store_tiles(chunk, geometry, row_vectors, pitch, passes, in_words) }}
   workgroupBarrier();
   if (thread >= {{ chunk * chunk }}) { return; }
 
-  var overlap = 0.0f;
-  var score = 0.0f;
-  var squares = vec4f(0.0f, 0.0f, 0.0f, 0.0f);  // of q[t], k[t] and k[s]
-  for (var i = 0; i < {{ row_vectors }}; i++) {
-    let own_query = queries[t * {{ pitch }} + i];
-    let own_key = keys[t * {{ pitch }} + i];
-    let other_key = keys[s * {{ pitch }} + i];
-    overlap += dot(own_key, other_key);
-    score += dot(own_query, other_key);
+  let own_row = select({{ chunk }} + t, t, is_score) * {{ pitch }};
+  let key_row = ({{ chunk }} + s) * {{ pitch }};
+  var products = vec4f();
+  var own_squares = vec4f();
+  var key_squares = vec4f();
+  for (var i = 0; i < {{ row_vectors }}; i += 4) {
+{% for j in range(4) %}
+    let own{{ j }} = tiles[own_row + i + {{ j }}];
+    let key_of_s{{ j }} = tiles[key_row + i + {{ j }}];
+    products += own{{ j }} * key_of_s{{ j }};
 {% if geometry.qk_l2_norm %}
-    squares += vec4f(dot(own_query, own_query), dot(own_key, own_key), dot(other_key, other_key), 0.0f);
+    own_squares += own{{ j }} * own{{ j }};
+    key_squares += key_of_s{{ j }} * key_of_s{{ j }};
 {% endif %}
+{% endfor %}
   }
 {% if geometry.qk_l2_norm %}
-  let query_scale = {{ geometry.scale | f32 }} / sqrt(squares.x + 1e-12f);
-  let key_scale = 1.0f / sqrt(squares.y + 1e-12f);
-  let other_scale = 1.0f / sqrt(squares.z + 1e-12f);
+  let own_scale = 1.0f / sqrt(dot(own_squares, vec4f(1.0f)) + 1e-12f);
+  let key_scale = 1.0f / sqrt(dot(key_squares, vec4f(1.0f)) + 1e-12f);
 {% else %}
-  let query_scale = {{ geometry.scale | f32 }};
+  let own_scale = 1.0f;
   let key_scale = 1.0f;
-  let other_scale = 1.0f;
 {% endif %}
+  let weight = own_scale * select(own_beta, {{ geometry.scale | f32 }}, is_score);
 
-  var since_other = 0.0f;
+  var since_s = 0.0f;
   var since_start = 0.0f;
-  for (var i = 0; i <= t; i++) {
-    since_other += select(0.0f, log_decays[i], i > s);
-    since_start += log_decays[i];
-  }
-  let carried = exp(since_other) * other_scale;
-  let kept = exp(since_start);
+  var until_end = 0.0f;
+{% for i in range(chunk) %}
+  since_s += select(0.0f, log_decays[{{ i }}], s < {{ i }} && {{ i }} <= t);
+  since_start += select(0.0f, log_decays[{{ i }}], {{ i }} <= t);
+  until_end += select(0.0f, log_decays[{{ i }}], {{ i }} > t);
+{% endfor %}
   let row = ((first(b) / {{ chunk }} + b + own_chunk) * {{ geometry.heads }} + h) * {{ layout.size }};
-  put_factor(row + {{ layout.overlaps }} + thread, own_beta * key_scale * carried * overlap);
-  put_factor(row + {{ layout.scores }} + thread, select(0.0f, query_scale * carried * score, s <= t));
-  if (s == 0) {
+  let relation = select({{ layout.overlaps }}, {{ layout.scores }}, is_score) + t * {{ chunk }} + s;
+  put_factor(row + relation, weight * exp(since_s) * key_scale * dot(products, vec4f(1.0f)));
+  if (s == t) {
+    let kept = exp(since_start);
     put_factor(row + {{ layout.on_value }} + t, own_beta);
     put_factor(row + {{ layout.on_recalled }} + t, own_beta * key_scale * kept);
-    put_factor(row + {{ layout.on_read }} + t, query_scale * kept);
-  }
-  if (t == {{ chunk - 1 }}) {
-    put_factor(row + {{ layout.on_delta }} + s, carried);
-    if (s == 0) { put_factor(row + {{ layout.on_state }}, kept); }
+    put_factor(row + {{ layout.on_read }} + t, weight * kept);
+    put_factor(row + {{ layout.on_delta }} + t, exp(until_end) * key_scale);
+    if (t == {{ chunk - 1 }}) { put_factor(row + {{ layout.on_state }}, kept); }
   }

@@ -24,6 +24,11 @@ class FactorLayout(NamedTuple):
     on_state: int  # the chunk's whole decay
     size: int
 
+    @property
+    def padded_size(self) -> int:
+        """In workgroup memory, where it is read in vectors."""
+        return -(-self.size // 4) * 4
+
 
 def row_vectors(geometry: Geometry) -> int:
     """A key in vectors of four channels, padded so that each slice has as many."""
@@ -31,14 +36,17 @@ def row_vectors(geometry: Geometry) -> int:
 
 
 def chunk_tokens(geometry: Geometry) -> int:
-    """Each token takes a query, a key, and two partial sums for each invocation."""
-    threads = SLICES * COLUMNS
-    token_bytes = 2 * 16 * row_vectors(geometry) + 2 * 4 * threads
-    return min((_WORKGROUP_BYTES - 4 * threads) // token_bytes, _MAX_CHUNK)
+    """Each token takes a query, a key, and two partial sums for each invocation. Two chunks' factors come on top."""
+    token_bytes = 2 * 16 * row_vectors(geometry) + 2 * 4 * SLICES * COLUMNS
+    chunks = range(1, _MAX_CHUNK + 1)
+    return max((n for n in chunks if n * token_bytes + 2 * 4 * _layout(n).padded_size <= _WORKGROUP_BYTES), default=0)
 
 
 def factor_layout(geometry: Geometry) -> FactorLayout:
-    chunk = chunk_tokens(geometry)
+    return _layout(chunk_tokens(geometry))
+
+
+def _layout(chunk: int) -> FactorLayout:
     by_token = range(2 * chunk * chunk, 2 * chunk * (chunk + 2) + 1, chunk)
     on_value, on_recalled, on_read, on_delta, on_state = by_token
     return FactorLayout(0, chunk * chunk, on_value, on_recalled, on_read, on_delta, on_state, size=on_state + 1)
