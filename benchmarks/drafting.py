@@ -7,7 +7,6 @@ row asks.
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,7 +30,7 @@ class _Drafter:
     right: int  # of each draft's leading tokens
     calls: list[float] = field(default_factory=list)  # the time of each
 
-    def __call__(self, _tokens: Sequence[int], count: int) -> list[int]:
+    def __call__(self, _tokens: list[int], count: int) -> list[int]:
         self.calls.append(time.perf_counter())
         return [_TOKEN if number < self.right else _TOKEN + 1 for number in range(count)]
 

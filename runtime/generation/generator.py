@@ -63,7 +63,8 @@ class Generator:
         limits = Limits(context=self._context, requests=1, budget=options.budget)
         speculation = open_speculation(draft, source, device, options, limits)
         options = replace(options, budget=speculation.budget_left(options.budget))
-        self.driver = Driver(graph, interface, device, options, self._context, speculation)  # not a stable interface
+        with speculation.sharing_memory():  # `driver` is not a stable interface
+            self.driver = Driver(graph, interface, device, options, self._context, speculation)
 
     def generate(
         self,

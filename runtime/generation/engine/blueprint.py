@@ -9,7 +9,14 @@ from dataclasses import dataclass, replace
 from runtime.errors import TooLargeError
 from runtime.generation.engine.capacity import Capacity
 from runtime.generation.engine.layout import PAGE_TOKENS, state_layout
-from runtime.generation.engine.limits import VERIFIED_REQUESTS, Limits, calls_of, capacity_for, usual_longest_call
+from runtime.generation.engine.limits import (
+    DRAFT_MODEL_CHUNK,
+    VERIFIED_REQUESTS,
+    Limits,
+    calls_of,
+    capacity_for,
+    usual_longest_call,
+)
 from runtime.generation.engine.memory import StateMemory
 from runtime.generation.engine.pass_plan import PassKind, PassPlanner
 from runtime.generation.engine.table import MAX_SCORED
@@ -93,6 +100,8 @@ class _Sizer:
         )
         self._least_pages = -(-min(limits.context, limits.cache_tokens or limits.context) // page_tokens)
         self._usual_chunk = usual_longest_call(interface, target.backend, limits.context)
+        if limits.is_draft_model:
+            self._usual_chunk = min(self._usual_chunk, DRAFT_MODEL_CHUNK)
         alone = capacity_for(layout, interface, pages=self._least_pages, chunk=self._usual_chunk, slots=1)
         request_pages = tuple(group.pages for group in alone.groups)
         self._planner = PassPlanner(graph=graph, interface=interface, memory=self._memory, request_pages=request_pages)

@@ -10,11 +10,12 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from runtime.errors import FeedError, ModelError, TooLargeError
 from runtime.generation.engine.drafters import Drafter, Proposal
 from runtime.generation.engine.ledger import Ledger
 from runtime.generation.engine.model import Draws, Job, Model
 from runtime.generation.engine.reply import Channel
-from runtime.generation.engine.request import DRAWN, Start, Step, Tenancy, Work
+from runtime.generation.engine.request import DRAWN, Request, Start, Step, Tenancy, Work
 from runtime.generation.engine.table import MAX_SCORED
 from runtime.graph.interface import Independence
 
@@ -43,6 +44,7 @@ class ModelDrafter(Drafter):
         self._ledger = Ledger(self._model.capacity, self._independence)
         self._shadows: dict[Job, _Shadow] = {}
         self._refused: set[Job] = set()  # until another request leaves
+        self._failed: set[Request] = set()  # the shadows that the draft model has not taken in this round
         self._step = Step(freed_slots=list(range(self._model.capacity.slots)))  # what comes before the next pass
         self._in_flight: deque[tuple[Sequence[Work], Draws]] = deque()
 
@@ -74,6 +76,11 @@ class ModelDrafter(Drafter):
             self._run([work for each in shadows if (work := self._next_draft(each, number))])
         while self._in_flight:
             self._collect()
+        for job in moved:
+            if job in self._shadows and self._shadows[job].job in self._failed:
+                self.forget(job)
+                job.takes_drafts = False
+        self._failed.clear()
         shadows_by_job = {job: self._shadows[job] for job in counts if job in self._shadows}
         return {job: each.job.tokens[each.certain :][: counts[job]].tolist() for job, each in shadows_by_job.items()}
 
@@ -117,7 +124,7 @@ class ModelDrafter(Drafter):
                 if work is None:
                     self._release(job)
                     self._refused.add(job)
-                else:
+                elif work.request not in self._failed:
                     self._ledger.completed(replace(work, snapshot=None))
             jobs = [job for job, work in chunks.items() if work and not work.samples]
 
@@ -140,12 +147,15 @@ class ModelDrafter(Drafter):
         shadow.tenancy.computed = work.end
         return work
 
-    def _run(self, work: list[Work]) -> None:
+    def _run(self, all_work: list[Work]) -> None:
         model = self._model
         model.prepare(self._step)
         self._step = Step()
-        for each in model.passes(work):
-            self._in_flight.append((each.work, each.launch()))
+        for each in model.passes([each for each in all_work if each.request not in self._failed]):
+            try:
+                self._in_flight.append((each.work, each.launch()))
+            except (FeedError, ModelError, TooLargeError):  # those requests go on without drafts
+                self._failed.update(work.request for work in each.work)
             while len(self._in_flight) >= model.passes_in_flight:
                 self._collect()
 

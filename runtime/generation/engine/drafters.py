@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from operator import index
 
@@ -12,7 +12,7 @@ from runtime.errors import FeedError
 from runtime.generation.engine.failures import callback_failure
 from runtime.generation.engine.model import Job
 
-DraftFunction = Callable[[Sequence[int], int], Iterable[int]]  # from the tokens so far and a count, up to so many more
+DraftFunction = Callable[[list[int], int], Iterable[int]]  # from the tokens so far and a count, up to so many more
 Proposal = list[int] | FeedError  # or why its request must end
 
 _SHORTEST_MATCH = 2
@@ -59,14 +59,20 @@ class FunctionDrafter(Drafter):
 
     def _proposal(self, job: Job, count: int) -> Proposal:
         try:
-            return list(map(index, islice(self._function(job.tokens[job.padding :], count), count)))
-        except Exception as error:  # of the user's own function
+            return list(map(index, islice(self._function(job.tokens[job.padding :].tolist(), count), count)))
+        except (Exception, SystemExit) as error:  # of the user's own function
             return callback_failure("draft", error)
 
 
-def ngram(tokens: Sequence[int], count: int) -> list[int]:
+class NgramDrafter(Drafter):
+    is_free = True
+
+    def propose(self, counts: Mapping[Job, int]) -> dict[Job, Proposal]:
+        return {job: ngram(job.tokens, count) for job, count in counts.items()}
+
+
+def ngram(tokens: array[int], count: int) -> list[int]:
     """What followed the longest earlier match of the last tokens, and of those the latest."""
-    assert isinstance(tokens, array)
     size = tokens.itemsize
     data = tokens.tobytes()
     end = None  # of the best match so far, in bytes

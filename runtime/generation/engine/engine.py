@@ -90,7 +90,8 @@ class Engine:
             free_bytes=speculation.budget_left(limits.free_bytes),
             verifies=speculation.is_wanted,
         )
-        opened, self._fallback = open_model(source, device, options, limits)
+        with speculation.sharing_memory():
+            opened, self._fallback = open_model(source, device, options, limits)
         speculation.start_over(opened)
         self._capacity = opened.capacity
         self._context = opened.context
@@ -188,6 +189,7 @@ class Engine:
             channel=Channel(reader),
             allowed_tokens=allowed_tokens,
             grammar=grammar,
+            takes_drafts=allowed_tokens is None,  # which is not asked about tokens that may never come
         )
         reply = Reply(job.channel, self._worker, self)
         self._worker.submit(job)

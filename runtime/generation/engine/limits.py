@@ -12,6 +12,7 @@ from runtime.graph.interface import SEQUENCE, Independence, Interface, Verdict
 USUAL_REQUESTS = {"cuda": 256, "webgpu": 64, "cpu": 32}
 # A pass that verifies drafts is planned for each of these numbers of requests. With more, none is drafted for.
 VERIFIED_REQUESTS = {"cuda": (1, 4, 16, 32), "webgpu": (1, 8), "cpu": (32,)}
+DRAFT_MODEL_CHUNK = 256  # which leaves the memory to the model itself
 CHUNKS = {"cuda": 2048, "webgpu": 512, "cpu": 256}  # prompt tokens that go through the model at once, of all requests
 
 

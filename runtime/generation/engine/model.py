@@ -51,6 +51,7 @@ class Job(Request):
     padding: int = 0  # of its leading tokens, which the mask hides. Only a `HostModel` takes any
     allowed_tokens: TokenFilter | None = None
     grammar: Grammar | None = None
+    takes_drafts: bool = True
     allowed: np.ndarray | None = None  # what `allowed_tokens` has said of the next token
     allowed_bits: np.ndarray | None = None  # and what the grammar has of it and of that after each draft, a row each
 

@@ -13,7 +13,7 @@ from runtime.execution.constants import Constants
 from runtime.generation.engine.blueprint import draw_up, logits_width
 from runtime.generation.engine.device_model import DeviceModel
 from runtime.generation.engine.draft_model import ModelDrafter
-from runtime.generation.engine.drafters import Drafter, DraftFunction, FunctionDrafter, ngram
+from runtime.generation.engine.drafters import Drafter, DraftFunction, FunctionDrafter, NgramDrafter
 from runtime.generation.engine.host_model import HostModel
 from runtime.generation.engine.limits import Limits, calls_of, token_shape
 from runtime.generation.engine.model import Model
@@ -81,8 +81,10 @@ def open_speculation(
     if not callable(draft) and not isinstance(draft, str | os.PathLike):
         raise FeedError(f"draft must be {NGRAM!r}, the path of a model or a function, not {draft!r}")
     drafter: Drafter | Source
-    if callable(draft) or draft == NGRAM:
-        drafter = FunctionDrafter(draft if callable(draft) else ngram)
+    if callable(draft):
+        drafter = FunctionDrafter(draft)
+    elif draft == NGRAM:
+        drafter = NgramDrafter()
     else:
         drafter = _draft_source(existing_draft(draft), source, device)
     vocabulary = logits_width(source.graph, source.interface)

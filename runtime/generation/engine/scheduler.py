@@ -82,12 +82,17 @@ class Scheduler:
             work.snapshot = self.ledger.take_snapshot(work.tenancy, work.end)
 
     def verified(self, work: Work, tokens: Sequence[int]) -> None:
-        """As `completed`, for work with drafts. It counts only as far as the request has taken `tokens` from it."""
+        """As `completed`, for work with drafts. It counts only as far as the request has taken `tokens` from it.
+
+        If that goes on without any, its state is not to be trusted, and is computed again.
+        """
         if len(tokens) < len(work.tokens):
             work.tokens = work.tokens[: max(len(tokens), 1)]
             if work.snapshot is not None:
                 self.ledger.snapshots.release(work.snapshot)
                 work.snapshot = None
+        if not tokens and not work.request.ended:
+            self._send_back(work.request)
         work.tenancy.computed = work.end
         work.request.tokens.extend(tokens)
         self.completed(work, None)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import takewhile
 from time import perf_counter
 from typing import Any
 
+from runtime.errors import TooLargeError
 from runtime.generation.engine.drafters import Drafter, NoDrafter, Proposal
 from runtime.generation.engine.governor import WIDTHS, Governor, Record
 from runtime.generation.engine.model import Job, Model, job_of
 from runtime.generation.engine.request import Request, Work
+from runtime.io.sizes import shown_size
 
 # While nothing is drafted, the drafter still guesses, to show when drafting would pay again. One that is not free
 # guesses a few tokens in so many.
@@ -55,6 +58,16 @@ class Speculation:
     def budget_left(self, budget: int | None) -> int | None:
         """What the drafter leaves of a memory budget."""
         return budget and max(budget - self.drafter.size, 1)
+
+    @contextmanager
+    def sharing_memory(self) -> Iterator[None]:
+        """A model that is refused in here is told where the rest of the memory has gone."""
+        try:
+            yield
+        except TooLargeError as error:
+            if not self.drafter.size:
+                raise
+            raise TooLargeError(f"beside the draft model's {shown_size(self.drafter.size)}, {error}") from None
 
     def added_to(self, report: dict[str, Any]) -> dict[str, Any]:
         """A model's report, with the drafter's part."""
@@ -100,10 +113,10 @@ class Speculation:
         return proposals | {job: each[:width] for job, each in drafts.items()}
 
     def _replying(self, running: Sequence[Request]) -> list[Job]:
-        """The requests that can take drafts. `allowed_tokens` is not asked about tokens that may never come."""
+        """The requests that can take drafts now."""
         if len(running) > self.most_requests:
             return []
-        jobs = [job for job in map(job_of, running) if job.allowed_tokens is None and _is_replying(job)]
+        jobs = [job for job in map(job_of, running) if job.takes_drafts and _is_replying(job)]
         jobs = list(filter(self.drafter.serves, jobs))
         for job in jobs:
             self._records[job].score(job.tokens)

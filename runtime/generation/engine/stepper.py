@@ -125,7 +125,8 @@ class Stepper:
         except (FeedError, ModelError, TooLargeError) as error:
             without_frames(error)
             for work in each.work:
-                self._end(job_of(work.request), error)
+                if not work.drafted:
+                    self._end(job_of(work.request), error)
             draws = partial(Drawn, [-1] * len(each.work), {})
         self._in_flight.append((each.work, draws))
 
@@ -153,8 +154,14 @@ class Stepper:
         self.speculation.collected(all_work)
 
     def _verified(self, work: Work, draws: list[Draw]) -> FinishReason | Exception | None:
-        """Hand out the tokens, up to one that ends the request."""
+        """Hand out the tokens, up to one that ends the request.
+
+        If the pass has failed, a draft may be the cause, as by an overflow. The request then tries again without any.
+        """
         job = job_of(work.request)
+        if draws[-1].token < 0:
+            job.takes_drafts = False
+            draws = []
         before = len(job.channel.tokens)
         outcome = None
         for token, logprobs in () if job.ended else draws:

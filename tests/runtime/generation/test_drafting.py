@@ -3,12 +3,14 @@
 import json
 import re
 import shutil
+import sys
 from array import array
 from collections import Counter
 from functools import cache
 from itertools import product
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 import compiler
@@ -279,7 +281,8 @@ def test_a_bad_draft_is_refused_with_the_cause(opener, folder, exports, tmp_path
 
 def test_a_function_that_fails_ends_only_its_own_request(folder):
     def draft(tokens, count):
-        return {1: [1.5], 2: None}.get(tokens[0], [10**30, -1])
+        assert type(tokens) is list
+        return sys.exit() if tokens[0] == 2 else [1.5] if tokens[0] == 1 else [10**30, -1]
 
     with runtime.Engine(folder, "cpu", 32, draft=draft) as engine:
         *broken, sound = (engine.submit([token], 9, end_tokens=()) for token in (1, 2, 3))
@@ -287,6 +290,44 @@ def test_a_function_that_fails_ends_only_its_own_request(folder):
             with pytest.raises(runtime.FeedError, match="draft has failed"):
                 reply.result()
         assert len(sound.result().tokens) == 9 and engine.report()["drafted"] == 0
+
+
+@backends(["overflows", "is out of range"], [])
+def test_a_draft_that_fails_the_pass_does_not_fail_its_request(case, backend):
+    table = np.zeros((32 if case == "overflows" else 31, small.WIDTH), np.float32)
+    table[31:] = np.inf
+    model = small.decoder(small.plus(lambda g, x: g.Gather(table, "ids")))
+    settings = {"max_new_tokens": 20, "temperature": 2.0, "seed": 0, "logit_bias": {31: -np.inf}}
+    with runtime.Engine(
+        model, backend, 48, draft=lambda tokens, count: [31] * (len(tokens) > 15), max_requests=2
+    ) as engine:
+        assert engine.submit(PROMPT, **settings).result().tokens == list(
+            runtime.Generator(model, "cpu").generate(PROMPT, **settings)
+        )
+        assert engine.report()["drafted"] > 0 and engine.report()["cache_tokens_held"] == 0
+
+
+def test_a_request_that_the_draft_model_cannot_take_goes_on_without_it(tmp_path):
+    short_table = np.zeros((24, small.WIDTH), np.float32)
+    draft = small.decoder(small.plus(lambda g, x: g.GatherND(short_table, g.Unsqueeze("positions", [2]))))
+    ir.save(draft, tmp_path / "draft.onnx")
+    alone = runtime.Generator(small.decoder(), "cpu")
+    with runtime.Engine(small.decoder(), "cpu", 64, draft=tmp_path / "draft.onnx") as engine:
+        for prompt in ([1] * 10, [2] * 30, [3]):
+            before = engine.report()["accepted"]
+            assert engine.submit(prompt, 20).result().tokens == list(alone.generate(prompt, 20))
+            assert (engine.report()["accepted"] > before) == (len(prompt) < 24)
+
+
+@pytest.mark.parametrize("opener", [runtime.Engine, runtime.Generator])
+def test_the_budget_holds_both_models(opener, folder, described):
+    described(90)
+    with pytest.raises(runtime.TooLargeError, match="the draft model does not fit"):
+        opener(folder, max_context=64, draft=folder, memory_budget="100KiB")
+    memory = opener(folder, max_context=64, draft=folder, memory_budget="128MiB").report()["memory"]
+    assert 0 < memory["draft"] < memory["total"] <= 128 << 20
+    with pytest.raises(runtime.TooLargeError, match="beside the draft model's"):
+        opener(folder, max_context=64, draft=folder, memory_budget=int(1.9 * memory["weights"]))
 
 
 def test_generate_takes_a_draft(folder, cli, tmp_path):

@@ -90,7 +90,7 @@ def drawn_latent(chance):
 def test_the_bound_holds_for_every_route_and_shape():
     """What the planner allocates on described devices, against the metadata for limits that cover the call."""
     chance, seen = random.Random(0), set()
-    counts = {drawn: 260, drawn_experts: 110, drawn_latent: 70, drawn_multi_head: 150, drawn_prompt: 30}
+    counts = {drawn: 260, drawn_experts: 110, drawn_latent: 70, drawn_multi_head: 150, drawn_prompt: 60}
     for draw in Counter(counts).elements():
         case, batch, length = draw(chance)
         target, (model, feeds, _) = chance.choice(TARGETS), case.build()
