@@ -89,8 +89,9 @@ def test_requests_give_what_they_give_alone(name, backend, exports):
     if backend == "cpu":
         return
     with engine_for(path, backend) as engine:
-        for completion, tokens in zip(arrive_at_random(engine, requests), wanted, strict=True):
-            assert_same_until_a_near_tie(completion, tokens)
+        replies = [engine.submit(**request, logprobs=2) for request in requests]  # a fast card outruns any pause
+        for reply, tokens in zip(replies, wanted, strict=True):
+            assert_same_until_a_near_tie(reply.result(timeout=300), tokens)
         report = engine.report()
     assert (report["preemptions"], report["replay"], report["not_batched"]) == (0, True, None)
     assert report["steps"] < sum(map(len, wanted)) / 4

@@ -16,6 +16,7 @@ from tests.cases.level_cases import EXACT, ROUNDED
 from tests.cases.recurrence_cases import RECURRENCES
 from tests.cases.schema_cases import WITH_ONNXRUNTIME, WITH_REFERENCE
 from tests.cases.sparse_cases import SELECTIONS
+from tests.runtime.generation.test_drafting_kernels import DECODERS
 from tests.sampler_rig import SamplerRig
 from tests.support import LLAMA
 
@@ -41,6 +42,7 @@ def test_every_template_compiles(described, nvrtc, exports):
     for name in op_cases.CASES:
         runtime.InferenceSession(op_cases.build(name), strict=True).run(None, op_cases.FEEDS)
     runtime.Generator(exports(LLAMA)[1]).generate_batch([[1, 2, 3], [4]], 2, 1.0, top_k=3)
+    runtime.Generator(DECODERS["delta-128"]().model(), max_context=64, draft="ngram").generate_batch([[1]], 1)
     SamplerRig(card, 128256, ir.DataType.BFLOAT16)
     older = described(75)  # which selects with the portable kernel
     runtime.InferenceSession(INDEXERS[0].model().SerializeToString(), strict=True).run(None, INDEXERS[0].feeds())
