@@ -9,8 +9,8 @@
   const int output_channel = lane * ROW_STRIDE + thread / 8;  // which this thread writes, if lane < ROWS
   const auto finish_put = put(n, h, min(output_channel, DV - 1));  // starts the epilogue's loads
 
-  // The first warps stage the query and the key, and the last the values and the gates, so that all wait for memory
-  // together.
+  // The first warps stage the query and the key, the next one beta, and the last the values and the decays. So all
+  // wait for memory together.
   const int staged_row = thread / PADDED,
             d = min(thread % PADDED, DK - 1);
   const bool in_range = thread % PADDED < DK;
@@ -20,24 +20,12 @@
     if (thread % 32 == 0) partial_sums[staged_row][thread % PADDED / 32] = part;
   }
 {% endfor %}
-  for (int i = THREADS - 1 - thread; i < DV + PADDED; i += THREADS) {
-    if (i < DV) {
+  if (thread == 2 * PADDED % THREADS) head_beta = {{ "beta(n, h, 0)" if geometry.delta else "1.0f" }};
+  for (int i = THREADS - 1 - thread; i < DV + {{ "PADDED" if geometry.per_key else 1 }}; i += THREADS) {
+    if (i < DV)
       values[i] = value(n, h, i);
-    } else {
-{% if geometry.delta %}
-      const f32 gate = beta(n, h, 0);
-{% else %}
-      const f32 gate = 1.0f;
-{% endif %}
-{% if geometry.per_key %}
-      staged[2][i - DV] = exp(decay(n, h, min(i - DV, DK - 1)));
-{% elif geometry.gated %}
-      staged[2][i - DV] = exp(decay(n, h, 0));
-{% else %}
-      staged[2][i - DV] = 1.0f;
-{% endif %}
-      if (i == DV) head_beta = gate;
-    }
+    else
+      staged[2][i - DV] = {{ "exp(decay(n, h, min(i - DV, DK - 1)))" if geometry.gated else "1.0f" }};
   }
 {% if sums %}
   __syncthreads();
