@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from runtime.ops.matmul import Geometry
@@ -96,6 +97,19 @@ def _tiling(form: RepackedForm, rows: int, target: Target) -> Tiling:
     return Tiling(rows=rows, teams=teams, team_warps=team_warps, tiles=tiles, stages=stages)
 
 
+def _for_one_plain_row(tiling: Tiling, form: RepackedForm, target: Target) -> Tiling:
+    """On an H100 these tilings are faster for one row without a norm. With one, they slow a model's step down."""
+    columns = form.n / target.multiprocessors
+    if 32 < columns <= 64:
+        teams = min(16, form.steps)
+        return replace(tiling, teams=teams, stages=min(-(-form.steps // teams), 4))
+    if 192 < columns <= 256 and form.bits == 4:
+        # Two blocks on each multiprocessor take all columns, so none starts late.
+        teams = min(4, form.steps)
+        return replace(tiling, teams=teams, tiles=math.ceil(columns / 32), stages=min(-(-form.steps // teams), 3))
+    return tiling
+
+
 def _fitted(options: QuantizedMatvecOptions, target: Target) -> QuantizedMatvecOptions:
     """With fewer stages, and then with fewer teams, if a block would take too much shared memory."""
     room = target.shared_bytes - _STATIC_BYTES
@@ -115,11 +129,14 @@ def _options(step: MatmulStep, program: Program) -> QuantizedMatvecOptions:
     form = repacked_weight(step).form
     rows = max(program.bound(step.m), 1)
     row_blocks = -(-rows // _MAX_BLOCK_ROWS)
+    tiling = _tiling(form, -(-rows // row_blocks), target)
+    if rows == 1 and step.norm is None and target.architecture == 90:
+        tiling = _for_one_plain_row(tiling, form, target)
     options = QuantizedMatvecOptions(
         columns=step.epilogue.columns,
         part_offsets=step.epilogue.part_offsets,
         form=form,
-        tiling=_tiling(form, -(-rows // row_blocks), target),
+        tiling=tiling,
         row_blocks=row_blocks,
         has_copy_engine=target.architecture >= 90,
         has_norm=step.norm is not None,
