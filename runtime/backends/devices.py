@@ -14,6 +14,7 @@ _MIN_LIMITS = {
     "bindings": 8,
     "binding_bytes": 256,
     "buffer_bytes": 256,
+    "shared_bytes": 16 << 10,
     "float16": False,
     "int64": False,
     "subgroups": False,

@@ -108,7 +108,7 @@ def target_of(adapter: wgpu.GPUAdapter, gpu: wgpu.GPUDevice, adapter_limits: Map
     target = Target(
         "webgpu",
         multiprocessors=multiprocessors(info["vendor_id"], info["adapter_type"], name),
-        shared_bytes=16 << 10,
+        shared_bytes=gpu.limits["max-compute-workgroup-storage-size"],
         float16="shader-f16" in gpu.features,
         int64="shader-int64" in gpu.features,
         subgroups="subgroup" in gpu.features,

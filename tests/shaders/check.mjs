@@ -7,6 +7,7 @@ import { fork } from "node:child_process";
 import { once } from "node:events";
 
 const MIN_SUBGROUP_SIZE = 4; // the least that the standard allows
+const TWO_STAGES = "let stage = start"; // in a product that is planned only for adapters with 32 KiB
 const MAX_SHOWN = Number(process.argv[3] ?? 10);
 
 // The source as a browser needs it. wgpu has subgroups without their `enable` line, and refuses that line.
@@ -17,15 +18,15 @@ function forBrowser(source) {
   return enabled.replace("alias integer = i64;", "alias integer = i32;").replace(/literal\(-?\d{10,}/g, "literal(1");
 }
 
-// Dawn's null backend validates as Chrome does. The limits are WebGPU's baseline, apart from the count of buffers.
-async function openDawn() {
+// Dawn's null backend validates as Chrome does. The other limits are WebGPU's baseline, but for the count of buffers.
+async function openDawn(maxComputeWorkgroupStorageSize) {
   const { create } = await import("webgpu");
   const gpu = create(["backend=null"]);
   const adapter = await gpu.requestAdapter();
   const { maxStorageBuffersPerShaderStage } = adapter.limits;
   const device = await adapter.requestDevice({
     requiredFeatures: ["shader-f16", "subgroups"],
-    requiredLimits: { maxStorageBuffersPerShaderStage },
+    requiredLimits: { maxStorageBuffersPerShaderStage, maxComputeWorkgroupStorageSize },
   });
   return { gpu, device, maxBuffers: maxStorageBuffersPerShaderStage }; // Dawn stops if `gpu` is collected
 }
@@ -64,11 +65,13 @@ function subgroupFault(source) {
 }
 
 async function checkAll(paths) {
-  const dawn = await openDawn();
+  const baseline = await openDawn(16 << 10);
+  const roomy = await openDawn(32 << 10);
   const naga = await import("naga-wasm");
   const faults = [];
   for (const path of paths) {
     const source = readFileSync(path, "utf8");
+    const dawn = source.includes(TWO_STAGES) ? roomy : baseline;
     const fault = (await dawnFault(dawn, source)) ?? nagaFault(naga, source) ?? subgroupFault(source);
     if (fault) faults.push(`${path}\n${fault}\n`);
   }

@@ -3,6 +3,7 @@
 // in which each owns every fourth row and every eighth column. Shared memory holds vectors of four along K, as
 // [step along K, the left's rows and then the right's columns], with neighbouring rows swapped against bank conflicts.
 // The next vectors are loaded while these are multiplied, and are converted or dequantized only as they are stored.
+// With two stages, they are stored into one while slower invocations still read the other.
 {% from "portable/macros.wgsl" import quad %}
 {% set ZEROS = "vec4f(0.0f, 0.0f, 0.0f, 0.0f)" %}
 {# Starts the invocation's loads of the vectors from `start` on. Rows and K past their ends repeat the last. #}
@@ -61,8 +62,8 @@
 {# Down one column and up the next, so that each product shares an operand with the one before. #}
 {% macro multiply(step) %}
       {
-        let left_at = {{ step }} * {{ lines }} + block_row + (y ^ ({{ step }} % 4));
-        let right_at = {{ step }} * {{ lines }} + {{ tile.height }} + block_column + (x ^ ({{ step }} % 4));
+        let left_at = stage + {{ step }} * {{ lines }} + block_row + (y ^ ({{ step }} % 4));
+        let right_at = stage + {{ step }} * {{ lines }} + {{ tile.height }} + block_column + (x ^ ({{ step }} % 4));
 {% for i in range(tile.side) %}
         let a{{ i }} = tiles[left_at + {{ 4 * i }}];
 {% endfor %}
@@ -80,7 +81,7 @@
 {% endfor %}
       }
 {% endmacro %}
-  {{ shared("tiles", "vec4f", steps * lines) }}
+  {{ shared("tiles", "vec4f", stages * steps * lines) }}
   // The results are `wide` x `high` tiles.
   let wide = (N + {{ tile.width - 1 }}) / {{ tile.width }};
   let high = (M + {{ tile.height - 1 }}) / {{ tile.height }};
@@ -115,8 +116,9 @@
 {{ load_vectors("begin", "var ") }}
   for (var start = begin; start < end; start += {{ depth }}) {
     let k = start + 4 * own_step;
+    let stage = {% if stages > 1 %}start / {{ depth }} % 2 * {{ steps * lines }}{% else %}0{% endif %};
 {% for load in loads %}
-    tiles[own_place + {{ load.first_line }}] =
+    tiles[stage + own_place + {{ load.first_line }}] =
 {{ converted(load) }};
 {% endfor %}
     workgroupBarrier();
@@ -135,7 +137,9 @@
 {{ multiply("step") }}
 {% endif %}
     }
+{% if stages == 1 %}
     workgroupBarrier();
+{% endif %}
   }
 
 {% for i in range(tile.side) %}

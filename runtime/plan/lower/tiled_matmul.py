@@ -15,7 +15,8 @@ from runtime.plan.ir.scalar import Scalar
 
 BatchedElement = Callable[[Dim, Dim, Dim], Scalar]  # the element at a batch, a row and a column
 
-_SHARED_VECTORS = 1024  # in the 16 KiB that WebGPU promises
+_STAGE_BYTES = 16 << 10  # the shared memory that WebGPU promises
+_VECTOR_BYTES = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +45,7 @@ class TiledMatmulOptions(Options):
 
     tile: Tile
     is_unrolled: bool
+    stages: int  # of shared memory. Two take turns, which saves a barrier
     splits: int = 1  # if more than one, each batch is a slice of K
     left_array: str | None = None
     right_array: str | None = None
@@ -56,8 +58,8 @@ class TiledMatmulOptions(Options):
 
     @property
     def steps(self) -> int:
-        """The vectors of each line that are in shared memory at a time."""
-        return min(_SHARED_VECTORS // self.lines, 8)
+        """The vectors of each line in a stage."""
+        return min(_STAGE_BYTES // (_VECTOR_BYTES * self.lines), 8)
 
     @property
     def depth(self) -> int:
@@ -97,9 +99,12 @@ def tiled_matmul(
 ) -> Kernel:
     """`left[batch, m, k] @ right[batch, k, n]`. `epilogue` takes `(row, column, sum)`, for `batch * m` rows."""
     tile = tile or choose_tile(program.bound(m), program.bound(n), program.target)
+    target = program.target
+    has_two_stages = tile.side > 4 and target.backend == "webgpu" and target.shared_bytes >= 2 * _STAGE_BYTES
+    is_unrolled = tile.side > 4 or not target.compiles_slowly
     return Kernel(
         label=f"{label} (tiled)",
-        options=TiledMatmulOptions(tile=tile, is_unrolled=tile.side > 4 or not program.target.compiles_slowly),
+        options=TiledMatmulOptions(tile=tile, is_unrolled=is_unrolled, stages=2 if has_two_stages else 1),
         groups=batch * expr.ceil_div(m, tile.height) * expr.ceil_div(n, tile.width),
         threads=tile.threads,
         functions={

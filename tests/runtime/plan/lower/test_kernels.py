@@ -22,6 +22,16 @@ def test_matches_float64(case, gpu):
         assert relative_error(actual, exact) < TOLERANCES[case.dtype]
 
 
+@pytest.mark.parametrize(("shared_bytes", "stages"), [(16 << 10, 1), (32 << 10, 2)])
+@pytest.mark.sweep()
+def test_large_tiles_take_the_stages_that_fit(shared_bytes, stages, webgpu):
+    model, feeds, (wanted,) = MatmulCase(F16, 300, 76, 16_500, route="tiled").build()
+    session = runtime.InferenceSession(model, webgpu, strict=True, adapter_limits={"shared_bytes": shared_bytes})
+    (actual,) = run_twice(session, feeds)
+    assert session.executor.executables[-1].plan.launches[-1].kernel.options.stages == stages
+    assert relative_error(actual, wanted) < TOLERANCES[F16]
+
+
 @pytest.mark.parametrize(
     "case", [c for c in ATTENTION if c.dtype is F32 and c.size % 16 == 0 and c.tokens == 1], ids=str
 )
