@@ -7,7 +7,6 @@ import { fork } from "node:child_process";
 import { once } from "node:events";
 
 const MIN_SUBGROUP_SIZE = 4; // the least that the standard allows
-const TWO_STAGES = "let stage = start"; // in a product that is planned only for adapters with 32 KiB
 const MAX_SHOWN = Number(process.argv[3] ?? 10);
 
 // The source as a browser needs it. wgpu has subgroups without their `enable` line, and refuses that line.
@@ -18,22 +17,28 @@ function forBrowser(source) {
   return enabled.replace("alias integer = i64;", "alias integer = i32;").replace(/literal\(-?\d{10,}/g, "literal(1");
 }
 
-// Dawn's null backend validates as Chrome does. The other limits are WebGPU's baseline, but for the count of buffers.
-async function openDawn(maxComputeWorkgroupStorageSize) {
+// Dawn's null backend has 16 KiB of workgroup memory. A product has a second stage only on adapters with twice that.
+function withOneStage(source) {
+  if (!source.includes("let stage = start")) return source;
+  return source.replace("tiles: array<vec4f, 2048>", "tiles: array<vec4f, 1024>");
+}
+
+// Dawn's null backend validates as Chrome does. The limits are WebGPU's baseline, apart from the count of buffers.
+async function openDawn() {
   const { create } = await import("webgpu");
   const gpu = create(["backend=null"]);
   const adapter = await gpu.requestAdapter();
   const { maxStorageBuffersPerShaderStage } = adapter.limits;
   const device = await adapter.requestDevice({
     requiredFeatures: ["shader-f16", "subgroups"],
-    requiredLimits: { maxStorageBuffersPerShaderStage, maxComputeWorkgroupStorageSize },
+    requiredLimits: { maxStorageBuffersPerShaderStage },
   });
   return { gpu, device, maxBuffers: maxStorageBuffersPerShaderStage }; // Dawn stops if `gpu` is collected
 }
 
 async function dawnFault({ device, maxBuffers }, source) {
   device.pushErrorScope("validation");
-  const module = device.createShaderModule({ code: forBrowser(source) });
+  const module = device.createShaderModule({ code: forBrowser(withOneStage(source)) });
   if (source.split("@binding").length - 1 <= maxBuffers) {
     device.createComputePipeline({ layout: "auto", compute: { module } });
   }
@@ -65,13 +70,11 @@ function subgroupFault(source) {
 }
 
 async function checkAll(paths) {
-  const baseline = await openDawn(16 << 10);
-  const roomy = await openDawn(32 << 10);
+  const dawn = await openDawn();
   const naga = await import("naga-wasm");
   const faults = [];
   for (const path of paths) {
     const source = readFileSync(path, "utf8");
-    const dawn = source.includes(TWO_STAGES) ? roomy : baseline;
     const fault = (await dawnFault(dawn, source)) ?? nagaFault(naga, source) ?? subgroupFault(source);
     if (fault) faults.push(`${path}\n${fault}\n`);
   }
