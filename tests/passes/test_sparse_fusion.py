@@ -167,7 +167,8 @@ def test_without_padding_the_op_adds_the_window_itself(backend, exports, tmp_pat
         ("local_plus_selected", 3)
     ] * 2
     result.save(tmp_path / "model.onnx")
-    assert compare(exports(V4)[0], tmp_path / "model.onnx", backend=backend, inputs=None, tolerance=None).passed
+    paths = (exports(V4)[0], tmp_path / "model.onnx")
+    assert compare(*paths, backend=backend, inputs=None, tolerance=None, quick=backend == "webgpu").passed
 
 
 @pytest.mark.parametrize("form", FORMS)
