@@ -17,6 +17,7 @@ from runtime.cli.terminal import print_placement, printable, say
 from runtime.errors import BackendError, FeedError, ModelError
 from runtime.execution.profiling import Profile
 from runtime.generation import arguments, settings
+from runtime.generation.engine.driver import NOT_PROFILED
 from runtime.generation.generator import Generator
 from runtime.generation.sampling import Sampling
 from runtime.generation.text import Text
@@ -84,6 +85,9 @@ def generate(args: Namespace) -> int:
         memory_budget=args.budget,
         draft=draft_argument(args.draft),
     )
+    is_profiled = args.profile or args.trace
+    if is_profiled and generator.driver.device is None:
+        raise BackendError(NOT_PROFILED)
     end_tokens = settings.end_tokens(path) | text.end_tokens
     tokens = generator.generate(
         prompt, args.max_new_tokens, seed=args.seed, end_tokens=end_tokens, **sampling_arguments(args)
@@ -99,7 +103,7 @@ def generate(args: Namespace) -> int:
     print(f"{len(prompt)} prompt tokens, {clock.summary()}", file=sys.stderr)
     if args.draft and not report["not_drafted"]:
         print(f"{report['accepted']} of {report['drafted']} drafted tokens were accepted", file=sys.stderr)
-    if (args.profile or args.trace) and clock.num_tokens:
+    if is_profiled and clock.num_tokens:
         total_length = len(prompt) + clock.num_tokens - 1  # the last token is never fed
         profile = generator.driver.profile(prompt_length=len(prompt), total_length=total_length)
         _print_profile(profile, args.trace, sys.stderr)

@@ -148,6 +148,12 @@ def test_a_trace_has_every_launch(command, tracks, cli, model, gpu):
     assert all(event["dur"] > 0 and event["args"]["bytes"] > 0 for event in attention)
 
 
+def test_a_profile_on_cpu_is_refused_before_any_token(cli, model):
+    save_tokenizer()
+    status, out, err = cli("runtime generate model.opt.onnx --backend cpu --raw --prompt w5 --profile")
+    assert (status, out) == (2, "") and "can be profiled" in err
+
+
 def test_generate_uses_the_chat_template(cli, model):
     save_tokenizer()
     template = "{{ bos_token }} {{ messages[0].content }}{% if add_generation_prompt %} w9{% endif %}"

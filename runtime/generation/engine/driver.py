@@ -35,6 +35,7 @@ from runtime.plan.ir.scalar import Unsupported
 from runtime.session.executor import Executor, open_executor
 from runtime.session.options import RunOptions
 
+NOT_PROFILED = "only steps that stay on a cuda or webgpu device can be profiled; try `runtime run --profile`"
 _KEPT_MODELS = 2
 
 
@@ -219,8 +220,6 @@ class Driver:
         """Time a prompt's first chunk, and the decode step that ends at `total_length`. It ends a stream."""
         with self._lock:
             if not isinstance(self.model, DeviceModel):
-                raise BackendError(
-                    "only steps that stay on a cuda or webgpu device can be profiled; try `runtime run --profile`"
-                )
+                raise BackendError(NOT_PROFILED)
             self._turn = object()
             return self.model.profile(prompt_length, total_length)
