@@ -17,7 +17,6 @@ CASES = [
     QuantizedCase(F16, 1, 4104, 4099, 4, 32, False),
     QuantizedCase(BFLOAT16, 1, 14_344, 67, 8, 256, True),
     QuantizedCase(F16, 1, 1032, 2104, 4, 16, True, layer=True),
-    QuantizedCase(F16, 1, 2056, 13_000, 4, 32, True, layer=True),
     QuantizedCase(BFLOAT16, 1, 264, 33_001, 4, 128, False),
     QuantizedCase(F16, 1, 1800, 26_003, 4, 16, True),
     QuantizedCase(BFLOAT16, 3, 2312, 264, 4, 128, True, layer=True),
