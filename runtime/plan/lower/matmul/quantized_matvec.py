@@ -80,34 +80,30 @@ class QuantizedMatvecOptions(EpilogueOptions):
         return max(tiling.teams * tiling.stages * self.stage_bytes + normed, sums, self.min_shared_bytes)
 
 
-def _tiling(form: RepackedForm, rows: int, target: Target) -> Tiling:
+def _tiling(form: RepackedForm, rows: int, target: Target, *, has_norm: bool) -> Tiling:
     """A multiprocessor should have 16 warps or more, unless the rows of `x` leave no room for them."""
     columns = form.n / target.multiprocessors
-    if rows <= 16:
+    # Where blocks are many, more of them at once hide each one's start and end.
+    max_stages = 2 if columns > 64 else 4
+    # On an H100 such a row has faster tilings. With a norm, those slow a model's step down.
+    is_plain_row = rows == 1 and not has_norm and target.architecture == 90
+    if is_plain_row and form.bits == 4 and 192 < columns <= 256:
+        # Two blocks on each multiprocessor take all columns, so none starts late.
+        tiles = math.ceil(columns / 32)
+        team_warps = 1
+        teams = 4
+        max_stages = 3
+    elif rows <= 16:
         tiles = 2 if columns > 24 else 1
         team_warps = 1
-        teams = 8 if columns > 16 * tiles else 16
+        teams = 16 if columns <= 16 * tiles or (is_plain_row and 32 < columns <= 64) else 8
     else:
         tiles = 2 if columns >= 48 else 1
         team_warps = 4 if columns >= 128 else 2
         teams = 2
     teams = min(teams, form.steps)
-    # Where blocks are many, more of them at once hide each one's start and end.
-    stages = min(-(-form.steps // teams), 2 if columns > 64 else 4)
+    stages = min(-(-form.steps // teams), max_stages)
     return Tiling(rows=rows, teams=teams, team_warps=team_warps, tiles=tiles, stages=stages)
-
-
-def _for_one_plain_row(tiling: Tiling, form: RepackedForm, target: Target) -> Tiling:
-    """On an H100 these tilings are faster for one row without a norm. With one, they slow a model's step down."""
-    columns = form.n / target.multiprocessors
-    if 32 < columns <= 64:
-        teams = min(16, form.steps)
-        return replace(tiling, teams=teams, stages=min(-(-form.steps // teams), 4))
-    if 192 < columns <= 256 and form.bits == 4:
-        # Two blocks on each multiprocessor take all columns, so none starts late.
-        teams = min(4, form.steps)
-        return replace(tiling, teams=teams, tiles=math.ceil(columns / 32), stages=min(-(-form.steps // teams), 3))
-    return tiling
 
 
 def _fitted(options: QuantizedMatvecOptions, target: Target) -> QuantizedMatvecOptions:
@@ -129,14 +125,11 @@ def _options(step: MatmulStep, program: Program) -> QuantizedMatvecOptions:
     form = repacked_weight(step).form
     rows = max(program.bound(step.m), 1)
     row_blocks = -(-rows // _MAX_BLOCK_ROWS)
-    tiling = _tiling(form, -(-rows // row_blocks), target)
-    if rows == 1 and step.norm is None and target.architecture == 90:
-        tiling = _for_one_plain_row(tiling, form, target)
     options = QuantizedMatvecOptions(
         columns=step.epilogue.columns,
         part_offsets=step.epilogue.part_offsets,
         form=form,
-        tiling=tiling,
+        tiling=_tiling(form, -(-rows // row_blocks), target, has_norm=step.norm is not None),
         row_blocks=row_blocks,
         has_copy_engine=target.architecture >= 90,
         has_norm=step.norm is not None,
