@@ -68,7 +68,8 @@ class OrtRegion:
         graph.input.extend(_declare(value, dtype) for value, dtype in inputs.items())
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(self._output_names))
         matrices = set() if widen else _float16_matrices(nodes, weights, outputs)
-        _multiply_in_float32(graph, {value.name or "" for value in matrices})
+        if matrices:
+            _multiply_in_float32(graph, {value.name or "" for value in matrices})
         external = self._add_weights(graph, weights, matrices)
         _widen_graph(graph, self._widened_types)
         opsets = [onnx.helper.make_opsetid(domain, version) for domain, version in model.opset_imports.items()]

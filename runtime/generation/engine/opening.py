@@ -18,7 +18,6 @@ from runtime.generation.engine.host_model import HostModel
 from runtime.generation.engine.limits import Limits, calls_of, token_shape
 from runtime.generation.engine.model import Model
 from runtime.generation.engine.speculation import Speculation
-from runtime.generation.text.tokenizer import Tokenizer
 from runtime.generation.verifying import why_not_verifiable
 from runtime.graph.interface import Interface
 from runtime.graph.loading import ModelSource, load, model_path
@@ -136,6 +135,8 @@ def _vocabulary_difference(draft: Source, source: Source) -> str | None:
     files = [companion(each.path, "tokenizer.json") for each in (draft, source) if each.path]
     if len(files) < 2 or not all(map(Path.is_file, files)) or files[0].read_bytes() == files[1].read_bytes():
         return None
+    from runtime.generation.text.tokenizer import Tokenizer  # which a `Generator` otherwise starts without
+
     tokenizers = list(map(Tokenizer, files))
     for token in range(min(each.size for each in tokenizers)):
         spelling, wanted_spelling = (each.spelling_of(token) for each in tokenizers)
