@@ -30,8 +30,8 @@ class Generator:
         backend: `cuda`, `webgpu`, `webgpu:ADAPTER`, `cpu`, or `auto` for the best that is present.
         max_context: The most tokens, prompt included, for which memory is set aside. The model's own limit also holds.
         strict: Raise where a GPU backend would compute a node on the host.
-        adapter_limits: Lowers a WebGPU adapter's `bindings`, `binding_bytes`, `buffer_bytes`, `float16`, `int64` or
-            `subgroups`.
+        adapter_limits: Lowers a WebGPU adapter's `bindings`, `binding_bytes`, `buffer_bytes`, `shared_bytes`,
+            `float16`, `int64` or `subgroups`.
         routes: Routes to pin, such as `{"gqa": "generic"}`. They override the model's own pins.
         memory_budget: The most device memory to allocate, in bytes or like `"8GiB"`.
         draft: As for `Engine`.

@@ -73,8 +73,8 @@ class InferenceSession:
         provider_options: A dict for each provider, such as `{"device_id": 1}` for CUDA.
         optimize: Whether to fuse a model that was never optimized. The result is kept in the cache folder.
             By default, only if `sess_options` asks for it.
-        adapter_limits: Lowers a WebGPU adapter's `bindings`, `binding_bytes`, `buffer_bytes`, `float16`, `int64` or
-            `subgroups`.
+        adapter_limits: Lowers a WebGPU adapter's `bindings`, `binding_bytes`, `buffer_bytes`, `shared_bytes`,
+            `float16`, `int64` or `subgroups`.
         routes: Routes to pin, such as `{"gqa": "generic"}`. They override the model's own pins.
         memory_budget: The most device memory to allocate, in bytes or like `"8GiB"`.
     """

@@ -43,8 +43,8 @@ class Engine:
             It is `"ngram"`, the path of a smaller model with the same vocabulary, or a function.
         max_requests: The most that run at once, up to 256. Others wait.
         strict: Raise where a GPU backend would compute a node on the host.
-        adapter_limits: Lowers a WebGPU adapter's `bindings`, `binding_bytes`, `buffer_bytes`, `float16`, `int64` or
-            `subgroups`.
+        adapter_limits: Lowers a WebGPU adapter's `bindings`, `binding_bytes`, `buffer_bytes`, `shared_bytes`,
+            `float16`, `int64` or `subgroups`.
         routes: Routes to pin, such as `{"gqa": "generic"}`. They override the model's own pins.
     """
 
