@@ -13,7 +13,7 @@ from compiler.result import log_path
 from compiler.summary import summary, unfused_complaint
 from runtime.cli.terminal import printable
 from runtime.io.files import refuse_overwrite, replacing, require_writable
-from runtime.io.folders import OPTIMIZED, model_file
+from runtime.io.folders import OPTIMIZED, model_file, model_stem
 from runtime.io.sizes import parse_size
 
 
@@ -61,8 +61,7 @@ def quantize(args: Namespace) -> int:
     from compiler.quantization.summary import summary as decisions
 
     source = model_file(args.model, takes_original=True)
-    stem = source.name.removesuffix(OPTIMIZED).removesuffix(".onnx")
-    output = _output_path(source, args.output, f"{stem}.{args.weights}.onnx")
+    output = _output_path(source, args.output, f"{model_stem(source)}.{args.weights}.onnx")
     refuse_overwrite([output], [Path(args.calibration)])
     result = pipeline.quantize(
         source,

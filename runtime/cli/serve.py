@@ -17,7 +17,7 @@ from starlette.types import ASGIApp
 from runtime.cli.optimizing import draft_argument, optimized_path
 from runtime.cli.serve_arguments import check_serve_arguments
 from runtime.cli.terminal import print_placement, printable, say
-from runtime.io.folders import OPTIMIZED
+from runtime.io.folders import model_stem
 from runtime.serving import server
 from runtime.serving.access import Guarded, is_loopback
 from runtime.serving.app import ModelApp
@@ -56,7 +56,7 @@ def _exit(*_: object) -> None:
 
 def _name(model: Path) -> str:
     """The file's own name if it has one, and else its folder's."""
-    stem = model.name.removesuffix(OPTIMIZED).removesuffix(".onnx")
+    stem = model_stem(model)
     names = [stem, *(folder.name for folder in model.resolve().parents)]
     return printable(next(name for name in names if name not in ("model", "onnx")) or stem)
 

@@ -32,9 +32,14 @@ def model_file(path: Path, *, optimized: bool = True, takes_original: bool = Fal
     return found[0]
 
 
+def model_stem(file: Path) -> str:
+    """Its name without the ending, which a model and its optimized copy share."""
+    return file.name.removesuffix(OPTIMIZED).removesuffix(".onnx")
+
+
 def _without_quantized_copies(files: list[Path]) -> list[Path]:
     """A copy stays if its original is not among them."""
-    stems = {file: file.name.removesuffix(OPTIMIZED).removesuffix(".onnx") for file in files}
+    stems = {file: model_stem(file) for file in files}
     copies = {stem + suffix for stem in stems.values() for suffix in _QUANTIZED}
     return [file for file, stem in stems.items() if stem not in copies]
 

@@ -96,12 +96,12 @@ class Workspace:
     def begin_run(self, stats: RunStats) -> None:
         """One of the main graph, which is recorded in `stats`."""
         self._stats = stats
-        self._written_inputs.clear()  # an interrupt may have kept the last run from doing so
+        self.forget_inputs()  # an interrupt may have kept the last run from doing so
         self.pool.settle()
 
     def end_run(self) -> None:
         """Pooled memory that it left unused is freed."""
-        self._written_inputs.clear()
+        self.forget_inputs()
         self.pool.trim()
 
     def write_input(

@@ -19,6 +19,7 @@ from runtime.generation.engine.layout import StateLayout
 from runtime.generation.engine.request import Work
 from runtime.graph import expr
 from runtime.graph.interface import PAST, SEQUENCE
+from runtime.ops.gqa.tiling import VERIFY_TOKENS
 from runtime.plan.ir import scalar
 from runtime.plan.ir.kernel import Store
 from runtime.plan.ir.scalar import Buffer, Scalar
@@ -27,7 +28,7 @@ from runtime.plan.plan import LENGTHS
 
 MAX_REQUESTS = 256  # of one pass
 PASSES_IN_FLIGHT = 2  # the host reads the results of one while the next is queued
-MAX_SCORED = 8  # tokens of one request in a pass that verifies drafts: its last one, and the drafted ones
+MAX_SCORED = VERIFY_TOKENS  # of one request in a pass that verifies drafts: its last token, and the drafted ones
 # Symbols of one request.
 SLOT = "slot"
 SAMPLES = "samples"  # 1 if a token is drawn for it

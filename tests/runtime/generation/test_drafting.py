@@ -6,7 +6,6 @@ import shutil
 import sys
 from array import array
 from collections import Counter
-from functools import cache
 from itertools import product
 
 import numpy as np
@@ -16,17 +15,16 @@ import pytest
 import compiler
 import runtime
 from runtime.generation.engine.drafters import ngram
-from runtime.generation.engine.layout import PAGE_TOKENS
-from runtime.generation.engine.limits import CHUNKS
 from runtime.generation.sampling import Sampling, adjusted_scores, kept_tokens
 from runtime.graph.interface import Interface, step_feeds
 from runtime.graph.loading import load
 from tests import support
 from tests.runtime.generation import test_committed_length as own_cache
+from tests.runtime.generation import test_engine
 from tests.runtime.generation import test_independence as small
 from tests.runtime.generation.drafters import KINDS, Oracle, full_width  # noqa: F401
 from tests.runtime.generation.test_chat import QUESTION, SCHEMA, save_files
-from tests.runtime.generation.test_engine import CONTEXT, HYBRID, WINDOWED, random_requests
+from tests.runtime.generation.test_engine import CONTEXT, HYBRID, WINDOWED, random_requests, small_pages_and_chunks  # noqa: F401
 from tests.runtime.generation.text_support import byte_level
 from tests.support import LLAMA
 
@@ -41,13 +39,6 @@ def backends(cases, on_webgpu):
     """Parameters for `case` and `backend`. A software adapter compiles slowly, so it gets only some cases."""
     pairs = [*product(cases, ["cpu", "cuda"]), *product(on_webgpu, ["webgpu"])]
     return pytest.mark.parametrize(("case", "backend"), pairs, indirect=["backend"], ids=str)
-
-
-@pytest.fixture(autouse=True)
-def small_pages_and_chunks(monkeypatch):
-    monkeypatch.setitem(PAGE_TOKENS, "cuda", 16)
-    for backend in CHUNKS:
-        monkeypatch.setitem(CHUNKS, backend, 32)
 
 
 @backends(
@@ -74,12 +65,6 @@ def test_tokens_are_those_without_a_drafter(case, backend, exports):
     assert (drafting.report()["not_drafted"], drafting.report()["fallback"]) == (None, None)
 
 
-@cache
-def replies_alone(path, count):
-    generator = runtime.Generator(path, "cpu", CONTEXT)
-    return [list(generator.generate(**request)) for request in random_requests(count)]
-
-
 @backends(list(product([LLAMA, WINDOWED, HYBRID, "dsa-qwen4-mask"], ["oracle", "itself"])), [(HYBRID, "oracle")])
 @pytest.mark.sweep()
 def test_requests_that_share_steps_pages_and_prefixes(case, backend, exports):
@@ -87,7 +72,7 @@ def test_requests_that_share_steps_pages_and_prefixes(case, backend, exports):
     name, drafter = case
     path = exports(name)[1]
     requests = random_requests(8)
-    wanted = replies_alone(path, 8)
+    wanted = test_engine.alone(path, 8)
     texts = [request["prompt"] + reply for request, reply in zip(requests, wanted, strict=True)]
     draft = Oracle(128, texts) if drafter == "oracle" else path
     with runtime.Engine(path, backend, CONTEXT, 160, draft=draft, max_requests=4) as engine:
